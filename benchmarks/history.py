@@ -179,7 +179,7 @@ async def _round(count, noise):
 async def _fill(server, count, messages):
     async with contextlib.AsyncExitStack() as stack:
         client = await stack.enter_async_context(await connect(server.coordinator(), "bench"))
-        await ensure_streams(client.jetstream(), StreamLimits())
+        await ensure_streams(client, StreamLimits())
         agents = {
             name: await stack.enter_async_context(await connect(server.machine(name), "bench"))
             for name in sorted({_machine(instance) for instance in range(count)})

@@ -1,8 +1,7 @@
-"""Who may connect to the bus: each one's login, context and entry in nats-server's settings."""
+"""Who may connect to the bus: each one's login, inbox, permissions and context."""
 
 import secrets
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bus import permissions, subjects
 from bus.context import Context
@@ -19,6 +18,7 @@ class Identity(NamedTuple):
     login: str
     inbox: str
     allowed: permissions.Permissions
+    apart: bool = False  # in an account of its own: see `bus.accounts`
 
     def context(self, url: str, password: str, ca: str = "") -> Context:
         return Context(url=url, user=self.login, password=password, inbox_prefix=self.inbox, ca=ca)
@@ -36,15 +36,5 @@ def machine(name: str) -> Identity:
 
 
 def user(name: str, role: Role) -> Identity:
-    return Identity(
-        f"user.{subjects.token(name)}", subjects.user_inbox(name), permissions.for_user(name, role)
-    )
-
-
-def authorization(admitted: Iterable[tuple[Identity, str]]) -> dict[str, Any]:
-    """nats-server's `authorization` block, for identities and their passwords."""
-    users = [
-        {"user": identity.login, "password": password, "permissions": identity.allowed}
-        for identity, password in admitted
-    ]
-    return {"timeout": 10, "users": users}
+    allowed = permissions.for_user(name, role)
+    return Identity(f"user.{subjects.token(name)}", subjects.user_inbox(name), allowed, role == "reader")

@@ -13,18 +13,19 @@ _REPLAY_TELEMETRY = [
     f"$JS.API.CONSUMER.INFO.{TELEMETRY_STREAM}.*",
     f"$JS.FC.{TELEMETRY_STREAM}.>",  # without flow control, an ordered replay stalls part way
 ]
-# For admins only. JetStream answers a pull that finds nothing with an empty message, to any reply
-# subject, and carries that out as a request if the subject is `$JS.API.STREAM.DELETE.<stream>`.
+# In the fleet's account, for admins only. JetStream answers a pull that finds nothing with an empty message,
+# to any reply subject, and carries that out as a request if the subject is `$JS.API.STREAM.DELETE.<stream>`.
 _PULL_TELEMETRY = f"$JS.API.CONSUMER.MSG.NEXT.{TELEMETRY_STREAM}.*"
+READERS_CALLS = [*_REPLAY_TELEMETRY, _PULL_TELEMETRY, f"$JS.ACK.{TELEMETRY_STREAM}.>"]
 
 
 def for_user(name: str, role: Role) -> Permissions:
-    publish = list(_REPLAY_TELEMETRY)
     subscribe = [f"{s.user_inbox(name)}.>", f"{s.TELEMETRY}.*"]
-    if role != "reader":
-        publish += [s.api(name, ">"), f"{s.AGENT}.*.{s.token(name)}.>", "$SRV.>"]
-        publish += [f"{s.UPLOAD}.{'*' if role == 'admin' else s.token(name)}.*.C.*"]  # see `bus.objects`
-        subscribe += [f"{s.EVENT}.>", s.CAPACITY]
+    if role == "reader":  # the server checks a subject after its account has mapped it
+        return _allow([s.at_replay(call) for call in READERS_CALLS], subscribe)
+    publish = [*_REPLAY_TELEMETRY, s.api(name, ">"), f"{s.AGENT}.*.{s.token(name)}.>", "$SRV.>"]
+    publish += [f"{s.UPLOAD}.{'*' if role == 'admin' else s.token(name)}.*.C.*"]  # see `bus.objects`
+    subscribe += [f"{s.EVENT}.>", s.CAPACITY]
     if role == "admin":
         publish.append(_PULL_TELEMETRY)
         subscribe += [f"{s.PLACEMENT}.*", f"{s.REPORT}.*"]
@@ -66,6 +67,7 @@ def for_coordinator() -> Permissions:
             f"{s.UPLOAD}.>",
             f"{s.USER_INBOX}.>",
             "$JS.>",
+            f"{s.REPLAY_API}.>",
         ],
         subscribe=[f"{s.API}.>", f"{s.REPORT}.*", "$SRV.>", f"{s.COORDINATOR_INBOX}.>"],
     )

@@ -1,5 +1,6 @@
 """The JetStream streams. The leader creates them, and keeps them as its settings say."""
 
+from nats.aio.client import Client
 from nats.js import JetStreamContext
 from nats.js.api import StoreCompression, StreamConfig
 from nats.js.errors import NotFoundError
@@ -18,17 +19,21 @@ STREAMS = (TELEMETRY_STREAM, SAMPLES_STREAM, MINUTES_STREAM, ARCHIVE_STREAM, TAI
 TELEMETRY_AGE_S = 3600
 SAMPLES_AGE_S = 86400
 TAILS_PER_SUBJECT = 4  # more than one, so that a stray message does not replace a tail
+MAX_READERS_CONSUMERS = 1000
 
 
-async def ensure_streams(jetstream: JetStreamContext, limits: StreamLimits) -> None:
-    for name, subject, age_s, size in [
-        (TELEMETRY_STREAM, f"{subjects.TELEMETRY}.*", TELEMETRY_AGE_S, limits.telemetry_size),
-        (SAMPLES_STREAM, f"{subjects.USAGE}.*.samples.>", SAMPLES_AGE_S, limits.samples_size),
-        (MINUTES_STREAM, f"{subjects.USAGE}.*.minutes.>", limits.minutes_age, limits.minutes_size),
-        (ARCHIVE_STREAM, f"{subjects.ARCHIVE}.>", 0, limits.archive_size),
-        (TAILS_STREAM, f"{subjects.TAIL}.>", 0, limits.tails_size),
-    ]:
-        config = StreamConfig(
+async def ensure_streams(client: Client, limits: StreamLimits) -> None:
+    telemetry, *others = _configs(limits)
+    # The readers' copy. An acknowledgement from it would go wherever a machine's reply subject says.
+    copy = telemetry.evolve(no_ack=True, max_consumers=MAX_READERS_CONSUMERS)
+    await _ensure(client.jetstream(prefix=subjects.REPLAY_API), copy)
+    for config in (*others, telemetry):  # whoever waits for the streams waits for the last
+        await _ensure(client.jetstream(), config)
+
+
+def _configs(limits: StreamLimits) -> list[StreamConfig]:
+    return [
+        StreamConfig(
             name=name,
             subjects=[subject],
             max_age=age_s,
@@ -41,7 +46,18 @@ async def ensure_streams(jetstream: JetStreamContext, limits: StreamLimits) -> N
             deny_purge=True,
             deny_delete=True,
         )
-        try:
-            await jetstream.update_stream(config)
-        except NotFoundError:
-            await jetstream.add_stream(config)
+        for name, subject, age_s, size in [
+            (TELEMETRY_STREAM, f"{subjects.TELEMETRY}.*", TELEMETRY_AGE_S, limits.telemetry_size),
+            (SAMPLES_STREAM, f"{subjects.USAGE}.*.samples.>", SAMPLES_AGE_S, limits.samples_size),
+            (MINUTES_STREAM, f"{subjects.USAGE}.*.minutes.>", limits.minutes_age, limits.minutes_size),
+            (ARCHIVE_STREAM, f"{subjects.ARCHIVE}.>", 0, limits.archive_size),
+            (TAILS_STREAM, f"{subjects.TAIL}.>", 0, limits.tails_size),
+        ]
+    ]
+
+
+async def _ensure(jetstream: JetStreamContext, config: StreamConfig) -> None:
+    try:
+        await jetstream.update_stream(config)
+    except NotFoundError:
+        await jetstream.add_stream(config)

@@ -14,6 +14,7 @@ USAGE = "gpufleet.usage"
 ARCHIVE = "gpufleet.archive"
 UPLOAD = "gpufleet.upload"
 TAIL = "gpufleet.tail"
+REPLAY_API = "gpufleet.replay"  # JetStream's API for the readers' copy of telemetry
 
 COORDINATOR_INBOX = "_INBOX.coordinator"
 USER_INBOX = "_INBOX.user"
@@ -58,3 +59,7 @@ def machine_inbox(machine: str) -> str:
 
 def usage(machine: str, tier: str, series: tuple[str, ...], period: int) -> str:
     return f"{USAGE}.{token(machine)}.{tier}.{'.'.join(map(token, series))}.{period}"
+
+
+def at_replay(call: str) -> str:
+    return call.replace("$JS.API", REPLAY_API, 1)

@@ -114,13 +114,13 @@ class Leader:
                 await asyncio.gather(loops, return_exceptions=True)
 
     async def _run_loops(self) -> None:
-        fleet, jetstream = self._core.fleet, self._client.jetstream()
+        fleet = self._core.fleet
         archiver = upkeep.Archiver(fleet, self._archive, self._config, self._committed)
         sweep_interval_s = min(SWEEP_INTERVAL_S, self._config.streams.upload_age / 2)
         await until_first_ends(
             self._commit_loop(),
             self._tick_loop(),
-            upkeep.repeat("set up streams", lambda: ensure_streams(jetstream, self._config.streams), 60),
+            upkeep.repeat("set up streams", lambda: ensure_streams(self._client, self._config.streams), 60),
             upkeep.repeat("archive ended jobs", archiver.step, 1),
             upkeep.repeat("collect unused files", self._buckets.sweep, sweep_interval_s),
             upkeep.repeat("look after etcd", upkeep.EtcdCare(fleet, self._etcd, self._config).step, 5),

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from bus import identities
+from bus import accounts, identities
 from bus.context import Context
 from bus.identities import new_password as new_password
 from schemas.config import Role, UsersFile
@@ -61,5 +61,5 @@ class Roster(Struct, kw_only=True):
             "ping_interval": "5s",
             "ping_max": 3,
             "jetstream": {"store_dir": ".", "max_memory_store": 64 * MIB, "max_file_store": MAX_STORE_BYTES},
-            "authorization": identities.authorization(admitted),
+            **accounts.server_settings(admitted),
         }

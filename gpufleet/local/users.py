@@ -5,11 +5,15 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+
+import nats.errors
 
 from bus.connection import close, connect
 from bus.context import Context, load_context
-from gpufleet.local.directory import Directory, Record
+from bus.streams import TELEMETRY_STREAM
+from gpufleet.local.directory import Directory
 from gpufleet.local.disk import locked, write_json
 from gpufleet.local.roster import User
 from schemas.config import Role
@@ -29,7 +33,10 @@ async def add(directory: Directory, name: str, role: Role, output: Path | None =
         context = record.roster.user_context(name)
         if output:
             _write_context(output, context)  # first, so that a bad path adds nobody
-        await _put_in_force(directory, record, context, admitted=True)
+        directory.save(record)
+        await _reload(directory, lambda: _admits(context), expected=True)
+        if role == "reader":  # see `bus.accounts`
+            await _reload(directory, lambda: _can_replay(context), expected=True)
 
 
 async def remove(directory: Directory, name: str) -> None:
@@ -42,7 +49,8 @@ async def remove(directory: Directory, name: str) -> None:
             raise FleetError("forbidden", f"{name} is the last admin; add another with --role admin first")
         context = roster.user_context(name)
         del roster.users[name]
-        await _put_in_force(directory, record, context, admitted=False)
+        directory.save(record)
+        await _reload(directory, lambda: _admits(context), expected=False)
 
 
 def _write_context(output: Path, context: Context) -> None:
@@ -65,15 +73,16 @@ def _replaceable(path: Path, context: Context) -> bool:
     return path.stat().st_size == 0
 
 
-async def _put_in_force(directory: Directory, record: Record, context: Context, *, admitted: bool) -> None:
+async def _reload(
+    directory: Directory, probe: Callable[[], Awaitable[bool | None]], *, expected: bool
+) -> None:
     """As nats-server reloads, it also closes the connections that it would no longer admit."""
-    directory.save(record)
     server = next((p for p in directory.processes() if p.role == "nats" and p.alive()), None)
     if server is None:
         return
     server.send(signal.SIGHUP)
     deadline = time.monotonic() + PATIENCE_S
-    while await _admits(context) != admitted:
+    while await probe() != expected:
         if time.monotonic() >= deadline:
             problem = (
                 f"the change is saved, but nats-server has not taken it up; see {directory.nats}/nats.log"
@@ -89,3 +98,14 @@ async def _admits(context: Context) -> bool | None:
     except FleetError as error:
         return False if error.code == "forbidden" else None
     return True
+
+
+async def _can_replay(context: Context) -> bool:
+    with contextlib.suppress(FleetError, nats.errors.Error):
+        client = await connect(context, "gpufleet")
+        try:
+            await client.request(f"$JS.API.STREAM.INFO.{TELEMETRY_STREAM}")
+            return True
+        finally:
+            await close(client)
+    return False

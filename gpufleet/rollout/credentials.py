@@ -18,7 +18,7 @@ from typing import Any
 
 import msgspec
 
-from bus import identities
+from bus import accounts, identities
 from gpufleet.rollout import certificates
 from gpufleet.rollout.certificates import CLIENT, PEER, SERVER, Authority
 from gpufleet.rollout.plan import Plan
@@ -147,5 +147,6 @@ def _write_identities(plan: Plan, folder: Folder) -> None:
     folder.write_json("passwords.json", passwords)
     for file, who, url, ca_path in holders:
         folder.write_json(file, who.context(url, passwords[who.login], ca_path))
-    block = identities.authorization((who, passwords[who.login]) for _, who, _, _ in holders)
-    folder.write("nats-authorization.conf", f"authorization: {json.dumps(block, indent=2)}\n".encode())
+    settings = accounts.server_settings((who, passwords[who.login]) for _, who, _, _ in holders)
+    blocks = (f"{key}: {json.dumps(block, indent=2)}\n" for key, block in settings.items())
+    folder.write("nats-authorization.conf", "".join(blocks).encode())

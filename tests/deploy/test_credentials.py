@@ -109,7 +109,7 @@ async def test_nats_admits_a_context_under_the_sites_ca_until_its_user_is_remove
     pem = "hosts/c1/nats-server.pem"
     (root / "nats.conf").write_text(
         f'listen: "127.0.0.1:{port}"\ntls {{cert_file: "{pem}", key_file: "{pem}"}}\n'
-        'include "nats-authorization.conf"\n'
+        'jetstream {store_dir: "."}\ninclude "nats-authorization.conf"\n'
     )
     with running(binaries.find(binaries.NATS), "--config", "nats.conf", cwd=root) as server:
         await eventually(lambda: servers.nats_answers(port))

@@ -67,7 +67,7 @@ async def test_stray_messages_in_streams_do_not_show_in_answers(cast):
             subject = (await c.coordinator.ask(get, last))["message"]["subject"]
             sequence = (await c.coordinator.ask(get, last))["message"]["seq"]
             for target in (subject, subjects.telemetry(c.machine.name)):
-                assert await c.reader.may_publish(guards.INFO, reply=target)
+                assert await c.bob.may_publish(guards.INFO, reply=target)
 
             async def stored():
                 return (await c.coordinator.ask(get, last))["message"]["seq"] > sequence

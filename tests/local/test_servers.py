@@ -27,7 +27,7 @@ async def test_odd_names_stay_text_and_joining_drops_no_connection(nats_server):
 
 async def test_streams_fit_the_store_and_outlive_the_server(nats_server):
     client = await connect(nats_server.coordinator(), "test")
-    await ensure_streams(client.jetstream(), StreamLimits())
+    await ensure_streams(client, StreamLimits())
     await close(client)
     nats_server.stop()
     nats_server.start()

@@ -16,7 +16,7 @@ from tests.support.waiting import eventually
 async def bus(nats_server):
     contexts = [nats_server.coordinator(), nats_server.machine(MACHINE), nats_server.user("alice")]
     coordinator, machine, user = clients = [await connect(context, "test") for context in contexts]
-    await ensure_streams(coordinator.jetstream(), StreamLimits())
+    await ensure_streams(coordinator, StreamLimits())
     reader = UsageReader(nats_server.coordinator())
     reader.start()
     yield Bus(nats_server, coordinator, machine, user, reader)

@@ -120,7 +120,7 @@ async def test_steps_are_means_and_minutes_stand_in_for_expired_samples(bus, tmp
         [usage] = (await bus.ask(msgspec.structs.replace(query(start, step=step), maxima=True)))["instances"]
         assert (usage["step"], usage["cpu_utilization"][0]) == (step, [start, first])
     await bus.coordinator.jetstream().delete_stream(SAMPLES_STREAM)
-    await ensure_streams(bus.coordinator.jetstream(), StreamLimits())
+    await ensure_streams(bus.coordinator, StreamLimits())
     assert await bus.cpu(start) == [[start + s, s + 25] for s in range(0, 240, 60)]
 
 

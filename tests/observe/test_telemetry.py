@@ -119,7 +119,7 @@ async def test_a_cut_link_and_a_restart_leave_neither_gap_nor_double(observing, 
 
         await eventually(flushed)
     await jetstream.delete_stream(TELEMETRY_STREAM)
-    await ensure_streams(jetstream, StreamLimits())
+    await ensure_streams(bus.coordinator, StreamLimits())
     times = await complete()
     assert times == sorted(set(times))
     for look, next_look in pairwise(taken):

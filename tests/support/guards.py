@@ -25,7 +25,7 @@ from bus import subjects
 from bus.calling import Fleet
 from bus.connection import close, connect
 from bus.context import load_context
-from bus.streams import STREAMS, TAILS_STREAM, TELEMETRY_STREAM
+from bus.streams import ARCHIVE_STREAM, SAMPLES_STREAM, STREAMS, TAILS_STREAM, TELEMETRY_STREAM
 from schemas.errors import FleetError
 from tests.support.waiting import TIMEOUT_S, eventually
 
@@ -149,7 +149,7 @@ async def send_by_every_route(c, body, target, witness):
     arrivals, own = await witness.watch(target), subjects.telemetry(c.other_machine.name)
     stored = await c.other_machine.ask(own, body)
     start = {"deliver_policy": "by_start_sequence", "opt_start_seq": stored["seq"], "filter_subject": own}
-    await c.reader.consumer(deliver_subject=target, **start)
+    await c.bob.consumer(deliver_subject=target, **start)
     await first(arrivals, lambda message: message.data == body)
     await arrivals.unsubscribe()
 
@@ -163,7 +163,7 @@ async def send_by_every_route(c, body, target, witness):
     await first(arrivals, lambda message: b'"stream"' in message.data)
     config = {"ack_policy": "none", "description": body.decode()}
     request = json.dumps({"stream_name": TELEMETRY_STREAM, "config": config}).encode()
-    assert await c.reader.may_publish(CREATE, request, reply=target)
+    assert await c.bob.may_publish(CREATE, request, reply=target)
     await first(arrivals, lambda message: b"consumer_create_response" in message.data)
     await arrivals.unsubscribe()
 
@@ -379,6 +379,16 @@ async def services_answer_only_the_caller(c):
         assert json.loads((await placements.next_msg()).data).get("type") == "desired"
 
 
+async def three_heartbeats(actor):
+    """By a new consumer's third heartbeat, the earlier consumers have sent what they would."""
+    heard = await actor.watch(inbox := actor.client.new_inbox())
+    await actor.consumer(
+        deliver_subject=inbox, idle_heartbeat=10**8, filter_subject=subjects.telemetry(unique())
+    )
+    for _ in range(3):
+        await first(heard)
+
+
 async def no_route_erases_a_stream(c):
     """JetStream carries out its own messages as requests, if they are aimed at its API."""
     tail, own = f"{subjects.TAIL}.{c.machine.token}.{unique()}", subjects.telemetry(c.machine.name)
@@ -392,19 +402,15 @@ async def no_route_erases_a_stream(c):
     delete = f"$JS.API.STREAM.DELETE.{TAILS_STREAM}"
     nothing = {"filter_subject": subjects.telemetry(unique())}
     beats = {"idle_heartbeat": 10**8, **nothing}
-    await c.reader.consumer(deliver_subject=delete, **beats)
-    await c.reader.consumer(deliver_subject=delete, filter_subject=own, headers_only=True)
-    assert await c.reader.may_publish(INFO, reply=delete)
-    pull = f"{PULL}.{await c.reader.consumer(**nothing)}"
-    for outsider in (c.reader, c.alice, c.machine):
+    await c.bob.consumer(deliver_subject=delete, **beats)
+    await c.bob.consumer(deliver_subject=delete, filter_subject=own, headers_only=True)
+    assert await c.bob.may_publish(INFO, reply=delete)
+    pull = f"{PULL}.{await c.bob.consumer(**nothing)}"
+    for outsider in (c.bob, c.machine):
         assert not await outsider.may_publish(pull, b'{"no_wait": true}', reply=delete)
     assert await c.admin.may_publish(pull, b'{"no_wait": true}', reply=c.admin.client.new_inbox())
 
-    # By a later consumer's third heartbeat, the first one's would have been sent.
-    heard = await c.reader.watch(inbox := c.reader.client.new_inbox())
-    await c.reader.consumer(deliver_subject=inbox, **beats)
-    for _ in range(3):
-        await first(heard)
+    await three_heartbeats(c.bob)
     for which in ({"seq": kept["seq"]}, {"last_by_subj": doomed}):
         assert "message" in await c.coordinator.ask(f"$JS.API.STREAM.MSG.GET.{TAILS_STREAM}", which)
 
@@ -418,6 +424,12 @@ async def a_reader_only_reads_telemetry(c):
         subjects.telemetry(name), stream=TELEMETRY_STREAM, ordered_consumer=True
     )
     await first(replay, lambda message: message.data == sample)
+    pulling = await c.reader.client.jetstream().pull_subscribe(
+        subjects.telemetry(name), stream=TELEMETRY_STREAM
+    )
+    [oldest] = await pulling.fetch(1, TIMEOUT_S)
+    await oldest.ack_sync(TIMEOUT_S)
+    assert oldest.subject == subjects.telemetry(name)
 
     for subject in (
         f"{subjects.EVENT}.>",
@@ -445,6 +457,51 @@ async def a_reader_only_reads_telemetry(c):
     assert "error" in await c.reader.ask(CREATE, request)
 
 
+async def aim_everything(actor, machine, target):
+    """Has JetStream send stored samples, heartbeats and each kind of answer to `target`."""
+    own, nothing = subjects.telemetry(machine.name), subjects.telemetry(unique())
+    for config in ({"filter_subject": own}, {"filter_subject": nothing, "idle_heartbeat": 10**8}):
+        request = {"stream_name": TELEMETRY_STREAM, "config": config | {"deliver_subject": target}}
+        assert await actor.may_publish(CREATE, json.dumps(request).encode(), reply=target)
+    assert await actor.may_publish(INFO, reply=target)
+    for wanted in (own, nothing):
+        pull = f"{PULL}.{await actor.consumer(filter_subject=wanted)}"
+        assert await actor.may_publish(pull, b'{"no_wait": true}', reply=target)
+
+
+async def nothing_from_a_reader_reaches_the_fleet_or_a_stream(c):
+    async def holds(actor, stream, subject):
+        info = await actor.ask(f"$JS.API.STREAM.INFO.{stream}", {"subjects_filter": subject})
+        return bool(info["state"].get("subjects"))
+
+    stores = {
+        TELEMETRY_STREAM: subjects.telemetry(unique()),
+        SAMPLES_STREAM: f"{subjects.USAGE}.{c.machine.token}.samples.{unique()}",
+        ARCHIVE_STREAM: f"{subjects.ARCHIVE}.{unique()}",
+        TAILS_STREAM: f"{subjects.TAIL}.{unique()}",
+    }
+    overheard = [f"{subjects.EVENT}.{unique()}", c.admin.client.new_inbox(), subjects.placement(unique())]
+    listeners = [await c.admin.watch(subject) for subject in overheard]
+    deletions = [f"$JS.API.STREAM.DELETE.{stream}" for stream in (TELEMETRY_STREAM, TAILS_STREAM)]
+    created = (await c.reader.ask(INFO))["created"]
+    for target in (*stores.values(), *overheard, *deletions):
+        await aim_everything(c.reader, c.machine, target)
+    await three_heartbeats(c.reader)
+    await c.admin.settle()
+    assert not any(listener.pending_msgs for listener in listeners)
+    assert (await c.reader.ask(INFO))["created"] == created
+    assert not await holds(c.reader, TELEMETRY_STREAM, stores[TELEMETRY_STREAM])
+    for stream, subject in stores.items():
+        assert not await holds(c.coordinator, stream, subject), subject
+
+    for subject, listener in zip(overheard, listeners, strict=True):
+        await aim_everything(c.admin, c.machine, subject)
+        await first(listener)
+    for stream, subject in stores.items():
+        assert await c.admin.may_publish(INFO, reply=subject)
+        await eventually(lambda stream=stream, subject=subject: holds(c.coordinator, stream, subject))
+
+
 CHECKS = (
     strangers_are_refused,
     machines_are_kept_apart,
@@ -458,4 +515,5 @@ CHECKS = (
     no_route_forges_a_report,
     no_route_erases_a_stream,
     a_reader_only_reads_telemetry,
+    nothing_from_a_reader_reaches_the_fleet_or_a_stream,
 )

@@ -29,10 +29,10 @@ AGENT, KEEPER, COORDINATOR = "gpufleet-agent", "gpufleet-keeper", "gpufleet-coor
 STEADY_S = 3
 
 
-def run(*command):
+def run(*command, remedy=""):
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", cwd="/")
     if done.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed: {done.stdout[-2000:]}{done.stderr[-2000:]}")
+        sys.exit(f"{' '.join(map(str, command))} failed: {done.stdout[-2000:]}{done.stderr[-2000:]}{remedy}")
     return done.stdout.strip()
 
 
@@ -63,9 +63,14 @@ def _install(archive, target):
             for member in tar:
                 Path(wheels, Path(member.name).name).write_bytes(tar.extractfile(member).read())
         archive.unlink()
-        run(sys.executable, "-m", "venv", "--clear", target)
+        run(sys.executable, "-m", "venv", "--clear", target, remedy="Install python3-venv on this host.")
         pip = [target / "bin/python", "-m", "pip", "--isolated", "--no-cache-dir", "install", "--no-index"]
-        run(*pip, "--find-links", wheels, *Path(wheels).glob("gpufleet-*.whl"))
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        remedy = (
+            f'This host needs wheels for Python {version} on {os.uname().machine}: put "{version}" in '
+            "gpufleet_python_versions, or name a gpufleet_wheelhouse that has them."
+        )
+        run(*pip, "--find-links", wheels, *Path(wheels).glob("gpufleet-*.whl"), remedy=remedy)
     os.sync()
     (target / ".installed").touch()
     print(f"changed: installed {target}")
@@ -185,14 +190,14 @@ def reload_nats(unit, files, status, wait_s):
     if not _is_stale(f"{unit}.reload", files):
         return
     _wait(unit, lambda: _get(status), wait_s, "does not answer")
-    before = (_get(status) or {}).get("config_load_time")
-    run("systemctl", "reload", unit)
-    _wait(
-        unit,
-        lambda: (_get(status) or {}).get("config_load_time", before) != before,
-        wait_s,
-        "has not reloaded",
-    )
+
+    def loaded():
+        return (_get(status) or {}).get("config_load_time")
+
+    for _ in range(2):  # a new reader's account can replay only after a second reload
+        before = loaded()
+        run("systemctl", "reload", unit)
+        _wait(unit, lambda before=before: loaded() not in (None, before), wait_s, "has not reloaded")
     _stamp(f"{unit}.reload", files)
     print(f"changed: reloaded {unit}")
 
