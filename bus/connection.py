@@ -18,6 +18,8 @@ from schemas.errors import FleetError
 
 # nats-py's defaults would take four minutes to notice a dead link, and give up after 60 reconnects.
 PING_INTERVAL_S = 5
+# A coordinator is near its servers, and the whole fleet waits while it holds on to a dead one.
+NEAR_PING_INTERVAL_S = 2
 RECONNECT_WAIT_S = 0.5
 MAX_BACKOFF_S = 5.0
 
@@ -33,6 +35,7 @@ class Unreachable(FleetError):
 
 class _Client(Client):
     async def _process_msg(self, *message: Any) -> None:
+        self._pings_outstanding = 0  # the link lives, though its pong may wait behind a backlog
         # Anyone can send a subject that is not UTF-8. nats-py would stop reading, and look connected.
         with contextlib.suppress(UnicodeDecodeError):
             await super()._process_msg(*message)
@@ -59,7 +62,9 @@ async def _ignore(_error: Exception) -> None:
     pass
 
 
-async def connect(context: Context, name: str, on_error: OnError = _ignore, **callbacks: Any) -> Client:
+async def connect(
+    context: Context, name: str, on_error: OnError = _ignore, *, near: bool = False, **callbacks: Any
+) -> Client:
     """Tries each server, and fails at once if none answers. Once connected, it reconnects for ever."""
     client = _Client()
     causes: deque[Exception] = deque(maxlen=32)  # nats-py itself ends with "no servers available"
@@ -79,7 +84,7 @@ async def connect(context: Context, name: str, on_error: OnError = _ignore, **ca
             tls=_tls(context),
             inbox_prefix=context.inbox_prefix or "_INBOX",
             connect_timeout=3,
-            ping_interval=PING_INTERVAL_S,
+            ping_interval=NEAR_PING_INTERVAL_S if near else PING_INTERVAL_S,
             max_reconnect_attempts=1,
             reconnect_time_wait=0,
             error_cb=note,
@@ -126,7 +131,12 @@ async def subscribed(
 
 
 async def stay_connected(
-    context: Context, name: str, serve: Callable[[Client], Coroutine[Any, Any, None]], *, quiet: bool = False
+    context: Context,
+    name: str,
+    serve: Callable[[Client], Coroutine[Any, Any, None]],
+    *,
+    quiet: bool = False,
+    near: bool = False,
 ) -> None:
     """Runs `serve` until it returns. If the server closes the connection for good, starts both anew.
 
@@ -141,7 +151,9 @@ async def stay_connected(
             closed.set()
 
         try:
-            client = await connect(context, name, outage.note, closed_cb=on_closed, reconnected_cb=outage.end)
+            client = await connect(
+                context, name, outage.note, near=near, closed_cb=on_closed, reconnected_cb=outage.end
+            )
         except FleetError as error:
             await outage.note(error)
         else:

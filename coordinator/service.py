@@ -47,7 +47,7 @@ async def run_coordinator(config: CoordinatorConfig) -> None:
     coordinator = Coordinator(config, Etcd(config.etcd, config.etcd_tls), UsageReader(context))
     coordinator.usage.start()
     try:
-        await stay_connected(context, f"coordinator {config.name}", coordinator.serve)
+        await stay_connected(context, f"coordinator {config.name}", coordinator.serve, near=True)
     finally:
         coordinator.usage.stop()
         await coordinator.hooks.wait()

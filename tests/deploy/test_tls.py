@@ -3,10 +3,11 @@
 import asyncio
 import signal
 
+import nats.errors
 import pytest
 from msgspec.structs import replace
 
-from bus import connection
+from bus import connection, subjects
 from gpufleet.rollout import certificates
 from tests.support.servers import NatsServer
 
@@ -48,3 +49,18 @@ async def test_closing_warns_of_nothing(server, caplog):
     await client.flush()
     await connection.close(client)
     assert not caplog.messages
+
+
+async def test_a_link_that_delivers_is_kept_though_its_pongs_are_late(server, monkeypatch):
+    monkeypatch.setattr(connection, "NEAR_PING_INTERVAL_S", 0.3)
+    client, pongs = await connection.connect(server.context, "test", near=True), []
+
+    async def hold_back():
+        pongs.append(None)
+
+    monkeypatch.setattr(client, "_process_pong", hold_back)
+    while len(pongs) < 5:
+        with pytest.raises(nats.errors.NoRespondersError):
+            await client.request(f"{subjects.API}.admin.status")
+    assert client.stats["reconnects"] == 0
+    await connection.close(client)
