@@ -26,6 +26,7 @@ CHUNK_TIMEOUT_S = 60.0
 UNPACK_TIMEOUT_S = 600.0
 TRIES = 12  # a cluster answers nothing for some seconds while a stream elects its leader
 RETRY_PAUSE_S = 1.0
+COPY_PAUSE_S = 0.1
 MAX_BUFFERED_BYTES = 2**29
 NAME_IN_USE = (10058, 10130)
 
@@ -70,9 +71,35 @@ async def _chunks(client: Client, subscription: Subscription, name: str) -> Asyn
 
 
 async def put_back(client: Client, backup: Backup, saved: SavedStream, replicas: int) -> Outcome:
+    """First on one server. If NATS 2.10 restores to several, one fails its health check until it restarts."""
+    outcome = await _put_back_once(client, backup, saved)
+    await _replicate(client, saved.name, replicas)
+    return outcome
+
+
+async def _replicate(client: Client, name: str, replicas: int) -> None:
+    before = await _ask(client, f"STREAM.INFO.{name}")
+    if before["config"]["num_replicas"] >= replicas:
+        return
+    await _ask(client, f"STREAM.UPDATE.{name}", before["config"] | {"num_replicas": replicas})
+    async with asyncio.timeout(UNPACK_TIMEOUT_S):
+        while not _is_copied(now := await _ask(client, f"STREAM.INFO.{name}"), replicas):
+            await asyncio.sleep(COPY_PAUSE_S)
+    if now["state"]["last_seq"] < before["state"]["last_seq"]:
+        raise FleetError("unavailable", f"JetStream copied only part of {name}; run the restore again")
+
+
+def _is_copied(info: Any, replicas: int) -> bool:
+    """Until the stream has a leader, even empty replicas are called current."""
+    cluster = info.get("cluster") or {}
+    current = [peer for peer in cluster.get("replicas") or [] if peer.get("current") and peer.get("active")]
+    return bool(cluster.get("leader")) and len(current) >= replicas - 1
+
+
+async def _put_back_once(client: Client, backup: Backup, saved: SavedStream) -> Outcome:
     """Replaces the stream with its snapshot, unless it has outlived the loss or has been put back before."""
     name, count = saved.name, saved.state["messages"]
-    config = saved.config | {"num_replicas": replicas, "placement": None}
+    config = saved.config | {"num_replicas": 1, "placement": None}
     try:
         present = await _ask(client, f"STREAM.INFO.{name}")
     except NotFoundError:
