@@ -14,12 +14,13 @@ import msgspec
 
 from gpufleet.local import binaries
 from gpufleet.local.disk import locked
-from gpufleet.rollout import credentials, release
+from gpufleet.rollout import certificates, credentials, release
 from gpufleet.rollout.plan import Plan, bracketed
 from schemas.errors import FleetError
 
 
 def prepare(plan: Plan, with_programs: bool) -> dict[str, Any]:
+    _check_sites_files(plan)
     root = Path(plan.secrets_dir)
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     root.chmod(0o700)
@@ -31,10 +32,26 @@ def prepare(plan: Plan, with_programs: bool) -> dict[str, Any]:
         "secrets": str(root),
         "etcd": {server.name: bracketed(server.address) for server in plan.etcd},
         "nats": {server.name: bracketed(server.address) for server in plan.nats},
+        "existing_etcd_tls": {
+            "ca": plan.existing_etcd_ca,
+            "cert": plan.existing_etcd_cert,
+            "key": plan.existing_etcd_key,
+        },
         "roles": {user.name: user.role for user in plan.users},
         "accounts": {user.name: user.account for user in plan.users if user.account},
         "admin": next(user.name for user in plan.users if user.role == "admin"),
     }
+
+
+def _check_sites_files(plan: Plan) -> None:
+    if plan.existing_nats:
+        certificates.check_public(Path(plan.existing_nats_ca))
+    if plan.ca_cert:
+        named = [
+            each for server in (*plan.nats, *plan.etcd) for each in (server.address, server.public_address)
+        ]
+        authority = certificates.Authority(Path(plan.ca_cert), Path(plan.ca_key))
+        certificates.check_authority(authority, sorted(set(filter(None, named))))
 
 
 def _programs(plan: Plan, cache: Path) -> dict[str, Any]:

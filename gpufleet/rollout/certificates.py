@@ -42,6 +42,26 @@ def issue(authority: Authority, name: str, usage: str, addresses: Sequence[str],
     return _heading(authority, usage, addresses) + cert + key
 
 
+def check_authority(authority: Authority, addresses: Sequence[str]) -> None:
+    """Tries the site's CA here, since on the hosts a bad one shows only as daemons that cannot connect."""
+    check_public(authority.cert)
+    trial = issue(authority, "trial", SERVER, addresses, 1)
+    with tempfile.TemporaryDirectory() as work:
+        (path := Path(work, "trial")).write_bytes(trial)
+        trust = ["-no-CApath", "-no-CAstore", "-CAfile", str(authority.cert)]
+        done = _openssl("verify", "-purpose", "sslserver", *trust, str(path))
+    if done.returncode:
+        needs = "it needs the signing CA first and then its chain up to the root, in PEM and in date"
+        cause = " ".join(done.stderr.split())
+        raise FleetError("invalid_request", f"nobody would trust {authority.cert}; {needs}: {cause}")
+
+
+def check_public(cert: Path) -> None:
+    if b"PRIVATE KEY-----" in cert.read_bytes():
+        message = f"{cert} goes to every host and user, and holds a private key; move that to another file"
+        raise FleetError("invalid_request", message)
+
+
 def is_current(
     path: Path, authority: Authority, usage: str, addresses: Sequence[str], days_left: int
 ) -> bool:
@@ -73,7 +93,7 @@ def _make(subject: str, days: int, extensions: list[str], signer: list[str]) -> 
             *(word for extension in extensions for word in ("-addext", extension)),
         )
         if done.returncode:
-            needs = "it needs OpenSSL 3, and a CA's key that fits its certificate and has no passphrase"
+            needs = "it needs OpenSSL 3, and a CA's key that fits its first certificate and has no passphrase"
             raise FleetError("invalid_request", f"cannot make {subject}; {needs}: {done.stderr.strip()}")
         return cert.read_bytes(), key.read_bytes()
 

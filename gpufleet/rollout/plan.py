@@ -1,6 +1,7 @@
 """What the inventory says about a fleet, as the playbook hands it over."""
 
 from collections import Counter
+from pathlib import PurePath
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -26,6 +27,7 @@ class Server(Struct, frozen=True):
 
 class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     secrets_dir: str
+    inventories: list[str] = []
     users: list[User]
     etcd: list[Server]
     nats: list[Server]
@@ -35,6 +37,9 @@ class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     existing_nats: list[str] = []
     existing_nats_ca: str = ""
     existing_etcd: list[str] = []
+    existing_etcd_ca: str = ""
+    existing_etcd_cert: str = ""
+    existing_etcd_key: str = ""
     ca_cert: str = ""
     ca_key: str = ""
     certificate_days: int = 825
@@ -69,6 +74,22 @@ class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 "gpufleet_existing_nats needs gpufleet_existing_nats_ca",
             ),
             (
+                not self.existing_etcd_ca
+                and (
+                    self.existing_etcd_cert or any(each.startswith("https:") for each in self.existing_etcd)
+                ),
+                "an existing etcd with TLS needs gpufleet_existing_etcd_ca",
+            ),
+            (
+                self.existing_etcd_key and not self.existing_etcd_cert,
+                "gpufleet_existing_etcd_key needs gpufleet_existing_etcd_cert",
+            ),
+            (
+                any(_is_read_as_inventory(self.secrets_dir, source) for source in self.inventories),
+                f"Ansible would read the keys in {self.secrets_dir} as an inventory, and print them; "
+                "give -i a file, or set gpufleet_secrets_dir to a folder elsewhere",
+            ),
+            (
                 bool(self.ca_cert) != bool(self.ca_key),
                 "give both gpufleet_ca_cert and gpufleet_ca_key, or neither",
             ),
@@ -83,6 +104,12 @@ class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def nats_url(self, *, public: bool) -> str:
         hosts = [(public and server.public_address) or server.address for server in self.nats]
         return ",".join(self.existing_nats or [f"tls://{bracketed(host)}:{self.nats_port}" for host in hosts])
+
+
+def _is_read_as_inventory(folder: str, source: str) -> bool:
+    """Ansible parses all that lies below a folder given with -i, unless it is hidden."""
+    path = PurePath(folder)
+    return path.is_relative_to(source) and not any(part[0] == "." for part in path.relative_to(source).parts)
 
 
 def bracketed(address: str) -> str:

@@ -20,7 +20,8 @@ gpufleet_python_versions: []
 gpufleet_nats_binary: ""
 gpufleet_etcd_binary: ""
 
-# The site's own CA, as paths on the controller. Default: one is generated.
+# The site's own CA, as paths on the controller: its certificate and then its chain up to the root, and in
+# another file its key. Default: one is generated.
 gpufleet_ca_cert: ""
 gpufleet_ca_key: ""
 gpufleet_certificate_days: 825
@@ -41,6 +42,7 @@ gpufleet_etcd_quota_bytes: 2147483648
 gpufleet_existing_nats: []
 gpufleet_existing_nats_ca: ""
 # An existing etcd, in place of the group gpufleet_etcd: [etcd1:2379, ...], and paths on the controller.
+# Without its CA, the link is plain text.
 gpufleet_existing_etcd: []
 gpufleet_existing_etcd_ca: ""
 gpufleet_existing_etcd_cert: ""

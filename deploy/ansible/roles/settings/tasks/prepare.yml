@@ -1,3 +1,10 @@
+- name: Refuse --check
+  ansible.builtin.assert:
+    that: not ansible_check_mode
+    fail_msg: --check is not supported, since each step needs the files that the one before it writes.
+    quiet: true
+  run_once: true
+
 # Not in a play on localhost, which --limit would skip. Only names and paths go in and come out.
 - name: Prepare credentials and programs on the controller
   ansible.builtin.command:

@@ -42,7 +42,7 @@ gpufleet_nats_reload:
 
 # Each file in /etc/gpufleet by which a coordinator reaches etcd, and its source on the controller.
 gpufleet_etcd_tls_sources:
-  ca: "{{ gpufleet_existing_etcd_ca if gpufleet_existing_etcd else gpufleet_fleet.secrets ~ '/servers-ca.pem' }}"
-  cert: "{{ gpufleet_existing_etcd_cert if gpufleet_existing_etcd else gpufleet_host_secrets ~ '/etcd-client.pem' }}"
-  key: "{{ gpufleet_existing_etcd_key if gpufleet_existing_etcd else '' }}"
+  ca: "{{ gpufleet_fleet.existing_etcd_tls.ca if gpufleet_existing_etcd else gpufleet_fleet.secrets ~ '/servers-ca.pem' }}"
+  cert: "{{ gpufleet_fleet.existing_etcd_tls.cert if gpufleet_existing_etcd else gpufleet_host_secrets ~ '/etcd-client.pem' }}"
+  key: "{{ gpufleet_fleet.existing_etcd_tls.key if gpufleet_existing_etcd else '' }}"
 gpufleet_etcd_tls_files: "{{ gpufleet_etcd_tls_sources | dict2items | selectattr('value') | list }}"
