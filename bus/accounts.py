@@ -7,7 +7,7 @@ border stops those. So the fleet exports live telemetry, one way, and imports no
         │                         ▲ consumers       │ deliveries
         └────── telemetry ──▶ an account for each reader, which stores nothing
 
-nats-server 2.10 starts a new account's service imports only at the reload after the one that made the account.
+nats-server 2.10 starts a new account's service imports only at the reload after the one that made it.
 Whoever adds a reader must therefore reload it twice.
 """
 

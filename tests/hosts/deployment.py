@@ -79,12 +79,12 @@ class Deployment:
         return self.secrets / "users" / user / "gpufleet.json"
 
     def daemon_context(self, name, daemon):
-        return self.at_first_server(self.secrets / "hosts" / name / f"{daemon}-context.json")
+        return self.at_one_server(self.secrets / "hosts" / name / f"{daemon}-context.json")
 
-    def at_first_server(self, path):
+    def at_one_server(self, path, number=0):
         """A copy of a context that works on the controller, and names one server only."""
         context = json.loads(path.read_text())
-        context |= {"ca": str(self.secrets / "ca.pem"), "url": context["url"].split(",")[0]}
+        context |= {"ca": str(self.secrets / "ca.pem"), "url": context["url"].split(",")[number]}
         copy = self.site.folder / f"{path.parent.name}-{path.name}"
         copy.write_text(json.dumps(context))
         return copy

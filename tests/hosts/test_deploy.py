@@ -93,6 +93,14 @@ def etcd_answers(fleet, name, port, certificate=None):
             return False
 
 
+def guard(fleet, check, reader):
+    users = [fleet.at_one_server(fleet.context(name)) for name in ("admin", "alice", "bob")]
+    daemons = [fleet.daemon_context(name, "agent") for name in AGENTS]
+    cast = guards.Cast(*users, reader, *daemons, fleet.daemon_context("control1", "coordinator"))
+    with fleet.site.entered():
+        asyncio.run(guards.run(check, cast))
+
+
 def test_one_run_gives_a_whole_fleet(fleet):
     fleet.play("-vv", "--diff", watch=True)  # talkative, for the search for secrets
     wait_until_whole(fleet)
@@ -222,6 +230,7 @@ def test_a_restore_brings_back_jobs_and_history_and_reruns_nothing(fleet):
     assert fleet.ask("jobs", "--all") == []
     control.run(f"/usr/local/bin/gpufleet restore /root/fleet.backup {COORDINATOR_CONFIG}")
 
+    wait_until_whole(fleet)
     before.reaches("running")
     after.reaches("running")
     assert (before.process(), after.process()) == processes
@@ -243,11 +252,15 @@ def test_a_restore_brings_back_jobs_and_history_and_reruns_nothing(fleet):
 @pytest.mark.parametrize("check", guards.CHECKS)
 def test_a_guard_of_the_bus_holds(fleet, check):
     """All use one server: between two, NATS delivers only some of the forgeries that must be ignored."""
-    users = [fleet.at_first_server(fleet.context(name)) for name in ("admin", "alice", "bob", "grafana")]
-    daemons = [fleet.daemon_context(name, "agent") for name in AGENTS]
-    cast = guards.Cast(*users, *daemons, fleet.daemon_context("control1", "coordinator"))
-    with fleet.site.entered():
-        asyncio.run(guards.run(check, cast))
+    guard(fleet, check, fleet.at_one_server(fleet.context("grafana")))
+
+
+def test_a_new_reader_replays_through_every_server(fleet):
+    fleet.variables["gpufleet_users"] = [*USERS, {"name": "newcomer", "role": "reader"}]
+    fleet.play("--limit", "gpufleet_nats")
+    for number in range(len(CONTROL)):
+        reader = fleet.at_one_server(fleet.context("newcomer"), number)
+        guard(fleet, guards.a_reader_only_reads_telemetry, reader)
 
 
 @pytest.mark.parametrize("name", CONTROL)
@@ -273,7 +286,7 @@ def test_a_removed_user_is_refused(fleet):
     kept = shutil.copytree(fleet.context("carol").parent, fleet.site.folder / "carol", dirs_exist_ok=True)
     with fleet.site.entered():
         asyncio.run(guards.revocation_is_immediate(kept / "gpufleet.json", fleet.play))
-    wait_until_whole(fleet)  # this was also the first run after the restore
+    wait_until_whole(fleet)
     assert fleet.ask("status", user="bob")["leader"]
 
 
