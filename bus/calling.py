@@ -57,7 +57,7 @@ class Fleet:
                 "too_large", f"the request has {len(body)} bytes; the limit is {MAX_REQUEST_BYTES}"
             )
         deadline = time.monotonic() + self.patience_s + takes_s
-        timeout_s = FIRST_TIMEOUT_S
+        timeout_s, pause_s = FIRST_TIMEOUT_S, RETRY_PAUSE_S
         while True:
             try:
                 return await self._ask_once(subject, body, takes_s + timeout_s)
@@ -69,10 +69,13 @@ class Fleet:
             except FleetError as error:
                 if error.code != "unavailable":
                     raise
+                # A leader that has asked for a pause may go on to ignore us, so both hold from here on.
+                if "retry_after" in error.details:
+                    silence, pause_s = error.message, error.details["retry_after"]
                 failure = Unreachable(error.message)
             if time.monotonic() >= deadline:
                 raise failure
-            await asyncio.sleep(RETRY_PAUSE_S)
+            await asyncio.sleep(pause_s)
 
     async def _ask_once(self, subject: str, body: bytes, timeout_s: float) -> Any:
         if not self.client.is_connected:

@@ -6,10 +6,10 @@ end, until the leader has committed its end. Leaving the set is thus the agent's
 """
 
 import hashlib
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 REPORT_INTERVAL_S = 1.0
 # These keep a set and a report inside the 1 MiB that NATS allows a message by default.
@@ -18,9 +18,20 @@ MAX_SPEC_BYTES_PER_SET = 400 * 1024
 MAX_REASON_CHARS = 300
 MAX_OUTSIDERS_PER_GPU = 8
 MAX_DATASETS_REPORTED = 64
+# The leader takes nothing from a report that passes one of these, except that it cuts a long text.
+MAX_GPUS = 256
+MAX_CORES = 8192
+MAX_INVENTORY_BYTES = 128 * 1024
+MAX_ATTEMPTS_REPORTED = 10 * MAX_ATTEMPTS_PER_MACHINE
+MAX_NAME_CHARS = 256
+MAX_TEXT_CHARS = 8192
 IMAGES = "images"
 PIECES_PER_CORE = 100  # the unit in which CPUs are booked
 DEFAULT_PORTS = (20000, 29999)  # below the range from which Linux gives out ports by itself
+
+# Sums and differences of these stay finite. JSON has no infinity, so a record with one could not be read.
+Moderate = Annotated[float, Meta(ge=-1e12, le=1e12)]
+Short = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 
 
 class Stamp(NamedTuple):
@@ -178,26 +189,27 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Reported only once an attempt's last process is gone."""
 
     cause: Cause
-    at: float
-    exit_code: int | None = None
+    at: Moderate
+    exit_code: Annotated[int, Meta(ge=-(2**32), le=2**32)] | None = None
     reason: str = ""  # in plain words, at most MAX_REASON_CHARS
 
 
 class AttemptStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    gpus: tuple[str, ...] = ()
-    started_at: float | None = None
+    gpus: Annotated[tuple[Short, ...], Meta(max_length=MAX_GPUS)] = ()
+    started_at: Moderate | None = None
     ending: Ending | None = None
     note: str | None = None  # what holds up its start or its end, such as a process that outlives SIGKILL
-    idle_since: float | None = None  # when it last used any of its GPUs; None if it does, or that is unknown
-    vram_used: int | None = None  # for a share: the most that it holds on one GPU, if that is known
+    idle_since: Moderate | None = None  # when it last used any of its GPUs; None if it does, or if unknown
+    # For a share: the most that it holds on one GPU, if that is known.
+    vram_used: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     # A service's assignment covers many attempts: the one that runs, or is next, is its own plus
     # `restarts`. `started_at` is that attempt's, and None between attempts. There is an `ending` only
     # once the agent will start it no more: it was told to stop, or it refuses the start.
-    restarts: int = 0
+    restarts: Annotated[int, Meta(ge=0, le=2**31)] = 0
     last_ending: Ending | None = None  # of the attempt before this one
     ready: bool = False
     unready: str | None = None  # why not, in words that do not change from one check to the next
-    gpu_utilization: float | None = None  # its own, at the latest sample; None if there is no fresh one
+    gpu_utilization: Moderate | None = None  # its own, at the latest sample; None if there is no fresh one
 
 
 class Outsider(Struct, frozen=True, kw_only=True):
@@ -212,18 +224,18 @@ class Outsider(Struct, frozen=True, kw_only=True):
 class GpuFault(Struct, frozen=True, kw_only=True):
     """A GPU's latest hardware fault. It is reported for days, and the leader acts once on each `at`."""
 
-    uuid: str
-    at: float
+    uuid: Short
+    at: Moderate
     reason: str
     ongoing: bool = False  # it still shows, as for a lost GPU, so the quarantine cannot be cleared yet
 
 
 class GpuLoad(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    uuid: str
+    uuid: Short
     memory_used: int | None = None
     memory_free: int | None = None
-    utilization: float | None = None
-    recent_utilization: float | None = None  # the 90th percentile over ten minutes
+    utilization: Moderate | None = None
+    recent_utilization: Moderate | None = None  # the 90th percentile over ten minutes
     outsiders: tuple[Outsider, ...] = ()  # the largest few
 
 
@@ -237,18 +249,20 @@ class Held(Struct, frozen=True, kw_only=True):
 class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"):
     """The heartbeat: sent every second, and at once when an attempt starts or ends."""
 
-    incarnation: str  # the state directory's id and the boot id
-    process: str  # differs each time the agent starts
+    incarnation: Short  # the state directory's id and the boot id
+    process: Short  # differs each time the agent starts
     seq: int  # CLOCK_BOOTTIME in ns, which orders an incarnation's reports across restarts
-    time: float  # the machine's wall clock, which also gives the times in `attempts`
-    fleet: str = ""  # the fleet whose sets it has applied, if any
+    time: Moderate  # the machine's wall clock, which also gives the times in `attempts`
+    fleet: Short = ""  # the fleet whose sets it has applied, if any
     stamp: Stamp = Stamp()
     # Sent until a set gives back its digest, and again after any refusal.
     inventory: Inventory | None = None
-    attempts: dict[str, AttemptStatus] = {}  # all that it runs, and all results without a receipt
-    held: dict[str, Held] | None = None  # by attempt key; sent while the leader says `restored`
-    missing_specs: tuple[str, ...] = ()
-    loads: tuple[GpuLoad, ...] = ()
-    faults: tuple[GpuFault, ...] = ()
-    datasets: tuple[str, ...] = ()  # the latest few that it has cached
+    # All that it runs, and all results without a receipt.
+    attempts: Annotated[dict[str, AttemptStatus], Meta(max_length=MAX_ATTEMPTS_REPORTED)] = {}
+    # By attempt key; sent while the leader says `restored`.
+    held: Annotated[dict[str, Held], Meta(max_length=MAX_ATTEMPTS_REPORTED)] | None = None
+    missing_specs: Annotated[tuple[Short, ...], Meta(max_length=MAX_ATTEMPTS_REPORTED)] = ()
+    loads: Annotated[tuple[GpuLoad, ...], Meta(max_length=MAX_GPUS)] = ()
+    faults: Annotated[tuple[GpuFault, ...], Meta(max_length=MAX_GPUS)] = ()
+    datasets: tuple[Short, ...] = ()  # the latest few that it has cached
     gpu_problem: str | None = None  # why no GPU work can start here, such as a driver that hangs

@@ -117,7 +117,7 @@ def _job_for(fleet: Fleet, held: Held) -> Job:
             size=SKIPPED_INDEXES if held.spec.service else 0,
             adopted=True,
         )
-        fleet.put(Template(job=job.id, request=_request_of(held)))
+        fleet.put(Template(job=job.id, request=request_of(held)))
         fleet.put(replace(state.identity, next_job=max(state.identity.next_job, job.id + 1)))
     if job.ended:
         job = replace(job, state="pending", verdict=None, reason=None, exit_code=None, ended_at=None)
@@ -132,7 +132,7 @@ def _job_for(fleet: Fleet, held: Held) -> Job:
     return job
 
 
-def _request_of(held: Held) -> JobRequest:
+def request_of(held: Held) -> JobRequest:
     spec, booking = held.spec, held.assignment.booking
     return JobRequest(
         command=spec.command,

@@ -1,0 +1,226 @@
+"""Serves a subject that many senders share, so that none of them can crowd out the rest or stall the loop.
+
+A message is served at once while there is time. Otherwise it waits, and the sender who has had the least
+time goes next. Past a sender's limits it is refused. Whoever sends on faster than even refusals can be
+given is shut out: NATS is asked for the other senders by name, and drops the flood itself.
+"""
+
+import asyncio
+import contextlib
+import heapq
+import secrets
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import nats.errors
+import structlog
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from bus import subjects
+from bus.serving import answer, caller_of
+from schemas.errors import FleetError
+from schemas.units import MIB, format_size
+
+log = structlog.get_logger()
+
+BURST_S = 2.0  # a sender may use this much of their rate at once
+MAX_WAIT_S = 10.0
+MAX_WAITING_BYTES = 64 * MIB
+MAX_REFUSED_BYTES_PER_S = 8 * MIB
+OVERHEAD_BYTES = 1024  # what a message counts for beyond its body
+SHUT_OUT_S = 2.0  # less than it takes a machine to count as silent
+RETRY_AFTER_S = 0.5
+# nats-py runs a subscription's backlog without yielding, which would starve the lease.
+MAX_BUSY_S = 0.005
+# A renewal or a commit needs several turns of the loop, so slow work is followed by a real pause.
+SLOW_S = 0.02
+PAUSE_SHARE = 0.25
+_REVIEW_S = 0.1
+
+Serve = Callable[[Msg], Awaitable[None]]
+
+
+@dataclass(slots=True)
+class _Sender:
+    name: str  # as it is written in subjects
+    spent_until: float = 0.0  # how far ahead their rate is used up
+    used_s: float = 0.0
+    waiting: deque[tuple[float, Msg]] = field(default_factory=deque)
+    waiting_bytes: int = 0
+    refused_since: float = 0.0
+    refused_bytes: int = 0
+    shut_until: float = 0.0
+
+
+class Intake:
+    """The `*` in `pattern` names the sender; without one, all senders count as one.
+
+    `known` gives the names that are still heard while somebody is shut out.
+    """
+
+    def __init__(
+        self, client: Client, pattern: str, serve: Serve, known: Callable[[], Iterable[str]], per_s: float
+    ) -> None:
+        self._client = client
+        self._pattern = pattern
+        self._serve = serve
+        self._known = known
+        self._per_s = per_s
+        self._prefix = pattern.partition("*")[0].removesuffix(">")
+        self._is_named = "*" in pattern
+        self._senders: dict[str, _Sender] = {}
+        self._turns: list[tuple[float, str]] = []  # a heap of those who wait, by the time that they have had
+        self._level_s = 0.0  # where a newcomer joins that order
+        self._busy_s = 0.0  # since the loop last ran anything else, at most
+        self._behind = asyncio.Event()
+        self._flooded = asyncio.Event()
+        self._closing = False
+        # As one queue group, subscriptions that overlap get each message once.
+        self._group = secrets.token_hex(8)
+        self._subscriptions: dict[str, Subscription] = {}
+        self._heard: set[str] = set()
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator["Intake"]:
+        await self._listen_to({self._pattern})
+        loops = [asyncio.create_task(self._take_turns()), asyncio.create_task(self._keep_the_door())]
+        try:
+            yield self
+        finally:
+            for loop in loops:
+                loop.cancel()
+            for subscription in self._subscriptions.values():
+                with contextlib.suppress(nats.errors.Error):
+                    await subscription.unsubscribe()
+
+    async def drain(self) -> None:
+        """Takes no more, and returns when all that has arrived is served."""
+        self._closing = True
+        await asyncio.gather(*(self._subscriptions[subject].drain() for subject in self._heard))  # type: ignore[no-untyped-call]
+        while self._turns:
+            await asyncio.sleep(MAX_BUSY_S)
+
+    async def _on_message(self, message: Msg) -> None:
+        if not message.subject.startswith(self._prefix):  # JetStream can deliver any subject here
+            return
+        name = message.subject[len(self._prefix) :].partition(".")[0] if self._is_named else ""
+        if (sender := self._senders.get(name)) is None:
+            sender = self._senders[name] = _Sender(name)
+        now = time.monotonic()
+        if now < sender.shut_until:
+            return
+        if sender.spent_until > now + BURST_S - 0.5 / self._per_s:
+            await self._refuse(sender, message, f"sends more than {self._per_s:g} requests a second")
+            return
+        sender.spent_until = max(sender.spent_until, now) + 1 / self._per_s
+        if not self._turns and self._busy_s < MAX_BUSY_S:
+            await self._serve_now(sender, message, now)
+        elif sender.waiting_bytes + _size(message) > MAX_WAITING_BYTES:
+            await self._refuse(sender, message, f"has {format_size(MAX_WAITING_BYTES)} of requests waiting")
+        else:
+            if not sender.waiting:
+                sender.used_s = max(sender.used_s, self._level_s)
+                heapq.heappush(self._turns, (sender.used_s, name))
+            sender.waiting.append((now, message))
+            sender.waiting_bytes += _size(message)
+            self._behind.set()
+
+    async def _serve_now(self, sender: _Sender, message: Msg, now: float) -> None:
+        try:
+            await self._serve(message)
+        except Exception:
+            log.exception("a message could not be served", subject=message.subject)
+        took_s = time.monotonic() - now
+        self._level_s = max(sender.used_s, self._level_s)
+        sender.used_s = self._level_s + took_s
+        self._busy_s += took_s
+        if self._busy_s >= MAX_BUSY_S:
+            self._behind.set()
+
+    async def _take_turns(self) -> NoReturn:
+        while True:
+            await self._behind.wait()
+            await asyncio.sleep(min(self._busy_s * PAUSE_SHARE, _REVIEW_S) if self._busy_s > SLOW_S else 0)
+            self._busy_s = 0.0
+            while self._turns and self._busy_s < MAX_BUSY_S:
+                await self._take_turn()
+            if not self._turns and self._busy_s < MAX_BUSY_S:
+                self._behind.clear()
+
+    async def _take_turn(self) -> None:
+        sender, now = self._senders[heapq.heappop(self._turns)[1]], time.monotonic()
+        arrived, message = sender.waiting[0]  # it stays meanwhile, so that the sender gets no second place
+        if now - arrived > MAX_WAIT_S:
+            await self._tell(message, f"has had requests waiting for {MAX_WAIT_S:g} s")
+            self._busy_s += time.monotonic() - now
+        else:
+            await self._serve_now(sender, message, now)
+        sender.waiting.popleft()
+        sender.waiting_bytes -= _size(message)
+        if sender.waiting:
+            heapq.heappush(self._turns, (sender.used_s, sender.name))
+
+    async def _refuse(self, sender: _Sender, message: Msg, problem: str) -> None:
+        now = time.monotonic()
+        if now - sender.refused_since > 1:
+            sender.refused_since, sender.refused_bytes = now, 0
+        sender.refused_bytes += _size(message)
+        if sender.refused_bytes > MAX_REFUSED_BYTES_PER_S:
+            sender.shut_until = now + SHUT_OUT_S
+            log.warning("shutting out a flood", subject=self._pattern.replace("*", sender.name))
+            self._flooded.set()
+        await self._tell(message, problem)
+
+    async def _tell(self, message: Msg, problem: str) -> None:
+        """Only requests to the API get a refusal. Agents report again in any case."""
+        if caller := caller_of(message, subjects.API):
+            text = f"{caller.user} {problem}; send fewer at once, and try again"
+            with contextlib.suppress(nats.errors.Error):
+                error = FleetError("unavailable", text, retry_after=RETRY_AFTER_S)
+                await answer(self._client, caller.reply, error)
+
+    async def _keep_the_door(self) -> None:
+        reconnects = self._client.stats["reconnects"]
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_REVIEW_S if self._has_shut_out else None):
+                    await self._flooded.wait()
+            if self._closing:
+                return
+            self._flooded.clear()
+            if reconnects != (reconnects := self._client.stats["reconnects"]):
+                self._heard = set(self._subscriptions)  # nats-py has renewed them all
+            await self._listen_to(self._wanted())
+
+    @property
+    def _has_shut_out(self) -> bool:
+        return self._subscriptions.keys() != {self._pattern} or not self._heard
+
+    def _wanted(self) -> set[str]:
+        now = time.monotonic()
+        if not (shut := {name for name, sender in self._senders.items() if now < sender.shut_until}):
+            return {self._pattern}
+        names = {*map(subjects.token, self._known()), *self._senders} - shut
+        return {self._pattern.replace("*", name) for name in names if subjects.name_of(name)}
+
+    async def _listen_to(self, wanted: set[str]) -> None:
+        """Only the server is told: nats-py's `unsubscribe` would drop the messages that are on their way."""
+        for subject in wanted - self._heard:
+            if subscription := self._subscriptions.get(subject):
+                await self._client._send_subscribe(subscription)
+            else:
+                self._subscriptions[subject] = await self._client.subscribe(
+                    subject, self._group, self._on_message
+                )
+        for subject in self._heard - wanted:
+            await self._client._send_unsubscribe(self._subscriptions[subject]._id)
+        self._heard = wanted
+
+
+def _size(message: Msg) -> int:
+    return len(message.data) + OVERHEAD_BYTES
