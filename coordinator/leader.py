@@ -12,10 +12,10 @@ import nats.errors
 import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.aio.subscription import Subscription
 
 from bus import subjects
-from bus.connection import publish, subscribed
+from bus.connection import publish
+from bus.intake import MAX_BUSY_S, Intake
 from bus.serving import answer, caller_of, read_request
 from bus.streams import ensure_streams
 from coordinator import checkup, upkeep
@@ -26,6 +26,7 @@ from coordinator.core import queries
 from coordinator.core.core import Core
 from coordinator.core.effects import Answer, Call, Effect, ListArchive, ReadTail, ReadUsage, Recall, Tell
 from coordinator.core.fleet import Now, Settings
+from coordinator.core.vetting import BadReport, read_report
 from coordinator.discovery import Discovery
 from coordinator.etcd import Etcd
 from coordinator.lease import Deposed, Lease
@@ -36,7 +37,6 @@ from coordinator.usage.reader import UsageReader
 from schemas.api import ALIASES, VERBS, help_view
 from schemas.config import CoordinatorConfig
 from schemas.errors import FleetError
-from schemas.link import Report
 from schemas.records import Identity
 from schemas.uploads import BeginUpload, EndUpload
 from schemas.views import Capacity, Event
@@ -45,12 +45,11 @@ log = structlog.get_logger()
 
 TICK_S = 0.2
 LAST_ANSWERS_S = 0.5
-# nats-py runs a subscription's backlog without yielding, which would starve the lease.
-MAX_BUSY_S = 0.005
+MAX_REPORTS_PER_S = 5000  # of each machine
+MAX_DISCOVERIES_PER_S = 1000
 MAX_ARCHIVE_READS = 64
+MAX_ARCHIVE_READS_PER_USER = 16
 MAX_ARCHIVE_PAGE = 100
-
-_decode_report = msgspec.json.Decoder(Report).decode
 
 
 def now() -> Now:
@@ -77,7 +76,7 @@ class Leader:
         self._mirror = mirror
         self._roles = roles
         self._usage = usage
-        settings = Settings(config.silent_after, config.replace_after, config.leave_delay)
+        settings = Settings(config.silent_after, config.replace_after, config.leave_delay, config.request_id_age)
         fresh = Identity(fleet=secrets.token_hex(6), archive_key=secrets.token_hex(12))
         self._core = Core(mirror.state, store.epoch, settings, now(), fresh)
         self._archive = Archive(client.jetstream(), mirror.state.identity)
@@ -85,8 +84,7 @@ class Leader:
         self._discovery = Discovery(client, config.name)
         self._work = asyncio.Event()
         self._on_commit: list[asyncio.Event] = []
-        self._archive_reads: set[asyncio.Task[None]] = set()
-        self._yield_at = 0.0
+        self._archive_reads: dict[asyncio.Task[None], str] = {}  # with their users
         self._fault: Exception | None = None
         self._unreadable_senders: set[str] = set()
 
@@ -96,10 +94,12 @@ class Leader:
         self._core.set_roles(self._roles.current)
         # Agents report at once when they see this.
         self._core.fleet.announce("leader", self._config.name, "elected", epoch=self._store.epoch)
+        client, machines = self._client, self._mirror.state.machines.keys
+        users, per_s = (lambda: self._roles.current), self._config.limits.requests_per_second
         async with (
-            subscribed(self._client, f"{subjects.API}.>", self._on_request) as requests,
-            subscribed(self._client, f"{subjects.REPORT}.*", self._on_report),
-            subscribed(self._client, "$SRV.>", self._on_discovery),
+            Intake(client, f"{subjects.API}.*.>", self._on_request, per_s, users, refuses=True).open() as requests,
+            Intake(client, f"{subjects.REPORT}.*", self._on_report, MAX_REPORTS_PER_S, machines).open(),
+            Intake(client, "$SRV.>", self._on_discovery, MAX_DISCOVERIES_PER_S).open(),
         ):
             loops = asyncio.create_task(self._run_loops())
             try:
@@ -126,12 +126,12 @@ class Leader:
             upkeep.repeat("look after etcd", upkeep.EtcdCare(fleet, self._etcd, self._config).step, 5),
         )
 
-    async def _answer_the_last(self, requests: Subscription) -> None:
+    async def _answer_the_last(self, requests: Intake) -> None:
         """On a clean stop, spares the callers of requests that are under way a timeout."""
         if self._lease.is_valid and self._client.is_connected:
             with contextlib.suppress(TimeoutError, nats.errors.Error):
                 async with asyncio.timeout(LAST_ANSWERS_S):
-                    await requests.drain()  # type: ignore[no-untyped-call]
+                    await requests.drain()
                     await self._committed()
 
     async def _commit_loop(self) -> NoReturn:
@@ -144,9 +144,7 @@ class Leader:
             batch, waiting, self._on_commit = self._core.take_batch(now()), self._on_commit, []
             if batch.changes:
                 await self._store.commit(batch.changes)
-            for effect in batch.effects:
-                self._lease.check()
-                await self._perform(effect)
+            await self._perform_all(batch.effects)
             for event in waiting:
                 event.set()
             if batch.more:
@@ -197,7 +195,6 @@ class Leader:
             else:
                 refusal = self._call(Call(caller.user, verb, request, caller.reply))
         self._discovery.count(verb, time.perf_counter_ns() - began_ns, refusal.code if refusal else None)
-        await self._share_the_loop()
 
     def _call(self, call: Call) -> FleetError | None:
         with self._guard(call.reply):
@@ -209,15 +206,14 @@ class Leader:
         if prefix != subjects.REPORT or (machine := subjects.name_of(token)) is None:
             return
         try:
-            report = _decode_report(message.data)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            report = read_report(message.data)
+        except BadReport as error:
             if machine not in self._unreadable_senders:
                 self._unreadable_senders.add(machine)
                 log.warning("ignoring reports that cannot be read", machine=machine, cause=str(error))
             return
         with self._guard():
             self._core.report(machine, report, now())
-        await self._share_the_loop()
 
     async def _on_discovery(self, message: Msg) -> None:
         if self._lease.is_valid:
@@ -239,10 +235,18 @@ class Leader:
         finally:
             self._work.set()
 
-    async def _share_the_loop(self) -> None:
-        if time.monotonic() > self._yield_at:
-            await asyncio.sleep(0)
-            self._yield_at = time.monotonic() + MAX_BUSY_S
+    async def _perform_all(self, effects: list[Effect]) -> None:
+        yield_at = time.monotonic() + MAX_BUSY_S
+        for effect in effects:
+            self._lease.check()
+            try:
+                await self._perform(effect)
+            except nats.errors.MaxPayloadError:  # any other leader would fare no better
+                machine = effect.machine if isinstance(effect, Tell) else None
+                log.error("a message is too large for NATS; raise its max_payload", machine=machine)
+            if time.monotonic() > yield_at:
+                await asyncio.sleep(0)
+                yield_at = time.monotonic() + MAX_BUSY_S
 
     async def _perform(self, effect: Effect) -> None:
         encode = msgspec.json.encode
@@ -261,13 +265,18 @@ class Leader:
                 self._usage.submit(effect, effect.reply)
             case ReadUsage():
                 self._usage.submit(effect.query, effect.reply)
-            case Recall() | ListArchive() if len(self._archive_reads) >= MAX_ARCHIVE_READS:
+            case Recall() | ListArchive() if self._archive_is_busy_for(effect.call.user):
                 await answer(
                     self._client, effect.call.reply, FleetError("unavailable", "the archive is busy")
                 )
             case Recall() | ListArchive():
-                self._archive_reads.add(task := asyncio.create_task(self._read_archive(effect)))
-                task.add_done_callback(self._archive_reads.discard)
+                task = asyncio.create_task(self._read_archive(effect))
+                self._archive_reads[task] = effect.call.user
+                task.add_done_callback(self._archive_reads.pop)
+
+    def _archive_is_busy_for(self, user: str) -> bool:
+        users = list(self._archive_reads.values())
+        return len(users) >= MAX_ARCHIVE_READS or users.count(user) >= MAX_ARCHIVE_READS_PER_USER
 
     async def _read_archive(self, effect: Recall | ListArchive) -> None:
         call, fleet = effect.call, self._core.fleet

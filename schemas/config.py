@@ -130,6 +130,22 @@ class StreamLimits(Struct, frozen=True, kw_only=True):
     tails_size: Size = 2**29
 
 
+Amount = Annotated[int, Meta(ge=1, le=10**9)]
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """How much one user, and all of them together, may ask of the leader."""
+
+    requests_per_second: Amount = 20_000  # of each user
+    jobs: Amount = 500_000  # that have not ended; an array is one
+    jobs_per_user: Amount = 200_000
+    kinds_per_user: Amount = 1000  # of waiting jobs: those that ask for the same are one kind
+    stored_per_user: Size = 2**30  # the requests of their jobs in etcd
+    answers_per_user: Size = 2**28  # kept for their `request_id`s
+    waits: Amount = 200_000  # calls of `wait` that have no answer yet
+    waits_per_user: Amount = 50_000
+
+
 class CoordinatorConfig(Struct, frozen=True, kw_only=True):
     """Settings of `gpufleet coordinator`."""
 
@@ -147,7 +163,9 @@ class CoordinatorConfig(Struct, frozen=True, kw_only=True):
     leave_delay: Duration = 2.0  # between an instance's leaving the endpoints and its SIGTERM
     archive_after: Duration = 600.0
     archive_settle: Duration = 180.0  # longer than JetStream's two minutes between syncs to disk
+    request_id_age: Period = 86400.0  # how long a repeat of a request gets the first answer
     streams: StreamLimits = StreamLimits()
+    limits: Limits = Limits()
     on_elected: tuple[str, ...] = ()
     on_deposed: tuple[str, ...] = ()
     log_level: LogLevel = "info"

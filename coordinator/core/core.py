@@ -42,7 +42,6 @@ from schemas.link import Report
 from schemas.records import Identity, Receipt, receipt_key
 from schemas.views import JobView
 
-RECEIPT_LIFE_S = 86400
 MAX_EXPIRED_PER_TICK = 100
 CAPACITY_INTERVAL_S = 3.0
 
@@ -142,7 +141,7 @@ class Core:
         machines.enforce_deadlines(self.fleet)
         accounts.accrue(self.fleet)
         for _ in range(MAX_EXPIRED_PER_TICK):
-            if not self._receipts or self._receipts[0].at > now.wall - RECEIPT_LIFE_S:
+            if not self._receipts or self._receipts[0].at > now.wall - self.fleet.settings.request_id_age_s:
                 break
             self.fleet.delete(self._receipts.popleft())
         if now.mono >= self._capacity_due:

@@ -30,6 +30,7 @@ class Settings:
     silent_after_s: float = 5.0
     replace_after_s: float = 60.0
     leave_delay_s: float = 2.0
+    request_id_age_s: float = 86400.0
 
 
 class Load(NamedTuple):

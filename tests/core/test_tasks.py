@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.core.rig import A100, T4
+from tests.core.rig import A100, T4, Rig
 
 TRAIN = {"command": ["train"]}
 
@@ -119,6 +119,16 @@ def test_a_repeated_request_gets_the_first_answer_for_a_day(rig):
     assert rig.submit("bob", request_id="r") == "2"
     rig.advance(86_401, step=3600)
     assert rig.submit(request_id="r") == "3"
+
+
+def test_answers_are_kept_for_as_long_as_the_settings_say():
+    rig = Rig(request_id_age_s=60)
+    rig.add()
+    rig.submit(request_id="r")
+    rig.advance(59)
+    assert rig.submit(request_id="r") == "1"
+    rig.advance(2)
+    assert rig.submit(request_id="r") == "2"
 
 
 def test_a_name_means_the_live_job_and_else_the_latest_to_end(rig):
