@@ -11,7 +11,8 @@ from nats.js.errors import NotFoundError
 from bus import subjects
 from bus.streams import ARCHIVE_STREAM
 from coordinator.core.lookup import job_id_in
-from schemas.records import ArchivedJob, Identity, Instance
+from schemas.formats import too_new
+from schemas.records import FORMAT, ArchivedJob, Identity, Instance
 
 INSTANCES_PER_MESSAGE = 250
 
@@ -21,6 +22,12 @@ class Filed(NamedTuple):
 
     subject: str
     sequence: int
+
+
+class _Head(msgspec.Struct):
+    """What any version can read of a job's message."""
+
+    format: int = FORMAT
 
 
 class Archive:
@@ -83,4 +90,6 @@ class Archive:
 
 
 def _decode(message: RawStreamMsg) -> ArchivedJob:
+    if (found := msgspec.json.decode(message.data or b"", type=_Head).format) > FORMAT:
+        raise msgspec.ValidationError(too_new("an archived job", found, FORMAT))
     return msgspec.json.decode(message.data or b"", type=ArchivedJob)

@@ -11,6 +11,7 @@ from bus import subjects
 from bus.streams import TAILS_PER_SUBJECT, TAILS_STREAM
 from coordinator.core.effects import ReadTail
 from schemas.errors import FleetError
+from schemas.formats import refuse_newer
 from schemas.tails import LogTail, StoredTail
 
 
@@ -33,5 +34,6 @@ def _decode(message: RawStreamMsg, subject: str) -> StoredTail | None:
     try:
         tail = msgspec.msgpack.decode(message.data or b"", type=StoredTail)
     except (ValueError, RecursionError):
+        refuse_newer("the stored end of that output", message.data or b"")
         return None
     return tail if tail.subject == subject else None

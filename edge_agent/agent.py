@@ -19,7 +19,7 @@ from edge_agent import confining, logs, network, readiness
 from edge_agent import state_dir as files
 from edge_agent.api import Api
 from edge_agent.core import reconcile, reporting, services
-from edge_agent.core.state import Forget, Note, Start, load, records, take_effects
+from edge_agent.core.state import Note, Start, load, records, safe_orders, take_effects
 from edge_agent.files.supply import Supply
 from edge_agent.inventory import take_inventory
 from edge_agent.journal import Journal
@@ -55,6 +55,8 @@ async def run_agent(config: AgentConfig) -> None:
             journal = stack.enter_context(contextlib.closing(Journal(directory / files.AGENT_JOURNAL)))
             journal.write({})
             agent = _Agent(config, address, directory, journal)
+        except files.NewerFormat as error:
+            raise FleetError("invalid_request", str(error)) from None
         except BlockingIOError:
             message = f"another agent already uses {config.state_dir}; stop it, or set another state_dir"
             raise FleetError("already_exists", message) from None
@@ -236,15 +238,12 @@ class _Agent:
             self._disk_problem = None
         except OSError as error:
             self._disk_problem = f"cannot write to {self._directory}: {error.strerror}"
-            # The keeper's records are now the only guard against a second run.
-            effects.orders = [
-                order for order in effects.orders if not (isinstance(order, Forget) and order.ran)
-            ]
-        for order in effects.orders:
+        orders = safe_orders(self._state, effects.orders, saved=self._disk_problem is None)
+        for order in orders:
             if isinstance(order, Start):
                 self._tend_logs(order.note)
-        if effects.orders:
-            self._keeper.send(effects.orders, self._observer.minors)
+        if orders:
+            self._keeper.send(orders, self._observer.minors)
         if effects.report:
             self._report_due.set()
         if effects.unsaved:

@@ -7,6 +7,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+FORMAT = 1  # of all that the directory holds
+FORMAT_FILE = "format"
 AGENT_PID = "agent.pid"
 AGENT_JOURNAL = "agent.journal"
 KEEPER_PID = "keeper.pid"
@@ -18,14 +20,34 @@ LOG_LIMITS = "log-limits.json"
 STREAMS = ("stdout", "stderr")
 
 
+class NewerFormat(Exception):
+    """Opening a journal rewrites it, so an older version would drop whatever it cannot read."""
+
+
 def prepare(state_dir: str) -> Path:
-    """Creates the directory, and closes it to other accounts."""
+    """Creates the directory, checks its format, and closes it to other accounts."""
     path = Path(state_dir).absolute()
     path.mkdir(parents=True, exist_ok=True)
     if path.stat().st_mode & stat.S_ISVTX:
         raise PermissionError(0, "it is shared between accounts")
     path.chmod(0o700)
+    _check_format(path)
     return path
+
+
+def _check_format(path: Path) -> None:
+    """A directory that names no format is in the first."""
+    try:
+        found = int((path / FORMAT_FILE).read_bytes())
+    except (FileNotFoundError, ValueError):
+        with contextlib.suppress(OSError):  # a full disk must not keep the tasks from their keeper
+            (path / FORMAT_FILE).write_text(f"{FORMAT}\n")
+        return
+    if found > FORMAT:
+        raise NewerFormat(
+            f"the state directory {path} is in format {found}, and this version knows only {FORMAT}; "
+            "upgrade gpufleet on this machine"
+        )
 
 
 @contextlib.contextmanager

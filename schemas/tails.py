@@ -28,6 +28,7 @@ class LogTail(Struct, kw_only=True):
 class StoredTail(Struct, frozen=True, kw_only=True):
     """In msgpack. It names its own subject, so that no other message can pass for it."""
 
+    v: Literal[1] = 1
     subject: str
     data: Annotated[bytes, Meta(max_length=TAIL_BYTES)]
     offset: Annotated[int, Meta(ge=0)]

@@ -19,6 +19,7 @@ from nats.aio.msg import Msg
 from bus import subjects
 from bus.streams import MINUTES_STREAM, SAMPLES_STREAM, TELEMETRY_STREAM
 from schemas.errors import FleetError
+from schemas.formats import refuse_newer
 from schemas.history import MINUTES, SAMPLES, Chunk, Column, SeriesName, Table, Tier
 from schemas.telemetry import Sample
 
@@ -128,10 +129,12 @@ class Stored:
                 if message is None:
                     break
                 seq = message.seq
-                with contextlib.suppress(ValueError, RecursionError):
+                try:
                     chunk = _chunk.decode(message.data)
                     if (message.subject, chunk.machine, chunk.series) == (subject, machine, series):
                         tables.append(chunk.table(columns))
+                except (ValueError, RecursionError):
+                    refuse_newer(f"the history of {machine}", message.data)
         return tables
 
     async def replay(self, machine: str, start_ms: int, stop_ms: int, take: Callable[[Sample], None]) -> None:
@@ -201,5 +204,6 @@ def _sample_of(message: Msg, machine: str) -> Sample | None:
     try:
         sample = _sample.decode(message.data)
     except (ValueError, RecursionError):
+        refuse_newer(f"the telemetry of {machine}", message.data)
         return None
     return sample if (message.subject, sample.machine) == (subjects.telemetry(machine), machine) else None

@@ -32,6 +32,9 @@ def main(state_dir: str) -> int:
         directory = files.prepare(state_dir)
         with files.locked(directory / files.KEEPER_PID), isolation.confinement(directory) as confinement:
             _serve(directory, signals, confinement)
+    except files.NewerFormat as error:
+        print(error, file=sys.stderr)
+        return 1
     except BlockingIOError:
         print(f"another keeper already uses {state_dir}", file=sys.stderr)
         return 1

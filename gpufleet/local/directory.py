@@ -22,13 +22,20 @@ from schemas.units import MIB
 
 T = TypeVar("T")
 
+FORMAT = 1
 DEFAULT_COORDINATORS = 2
 _RECORD = "local-fleet.json"
 _OURS = ["context.json", "processes.json", "nats", "etcd", "coordinators", "machines"]
 _STREAM_SIZES = ["telemetry_size", "samples_size", "minutes_size", "archive_size", "tails_size"]
 
 
-class Record(Struct, kw_only=True):
+class _Head(Struct, kw_only=True):
+    """What any version can read of a record."""
+
+    format: int = FORMAT
+
+
+class Record(_Head, kw_only=True):
     """All that `up` needs to bring the same fleet back."""
 
     roster: Roster
@@ -86,6 +93,9 @@ class Directory:
         return (self.path / _RECORD).exists()
 
     def record(self) -> Record:
+        if (found := _read(self.path / _RECORD, _Head).format) > FORMAT:
+            problem = f"the fleet in {self.path} is in format {found}, and this version knows only {FORMAT}"
+            raise FleetError("invalid_request", f"{problem}; upgrade gpufleet")
         return _read(self.path / _RECORD, Record)
 
     def new_record(self) -> Record:

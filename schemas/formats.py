@@ -1,0 +1,25 @@
+"""Telling a stored message of a newer format from one that is merely damaged."""
+
+import msgspec
+
+from schemas.errors import FleetError
+
+MESSAGE_FORMAT = 1  # the `v` of telemetry, chunks and tails
+
+
+class _Versioned(msgspec.Struct):
+    v: int = MESSAGE_FORMAT
+
+
+def too_new(what: str, found: int, known: int) -> str:
+    return f"{what} is in format {found}, and this version knows only {known}; upgrade the coordinators"
+
+
+def refuse_newer(what: str, body: bytes) -> None:
+    """For msgpack that could not be read. To skip a newer message would pass off a gap as the answer."""
+    try:
+        found = msgspec.msgpack.decode(body, type=_Versioned).v
+    except (ValueError, RecursionError):
+        return
+    if found > MESSAGE_FORMAT:
+        raise FleetError("unavailable", too_new(what, found, MESSAGE_FORMAT))
