@@ -1,0 +1,205 @@
+"""Judges a soak from what its tasks wrote, what its users were told, and what was done to it. No I/O.
+
+Each check gives a sentence for each breach that it finds.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# A keeper takes this long to come up, and an order or a result this long to be acted on, on a busy machine.
+HARM_MARGIN_S = 10.0
+
+
+class Line(NamedTuple):
+    """One line of witness.sh."""
+
+    at: float
+    event: str  # started, clashed, stopped or finished
+    job: str  # its name
+    instance: str
+    attempt: int
+    machine: str
+    pid: int
+    detail: str
+
+
+class Harm(NamedTuple):
+    """A time in which attempts on a machine may rightly end with a cause."""
+
+    cause: str  # `unknown` without a keeper, and `start_failed` on a full disk
+    machine: str
+    began: float
+    ended: float
+
+
+class End(NamedTuple):
+    """What the fleet said of an instance of an ended job."""
+
+    instance: str
+    attempt: int
+    machine: str | None
+    state: str
+    cause: str | None
+    exit_code: int | None
+    started_at: float | None
+    ended_at: float | None
+
+
+@dataclass
+class Job:
+    """What a user asked for and was told."""
+
+    name: str
+    instances: int = 1
+    attempts: int = 1  # that each instance may take
+    gang: bool = False
+    service: bool = False
+    id: str | None = None  # once it is acknowledged
+    stop_asked_at: float | None = None
+    state: str | None = None  # once it has ended
+    ends: list[End] = field(default_factory=list)
+    missing: str | None = None  # what the fleet answered in place of this job
+
+
+def parse_lines(text):
+    return [
+        Line(float(at), event, job, instance, int(attempt), machine, int(pid), detail)
+        for at, event, job, instance, attempt, machine, pid, detail in map(str.split, text.splitlines())
+    ]
+
+
+def judge(jobs, lines, harms):
+    """The breaches of each promise about jobs."""
+    by_job = defaultdict(list)
+    for line in lines:
+        by_job[line.job].append(line)
+    checks = {
+        "no acknowledged job is lost": lambda job, its: _lost(job, its, harms),
+        "nothing runs twice": _repeated,
+        "no GPU has two owners": _clashes,
+        "no fault stops running work": lambda job, its: _interrupted(job, its, harms),
+        "results are true": _untrue,
+    }
+    return {
+        promise: [
+            f"{job.name} (job {job.id}): {breach}" for job in jobs for breach in check(job, by_job[job.name])
+        ]
+        for promise, check in checks.items()
+    }
+
+
+def _of(lines, *events):
+    return [line for line in lines if line.event in events]
+
+
+def _explained(end, harms):
+    """The keeper was away while it lived, or the disk was full when it was to start."""
+    return any(
+        (harm.cause, harm.machine) == (end.cause, end.machine)
+        and harm.began <= end.ended_at
+        and (end.started_at or end.ended_at) <= harm.ended + HARM_MARGIN_S
+        for harm in harms
+    )
+
+
+def _gang_was_broken(job, harms):
+    return job.gang and any(_explained(end, harms) for end in job.ends)
+
+
+def _lost(job, lines, harms):
+    if job.missing:
+        yield job.missing
+    elif job.id is not None and job.state is None:
+        yield "it never ended"
+    elif job.id is not None and job.stop_asked_at is None and not _gang_was_broken(job, harms):
+        accounted = {line.instance for line in _of(lines, "started")}
+        accounted |= {end.instance for end in job.ends if _explained(end, harms)}
+        if len(accounted) < job.instances:
+            yield f"it ended as {job.state}, but only {len(accounted)} of {job.instances} instances ever ran"
+
+
+def _repeated(job, lines):
+    starts = _of(lines, "started")
+    if len(ids := {line.instance.partition("-")[0] for line in starts} | ({job.id} - {None})) > 1:
+        yield f"one request made the jobs {', '.join(sorted(ids))}"
+    for (instance, attempt), count in Counter((line.instance, line.attempt) for line in starts).items():
+        if count > 1:
+            yield f"attempt {attempt} of {instance} ran {count} times"
+    for instance, count in Counter(instance for instance, _ in {line[3:5] for line in starts}).items():
+        if count > job.attempts and not job.service:
+            yield f"{instance} ran as {count} attempts, and was allowed {job.attempts}"
+
+
+def _clashes(_job, lines):
+    for line in _of(lines, "clashed"):
+        yield f"{line.instance} was given {line.detail} on {line.machine} while another held it"
+
+
+def _interrupted(job, lines, harms):
+    """A run must write its last line under the pid of its first, unless its user ended it."""
+    if _gang_was_broken(job, harms):
+        return
+    stops = {line[3:7]: line.at for line in _of(lines, "stopped")}
+    finished = {line[3:7] for line in _of(lines, "finished")}
+    for start in _of(lines, "started"):
+        run = start[3:7]
+        if run in finished:
+            continue
+        if run not in stops:
+            yield f"{start.instance}, pid {start.pid} on {start.machine}, vanished"
+        elif job.stop_asked_at is None or stops[run] < job.stop_asked_at:
+            yield f"{start.instance}, pid {start.pid} on {start.machine}, was stopped though nobody asked"
+
+
+def _untrue(job, lines):
+    codes = {(line.instance, line.attempt): int(line.detail) for line in _of(lines, "finished")}
+    for end in job.ends:
+        code = codes.get((end.instance, end.attempt))
+        if end.state == "succeeded" and code != 0:
+            yield f"{end.instance} is said to have succeeded, but its own record says {code}"
+        elif end.state == "failed" and end.cause == "exited" and end.exit_code != code:
+            yield f"{end.instance} is said to have exited with {end.exit_code}, but it wrote {code}"
+    if job.state == "succeeded" and len({key[0] for key, code in codes.items() if code == 0}) < job.instances:
+        yield "it is said to have succeeded, but not all of its instances did"
+
+
+def unexplained_failures(jobs, harms):
+    return [
+        f"{job.name}: {end.instance} failed on {end.machine} as {end.cause}, and no fault there explains it"
+        for job in jobs
+        for end in job.ends
+        if end.state == "failed" and end.cause != "exited" and not _explained(end, harms)
+    ]
+
+
+def leftovers(*, jobs, machines, gpus, agents, locked, expected_machines):
+    """Of an idle fleet. `locked` are the GPUs whose files are locked; the rest are its words."""
+    ready = {machine["name"] for machine in machines if machine["state"] == "ready"}
+    return [
+        *(f"job {job['id']} is still {job['state']}" for job in jobs),
+        *(f"{name} is not ready" for name in expected_machines if name not in ready),
+        *(
+            f"{machine['name']} still has a booking"
+            for machine in machines
+            if machine["instance_count"] or machine["cpus_booked"] or machine["memory_booked"]
+        ),
+        *(f"GPU {gpu['machine']}:{gpu['index']} is {gpu['state']}" for gpu in gpus if gpu["state"] != "free"),
+        *(f"{agent['machine']} still holds {a['instance']}" for agent in agents for a in agent["attempts"]),
+        *(f"{agent['machine']} says: {problem}" for agent in agents for problem in agent["problems"]),
+        *(f"a task still holds {gpu}" for gpu in locked),
+    ]
+
+
+def leader_changes(elected):
+    if len(elected) != 1:
+        return [f"without any fault there were {len(elected)} terms: {' '.join(elected)}"]
+    return []
+
+
+def too_idle(minutes, faults, runs, calm):
+    """A soak in which little happened proves nothing."""
+    wanted = {"runs": (runs, 60 * minutes), "faults": (faults, 0 if calm else 200 * minutes / 30)}
+    return [
+        f"only {had} {what}, of {least:.0f} needed" for what, (had, least) in wanted.items() if had < least
+    ]
