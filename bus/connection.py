@@ -46,6 +46,14 @@ class _Client(Client):
             writer.transport.abort()
         await super()._attempt_reconnect()
 
+    async def _flush_pending(self, force_flush: bool = False) -> None:
+        # Behind a full buffer a publish waits here, and nats-py swallows its cancellation.
+        task = asyncio.current_task() if force_flush else None
+        cancellations = task.cancelling() if task else 0
+        await super()._flush_pending(force_flush)
+        if task and task.cancelling() > cancellations:
+            raise asyncio.CancelledError
+
     async def request(self, *arguments: Any, **options: Any) -> Msg:
         # Python 3.11's wait_for swallows a cancellation that comes with the reply. A loop that makes
         # requests would then run on, and whoever waits for its end would hang.

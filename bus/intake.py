@@ -60,12 +60,21 @@ class _Sender:
 class Intake:
     """The `*` in `pattern` names the sender; without one, all senders count as one.
 
-    `known` gives the names that are still heard while somebody is shut out.
+    `known` gives the names that are still heard while somebody is shut out. With `refuses`, a request to
+    the API that is not served is told so; anything else is dropped.
     """
 
     def __init__(
-        self, client: Client, pattern: str, serve: Serve, known: Callable[[], Iterable[str]], per_s: float
+        self,
+        client: Client,
+        pattern: str,
+        serve: Serve,
+        per_s: float,
+        known: Callable[[], Iterable[str]] = tuple,
+        *,
+        refuses: bool = False,
     ) -> None:
+        self._refuses = refuses
         self._client = client
         self._pattern = pattern
         self._serve = serve
@@ -177,8 +186,7 @@ class Intake:
         await self._tell(message, problem)
 
     async def _tell(self, message: Msg, problem: str) -> None:
-        """Only requests to the API get a refusal. Agents report again in any case."""
-        if caller := caller_of(message, subjects.API):
+        if self._refuses and (caller := caller_of(message, subjects.API)):
             text = f"{caller.user} {problem}; send fewer at once, and try again"
             with contextlib.suppress(nats.errors.Error):
                 error = FleetError("unavailable", text, retry_after=RETRY_AFTER_S)

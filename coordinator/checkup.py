@@ -14,8 +14,8 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from bus import subjects
-from bus.connection import subscribed
 from bus.context import load_context
+from bus.intake import Intake
 from bus.objects import STREAM_PREFIX
 from bus.serving import answer, caller_of, read_request
 from bus.streams import STREAMS
@@ -58,8 +58,11 @@ async def serving(config: CoordinatorConfig, client: Client) -> AsyncIterator[No
             under_way.add(task := asyncio.create_task(reply_to(caller.reply)))
             task.add_done_callback(under_way.discard)
 
+    per_s = config.limits.requests_per_second
     try:
-        async with subscribed(client, f"{subjects.API}.*.{VERB}", on_request):
+        async with Intake(
+            client, f"{subjects.API}.*.{VERB}", on_request, per_s, lambda: roles.current
+        ).open():
             yield
     finally:
         for task in under_way:

@@ -76,7 +76,13 @@ class Leader:
         self._mirror = mirror
         self._roles = roles
         self._usage = usage
-        settings = Settings(config.silent_after, config.replace_after, config.leave_delay, config.request_id_age)
+        settings = Settings(
+            config.silent_after,
+            config.replace_after,
+            config.leave_delay,
+            config.request_id_age,
+            config.limits,
+        )
         fresh = Identity(fleet=secrets.token_hex(6), archive_key=secrets.token_hex(12))
         self._core = Core(mirror.state, store.epoch, settings, now(), fresh)
         self._archive = Archive(client.jetstream(), mirror.state.identity)
@@ -97,7 +103,9 @@ class Leader:
         client, machines = self._client, self._mirror.state.machines.keys
         users, per_s = (lambda: self._roles.current), self._config.limits.requests_per_second
         async with (
-            Intake(client, f"{subjects.API}.*.>", self._on_request, per_s, users, refuses=True).open() as requests,
+            Intake(
+                client, f"{subjects.API}.*.>", self._on_request, per_s, users, refuses=True
+            ).open() as requests,
             Intake(client, f"{subjects.REPORT}.*", self._on_report, MAX_REPORTS_PER_S, machines).open(),
             Intake(client, "$SRV.>", self._on_discovery, MAX_DISCOVERIES_PER_S).open(),
         ):

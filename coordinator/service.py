@@ -13,8 +13,9 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from bus import subjects
-from bus.connection import stay_connected, subscribed
+from bus.connection import stay_connected
 from bus.context import load_context
+from bus.intake import Intake
 from bus.serving import answer, caller_of
 from coordinator import checkup
 from coordinator.concurrency import until_first_ends
@@ -68,8 +69,9 @@ class Coordinator:
         self._late_answers: set[asyncio.Task[None]] = set()
 
     async def serve(self, client: Client) -> None:
+        on_status, per_s = partial(self._on_status, client), self.config.limits.requests_per_second
         async with (
-            subscribed(client, f"{subjects.API}.*.status", partial(self._on_status, client)),
+            Intake(client, f"{subjects.API}.*.status", on_status, per_s, lambda: self._roles.current).open(),
             checkup.serving(self.config, client),
         ):
             backoff_s = 0.05

@@ -3,6 +3,7 @@
 import math
 from itertools import islice
 
+import msgspec
 from msgspec.structs import replace
 
 from coordinator.core import explain, reservations, scheduler
@@ -18,19 +19,73 @@ from schemas.errors import FleetError
 from schemas.gpu_names import squash
 from schemas.link import PIECES_PER_CORE
 from schemas.request import MAX_TOGETHER, JobRequest, check_combination
+from schemas.units import format_size
 from schemas.views import PlannedInstance, PlanView, Skipped
 
 MAX_SKIPPED = 50
+MAX_GPU_ASKS = 64
+# A machine's desired set repeats these for each of its attempts, and must fit one message.
+MAX_ELEMENT_BYTES = 4096
 
 
 def admit(fleet: Fleet, call: Call, request: JobRequest) -> JobRequest:
     """The request as it is stored, with GPU aliases spelt out."""
+    _check_size(request)
     check_combination(request)
     check_priority(fleet, call, request.priority)
     if fleet.state.aliases:
         asks = tuple(replace(ask, model=resolve_aliases(fleet, ask.model)) for ask in request.gpus)
         request = replace(request, gpus=asks)
     return request
+
+
+def _check_size(request: JobRequest) -> None:
+    if len(request.gpus) > MAX_GPU_ASKS:
+        raise FleetError("too_large", f"gpus has {len(request.gpus)} entries; the limit is {MAX_GPU_ASKS}")
+    if len(request.on) > MAX_TOGETHER:
+        raise FleetError(
+            "too_large",
+            f"on names {len(request.on)} machines; the limit is {MAX_TOGETHER}, so use a selector",
+        )
+    if request.grid:
+        longest = {key: max(values, key=_json_size) for key, values in request.grid.items()}
+        if (size := _json_size(longest)) > MAX_ELEMENT_BYTES:
+            raise FleetError(
+                "too_large",
+                f"the keys and values of one element of the grid take {size} bytes; the limit is "
+                f"{MAX_ELEMENT_BYTES}, so pass long values in files",
+            )
+
+
+def _json_size(value: object) -> int:
+    return len(msgspec.json.encode(value))
+
+
+def check_room(fleet: Fleet, user: str, request: JobRequest) -> None:
+    """Refuses one more live job where the user, or the fleet, has all that it may."""
+    state, limits = fleet.state, fleet.settings.limits
+    if state.live_by_user[user] >= limits.jobs_per_user:
+        problem = f"{user} has {limits.jobs_per_user} jobs that have not ended"
+        raise _full(f"{problem}; wait for some, or submit many as one array", "jobs_per_user")
+    if len(state.live_jobs) >= limits.jobs:
+        raise _full(f"the fleet has {limits.jobs} jobs that have not ended; wait for some", "jobs")
+    if state.bytes_by_user[user] >= limits.stored_per_user:
+        problem = f"the jobs of {user} take {format_size(limits.stored_per_user)} in etcd"
+        raise _full(f"{problem}; wait until ended ones have been archived", "stored_per_user")
+    if len(fleet.queue.lanes) >= limits.kinds_per_user:
+        check_kinds(fleet, Lane(request.priority, user, first_want(request)))
+
+
+def check_kinds(fleet: Fleet, lane: Lane) -> None:
+    """Each turn of the scheduler looks at every lane, however few jobs it has."""
+    lanes, allowed = fleet.queue.lanes, fleet.settings.limits.kinds_per_user
+    if lane not in lanes and sum(other.user == lane.user for other in lanes) >= allowed:
+        problem = f"{lane.user} has waiting jobs with {allowed} different needs or priorities"
+        raise _full(f"{problem}; round their sizes and time limits to fewer values", "kinds_per_user")
+
+
+def _full(problem: str, setting: str) -> FleetError:
+    return FleetError("over_quota", f"{problem}, or ask an admin to raise limits.{setting}")
 
 
 def check_priority(fleet: Fleet, call: Call, priority: int) -> None:

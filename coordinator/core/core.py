@@ -4,7 +4,6 @@ The core runs ahead of the store. Its caller must commit each batch's changes, i
 performs that batch's effects, and must throw the core and its state away if a commit fails.
 """
 
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -31,10 +30,11 @@ from coordinator.core import (
 from coordinator.core.effects import Answer, Call, Effect, ListArchive, ReadTail, ReadUsage, Recall
 from coordinator.core.fleet import Fleet, Now, Settings
 from coordinator.core.lookup import NotInStore, dossier_of, find_job
+from coordinator.core.receipts import Receipts
 from coordinator.core.services import verbs as services
 from coordinator.core.settle import refresh, settle
 from coordinator.core.state import Changes, State
-from coordinator.core.waiters import Waiters
+from coordinator.core.waiters import MAX_ANSWERS_AT_ONCE, Waiters
 from schemas.api import WaitForJob
 from schemas.config import Role
 from schemas.errors import FleetError
@@ -42,7 +42,6 @@ from schemas.link import Report
 from schemas.records import Identity, Receipt, receipt_key
 from schemas.views import JobView
 
-MAX_EXPIRED_PER_TICK = 100
 CAPACITY_INTERVAL_S = 3.0
 
 Handler = Callable[[Fleet, Call, Any], Any]
@@ -107,9 +106,8 @@ class Core:
         self.fleet = Fleet(state, epoch, settings, now)
         if fresh.key not in state.records:
             self.fleet.put(fresh)
-        receipts = (record for record in state.records.values() if isinstance(record, Receipt))
-        self._receipts = deque(sorted(receipts, key=lambda receipt: receipt.at))
-        self._waiters = Waiters()
+        self._receipts = Receipts(self.fleet)
+        self._waiters = Waiters(settings.limits)
         self._capacity_due = now.mono + CAPACITY_INTERVAL_S
         refresh(self.fleet)
 
@@ -140,10 +138,7 @@ class Core:
         self.fleet.services.due |= self.fleet.services.restless
         machines.enforce_deadlines(self.fleet)
         accounts.accrue(self.fleet)
-        for _ in range(MAX_EXPIRED_PER_TICK):
-            if not self._receipts or self._receipts[0].at > now.wall - self.fleet.settings.request_id_age_s:
-                break
-            self.fleet.delete(self._receipts.popleft())
+        self._receipts.expire()
         if now.mono >= self._capacity_due:
             self._capacity_due = now.mono + CAPACITY_INTERVAL_S
             refresh(self.fleet)
@@ -165,9 +160,12 @@ class Core:
         fleet.now = now
         more = settle(fleet)
         desired.send_changed_sets(fleet)
-        for job, reply in self._waiters.take_due(fleet.just_ended, now.mono):
-            fleet.effects.append(Answer(reply, views.job_view(fleet, dossier_of(fleet, job))))
-        batch = Batch(fleet.changes, fleet.effects, more)
+        for job, reply in (due := self._waiters.take_due(fleet.just_ended, now.mono)):
+            if job in fleet.state.jobs:
+                fleet.effects.append(Answer(reply, views.job_view(fleet, dossier_of(fleet, job))))
+            else:
+                fleet.effects.append(Answer(reply, FleetError("unavailable", "it was archived; ask again")))
+        batch = Batch(fleet.changes, fleet.effects, more or len(due) == MAX_ANSWERS_AT_ONCE)
         fleet.changes, fleet.effects, fleet.just_ended = {}, [], []
         return batch
 
@@ -198,8 +196,7 @@ class Core:
             receipt = Receipt(
                 user=call.user, request_id=request_id, verb=call.verb, at=fleet.now.wall, answer=answer
             )
-            fleet.put(receipt)
-            self._receipts.append(receipt)
+            self._receipts.add(receipt)
         if receipt.verb != call.verb:
             raise FleetError("already_exists", f"the request_id {request_id!r} was used for {receipt.verb}")
         return receipt.answer
@@ -208,5 +205,5 @@ class Core:
         dossier = find_job(self.fleet, call, request.job)
         if dossier.job.ended or not request.timeout:
             return views.job_view(self.fleet, dossier)
-        self._waiters.add(dossier.job.id, call.reply, self.fleet.now.mono + request.timeout)
+        self._waiters.add(dossier.job.id, call.user, call.reply, self.fleet.now.mono + request.timeout)
         return None

@@ -14,7 +14,7 @@ from coordinator.core.presence import Attendance
 from coordinator.core.queue import Queue
 from coordinator.core.state import Changes, State
 from coordinator.core.wants import Want
-from schemas.config import Role
+from schemas.config import Limits, Role
 from schemas.link import Spec, digest
 from schemas.records import Instance, Job, Machine, Record, Stored
 from schemas.views import Endpoint, Event, WarningView
@@ -31,6 +31,7 @@ class Settings:
     replace_after_s: float = 60.0
     leave_delay_s: float = 2.0
     request_id_age_s: float = 86400.0
+    limits: Limits = field(default_factory=Limits)
 
 
 class Load(NamedTuple):

@@ -20,7 +20,7 @@ class Contender(NamedTuple):
 
 class Queue:
     def __init__(self) -> None:
-        self._lanes: dict[Lane, SortedList[int]] = {}
+        self.lanes: dict[Lane, SortedList[int]] = {}
         self.lane_of: dict[int, Lane] = {}
 
     def set(self, job: int, lane: Lane | None) -> None:
@@ -28,18 +28,18 @@ class Queue:
             return
         if old is not None:
             del self.lane_of[job]
-            self._lanes[old].remove(job)
-            if not self._lanes[old]:
-                del self._lanes[old]
+            self.lanes[old].remove(job)
+            if not self.lanes[old]:
+                del self.lanes[old]
         if lane is not None:
             self.lane_of[job] = lane
-            if lane not in self._lanes:
-                self._lanes[lane] = SortedList()
-            self._lanes[lane].add(job)
+            if lane not in self.lanes:
+                self.lanes[lane] = SortedList()
+            self.lanes[lane].add(job)
 
     def heads(self) -> list[Contender]:
-        return [Contender(jobs[0], lane) for lane, jobs in self._lanes.items()]
+        return [Contender(jobs[0], lane) for lane, jobs in self.lanes.items()]
 
     def position(self, contender: Contender) -> int:
         """How many jobs of its own lane come before it."""
-        return self._lanes[contender.lane].index(contender.job)
+        return self.lanes[contender.lane].index(contender.job)

@@ -5,10 +5,12 @@ No index depends on the order in which records arrive.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import msgspec
 from sortedcontainers import SortedDict, SortedList
 
 from schemas.policy import PoolSettings
@@ -82,6 +84,9 @@ class State:
         self.live_jobs: SortedList[int] = SortedList()
         self.ended_jobs: SortedList[tuple[float, int]] = SortedList()  # see `archive_order`
         self.live_services: dict[str, int] = {}  # by name
+        self.live_by_user: Counter[str] = Counter()
+        self.bytes_by_user: Counter[str] = Counter()  # of their jobs' templates
+        self._bytes_by_job: dict[int, int] = {}
         self._services: set[int] = set()
         self._named: SortedList[tuple[str, str, float, int]] = SortedList()
         self._templates: dict[int, dict[int, Template]] = {}
@@ -103,6 +108,7 @@ class State:
                 self._add_job(record)
             case Template():
                 self._templates.setdefault(record.job, {})[record.version] = record
+                self._weigh(record, 1)
             case Machine() | Removal() | Pool() | Alias() | Account():
                 self._by_name[type(record)][record.name] = record
 
@@ -118,16 +124,26 @@ class State:
                 self._remove_job(record)
             case Template():
                 _discard(self._templates, record.job, record.version)
+                self._weigh(record, -1)
             case Machine() | Removal() | Pool() | Alias() | Account():
                 del self._by_name[type(record)][record.name]
 
+    def _weigh(self, template: Template, sign: int) -> None:
+        change = sign * len(msgspec.json.encode(template.request))
+        if total := self._bytes_by_job.pop(template.job, 0) + change:
+            self._bytes_by_job[template.job] = total
+        if job := self.jobs.get(template.job):
+            self.bytes_by_user[job.user] += change
+
     def _add_job(self, job: Job) -> None:
         self.jobs[job.id] = job
+        self.bytes_by_user[job.user] += self._bytes_by_job.get(job.id, 0)
         self._named.add(_name_entry(job))
         if job.ended:
             self.ended_jobs.add(archive_order(job))
         else:
             self.live_jobs.add(job.id)
+            self.live_by_user[job.user] += 1
         if job.service is not None:
             self._services.add(job.id)
             if not job.verdict:
@@ -135,11 +151,13 @@ class State:
 
     def _remove_job(self, job: Job) -> None:
         del self.jobs[job.id]
+        self.bytes_by_user[job.user] -= self._bytes_by_job.get(job.id, 0)
         self._named.remove(_name_entry(job))
         if job.ended:
             self.ended_jobs.remove(archive_order(job))
         else:
             self.live_jobs.remove(job.id)
+            self.live_by_user[job.user] -= 1
         if not self.members(job.id).by_index:
             self._members.pop(job.id, None)
         self._services.discard(job.id)

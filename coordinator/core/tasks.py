@@ -28,6 +28,7 @@ def submit(fleet: Fleet, call: Call, request: JobRequest) -> JobView:
     check_new_job(fleet, request)
     check_absent(request, SERVICE_KEYS, "a task; use `service create`")
     request = admission.admit(fleet, call, request)
+    admission.check_room(fleet, call.user, request)
     identity, want = fleet.state.identity, first_want(request)
     size = len(admission.check_possible(fleet, call.user, want))
     job = Job(
@@ -77,6 +78,8 @@ def set_priority(fleet: Fleet, call: Call, request: SetPriority) -> JobView:
     admission.check_priority(fleet, call, request.priority)
     if job.ended:
         raise FleetError("invalid_request", f"job {job.id} has ended, so it has no place in the queue")
+    if lane := fleet.queue.lane_of.get(job.id):
+        admission.check_kinds(fleet, lane._replace(priority=request.priority))
     fleet.put(replace(job, priority=request.priority))
     return settled_view(fleet, job)
 
@@ -89,6 +92,8 @@ def retry(fleet: Fleet, call: Call, asked: RetryJob) -> JobView:
         raise FleetError("invalid_request", f"a retry cannot change {fixed[0]}; submit a new job")
     request = changed_request(fleet, call, old_request, asked.changes)
     check_new_job(fleet, request)
+    if old.ended:
+        admission.check_room(fleet, old.user, request)
     want = first_want(request)
     whole = request.is_gang or not members.by_index
     admission.check_possible(fleet, old.user, want if whole else want._replace(shape=Shape()))

@@ -10,6 +10,7 @@ import nats.errors
 import structlog
 from nats.aio.client import Client
 
+from bus import subjects
 from bus.connection import stay_connected
 from bus.context import Context
 from bus.serving import answer
@@ -24,7 +25,8 @@ from schemas.views import UsageView
 
 MAX_ANSWER_BYTES = 2**21  # an hour of eight instances at full resolution; it also bounds a query's cost
 MAX_AT_ONCE = 4
-MAX_BACKLOG = 32
+MAX_BACKLOG = 96
+MAX_BACKLOG_PER_USER = 32
 MAX_UNSEEN = 1024  # queries that wait for the thread to wake or connect; callers repeat any that are dropped
 QUERY_TIMEOUT_S = 30.0
 STOP_TIMEOUT_S = 3.0
@@ -74,21 +76,22 @@ class UsageReader:
 
     async def _serve(self, client: Client) -> None:
         stored, turns = Stored(client), asyncio.Semaphore(MAX_AT_ONCE)
-        backlog: set[asyncio.Task[None]] = set()
+        backlog: dict[asyncio.Task[None], str] = {}  # with their users
         async with asyncio.TaskGroup() as tasks:
             while True:
                 self._submitted.clear()
                 while self._unseen:
                     query, reply = self._unseen.popleft()
-                    if len(backlog) >= MAX_BACKLOG:
+                    user = reply.removeprefix(subjects.USER_INBOX + ".").partition(".")[0]
+                    if len(backlog) >= MAX_BACKLOG or [*backlog.values()].count(user) >= MAX_BACKLOG_PER_USER:
                         busy = FleetError(
                             "unavailable", "too many usage queries are waiting; try again shortly"
                         )
                         await _reply(client, reply, busy)
                         continue
                     task = tasks.create_task(_serve_one(client, stored, turns, query, reply))
-                    backlog.add(task)
-                    task.add_done_callback(backlog.discard)
+                    backlog[task] = user
+                    task.add_done_callback(backlog.pop)
                 await self._submitted.wait()
 
 

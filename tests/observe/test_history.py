@@ -11,7 +11,7 @@ import pytest
 from bus import subjects
 from bus.connection import connect
 from bus.streams import SAMPLES_STREAM, ensure_streams
-from coordinator.usage.reader import MAX_BACKLOG
+from coordinator.usage.reader import MAX_BACKLOG_PER_USER
 from edge_agent.observe.journal import Journal
 from edge_agent.observe.recorder import Recorder
 from edge_agent.observe.spool import BLOCK_BYTES, Spool
@@ -151,12 +151,12 @@ async def test_queries_beyond_the_backlog_are_refused_and_the_rest_answered(bus)
     inbox = await bus.user.subscribe(bus.user.new_inbox())
     await bus.user.flush()
     bus.server.process.send_signal(signal.SIGSTOP)
-    for _ in range(MAX_BACKLOG + 3):
+    for _ in range(MAX_BACKLOG_PER_USER + 3):
         bus.reader.submit(query(time.time() - 60), inbox.subject)
     bus.server.process.send_signal(signal.SIGCONT)
-    answers = [json.loads((await inbox.next_msg(30)).data) for _ in range(MAX_BACKLOG + 3)]
+    answers = [json.loads((await inbox.next_msg(30)).data) for _ in range(MAX_BACKLOG_PER_USER + 3)]
     assert {answer["error"]["code"] for answer in answers if "error" in answer} == {"unavailable"}
-    assert sum("instances" in answer for answer in answers) >= MAX_BACKLOG
+    assert sum("instances" in answer for answer in answers) >= MAX_BACKLOG_PER_USER
 
 
 def test_minutes_hold_means_and_maxima_even_across_a_flush(tmp_path):

@@ -32,6 +32,7 @@ def create(fleet: Fleet, call: Call, request: JobRequest) -> JobView:
     request = _checked(fleet, admission.admit(fleet, call, request))
     if request.name is None:
         raise FleetError("invalid_request", "a service needs a name")
+    admission.check_room(fleet, call.user, request)
     if (other := fleet.state.live_services.get(request.name)) is not None:
         owner = fleet.state.jobs[other].user
         raise FleetError(
