@@ -86,7 +86,7 @@ class Intake:
         self._turns: list[tuple[float, str]] = []  # a heap of those who wait, by the time that they have had
         self._level_s = 0.0  # where a newcomer joins that order
         self._busy_s = 0.0  # since the loop last ran anything else, at most
-        self._behind = asyncio.Event()
+        self._behind = asyncio.Event()  # messages wait, or the loop is owed a turn
         self._flooded = asyncio.Event()
         self._closing = False
         # As one queue group, subscriptions that overlap get each message once.
@@ -103,6 +103,7 @@ class Intake:
         finally:
             for loop in loops:
                 loop.cancel()
+            await asyncio.gather(*loops, return_exceptions=True)
             for subscription in self._subscriptions.values():
                 with contextlib.suppress(nats.errors.Error):
                     await subscription.unsubscribe()
@@ -110,8 +111,9 @@ class Intake:
     async def drain(self) -> None:
         """Takes no more, and returns when all that has arrived is served."""
         self._closing = True
-        await asyncio.gather(*(self._subscriptions[subject].drain() for subject in self._heard))  # type: ignore[no-untyped-call]
-        while self._turns:
+        heard = [self._subscriptions[subject] for subject in self._heard]
+        await asyncio.gather(*(each.drain() for each in heard))  # type: ignore[no-untyped-call]
+        while self._behind.is_set():
             await asyncio.sleep(MAX_BUSY_S)
 
     async def _on_message(self, message: Msg) -> None:
@@ -127,7 +129,7 @@ class Intake:
             await self._refuse(sender, message, f"sends more than {self._per_s:g} requests a second")
             return
         sender.spent_until = max(sender.spent_until, now) + 1 / self._per_s
-        if not self._turns and self._busy_s < MAX_BUSY_S:
+        if not self._behind.is_set():
             await self._serve_now(sender, message, now)
         elif sender.waiting_bytes + _size(message) > MAX_WAITING_BYTES:
             await self._refuse(sender, message, f"has {format_size(MAX_WAITING_BYTES)} of requests waiting")
@@ -137,7 +139,6 @@ class Intake:
                 heapq.heappush(self._turns, (sender.used_s, name))
             sender.waiting.append((now, message))
             sender.waiting_bytes += _size(message)
-            self._behind.set()
 
     async def _serve_now(self, sender: _Sender, message: Msg, now: float) -> None:
         try:

@@ -57,6 +57,18 @@ def test_the_bytes_follow_content_and_the_executable_bit_only(tmp_path):
     assert packed(one) != packed(other)
 
 
+def test_entries_and_depth_are_taken_up_to_their_limits(tmp_path, monkeypatch):
+    (deepest := tmp_path.joinpath(*"d" * 100)).mkdir(parents=True)
+    assert len(packing.entries_of(tmp_path)) == 100
+    (deepest / "file").touch()
+    with pytest.raises(FleetError, match="more than 100 deep"):
+        packing.entries_of(tmp_path)
+    monkeypatch.setattr(packing, "MAX_ENTRIES", 99)
+    assert len(packing.entries_of(tmp_path / "d" / "d")) == 99
+    with pytest.raises(FleetError, match="more than 99 files"):
+        packing.entries_of(tmp_path / "d")
+
+
 def test_a_file_that_shrinks_meanwhile_is_named(tmp_path):
     entries = packing.entries_of(tree(tmp_path, {"log": "long"}))
     tree(tmp_path, {"log": ""})

@@ -137,6 +137,12 @@ def test_too_much_is_refused_and_nothing_is_half_stored(fleet, tmp_path):
     assert stream_states(fleet)[stream].bytes == held
 
 
+def test_an_upload_is_taken_up_to_its_size(fleet):
+    assert fleet.call("upload-begin", {"size": 40 * 2**20})["stored"] is False
+    with pytest.raises(FleetError, match="the limit is 40M"):
+        fleet.call("upload-begin", {"size": 40 * 2**20 + 1})
+
+
 async def denied(context, subject):
     errors = []
 

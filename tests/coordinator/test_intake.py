@@ -1,0 +1,156 @@
+"""The limits on each sender, at their edges, on a real bus."""
+
+import asyncio
+import contextlib
+import json
+
+import nats.errors
+import pytest
+
+from bus import intake, subjects
+from bus.calling import open_fleet
+from bus.connection import Unreachable, close, connect
+from bus.serving import answer
+from tests.support.waiting import eventually
+
+
+class Desk:
+    """Answers `{}`. A request for `slow` uses up a turn, and one for `held` lasts until `go` is set."""
+
+    def __init__(self, server, stack):
+        self.server, self.stack = server, stack
+        self.served, self.go, self.users = [], asyncio.Event(), {}
+
+    async def open(self, per_s=1e6):
+        self.client = await connect(self.server.coordinator(), "desk")
+        self.stack.push_async_callback(close, self.client)
+        pattern, known = f"{subjects.API}.*.>", lambda: ["alice", "bob"]
+        self.intake = intake.Intake(self.client, pattern, self._serve, per_s, known, refuses=True)
+        await self.stack.enter_async_context(self.intake.open())
+        await self.client.flush()
+        for name in ("alice", "bob"):
+            self.users[name] = await self.stack.enter_async_context(open_fleet(self.server.user(name)))
+
+    async def _serve(self, message):
+        self.served.append(name := message.subject.removeprefix(f"{subjects.API}."))
+        if name.endswith("slow"):
+            await asyncio.sleep(2 * intake.MAX_BUSY_S)
+        elif name.endswith("held"):
+            await self.go.wait()
+        await answer(self.client, message.reply, {})
+
+    async def send(self, user, *verbs, body=b""):
+        """Returns once they have all arrived, with a function that gives their refusals."""
+        client, arrived = self.users[user].client, self.client.stats["in_msgs"] + len(verbs)
+        inboxes = [await client.subscribe(client.new_inbox()) for _ in verbs]
+        for verb, inbox in zip(verbs, inboxes, strict=True):
+            await client.publish(subjects.api(user, verb), body, reply=inbox.subject)
+        await eventually(lambda: self.client.stats["in_msgs"] >= arrived)
+
+        async def refusals():
+            answers = [json.loads((await inbox.next_msg(30)).data) for inbox in inboxes]
+            return [each.get("error", {}).get("message", "").partition(";")[0] for each in answers]
+
+        return refusals
+
+    async def hold_up(self):
+        await self.send("alice", "slow", "held")
+        await eventually(lambda: "alice.held" in self.served)
+
+    async def is_heard(self, user):
+        try:
+            await self.users[user].client.request(subjects.api(user, "ping"), timeout=1)
+        except nats.errors.NoRespondersError:
+            return False
+        except TimeoutError:
+            return None
+        return True
+
+
+@pytest.fixture
+async def desk(nats_server):
+    async with contextlib.AsyncExitStack() as stack:
+        yield Desk(nats_server, stack)
+
+
+@pytest.fixture
+async def three_each(desk, monkeypatch):
+    """A rate so low that nothing is won back during a test."""
+    monkeypatch.setattr(intake, "BURST_S", 3000)
+    await desk.open(per_s=0.001)
+    return desk
+
+
+async def test_a_user_past_their_rate_is_told_so_and_another_is_served(three_each):
+    refusals = await three_each.send("alice", *"abcd")
+    assert await refusals() == ["", "", "", "alice sends more than 0.001 requests a second"]
+    assert await (await three_each.send("bob", *"abc"))() == ["", "", ""]
+
+    three_each.users["alice"].patience_s = 0
+    with pytest.raises(Unreachable, match="alice sends more than"):
+        await three_each.users["alice"].call("e")
+
+
+async def test_a_caller_who_is_told_to_wait_gets_through_later(desk):
+    await desk.open(per_s=2)
+    for _ in range(6):
+        assert await desk.users["alice"].call("a") == {}
+    assert len(desk.served) == 6
+
+
+async def test_who_has_had_least_time_goes_first_and_each_keeps_their_order(desk):
+    await desk.open()
+    await desk.hold_up()
+    of_alice = await desk.send("alice", "1-slow", "2-slow", "3-slow")
+    await desk.send("bob", "1")
+    desk.go.set()
+    await of_alice()
+    assert desk.served[2:] == ["bob.1", "alice.1-slow", "alice.2-slow", "alice.3-slow"]
+
+
+async def test_only_so_many_bytes_wait_for_each_user(desk):
+    await desk.open()
+    await desk.hold_up()
+    of_bob = await desk.send("bob", *"x" * 65, body=bytes(2**20 - intake.OVERHEAD_BYTES))
+    of_alice = await desk.send("alice", "x")
+    desk.go.set()
+    assert await of_bob() == [""] * 64 + ["bob has 64M of requests waiting"]
+    assert await of_alice() == [""]
+
+
+async def test_a_request_that_has_waited_too_long_is_not_carried_out(desk, monkeypatch):
+    await desk.open()
+    await desk.hold_up()
+    refusals = await desk.send("alice", "late")
+    monkeypatch.setattr(intake, "MAX_WAIT_S", 0)
+    desk.go.set()
+    assert await refusals() == ["alice has had requests waiting for 0 s"]
+    assert "alice.late" not in desk.served
+
+
+async def test_a_clean_stop_serves_those_who_wait(desk):
+    await desk.open()
+    await desk.hold_up()
+    await desk.send("bob", "slow", "slow", "last")
+    desk.go.set()
+    await desk.intake.drain()
+    assert desk.served[-1] == "bob.last"
+
+
+async def test_a_flood_is_kept_out_by_the_server_even_after_a_reconnection(three_each, monkeypatch):
+    desk = three_each
+    monkeypatch.setattr(intake, "SHUT_OUT_S", 3600)
+    monkeypatch.setattr(intake, "MAX_REFUSED_BYTES_PER_S", intake.OVERHEAD_BYTES)
+    await (await desk.send("alice", *"abcd"))()
+    assert await desk.is_heard("alice")  # one refusal was allowed, and this is the second
+
+    async def only_bob_is_heard():
+        return await desk.is_heard("bob") and await desk.is_heard("alice") is False
+
+    monkeypatch.setattr(desk.intake, "_per_s", 1e6)
+    await eventually(only_bob_is_heard)
+    desk.server.kill()
+    desk.server.start()
+    clients = [desk.client, *(each.client for each in desk.users.values())]
+    await eventually(lambda: all(each.stats["reconnects"] and each.is_connected for each in clients))
+    await eventually(only_bob_is_heard)
