@@ -140,6 +140,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     jobs: Amount = 500_000  # that have not ended; an array is one
     jobs_per_user: Amount = 200_000
     kinds_per_user: Amount = 1000  # of waiting jobs: those that ask for the same are one kind
+    dependencies_per_user: Amount = 20_000  # that their jobs still wait for
     stored_per_user: Size = 2**30  # the requests of their jobs in etcd
     answers_per_user: Size = 2**28  # kept for their `request_id`s
     waits: Amount = 200_000  # calls of `wait` that have no answer yet

@@ -13,6 +13,7 @@ from schemas.gpu_names import ANY, squash
 MAX_REQUEST_BYTES = 256 * 1024
 # Card numbers start above this, so a larger bare number is a model that was taken for a count.
 MAX_BARE_GPU_COUNT = 512
+MAX_GPU_ASKS = 64
 DEFAULT_STOP_GRACE_S = 10.0
 DEFAULT_READY_TIMEOUT_S = 900.0
 SERVICE_KEYS = ("model_id", "ready", "ready_timeout", "standing")
@@ -52,8 +53,10 @@ class GpuAsk(Struct, frozen=True):
 
 def parse_gpus(value: Any) -> list[Any]:
     """`2`, `a100`, `a100:2` or `{"model": "a100", "count": 2}`; one of them or a list."""
-    asks = [_parse_gpu_ask(item) for item in (value if isinstance(value, list | tuple) else [value])]
-    return [ask for ask in asks if ask is not None]
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(items) > MAX_GPU_ASKS:
+        raise ValueError(f"it has {len(items)} entries, and the limit is {MAX_GPU_ASKS}; write MODEL:COUNT")
+    return [ask for ask in map(_parse_gpu_ask, items) if ask is not None]
 
 
 def _parse_gpu_ask(value: Any) -> Any:

@@ -9,6 +9,7 @@ MIB = 2**20
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(?:ib?|b)?|b)", re.IGNORECASE | re.ASCII)
 _SPAN = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+_MAX_DURATION_CHARS = 200  # a search through much more would hold up the leader
 _CLOCK = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])")
 _SECONDS = {
     name: Decimal(seconds)
@@ -45,7 +46,7 @@ def parse_duration(text: str) -> float:
         raise ValueError(f"{text} needs a unit, such as {text}s, {text}m or {text}h")
     if re.fullmatch(r"[0-9]+:[0-9]+", text):
         raise ValueError(f"{text} could be hours or minutes; write {text}:00 or 00:{text}")
-    spans = _SPAN.findall(text.lower())
+    spans = _SPAN.findall(text.lower()) if len(text) <= _MAX_DURATION_CHARS else []
     if not spans or _SPAN.sub("", text.lower()) or any(unit not in _SECONDS for _, unit in spans):
         raise ValueError(f"{text!r} is not a duration; write it like 90s, 1h30m, 2d or 12:00:00")
     return float(sum(Decimal(number) * _SECONDS[unit] for number, unit in spans))

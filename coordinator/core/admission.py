@@ -23,7 +23,6 @@ from schemas.units import format_size
 from schemas.views import PlannedInstance, PlanView, Skipped
 
 MAX_SKIPPED = 50
-MAX_GPU_ASKS = 64
 # A machine's desired set repeats these for each of its attempts, and must fit one message.
 MAX_ELEMENT_BYTES = 4096
 
@@ -40,8 +39,6 @@ def admit(fleet: Fleet, call: Call, request: JobRequest) -> JobRequest:
 
 
 def _check_size(request: JobRequest) -> None:
-    if len(request.gpus) > MAX_GPU_ASKS:
-        raise FleetError("too_large", f"gpus has {len(request.gpus)} entries; the limit is {MAX_GPU_ASKS}")
     if len(request.on) > MAX_TOGETHER:
         raise FleetError(
             "too_large",
@@ -72,6 +69,11 @@ def check_room(fleet: Fleet, user: str, request: JobRequest) -> None:
     if state.bytes_by_user[user] >= limits.stored_per_user:
         problem = f"the jobs of {user} take {format_size(limits.stored_per_user)} in etcd"
         raise _full(f"{problem}; wait until ended ones have been archived", "stored_per_user")
+    # A job's end reaches all that wait for it, and for those, in one turn.
+    added = len(request.after_ok) + len(request.after_any)
+    if added and state.dependencies_by_user[user] + added > limits.dependencies_per_user:
+        problem = f"the jobs of {user} would wait on more than {limits.dependencies_per_user} dependencies"
+        raise _full(f"{problem}; submit many as one array", "dependencies_per_user")
     if len(fleet.queue.lanes) >= limits.kinds_per_user:
         check_kinds(fleet, Lane(request.priority, user, first_want(request)))
 

@@ -7,13 +7,15 @@ from coordinator.core.services.keeping import step_services
 
 # Bounds one turn of the event loop, so that filling an empty fleet cannot cost the lease.
 MAX_PLACEMENTS_AT_ONCE = 200
+# Each placement looks at every lane first, and this many cost about as much as the placement itself.
+LANES_PER_PLACEMENT = 8
 
 
 def settle(fleet: Fleet) -> bool:
     """True if more could be placed, so that the caller should come back soon."""
     if not (fleet.touched_jobs or fleet.touched_machines or fleet.services.due or fleet.unsettled):
         return False
-    for _ in range(MAX_PLACEMENTS_AT_ONCE):
+    for _ in range(MAX_PLACEMENTS_AT_ONCE // (1 + len(fleet.queue.lanes) // LANES_PER_PLACEMENT) or 1):
         refresh(fleet)
         if not (step_services(fleet) or scheduler.place_next(fleet)):
             fleet.unsettled = False

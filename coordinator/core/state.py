@@ -85,6 +85,7 @@ class State:
         self.ended_jobs: SortedList[tuple[float, int]] = SortedList()  # see `archive_order`
         self.live_services: dict[str, int] = {}  # by name
         self.live_by_user: Counter[str] = Counter()
+        self.dependencies_by_user: Counter[str] = Counter()
         self.bytes_by_user: Counter[str] = Counter()  # of their jobs' templates
         self._bytes_by_job: dict[int, int] = {}
         self._services: set[int] = set()
@@ -144,6 +145,8 @@ class State:
         else:
             self.live_jobs.add(job.id)
             self.live_by_user[job.user] += 1
+            if job.after_ok or job.after_any:
+                self.dependencies_by_user[job.user] += len(job.after_ok) + len(job.after_any)
         if job.service is not None:
             self._services.add(job.id)
             if not job.verdict:
@@ -158,6 +161,8 @@ class State:
         else:
             self.live_jobs.remove(job.id)
             self.live_by_user[job.user] -= 1
+            if job.after_ok or job.after_any:
+                self.dependencies_by_user[job.user] -= len(job.after_ok) + len(job.after_any)
         if not self.members(job.id).by_index:
             self._members.pop(job.id, None)
         self._services.discard(job.id)

@@ -51,6 +51,18 @@ def test_the_fleet_has_a_number_of_jobs_too():
     assert rig.submit("carol")
 
 
+def test_dependencies_count_until_they_are_met():
+    rig = limited(dependencies_per_user=3)
+    first, second = rig.submit(), rig.submit()
+    rig.submit(after_ok=[first, second])
+    assert refused_by(rig, "dependencies_per_user", **TRAIN, after_any=[first, second])
+    rig.submit(after_any=second)
+    assert refused_by(rig, "dependencies_per_user", **TRAIN, after_any=second)
+    assert rig.submit() and rig.submit("bob", after_any=second)
+    rig.exit(first)
+    assert rig.submit(after_any=second)
+
+
 def test_one_user_cannot_fill_etcd_with_large_requests():
     env = {"A": "x" * 5000}
     size = len(msgspec.json.encode(JobRequest(command=("train",), env=env)))
@@ -75,6 +87,17 @@ def test_only_unlike_waiting_jobs_count_as_kinds():
     for job in jobs[::2]:
         rig.call("stop", job=job)
     assert rig.submit(gpus=1, memory="3G")
+
+
+def test_many_kinds_make_for_shorter_turns_and_all_that_fits_is_still_placed():
+    rig = limited()
+    for size in range(1, 82):
+        rig.submit(gpus=1, memory=size)
+    request = JobRequest(command=("train",), array=100, cpus=0.01)
+    rig.core.call(Call("bob", "submit", request, "reply"), rig.now)
+    assert 0 < len(rig.core.fleet.state.members(82).by_index) < 20
+    rig.flush()
+    assert rig.job("82")["counts"] == {"running": 100}
 
 
 def test_a_users_oldest_answers_give_way_and_nobody_elses():
@@ -127,7 +150,7 @@ def test_a_crowd_of_waiters_is_answered_over_several_batches():
         (4096, "too_large", lambda n: {"grid": {"a": ["1", "x" * (n - len('{"a":""}'))]}}),
         (1000, "invalid_request", lambda n: {"after_any": ["1"] * n}),
         (10_000, "too_large", lambda n: {"on": ["gpu1"] * n}),
-        (64, "too_large", lambda n: {"gpus": ["a100"] * n}),
+        (64, "invalid_request", lambda n: {"gpus": ["a100"] * n}),
     ],
 )
 def test_a_job_is_taken_up_to_each_limit(rig, limit, code, request_of):
