@@ -41,8 +41,10 @@ def load_context(path: Path) -> Context:
         context = msgspec.convert(json.loads(path.read_bytes()), Context)
     except OSError as error:
         raise FleetError("invalid_request", f"cannot read the context {path}: {error.strerror}") from None
-    except (ValueError, msgspec.ValidationError) as error:
+    except (ValueError, RecursionError) as error:
         raise FleetError("invalid_request", f"{path} is not a nats context: {error}") from None
+    if any("\0" in value for value in msgspec.structs.astuple(context)):
+        raise FleetError("invalid_request", f"{path} is not a nats context: it holds a NUL character")
     if not context.url:
         raise FleetError("invalid_request", f"the context {path} has no url")
     files = {

@@ -13,9 +13,9 @@ import msgspec
 
 from coordinator.core.state import Changes
 from coordinator.etcd import Etcd, EtcdError, Write
-from coordinator.keyspace import Keyspace, encode_record
+from coordinator.keyspace import Keyspace, decode_record, encode_record
 from coordinator.lease import Deposed, Lease
-from schemas.records import FORMAT
+from schemas.records import FORMAT, Record
 
 # etcd's defaults are 128 operations and 1.5 MiB. The commit mark takes one operation.
 MAX_WRITES = 127
@@ -52,7 +52,7 @@ class Store:
     async def commit(self, changes: Changes) -> None:
         """Returns when the changes are durable. After any exception they may or may not be."""
         writes = [
-            (self._keys.records + key.encode(), None if record is None else encode_record(record))
+            (self._keys.records + key.encode(), None if record is None else _readable(record))
             for key, record in changes.items()
         ]
         groups = list(_split(writes, MAX_WRITES))
@@ -94,6 +94,12 @@ class Store:
                 if time.monotonic() > give_up_at:
                     raise
                 await asyncio.sleep(RETRY_PAUSE_S)
+
+
+def _readable(record: Record) -> bytes:
+    """Only decoding checks a record's limits. Past one, a write would keep every coordinator from leading."""
+    decode_record(encoded := encode_record(record))
+    return encoded
 
 
 def _split(writes: list[Write], max_writes: int) -> Iterator[list[Write]]:

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from schemas.units import parse_duration, parse_size
 
+MAX_NAME_CHARS = 128
 MAX_DURATION_S = 100 * 365 * 86400
 
 
@@ -36,5 +37,5 @@ Duration = Annotated[
 Period = Annotated[
     float, Meta(gt=0, le=MAX_DURATION_S), parsed(_from_text(parse_duration), type=["number", "string"])
 ]
-Name = Annotated[str, Meta(max_length=128), parsed(_name)]
-JobRef = Annotated[str, Meta(max_length=128), parsed(_reference, type=["string", "integer"])]
+Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS), parsed(_name)]
+JobRef = Annotated[str, Meta(max_length=MAX_NAME_CHARS), parsed(_reference, type=["string", "integer"])]

@@ -6,6 +6,7 @@ stays text until the schema says what it is.
 
 import codecs
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from schemas.request import JobRequest
 T = TypeVar("T")
 
 MAX_VALUES = 200_000  # bounds what nested aliases can expand to
+_UNLIKE_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 
 
 class JobFile(JobRequest, frozen=True, kw_only=True):
@@ -86,6 +88,9 @@ def parse(raw: bytes, name: str) -> Document:
         raise document.error(line, f"not valid YAML or JSON: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise document.error(text.count("\n", 0, error.position) + 1, "a control character") from None
+    except (ValueError, OverflowError):  # from PyYAML's own calls of chr and int
+        problem = "an escape or a directive is out of range; put text with backslashes in single quotes"
+        raise document.error(None, f"not valid YAML or JSON: {problem}") from None
     except RecursionError:
         raise document.error(None, "values are nested too deeply") from None
     if not isinstance(data, dict):
@@ -122,8 +127,9 @@ def _decode(raw: bytes, document: Document) -> str:
         json.loads(text)
     except (ValueError, RecursionError):
         return text
-    # JSON is YAML, except that it may be laid out with tabs. It has none inside its strings.
-    return text.replace("\t", " ")
+    # JSON is YAML, except that it may be laid out with tabs, and that its strings may hold characters
+    # which YAML refuses or takes for line ends.
+    return _UNLIKE_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\t", " "))
 
 
 def _value(node: yaml.Node, path: KeyPath, document: Document) -> Any:
@@ -136,8 +142,12 @@ def _value(node: yaml.Node, path: KeyPath, document: Document) -> Any:
         return _mapping(node, path, document)
     if isinstance(node, yaml.ScalarNode) and not node.style and node.value in ("", "null", "~"):
         return Null(node.value) if node.value else None
-    # JSON writes a character beyond 16 bits as two escapes, which YAML leaves unjoined.
-    return Text(node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    return Text(_joined(node.value))
+
+
+def _joined(text: str) -> str:
+    """JSON writes a character beyond 16 bits as two escapes, which YAML leaves unjoined."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _mapping(node: yaml.MappingNode, path: KeyPath, document: Document) -> dict[str, Any]:
@@ -147,17 +157,20 @@ def _mapping(node: yaml.MappingNode, path: KeyPath, document: Document) -> dict[
         key, line = key_node.value, key_node.start_mark.line + 1
         if not isinstance(key, str):
             raise document.error(line, "a key must be text; put values with braces in quotes")
+        key = _joined(key)
         if key in own:
             raise document.error(
                 line, f"{key!r} is repeated; it is also on line {document.lines[*path, key]}"
             )
         document.lines[*path, key] = line
         value = _value(value_node, (*path, key), document)
-        if key != "<<":
+        if key != "<<" or key_node.style:  # in quotes it is a key like any other
             own[key] = value
             continue
         for base in value if isinstance(value, list) else [value]:
             if not isinstance(base, dict):
                 raise document.error(line, "`<<` merges maps only")
             merged = base | merged
+    for key in merged:
+        document.lines.setdefault((*path, key), document.lines[*path, "<<"])
     return merged | own

@@ -16,6 +16,7 @@ from coordinator.core.placement.plan import plan, total_capacity
 from coordinator.core.queue import Contender, Lane
 from coordinator.core.wants import Want, first_want
 from schemas.errors import FleetError
+from schemas.fields import MAX_NAME_CHARS
 from schemas.gpu_names import squash
 from schemas.link import PIECES_PER_CORE
 from schemas.request import MAX_TOGETHER, JobRequest, check_combination
@@ -99,7 +100,11 @@ def check_priority(fleet: Fleet, call: Call, priority: int) -> None:
 
 def resolve_aliases(fleet: Fleet, model: str) -> str:
     aliases = fleet.state.aliases
-    return "|".join(alias.model if (alias := aliases.get(squash(one))) else one for one in model.split("|"))
+    spelt = "|".join(alias.model if (alias := aliases.get(squash(one))) else one for one in model.split("|"))
+    if len(spelt) > MAX_NAME_CHARS:
+        problem = f"{model!r} has {len(spelt)} characters with its aliases spelt out"
+        raise FleetError("too_large", f"{problem}; the limit is {MAX_NAME_CHARS}, so name fewer models")
+    return spelt
 
 
 def check_possible(fleet: Fleet, user: str, want: Want) -> list[Placement]:

@@ -59,7 +59,8 @@ class Journal:
         with contextlib.suppress(OSError):
             for uptime_s, sample in self._read_held():
                 at = booted_at[sample.boot_id] + uptime_s if sample.boot_id in booted_at else sample.time
-                spooled |= self.add(msgspec.structs.replace(sample, time=at))
+                if packing.is_sound(dated := msgspec.structs.replace(sample, time=at)):
+                    spooled |= self.add(dated)
             self._held.unlink()
         return spooled
 
@@ -90,14 +91,15 @@ class Journal:
     def _replay(self) -> None:
         sealed = []
         # A crash tears the last record at most. Whatever comes before the damage is kept.
+        # There are no checksums, and a flipped bit that still decodes must not end the agent at every start.
         with contextlib.suppress(OSError, ValueError):
             records = _records(self._path.read_bytes())
             snapshot = next(records, b"")
-            self._open = dict(
-                msgspec.msgpack.decode(snapshot, type=list[tuple[SeriesName, packing.OpenSeries]])
-            )
+            saved = msgspec.msgpack.decode(snapshot, type=list[tuple[SeriesName, packing.OpenSeries]])
+            self._open = {name: series for name, series in saved if packing.is_whole(series)}
             for record in records:
-                sealed += packing.add(self._open, msgspec.msgpack.decode(record, type=Sample))
+                if packing.is_sound(sample := msgspec.msgpack.decode(record, type=Sample)):
+                    sealed += packing.add(self._open, sample)
         self._store(sealed)
 
     def _store(self, sealed: list[packing.Sealed]) -> None:

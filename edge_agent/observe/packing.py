@@ -1,5 +1,6 @@
 """Packs a machine's samples into chunks of history. No I/O; the same samples give the same chunks."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -9,6 +10,7 @@ from schemas.history import MINUTES, SAMPLES, Row, SeriesName, Table, Tier
 from schemas.telemetry import Sample
 
 MAX_CHUNK_ROWS = 2000  # keeps a chunk far inside one message, however short the interval
+MAX_VALUE = 2**62  # msgpack holds any difference of two
 
 
 class Sealed(NamedTuple):
@@ -56,6 +58,32 @@ def add(open_series: Open, sample: Sample) -> list[Sealed]:
 def flush(open_series: Open) -> list[Sealed]:
     """Seals the samples so far, without waiting for their window to end."""
     return [sealed for name, series in open_series.items() for sealed in _seal_samples(name, series)]
+
+
+def is_whole(series: OpenSeries) -> bool:
+    """Whether a series that was read from disk can go on, and be sealed."""
+    samples, minutes = series.samples, series.minutes
+    if not samples.times_ms or not 0 <= series.sealed_rows <= len(samples.times_ms):
+        return False
+    first_minute_ms = samples.times_ms[0] // history.MINUTE_MS * history.MINUTE_MS
+    return (
+        _rise([*minutes.times_ms, first_minute_ms])
+        and _rise(samples.times_ms)
+        and all(len(c) == len(table.times_ms) for table in (samples, minutes) for c in table.columns.values())
+    )
+
+
+def is_sound(sample: Sample) -> bool:
+    """Whether a sample that was read from disk has numbers that a chunk can hold."""
+    try:
+        values = [value for row in _rows(sample).values() for value in row.values() if value]
+        return all(abs(value) < MAX_VALUE for value in (history.milliseconds(sample.time), *values))
+    except (ValueError, OverflowError):  # not a number, or infinite
+        return False
+
+
+def _rise(times_ms: list[int]) -> bool:
+    return all(earlier < later for earlier, later in pairwise([-MAX_VALUE, *times_ms, MAX_VALUE]))
 
 
 def _rows(sample: Sample) -> dict[SeriesName, Row]:

@@ -103,6 +103,8 @@ def load_job_file(path: Path) -> files.Document:
         raise document.error(None, "the file is empty; give it keys such as `gpus` and `command`")
     for key in ("workdir", *FILE_KEYS):
         if isinstance(place := data.get(key), Text) and not isinstance(place, Null):
+            if "\0" in place:
+                raise document.error(document.lines.get((key,)), f"{key} cannot hold a NUL character")
             folder = os.path.join("/" if path.is_absolute() else current_directory(), path.parent)
             data[key] = os.path.normpath(os.path.join(folder, os.path.expanduser(place)))
     document.check_each(files.JobFile)
