@@ -235,6 +235,8 @@ class _Agent:
         effects = take_effects(self._state)
         try:
             self._journal.write(records(self._state, effects.unsaved))
+            if effects.sync:
+                self._journal.sync()
             self._disk_problem = None
         except OSError as error:
             self._disk_problem = f"cannot write to {self._directory}: {error.strerror}"

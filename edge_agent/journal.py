@@ -2,7 +2,7 @@
 
 One line is one batch of changes, so a batch survives whole or not at all. `write` returns once the
 kernel has the line, which is enough to survive a crash of the process. The sync to disk follows in the
-background: power loss ends every task anyway, and nothing restarts an attempt after it.
+background: power loss ends every task anyway, and the leader gives no attempt to a machine's next boot.
 
 The file owns blocks beyond its end. On a full disk it cannot be rewritten, and grows into those instead.
 """
@@ -82,7 +82,7 @@ class Journal:
         self.behind = False
         if not self._sync_pending:
             self._sync_pending = True
-            threading.Timer(SYNC_DELAY_S, self._sync).start()
+            threading.Timer(SYNC_DELAY_S, self.sync).start()
 
     def _rewrite(self) -> None:
         self.close()
@@ -102,7 +102,7 @@ class Journal:
         torn = self._size > 0 and os.pread(self._fd, 1, self._size - 1) != b"\n"
         self._append((b"!\n" if torn else b"") + (_line(self._unsaved) if self._unsaved else b""))
 
-    def _sync(self) -> None:
+    def sync(self) -> None:
         self._sync_pending = False
         # A descriptor of its own, because the writer may replace its one at any time.
         with contextlib.suppress(OSError), self._path.open("rb") as file:

@@ -26,6 +26,7 @@ def end(state: State, attempt: Attempt, ending: Ending) -> None:
     attempt.ending, attempt.ready, attempt.unready = ending, False, None
     save(state, attempt)
     state.effects.report = True
+    state.effects.sync |= attempt.service  # or a power cut would bring it back, beside its successor
     if not attempt.listed:
         forget(state, attempt.assignment.key)
 

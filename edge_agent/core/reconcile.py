@@ -207,7 +207,7 @@ def on_keeper_up(state: State, sightings: Iterable[Sighting], now: float) -> Non
 
 
 def on_keeper_down(state: State) -> None:
-    state.keeper_up = False
+    state.keeper_up, state.postponed = False, []  # the next keeper says what it still knows
 
 
 def on_sighting(state: State, sighting: Sighting) -> None:

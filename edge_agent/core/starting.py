@@ -55,6 +55,8 @@ def _launch(state: State, attempt: Attempt, spec: Spec) -> None:
     attempt.gpus = tuple(by_uuid[uuid] for uuid in attempt.assignment.booking.gpus)
     attempt.interface, attempt.files = state.interface or "", state.staged.pop(attempt.run_key, None)
     save(state, attempt)
+    # No leader knows this number, so after a power cut only our own record keeps it from being used again.
+    state.effects.sync |= attempt.restarts > 0
     state.effects.orders.append(start_of(state, attempt, spec))
 
 

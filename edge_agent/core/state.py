@@ -148,9 +148,10 @@ Order = Start | Find | Stop | Forget
 
 
 class Effects(Struct):
-    """The caller saves first, then gives the keeper its orders, in order, then reports."""
+    """The caller saves first, then gives the keeper the `safe_orders`, in order, then reports."""
 
     unsaved: set[str] = field(default_factory=set)  # see `records`
+    sync: bool = False  # what is saved must outlast a power cut
     orders: list[Order] = field(default_factory=list)
     report: bool = False
 
@@ -172,6 +173,7 @@ class State(Struct, kw_only=True):
     staged: dict[str, Staged] = field(default_factory=dict)  # by run key, until the start
     fetching: dict[str, str] = field(default_factory=dict)  # by run key: how far its files are
     datasets: tuple[str, ...] = ()  # those in the cache
+    postponed: list[Forget] = field(default_factory=list)  # see `safe_orders`
     effects: Effects = field(default_factory=Effects)
 
 
@@ -182,6 +184,15 @@ def save(state: State, attempt: Attempt) -> None:
 def take_effects(state: State) -> Effects:
     effects, state.effects = state.effects, Effects()
     return effects
+
+
+def safe_orders(state: State, orders: list[Order], *, saved: bool) -> list[Order]:
+    """While we cannot save, the keeper's records are the only guard against a second run, so they stay."""
+    if saved:
+        postponed, state.postponed = state.postponed, []
+        return [*postponed, *orders]
+    state.postponed += [order for order in orders if isinstance(order, Forget) and order.ran]
+    return [order for order in orders if not (isinstance(order, Forget) and order.ran)]
 
 
 def records(state: State, names: set[str]) -> dict[str, bytes | None]:

@@ -4,7 +4,17 @@ import msgspec
 import pytest
 
 from edge_agent.core import reconcile, reporting
-from edge_agent.core.state import Find, Forget, Sighting, Start, Stop, load, records, take_effects
+from edge_agent.core.state import (
+    Find,
+    Forget,
+    Sighting,
+    Start,
+    Stop,
+    load,
+    records,
+    safe_orders,
+    take_effects,
+)
 from schemas.link import (
     Assignment,
     Booking,
@@ -75,7 +85,7 @@ class Machine:
 
     def settle(self):
         effects = take_effects(self.state)
-        self.reports_at_once = effects.report
+        self.reports_at_once, self.synced = effects.report, effects.sync
         self.disk = {k: v for k, v in (self.disk | records(self.state, effects.unsaved)).items() if v}
         saved = load(self.disk)
         assert saved.membership == self.state.membership
@@ -270,3 +280,11 @@ def test_only_an_idle_agent_changes_fleet_and_late_sets_of_the_old_one_stay_old(
     assert busy.apply(5, entry(1, "A")) == []
     busy.refuse("other_fleet")
     assert busy.apply(1, entry(1, "A"), fleet="new") == [(Start, ONE)]
+
+
+def test_the_keeper_forgets_a_result_only_once_a_full_disk_has_room_again(machine):
+    orders = [Forget(ONE), Forget(TWO, ran=False), Stop("3-0.1")]
+    assert safe_orders(machine.state, orders, saved=False) == orders[1:]
+    assert safe_orders(machine.state, [], saved=False) == []
+    assert safe_orders(machine.state, [Stop(TWO)], saved=True) == [Forget(ONE), Stop(TWO)]
+    assert safe_orders(machine.state, [], saved=True) == []

@@ -184,3 +184,17 @@ def test_an_accepted_copy_restarts_the_originals_service_as_its_own(host):
     assert host.apply(2, service(1, vram=1), incarnation="copy:boot1") == [(Stop, ONE)]
     assert host.see(ONE, EXITED) + host.wait(1) == [(Forget, ONE), (Start, "1-0.2")]
     assert host.notes["1-0.2"].incarnation == "copy:boot1"
+
+
+def test_a_restarts_number_is_safe_from_a_power_cut_before_it_is_used(host):
+    host.see(ONE, EXITED)
+    assert not host.synced
+    assert host.wait(1) == [(Start, "1-0.2")] and host.synced
+
+
+def test_a_services_end_is_safe_from_a_power_cut_before_the_leader_hears_of_it(host):
+    host.apply(2, service(1, vram=1, stop=True), entry(2, "B"))
+    host.see(TWO, EXITED)
+    assert not host.synced
+    host.see(ONE, EXITED)
+    assert host.causes[ONE] == "exited" and host.synced
