@@ -1,0 +1,177 @@
+"""Judges every step by what users were told, what etcd holds and which processes exist.
+
+It never asks a leader or an agent what they believe.
+"""
+
+from collections import Counter
+
+import msgspec
+
+from coordinator.keyspace import decode_record
+from schemas.records import BOOKED, Instance, Job
+from tests.simulation.etcd import KEYS
+from tests.simulation.machine import GPU_MEMORY
+from tests.simulation.story import Broken
+
+NEVER_LOST = "an acknowledged job is never lost"
+ONCE = "an attempt never runs twice"
+ONE_OWNER = "a GPU never has two owners"
+UNDISTURBED = "running work is not stopped"
+ONE_LEADER = "only the leader writes"
+TRUE_RESULT = "a result is true"
+
+
+class Checker:
+    def __init__(self, world):
+        self.world, self.story = world, world.story
+        self.records = {}  # as of the last whole commit
+        self.booked = {}  # by machine and record key
+        self.jobs = {}  # each job's last record, also after it has been archived
+        self.runs = {}  # by attempt, for ever
+        self.live = {}
+        self.harmed = set()  # machines that have had a fault of their own
+        self._unsealed = []
+        self._requests = {}  # by name
+        self._ids = {}  # by name
+        self._meddled = {}  # the verbs that users have sent, by job and by machine
+        self._starts = Counter()
+
+    # Users
+
+    def asked(self, call):
+        if call.verb in ("submit", "service-create"):
+            self._requests[call.reply] = call.request
+        elif job := getattr(call.request, "job", None):
+            self._meddled.setdefault(int(job), set()).add(call.verb)
+            self.story.add(f"a user sends {call.verb} for job {job}", int(job))
+        else:
+            self._meddled.setdefault(call.request.machine, set()).add(call.verb)
+            self.story.add(f"an admin sends {call.verb} for {call.request.machine}")
+
+    def acknowledged(self, job, name):
+        self.story.add(f"{name} is acknowledged as job {job}: {_brief(self._requests[name])}", job)
+        if self._ids.get(name) != job:
+            raise Broken(NEVER_LOST, f"etcd does not hold {name} as job {job}", job)
+
+    # etcd
+
+    def check_writer(self, writes):
+        writer, leader = int(dict(writes)[KEYS.commit].partition(b".")[0]), self.world.etcd.epoch
+        if writer != leader and leader is not None:
+            raise Broken(ONE_LEADER, f"epoch {writer} has written in epoch {leader}")
+
+    def stored(self, writes, whole):
+        self.check_writer(writes)
+        self._unsealed += [write for write in writes if write[0].startswith(KEYS.records)]
+        if not whole:
+            return
+        writes, self._unsealed, machines = self._unsealed, [], set()
+        for key, value in writes:
+            old, new = self.records.pop(key, None), value and decode_record(value)
+            if new:
+                self.records[key] = new
+            if isinstance(old or new, Job):
+                self._job_stored(old, new)
+            elif isinstance(old or new, Instance):
+                self._instance_stored(key, old, new)
+                machines.add(new and new.machine)
+        for machine in sorted(machines - {None}):
+            holders = [(each.id, each.job, each.booking) for each in self.booked.get(machine, {}).values()]
+            _check_owners(holders, "is booked for")
+
+    def _job_stored(self, old, new):
+        if new is None:
+            if not old.ended or self.world.archive[old.id].job != old:
+                raise Broken(NEVER_LOST, f"job {old.id} left etcd, and is not in the archive", old.id)
+            return
+        if self.jobs.get(new.id, new).name != new.name:
+            raise Broken(NEVER_LOST, f"{new.name} took the place of job {new.id}", new.id)
+        if self._ids.setdefault(new.name, new.id) != new.id:
+            raise Broken(ONCE, f"{new.name} became jobs {self._ids[new.name]} and {new.id}", new.id)
+        self.jobs[new.id] = new
+        if old is None or old.state != new.state:
+            self.story.add(f"etcd: job {new.id} is {new.state} {new.reason or ''}", new.id)
+
+    def _instance_stored(self, key, old, new):
+        if old and old.phase in BOOKED:
+            del self.booked[old.machine][key]
+            if not (new and new.phase in BOOKED and new.attempt == old.attempt):
+                self._released(old)
+        if new is None:
+            return
+        if new.phase in BOOKED:
+            self.booked.setdefault(new.machine, {})[key] = new
+        if old is None or (old.phase, old.attempt) != (new.phase, new.attempt):
+            where = f" on {new.machine} {new.gpu_indexes}" if new.machine else ""
+            self.story.add(f"etcd: {new.attempt_key} is {new.phase}{where} {new.reason or ''}", new.job)
+            self._check_result(new)
+
+    def _released(self, instance):
+        for run in self.live.values():
+            ours = run.note.assignment.key == instance.attempt_key and not run.orphaned
+            if ours and not self._may_be_given_up(run):
+                raise Broken(ONE_OWNER, f"the booking of {run.key} ended before its processes", run.job)
+
+    def _check_result(self, instance):
+        run = self.runs.get(instance.attempt_key)
+        if self.jobs.get(instance.job) is None or self.jobs[instance.job].service:
+            return
+        if instance.phase == "succeeded" and (run is None or run.exit_code != 0):
+            raise Broken(TRUE_RESULT, f"{instance.attempt_key} did not succeed", instance.job)
+        excused = instance.machine in self.harmed or instance.machine in self._meddled
+        blamed = instance.phase == "failed" and instance.cause not in ("refused", "replaced") and not excused
+        if blamed and (run is None or run.exit_code != instance.exit_code):
+            raise Broken(TRUE_RESULT, f"{instance.attempt_key} did not fail so", instance.job)
+
+    # Processes
+
+    def spawned(self, run):
+        self.story.add(f"{run.machine.name}: {run.key} starts on {run.booking.gpus}", run.job)
+        if run.key in self.runs:
+            raise Broken(ONCE, f"{run.key} has run on {self.runs[run.key].machine.name}", run.job)
+        self.runs[run.key] = self.live[run.key] = run
+        neighbours = [each for each in self.live.values() if each.machine is run.machine]
+        _check_owners([(each.key, each.job, each.booking) for each in neighbours], "is used by")
+        request, instance = self._request(run.job), (run.job, run.note.assignment.index)
+        self._starts[instance] += 1
+        unlimited = run.spec.service or request.on_silence == "replace" or request.is_gang
+        asked_again = "retry" in self._meddled.get(run.job, ())
+        if self._starts[instance] > 1 + request.retries and not (unlimited or asked_again):
+            raise Broken(ONCE, f"{run.key} is a run more than its retries allow", run.job)
+
+    def signalled(self, run):
+        self.story.add(f"{run.machine.name}: {run.key} is told to stop", run.job)
+        asked = self._meddled.get(run.job, set()) - {"retry"} or run.machine.name in self._meddled
+        if not (asked or self._may_be_given_up(run) or self._lost_a_peer(run)):
+            raise Broken(UNDISTURBED, f"nobody asked to stop {run.key}", run.job)
+
+    def gone(self, run):
+        self.story.add(f"{run.machine.name}: {run.key} is gone, with exit code {run.exit_code}", run.job)
+        del self.live[run.key]
+
+    def _request(self, job):
+        return self._requests[self.jobs[job].name]
+
+    def _may_be_given_up(self, run):
+        policy = self._request(run.job).on_silence or ("replace" if run.spec.service else "wait")
+        return policy == "replace" or "machine-remove" in self._meddled.get(run.machine.name, ())
+
+    def _lost_a_peer(self, run):
+
+        ranks = [each for each in self.records.values() if isinstance(each, Instance) and each.job == run.job]
+        return self._request(run.job).is_gang and any(each.phase in ("failed", "stopped") for each in ranks)
+
+
+def _check_owners(holders, verb):
+    by_gpu = {}
+    for holder in holders:
+        for uuid in holder[2].gpus:
+            by_gpu.setdefault(uuid, []).append(holder)
+    for uuid, owners in by_gpu.items():
+        if sum(booking.vram or GPU_MEMORY for _, _, booking in owners) > GPU_MEMORY:
+            names = " and ".join(name for name, _, _ in owners)
+            raise Broken(ONE_OWNER, f"{uuid} {verb} {names}", owners[-1][1])
+
+
+def _brief(request):
+    return " ".join(f"{key}={value}" for key, value in msgspec.to_builtins(request).items() if key != "name")

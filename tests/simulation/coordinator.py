@@ -1,0 +1,134 @@
+"""A coordinator: the product's core, store and lease, in a shell that follows `coordinator/leader.py`."""
+
+import msgspec
+
+from coordinator.core import retirement
+from coordinator.core.core import Core
+from coordinator.core.effects import Answer, Recall, Tell
+from coordinator.core.fleet import Now
+from coordinator.etcd import EtcdError
+from coordinator.lease import Deposed, Lease
+from coordinator.mirror import Mirror
+from coordinator.store import Store
+from schemas.link import Report
+from schemas.records import Identity
+from tests.simulation.clock import UNIX_START, Process
+from tests.simulation.etcd import KEYS, Client
+
+LEASE_TTL_S = 2
+TICK_S = 0.5
+ARCHIVE_AFTER_S = 8.0
+
+_decode_report = msgspec.json.Decoder(Report).decode
+
+
+class Coordinator:
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.skew_s = 0.0
+        self.term = Term(self)
+
+    def restart(self, after_s):
+        self.term.alive = False
+        self.term = Term(self, after_s)
+
+
+class Term(Process):
+    """From standing by to the loss of the lease."""
+
+    def __init__(self, host, after_s=0.0):
+        super().__init__(host.world.clock)
+        self.host, self.world = host, host.world
+        self.etcd = Client(self.world, host.name, LEASE_TTL_S)
+        self.core = self.store = self.lease = None
+        self.committing = self._more = False
+        self.after(after_s, self._stand_by)
+
+    def now(self):
+        return Now(UNIX_START + self.clock.now + self.host.skew_s, self.monotonic())
+
+    def _stand_by(self):
+        self.world.etcd.expire_lease()
+        if self.world.etcd.epoch is None:
+            self._step(self._take_over())
+        else:
+            self.after(self.world.chance.random(), self._stand_by)
+
+    def _step(self, coroutine):
+        try:
+            self.after(coroutine.send(None), self._step, coroutine)
+        except StopIteration:
+            pass
+        except (Deposed, EtcdError) as error:
+            if self.core:
+                self.world.story.add(f"{self.host.name} steps down: {error}")
+            self.host.restart(0.1)
+
+    async def _take_over(self):
+        world, asked_at = self.world, self.monotonic()
+        if (epoch := await self.etcd.elect()) is None:
+            raise Deposed("another was first")
+        self.lease = Lease(self.etcd, epoch, LEASE_TTL_S, asked_at)
+        self._step(self.lease.keep_alive())
+        mirror, self.store = Mirror(KEYS), Store(self.etcd, KEYS, self.lease, epoch)
+        async for page in self.etcd.pages(KEYS.records):
+            mirror.apply(*page)
+        for key, value in await self.store.open():
+            mirror.apply_record(key, value)
+        fresh = Identity(fleet=f"fleet-{epoch}", archive_key="key")
+        self.core = Core(mirror.state, epoch, world.settings, self.now(), fresh)
+        self.core.set_roles({"admin": "admin"})
+        world.story.add(f"{self.host.name} leads in epoch {epoch}")
+        world.bus.subscribe("api", self.host.name, self, self._on_call)
+        world.bus.subscribe("report", self.host.name, self, self._on_report)
+        world.bus.publish(self.host.name, "elected")
+        self._tick()
+
+    def _on_call(self, call):
+        if self.lease.is_valid:
+            self.core.call(call, self.now())
+            self._wake()
+
+    def _on_report(self, machine, data):
+        self.core.report(machine, _decode_report(data), self.now())
+        self._wake()
+
+    def _tick(self):
+        fleet = self.core.fleet
+        if not self.committing:  # so that only what is committed is copied
+            for job in retirement.due(fleet, self.now().wall - ARCHIVE_AFTER_S, None, 10):
+                self.world.archive[job.id] = retirement.bundle(fleet, job)
+                retirement.forget(fleet, job)
+        self.core.tick(self.now())
+        self.after(TICK_S, self._tick)
+        self._wake()
+
+    def _wake(self):
+        self._more = True
+        if not self.committing:
+            self._step(self._commit())
+
+    async def _commit(self):
+        self.committing = True
+        while self._more:
+            batch = self.core.take_batch(self.now())
+            self._more = batch.more
+            if batch.changes:
+                await self.store.commit(batch.changes)
+            for effect in batch.effects:
+                self.lease.check()
+                self._perform(effect)
+        self.committing = False
+
+    def _perform(self, effect):
+        bus, name = self.world.bus, self.host.name
+        match effect:
+            case Answer():
+                bus.publish(name, "answer", effect.reply, effect.document)
+            case Tell():
+                bus.publish(name, f"placement.{effect.machine}", msgspec.json.encode(effect.message))
+            case Recall():
+                found = {effect.reference: self.world.archive.get(int(effect.reference))}
+                self.after(
+                    0.01, self._on_call, effect.call._replace(recalled=(effect.call.recalled or {}) | found)
+                )

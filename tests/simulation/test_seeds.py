@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.__main__ import try_seed
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_fifty_seeds_keep_every_promise(first):
+    attempts = 0
+    for seed in range(first, first + 50):
+        failure, counts = try_seed(seed)
+        if failure:
+            pytest.fail(failure, pytrace=False)
+        attempts += counts["attempts"]
+    assert attempts > 500
+
+
+def test_a_seed_tells_the_same_story_in_every_process():
+    script = "from tests.simulation.world import World\n"
+    script += "for seed in range(8): (world := World(seed)).run(); print(world.story.told())"
+    one, other = (
+        subprocess.check_output(
+            [sys.executable, "-c", script],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"PYTHONHASHSEED": salt},
+        )
+        for salt in ("1", "2")
+    )
+    assert one == other and b"starts on" in one

@@ -1,0 +1,110 @@
+"""Users, who repeat each request under one id until it is answered."""
+
+import msgspec
+
+from coordinator.core.effects import Call
+from schemas.api import VERBS
+from schemas.errors import FleetError
+from schemas.reading import read
+from tests.simulation.clock import Process
+
+PATIENCE_S = 1.5
+TASKS = (
+    {},
+    {"gpus": 1},
+    {"gpus": 1},
+    {"gpus": 2},
+    {"gpus": 1, "retries": 2},
+    {"gpus": 1, "on_silence": "replace"},
+    {"gpus": 1, "array": 3},
+    {"gpus": 1, "vram": "6G"},
+    {"gpus": 1, "vram": "10G", "array": 2, "retries": 1},
+    {"gpus": 1, "nodes": 2},
+    {"gpus": 1, "nodes": 2, "retries": 1},
+    {"gpus": 1, "nodes": 2, "on_silence": "replace"},
+    {"gpus": 3, "span": True, "retries": 1},
+)
+SERVICES = (
+    {"gpus": 1},
+    {"gpus": 1, "count": 2, "ready": "tcp"},
+    {"gpus": 1, "vram": "6G", "count": 2, "ready": "tcp", "on_silence": "wait"},
+    {"gpus": 1, "vram": "4G", "strategy": "each"},
+    {"count": 2, "on_silence": "wait"},
+)
+
+
+class Users(Process):
+    def __init__(self, world):
+        super().__init__(world.clock)
+        self.world, self.chance = world, world.chance
+        self.unanswered = {}
+        self.tasks, self.services = [], []
+        world.bus.subscribe("answer", "users", self, self._on_answer)
+
+    def act(self):
+        deeds = [self._submit] * 8 + [self._create_service] * (len(self.services) < 2)
+        deeds += [self._stop, self._stop, self._retry] * bool(self.tasks)
+        deeds += [self._change_service] * 3 * bool(self.services)
+        self.chance.choice([*deeds, self._administer])()
+
+    def _submit(self):
+        lifetime_s, bad = self.chance.choice((0.01, 0.5, 3, 8)), self.chance.choice((0, 0, 0.4))
+        request = self.chance.choice(TASKS) | {"command": ["work", str(lifetime_s), str(bad)]}
+        if self.tasks and self.chance.random() < 0.1:
+            request["after_any"] = [self.chance.choice(self.tasks)]
+        self.ask("submit", **request)
+
+    def _create_service(self):
+        self.ask("service-create", command=self._server(), ready_timeout=10, **self.chance.choice(SERVICES))
+
+    def _server(self):
+        return ["serve", "3", str(self.chance.choice((0, 0, 0.5))), f"build-{next(self.world.serials)}"]
+
+    def _stop(self):
+        self.ask("stop", job=self.chance.choice(self.tasks[-6:]))
+
+    def _retry(self):
+        self.ask("retry", job=self.chance.choice(self.tasks))
+
+    def _change_service(self):
+        verb, request = self.chance.choice(
+            (
+                ("service-update", {"changes": {"command": self._server()}}),
+                ("service-update", {"changes": {"command": self._server()}, "update_strategy": "parallel"}),
+                ("service-scale", {"count": self.chance.randrange(4)}),
+                ("service-restart", {}),
+                ("service-rollback", {}),
+            )
+        )
+        self.ask(verb, job=self.chance.choice(self.services), **request)
+
+    def _administer(self):
+        verb, request = self.chance.choice(
+            (("machine-drain", {}), ("machine-drain", {"deadline": 2}), ("machine-remove", {}))
+        )
+        self.ask(verb, machine=self.chance.choice(self.world.machines).name, **request)
+
+    def ask(self, verb, **request):
+        name = f"request-{next(self.world.serials)}"
+        creates = verb in ("submit", "service-create")
+        request = read(
+            VERBS[verb].request, request | {"request_id": name} | ({"name": name} if creates else {})
+        )
+        user = self.chance.choice(("alice", "bob")) if creates else "admin"
+        self.unanswered[name] = call = Call(user, verb, request, name)
+        self.world.checker.asked(call)
+        self._send(call)
+
+    def _send(self, call):
+        if call.reply in self.unanswered:
+            self.world.bus.publish("users", "api", call)
+            self.after(PATIENCE_S, self._send, call)
+
+    def _on_answer(self, reply, document):
+        refused = isinstance(document, FleetError)
+        if (refused and document.code == "unavailable") or not (call := self.unanswered.pop(reply, None)):
+            return
+        if not refused and call.verb in ("submit", "service-create"):
+            job = msgspec.json.decode(msgspec.json.encode(document))["id"]
+            (self.tasks if call.verb == "submit" else self.services).append(job)
+            self.world.checker.acknowledged(int(job), reply)
