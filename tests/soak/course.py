@@ -62,10 +62,12 @@ class _Course:
 
     async def _bring_up(self, stack):
         async def connected(user):
+            self.site.check_started()
             with contextlib.suppress(Unreachable):
                 return await connect(self.site.context(user), "soak")
 
         async def ready():
+            self.site.check_started()
             with contextlib.suppress(FleetError):
                 return not await self._leftovers() and not await self._missing_coordinators()
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gpufleet.local import binaries, servers
 from gpufleet.local.disk import write_json
-from gpufleet.local.processes import gpufleet_command
+from gpufleet.local.processes import gpufleet_command, log_tail
 from gpufleet.local.roster import Roster, User, new_password
 from tests.soak.network import Network
 
@@ -138,6 +138,12 @@ class Site:
         for daemon in self.daemons.values():
             if daemon.role in roles:
                 daemon.start()
+
+    def check_started(self):
+        for daemon in self.daemons.values():
+            assert daemon.runs or not daemon.lives, (
+                f"{daemon.name} ended as it started:\n{log_tail(daemon.log)}"
+            )
 
     async def supervise(self):
         while True:
