@@ -103,6 +103,8 @@ def _prepare_scalar(kind: inspect.Type, value: Any, path: KeyPath) -> Any:
     if isinstance(kind, inspect.LiteralType) and isinstance(value, str) and value not in kind.values:
         choices = ", ".join(map(str, kind.values))
         raise InputError(path, f"{str(value)!r} is not one of {choices}")
+    if isinstance(kind, inspect.LiteralType) and value is None:
+        raise InputError(path, f"has no value; give one of {', '.join(map(str, kind.values))}")
     if isinstance(kind, inspect.StrType) and not isinstance(value, str):
         raise InputError(path, "expected text; put the value in quotes")
     if not isinstance(value, Text):

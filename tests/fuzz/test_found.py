@@ -14,6 +14,7 @@ from coordinator.store import Store
 from edge_agent.observe.journal import Journal
 from gpufleet.cli.requests import load_job_file
 from schemas import files
+from schemas.config import UsersFile
 from schemas.errors import FleetError
 from schemas.history import Chunk
 from schemas.records import Template
@@ -112,3 +113,8 @@ def test_a_key_that_a_job_file_gets_by_merging_has_a_line(tmp_path):
     path.write_text("name: a\n<<: {upload: absent}")
     with pytest.raises(FleetError, match="line 2: upload"):
         load_job_file(path)
+
+
+def test_a_user_without_a_role_is_named():
+    with pytest.raises(FleetError, match=r"line 3: users\.bo: has no value; give one of admin"):
+        files.parse(b"users:\n  ana: admin\n  bo:\n", "users.yaml").read(UsersFile)

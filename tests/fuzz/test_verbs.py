@@ -17,6 +17,7 @@ from bus.serving import read_request
 from coordinator.core import retirement
 from coordinator.core.effects import Call, ListArchive, ReadTail, ReadUsage, Recall
 from coordinator.keyspace import decode_record
+from schemas import agent_api
 from schemas.api import VERBS
 from schemas.errors import Code, FleetError
 from schemas.link import AttemptStatus
@@ -25,7 +26,7 @@ from schemas.request import JobRequest
 from tests.core.rig import A100, EPOCH_TIME, T4, Rig
 from tests.fuzz.effort import for_all
 from tests.fuzz.values import anything, documents, encoded, mostly, spoilt
-from tests.support.fleet import Fleet
+from tests.support.fleet import Fleet, running
 
 NAMED = set(typing.get_args(Code)) - {"internal"}
 BESIDE_THE_CORE = ["status", "help", "checkup", "upload-begin", "upload-end"]
@@ -34,17 +35,43 @@ CHANGES = [verb for verb in IN_THE_CORE if "request_id" in VERBS[verb].request._
 FROM_JETSTREAM = ["usage", "log-tail", "jobs", "job"]
 
 
+# In place of the examples' names, ones that the verb can work on.
+TARGETS = {
+    "submit": {"gpus": 1},
+    "retry": {"job": 2},
+    "log-tail": {"instance": "1-0"},
+    "machine-remove": {"machine": "silent"},
+    "service-create": {"name": "fresh"},
+    "service-remove-instance": {"instances": ["7-0"]},
+    "service-resume": {"job": "paused"},
+    "service-rollback": {"job": "idle"},
+}
+
+
 @functools.cache
 def requests(verb):
     """The verb's own example, with some keys changed."""
     example = VERBS[verb].example
-    example = example | {"job": 1} if example.get("job") == "12" else example
-    example = example | {"name": "fresh"} if verb == "service-create" else example
-    changes = documents(VERBS[verb].request, changes=JobRequest, settings=PoolSettings)
+    example = example | ({"job": 1} if example.get("job") == "12" else {}) | TARGETS.get(verb, {})
+    changes = documents(VERBS[verb].request, whole=False, changes=JobRequest, settings=PoolSettings)
     if verb == "usage":  # its targets exclude each other
         targets = {"machine", "gpu", "model_id"}
         return changes.map(lambda keys: encoded(keys if keys.keys() & targets else example | keys))
     return changes.map(lambda keys: encoded(example | keys))
+
+
+@functools.cache
+def agent_requests(verb):
+    """They never wait, and whatever the words of a command are, they are given to `true`."""
+
+    def harmless(keys):
+        request = agent_api.VERBS[verb].example | ({} if verb == "status" else {"instance": "2-0"}) | keys
+        if "command" in request:
+            words = request["command"]
+            request["command"] = ["true", *(words if isinstance(words, list) else [words])]
+        return encoded({key: value for key, value in request.items() if key != "wait"})
+
+    return documents(agent_api.VERBS[verb].request, whole=False).map(harmless)
 
 
 def steps(verb):
@@ -67,15 +94,17 @@ def populated():
     rig.exit(rig.submit(), 3)
     rig.submit(gpus="a100:1", nodes=2)
     rig.submit("bob", grid={"lr": "1,2,3"}, max_parallel=2, vram="6G")
-    rig.submit(gpus=4)
+    rig.submit(gpus="a100:4")
     rig.submit(after_ok=1)
-    rig.call("service-create", name="chat", command=["serve"], count=2, model_id="llama")
+    rig.call("service-create", name="chat", command=["serve"], count=2, model_id="llama", vram="1G")
     rig.call("service-create", name="idle", command=["serve"], vram="1G")
     rig.call("service-update", job="idle", changes={"memory": "1G"}, canary=1, canary_time="1m")
     rig.exit(rig.submit(name="gone"), 1)
     silent = rig.add("silent", (T4,), 2)
     rig.submit(on="silent")
     silent.connected = False
+    rig.call("service-create", name="paused", command=["serve"], on="gpu2")
+    rig.call("service-pause", job="paused")
     rig.advance(7)
     fleet = rig.core.fleet
     archived = retirement.bundle(fleet, fleet.state.jobs[9])
@@ -120,11 +149,11 @@ def ask(rig, user, verb, body):
         assert any(isinstance(effect, ReadUsage | ReadTail | ListArchive) for effect in rig.other_effects)
 
 
-def check_answer(verb, body):
+def check_answer(verb, body, verbs=VERBS):
     if error := json.loads(body).get("error"):
         assert error["code"] in NAMED and error["message"], error
     else:
-        msgspec.json.decode(body, type=VERBS[verb].reply)
+        msgspec.json.decode(body, type=verbs[verb].reply)
 
 
 def check_it_carries_on(rig):
@@ -182,22 +211,35 @@ def test_any_bytes_are_read_or_refused(verb, data):
 
 @pytest.fixture(scope="module")
 def over_the_wire(tmp_path_factory):
-    async def send(verb, body):
+    async def send(subject, body):
         while True:
-            answer = (await client.request(subjects.api("admin", verb), body, 30)).data
+            answer = (await client.request(subject, body, 30)).data
             if (pause_s := json.loads(answer).get("error", {}).get("retry_after")) is None:
                 return answer
             await asyncio.sleep(pause_s)
 
     with Fleet(tmp_path_factory.mktemp("fleet"), coordinators=1) as fleet, asyncio.Runner() as runner:
         fleet.wait(fleet.submit("echo", "hello"))
+        pid = fleet.task_pid(fleet.submit("sleep", 86400))
+        on_terminal = {"instance": "2-0", "request_id": "look-1", "command": ["cat"], "terminal": {}}
+        fleet.call_agent("gpu1", "exec", on_terminal)
         client = runner.run(connect(fleet.context(), "test"))
-        yield lambda verb, body: runner.run(send(verb, body))
+        yield lambda subject, body: runner.run(send(subject, body))
         runner.run(close(client))
-        assert "Traceback" not in fleet.log("coordinator")
+        assert "Traceback" not in fleet.log("coordinator") + fleet.log("agent") + fleet.log("keeper")
+        assert running(pid)
 
 
 @pytest.mark.parametrize("verb", BESIDE_THE_CORE + FROM_JETSTREAM)
 @for_all(20, data=st.data())
 def test_a_verb_that_needs_real_servers(over_the_wire, verb, data):
-    check_answer(verb, over_the_wire(verb, data.draw(mostly(requests(verb), garbage(verb)))))
+    check_answer(
+        verb, over_the_wire(subjects.api("admin", verb), data.draw(mostly(requests(verb), garbage(verb))))
+    )
+
+
+@pytest.mark.parametrize("verb", agent_api.VERBS)
+@for_all(15, data=st.data())
+def test_a_verb_of_an_agent(over_the_wire, verb, data):
+    answer = over_the_wire(subjects.agent("gpu1", "admin", verb), data.draw(agent_requests(verb)))
+    check_answer(verb, answer, agent_api.VERBS)

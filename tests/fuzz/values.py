@@ -46,7 +46,7 @@ ODD_TEXT = [
     *["0.001ms", "9" * 20 + "w", "9" * 20 + "P", "0001-01-01T00:00", "9999-12-31T23:59-23:00"],
 ]
 ODD_NUMBERS = [0, -1, 1, 2**31, 2**62 - 1, 2**63, 2**64, 10**400, 0.5, -0.0, 5e-324, 1e-9, 1e18, 1.7e308]
-JOBS = [*range(1, 11), "chat", "idle", "train", "gone", 99]
+JOBS = [*range(1, 11), "chat", "idle", "paused", "train", "gone", 99]
 MODELS = ["a100", "t4", "any", "big", "a100|t4", "big|big", "big|big|big"]
 # What the fleet of `test_verbs` has, so that requests get past the lookup of their names.
 KNOWN = {
@@ -76,6 +76,7 @@ KNOWN = {
     "vram": ["6G", "80G"],
     "memory": ["1G"],
     "since": ["1h", "40d", "2027-01-15T08:00Z"],
+    "data": ["", "aGkK", "AAME"],
     "ports": ["20000-20010"],
 }
 
@@ -88,24 +89,24 @@ anything = st.recursive(
 
 
 def mostly(usual, odd, one_in=5):
-    return st.integers(1, one_in).flatmap(lambda roll: odd if roll == one_in else usual)
+    return st.sampled_from([usual] * (one_in - 1) + [odd]).flatmap(lambda chosen: chosen)
 
 
 @functools.cache
-def documents(kind, **loose):
-    """A few keys of a record, and those that it requires. `loose` gives the record behind an untyped map."""
-    return _record(inspect.type_info(kind), loose)
+def documents(kind, whole=True, **loose):
+    """A few keys of a record; if `whole`, also all that it requires. `loose` types its untyped maps."""
+    return _record(inspect.type_info(kind), loose, whole)
 
 
-def _record(kind, loose):
+def _record(kind, loose, whole=True):
     values = {
         field.encode_name: documents(loose[field.name])
         if field.name in loose
         else mostly(_value(field.type, field.name), anything, 12)
         for field in kind.fields
     }
-    required = [field.encode_name for field in kind.fields if field.required]
-    keys = st.lists(st.sampled_from(list(values)), max_size=4) if values else st.just([])
+    required = [field.encode_name for field in kind.fields if field.required and whole]
+    keys = st.lists(st.sampled_from(list(values)), max_size=3) if values else st.just([])
 
     @st.composite
     def document(draw):
