@@ -46,6 +46,7 @@ class _Course:
         self._saboteur = faults.Saboteur(self.site)
         self._fleets = {}
         self._load = self._sampler = None
+        self._lines = []
         self._unconverged = []
         self._converged_in_s = None
 
@@ -149,6 +150,8 @@ class _Course:
             )
 
     def save_evidence(self):
+        """Before the fleet is taken down, which stops whatever still runs."""
+        self._lines = self._witnesses.lines()
         self.site.keep_journals()
         if self._load:
             jobs = "".join(json.dumps(asdict(job)) + "\n" for job in self._load.jobs)
@@ -156,7 +159,7 @@ class _Course:
             (self.site.folder / "samples.tsv").write_text(self._sampler.table())
 
     def report(self):
-        jobs, lines, harms = self._load.jobs, self._witnesses.lines(), self._saboteur.harms
+        jobs, lines, harms = self._load.jobs, self._lines, self._saboteur.harms
         length_s, elected, done = 60 * self._minutes, self.site.elected(), self._saboteur.done
         runs = sum(line.event == "started" for line in lines)
         breaches = verdicts.judge(jobs, lines, harms) | {

@@ -144,7 +144,7 @@ def _interrupted(job, lines, harms):
     finished = {line[3:7] for line in _of(lines, "finished")}
     for start in _of(lines, "started"):
         run = start[3:7]
-        if run in finished:
+        if run in finished or (run not in stops and job.state is None):  # the latter is named as unended
             continue
         if run not in stops:
             yield f"{start.instance}, pid {start.pid} on {start.machine}, vanished"
