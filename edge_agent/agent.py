@@ -19,7 +19,7 @@ from edge_agent import confining, logs, network, readiness
 from edge_agent import state_dir as files
 from edge_agent.api import Api
 from edge_agent.core import reconcile, reporting, services
-from edge_agent.core.state import Note, Start, load, records, safe_orders, take_effects
+from edge_agent.core.state import Note, Start, after_saving, load, records, take_effects
 from edge_agent.files.supply import Supply
 from edge_agent.inventory import take_inventory
 from edge_agent.journal import Journal
@@ -240,7 +240,7 @@ class _Agent:
             self._disk_problem = None
         except OSError as error:
             self._disk_problem = f"cannot write to {self._directory}: {error.strerror}"
-        orders = safe_orders(self._state, effects.orders, saved=self._disk_problem is None)
+        orders = after_saving(self._state, effects.orders, saved=self._disk_problem is None)
         for order in orders:
             if isinstance(order, Start):
                 self._tend_logs(order.note)

@@ -52,7 +52,8 @@ def on_start(state: State, incarnation: str, results: Mapping[str, Sighting], no
     former = membership.incarnation
     if former == incarnation:
         return
-    membership.incarnation, membership.stamp = incarnation, Stamp()
+    membership.incarnation = incarnation
+    membership.stamp = state.saved_stamp = Stamp()
     membership.unaccepted_copy |= bool(former) and not same_directory(former, incarnation)
     state.effects.unsaved.add(MEMBERSHIP)
     latest = {each.note.assignment.key: each for each in _oldest_first(results.values())}
@@ -120,6 +121,7 @@ def on_refusal(state: State, refusal: Refusal) -> None:
     if refusal.code == "other_fleet" and not state.attempts:
         state.refusal = None
         if membership.fleet:
+            state.saved_stamp = Stamp()
             state.membership = Membership(
                 incarnation=membership.incarnation,
                 former_fleet=membership.fleet,

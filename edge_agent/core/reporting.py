@@ -30,7 +30,8 @@ def report(
         seq=seq,
         time=now,
         fleet=state.membership.fleet,
-        stamp=state.membership.stamp,
+        # Only one that the next agent will know too, or the leader would take that one for a clone.
+        stamp=state.saved_stamp if state.behind else state.membership.stamp,
         inventory=None if state.leader_inventory == digest(inventory) else inventory,
         attempts={
             key: _status(state, each, gpu_utilization, conduct) for key, each in state.attempts.items()

@@ -148,7 +148,7 @@ Order = Start | Find | Stop | Forget
 
 
 class Effects(Struct):
-    """The caller saves first, then gives the keeper the `safe_orders`, in order, then reports."""
+    """The caller saves first, then gives the keeper what `after_saving` returns, then reports."""
 
     unsaved: set[str] = field(default_factory=set)  # see `records`
     sync: bool = False  # what is saved must outlast a power cut
@@ -173,7 +173,9 @@ class State(Struct, kw_only=True):
     staged: dict[str, Staged] = field(default_factory=dict)  # by run key, until the start
     fetching: dict[str, str] = field(default_factory=dict)  # by run key: how far its files are
     datasets: tuple[str, ...] = ()  # those in the cache
-    postponed: list[Forget] = field(default_factory=list)  # see `safe_orders`
+    behind: bool = False  # the last save failed; this and the next two are kept by `after_saving`
+    saved_stamp: Stamp = Stamp()
+    postponed: list[Forget] = field(default_factory=list)
     effects: Effects = field(default_factory=Effects)
 
 
@@ -186,9 +188,11 @@ def take_effects(state: State) -> Effects:
     return effects
 
 
-def safe_orders(state: State, orders: list[Order], *, saved: bool) -> list[Order]:
-    """While we cannot save, the keeper's records are the only guard against a second run, so they stay."""
+def after_saving(state: State, orders: list[Order], *, saved: bool) -> list[Order]:
+    """The orders to give. While we cannot save, only the keeper's records guard against a second run."""
+    state.behind = not saved
     if saved:
+        state.saved_stamp = state.membership.stamp
         postponed, state.postponed = state.postponed, []
         return [*postponed, *orders]
     state.postponed += [order for order in orders if isinstance(order, Forget) and order.ran]
@@ -217,4 +221,5 @@ def load(saved: Mapping[str, bytes]) -> State:
             state.specs[name.removeprefix(SPEC)] = msgspec.json.decode(record, type=Spec)
         elif name == MEMBERSHIP:
             state.membership = msgspec.json.decode(record, type=Membership)
+    state.saved_stamp = state.membership.stamp
     return state

@@ -10,9 +10,9 @@ from edge_agent.core.state import (
     Sighting,
     Start,
     Stop,
+    after_saving,
     load,
     records,
-    safe_orders,
     take_effects,
 )
 from schemas.link import (
@@ -284,7 +284,16 @@ def test_only_an_idle_agent_changes_fleet_and_late_sets_of_the_old_one_stay_old(
 
 def test_the_keeper_forgets_a_result_only_once_a_full_disk_has_room_again(machine):
     orders = [Forget(ONE), Forget(TWO, ran=False), Stop("3-0.1")]
-    assert safe_orders(machine.state, orders, saved=False) == orders[1:]
-    assert safe_orders(machine.state, [], saved=False) == []
-    assert safe_orders(machine.state, [Stop(TWO)], saved=True) == [Forget(ONE), Stop(TWO)]
-    assert safe_orders(machine.state, [], saved=True) == []
+    assert after_saving(machine.state, orders, saved=False) == orders[1:]
+    assert after_saving(machine.state, [], saved=False) == []
+    assert after_saving(machine.state, [Stop(TWO)], saved=True) == [Forget(ONE), Stop(TWO)]
+    assert after_saving(machine.state, [], saved=True) == []
+
+
+def test_a_stamp_that_could_not_be_saved_is_not_reported(busy):
+    busy.restart([busy.sighting(ONE)])
+    busy.apply(6, entry(1, "A"))
+    after_saving(busy.state, [], saved=False)
+    assert busy.report.stamp == Stamp(0, 1, 5)
+    after_saving(busy.state, [], saved=True)
+    assert busy.report.stamp == Stamp(0, 1, 6)

@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 
 from edge_agent.core import reconcile, reporting, services
-from edge_agent.core.state import load, records, safe_orders, take_effects
+from edge_agent.core.state import after_saving, load, records, take_effects
 from schemas.link import REPORT_INTERVAL_S, DesiredSet, Refusal
 from tests.simulation.clock import Process
 from tests.simulation.keeper import SOCKET_DELAY_S
@@ -108,7 +108,7 @@ class Agent(Process):
                 self._unsaved = {}
         if effects.sync:
             self.machine.agent_disk.sync()
-        if orders := safe_orders(self.state, effects.orders, saved=not self._unsaved):
+        if orders := after_saving(self.state, effects.orders, saved=not self._unsaved):
             if self._crashes("between saving and giving orders"):
                 return
             self._keeper.after(SOCKET_DELAY_S, self._keeper.receive, self, orders)
