@@ -20,6 +20,8 @@ TELEMETRY_AGE_S = 3600
 SAMPLES_AGE_S = 86400
 TAILS_PER_SUBJECT = 4  # more than one, so that a stray message does not replace a tail
 MAX_READERS_CONSUMERS = 1000
+# A new leader archives again what its predecessor had not yet removed from etcd.
+_PER_SUBJECT = {TAILS_STREAM: TAILS_PER_SUBJECT, ARCHIVE_STREAM: 1}
 
 
 async def ensure_streams(client: Client, limits: StreamLimits) -> None:
@@ -38,7 +40,7 @@ def _configs(limits: StreamLimits) -> list[StreamConfig]:
             subjects=[subject],
             max_age=age_s,
             max_bytes=size,
-            max_msgs_per_subject=TAILS_PER_SUBJECT if name == TAILS_STREAM else -1,
+            max_msgs_per_subject=_PER_SUBJECT.get(name, -1),
             num_replicas=limits.replicas,
             compression=StoreCompression.S2,
             allow_direct=False,  # a direct get sends stored bytes to any reply subject

@@ -1,5 +1,6 @@
 """Ended jobs in JetStream: writing them, and finding them again."""
 
+import asyncio
 from typing import NamedTuple
 
 import msgspec
@@ -35,14 +36,24 @@ class Archive:
         self._jetstream = jetstream
         self._root = f"{subjects.ARCHIVE}.{identity.archive_key}"
 
-    async def file(self, archived: ArchivedJob) -> Filed:
-        """The job's own message goes last, so whoever finds it finds its further pages too."""
+    async def file(self, *jobs: ArchivedJob) -> list[Filed]:
+        """The jobs' own messages go last, so whoever finds one finds its further pages too.
+
+        They leave in order, since a name means the latest, and none waits for the answer to another.
+        """
+        heads = [await self._file_further_pages(archived) for archived in jobs]
+        return await asyncio.gather(*map(self._file_head, heads))
+
+    async def _file_further_pages(self, archived: ArchivedJob) -> ArchivedJob:
         job, instances, step = archived.job, archived.instances, INSTANCES_PER_MESSAGE
         further = [instances[start : start + step] for start in range(step, len(instances), step)]
         for number, page in enumerate(further):
             await self._jetstream.publish(self._page_subject(job.id, number), msgspec.json.encode(page))
+        return replace(archived, instances=instances[:step], further_pages=len(further))
+
+    async def _file_head(self, head: ArchivedJob) -> Filed:
+        job = head.job
         subject = f"{self._root}.job.{subjects.token(job.user)}.{subjects.token(job.name)}.{job.id}"
-        head = replace(archived, instances=instances[:step], further_pages=len(further))
         return Filed(subject, (await self._jetstream.publish(subject, msgspec.json.encode(head))).seq)
 
     async def holds(self, filed: Filed) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from itertools import islice
 from typing import NoReturn
 
 import nats.errors
@@ -22,6 +23,8 @@ log = structlog.get_logger()
 
 RETRY_S = 2.0
 JOBS_PER_ROUND = 2000
+# One job for each round trip to JetStream would be fewer than a busy leader takes in, and etcd would fill.
+JOBS_AT_ONCE = 100
 QUOTA_SHARE = 0.8  # the rest is for ending and archiving the jobs that exist
 HISTORY_KEPT_S = 60.0
 
@@ -67,23 +70,26 @@ class Archiver:
         fleet = self._fleet
         due = retirement.due(fleet, time.time() - self._config.archive_after, self._last, JOBS_PER_ROUND)
         await self._committed()  # the core runs ahead of etcd, and the archive must not
-        for job in due:
-            await self._file(job)
-            self._last = archive_order(job)
-        for _ in range(JOBS_PER_ROUND):
-            if not self._settling or self._settling[0][0] > time.monotonic():
+        for start in range(0, len(due), JOBS_AT_ONCE):
+            await self._file(jobs := due[start : start + JOBS_AT_ONCE])
+            self._last = archive_order(jobs[-1])
+        for _ in range(JOBS_PER_ROUND // JOBS_AT_ONCE):
+            now = time.monotonic()
+            if not (settled := [each for each in islice(self._settling, JOBS_AT_ONCE) if each[0] <= now]):
                 break
-            _, job, filed = self._settling[0]
-            if await self._archive.holds(filed):
-                retirement.forget(fleet, job)
-            else:
-                await self._file(job)
-            self._settling.popleft()
+            held = await asyncio.gather(*(self._archive.holds(filed) for _, _, filed in settled))
+            copies = [(job, is_held) for (_, job, _), is_held in zip(settled, held, strict=True)]
+            await self._file([job for job, is_held in copies if not is_held])
+            for job, is_held in copies:
+                if is_held:
+                    retirement.forget(fleet, job)
+                self._settling.popleft()
 
-    async def _file(self, job: Job) -> None:
-        if self._fleet.state.jobs.get(job.id) == job:
-            filed = await self._archive.file(retirement.bundle(self._fleet, job))
-            self._settling.append((time.monotonic() + self._config.archive_settle, job, filed))
+    async def _file(self, jobs: list[Job]) -> None:
+        jobs = [job for job in jobs if self._fleet.state.jobs.get(job.id) == job]
+        copies = await self._archive.file(*(retirement.bundle(self._fleet, job) for job in jobs))
+        settled_at = time.monotonic() + self._config.archive_settle
+        self._settling.extend((settled_at, job, filed) for job, filed in zip(jobs, copies, strict=True))
 
 
 class EtcdCare:
