@@ -22,6 +22,8 @@ PING_INTERVAL_S = 5
 NEAR_PING_INTERVAL_S = 2
 RECONNECT_WAIT_S = 0.5
 MAX_BACKOFF_S = 5.0
+# nats-py would parse thousands in one turn of the loop, and a lease's renewal takes several turns.
+MESSAGES_PER_TURN = 1024
 
 OnError = Callable[[Exception], Awaitable[None]]
 
@@ -39,6 +41,8 @@ class _Client(Client):
         # Anyone can send a subject that is not UTF-8. nats-py would stop reading, and look connected.
         with contextlib.suppress(UnicodeDecodeError):
             await super()._process_msg(*message)
+        if self.stats["in_msgs"] % MESSAGES_PER_TURN == 0:
+            await asyncio.sleep(0)
 
     async def _attempt_reconnect(self) -> None:
         # nats-py first closes politely, which under TLS waits 30 s for a server that has lost its power.

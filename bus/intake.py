@@ -2,7 +2,7 @@
 
 A message is served at once while there is time. Otherwise it waits, and the sender who has had the least
 time goes next. Past a sender's limits it is refused. Whoever sends on faster than even refusals can be
-given is shut out: NATS is asked for the other senders by name, and drops the flood itself.
+given is throttled: NATS is asked for the other senders by name, and for a mere ration of the flood.
 """
 
 import asyncio
@@ -33,7 +33,12 @@ MAX_WAIT_S = 10.0
 MAX_WAITING_BYTES = 64 * MIB
 MAX_REFUSED_BYTES_PER_S = 8 * MIB
 OVERHEAD_BYTES = 1024  # what a message counts for beyond its body
-SHUT_OUT_S = 2.0  # less than it takes a machine to count as silent
+MAX_LAG_S = 2  # behind NATS
+HEAVY_BYTES = 4 * MIB  # in RECENT_S: whoever sent less is not blamed for a lag or a lost link
+RECENT_S = 5.0
+RATION_BYTES = 2 * MIB
+RATION_S = 2.0  # less than it takes a machine to count as silent
+HANDOVER_S = 0.4
 RETRY_AFTER_S = 0.5
 # nats-py runs a subscription's backlog without yielding, which would starve the lease.
 MAX_BUSY_S = 0.005
@@ -45,7 +50,7 @@ _REVIEW_S = 0.1
 Serve = Callable[[Msg], Awaitable[None]]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Sender:
     name: str  # as it is written in subjects
     spent_until: float = 0.0  # how far ahead their rate is used up
@@ -54,13 +59,16 @@ class _Sender:
     waiting_bytes: int = 0
     refused_since: float = 0.0
     refused_bytes: int = 0
-    shut_until: float = 0.0
+    recent_since: float = 0.0
+    recent_bytes: int = 0
+    last_size: int = OVERHEAD_BYTES
+    is_ignored: bool = False  # from when they are found to flood until their first ration
 
 
 class Intake:
     """The `*` in `pattern` names the sender; without one, all senders count as one.
 
-    `known` gives the names that are still heard while somebody is shut out. With `refuses`, a request to
+    `known` gives the names that are still heard while somebody is throttled. With `refuses`, a request to
     the API that is not served is told so; anything else is dropped.
     """
 
@@ -87,12 +95,13 @@ class Intake:
         self._level_s = 0.0  # where a newcomer joins that order
         self._busy_s = 0.0  # since the loop last ran anything else, at most
         self._behind = asyncio.Event()  # messages wait, or the loop is owed a turn
-        self._flooded = asyncio.Event()
+        self._heavy: set[_Sender] = set()
+        self._flooders: set[str] = set()
+        self._reconnects = client.stats["reconnects"]
         self._closing = False
         # As one queue group, subscriptions that overlap get each message once.
         self._group = secrets.token_hex(8)
         self._subscriptions: dict[str, Subscription] = {}
-        self._heard: set[str] = set()
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator["Intake"]:
@@ -101,17 +110,17 @@ class Intake:
         try:
             yield self
         finally:
+            self._closing = True  # in case nats-py swallows the cancellation
             for loop in loops:
                 loop.cancel()
             await asyncio.gather(*loops, return_exceptions=True)
             for subscription in self._subscriptions.values():
-                with contextlib.suppress(nats.errors.Error):
-                    await subscription.unsubscribe()
+                await _unsubscribe(subscription)
 
     async def drain(self) -> None:
         """Takes no more, and returns when all that has arrived is served."""
         self._closing = True
-        heard = [self._subscriptions[subject] for subject in self._heard]
+        heard = self._subscriptions.values()
         await asyncio.gather(*(each.drain() for each in heard))  # type: ignore[no-untyped-call]
         while self._behind.is_set():
             await asyncio.sleep(MAX_BUSY_S)
@@ -122,23 +131,29 @@ class Intake:
         name = message.subject[len(self._prefix) :].partition(".")[0] if self._is_named else ""
         if (sender := self._senders.get(name)) is None:
             sender = self._senders[name] = _Sender(name)
-        now = time.monotonic()
-        if now < sender.shut_until:
+        if sender.is_ignored:
             return
+        now = time.monotonic()
+        if now - sender.recent_since > RECENT_S:
+            sender.recent_since, sender.recent_bytes = now, 0
+        sender.last_size = size = len(message.data) + OVERHEAD_BYTES
+        sender.recent_bytes += size
+        if sender.recent_bytes > HEAVY_BYTES:
+            self._heavy.add(sender)
         if sender.spent_until > now + BURST_S - 0.5 / self._per_s:
             await self._refuse(sender, message, f"sends more than {self._per_s:g} requests a second")
             return
         sender.spent_until = max(sender.spent_until, now) + 1 / self._per_s
         if not self._behind.is_set():
             await self._serve_now(sender, message, now)
-        elif sender.waiting_bytes + _size(message) > MAX_WAITING_BYTES:
+        elif sender.waiting_bytes + size > MAX_WAITING_BYTES:
             await self._refuse(sender, message, f"has {format_size(MAX_WAITING_BYTES)} of requests waiting")
         else:
             if not sender.waiting:
                 sender.used_s = max(sender.used_s, self._level_s)
                 heapq.heappush(self._turns, (sender.used_s, name))
             sender.waiting.append((now, message))
-            sender.waiting_bytes += _size(message)
+            sender.waiting_bytes += size
 
     async def _serve_now(self, sender: _Sender, message: Msg, now: float) -> None:
         try:
@@ -181,9 +196,7 @@ class Intake:
             sender.refused_since, sender.refused_bytes = now, 0
         sender.refused_bytes += _size(message)
         if sender.refused_bytes > MAX_REFUSED_BYTES_PER_S:
-            sender.shut_until = now + SHUT_OUT_S
-            log.warning("shutting out a flood", subject=self._pattern.replace("*", sender.name))
-            self._flooded.set()
+            self._note_flood(sender)
         await self._tell(message, problem)
 
     async def _tell(self, message: Msg, problem: str) -> None:
@@ -194,41 +207,94 @@ class Intake:
                 await answer(self._client, caller.reply, error)
 
     async def _keep_the_door(self) -> None:
-        reconnects = self._client.stats["reconnects"]
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_REVIEW_S if self._has_shut_out else None):
-                    await self._flooded.wait()
-            if self._closing:
-                return
-            self._flooded.clear()
-            if reconnects != (reconnects := self._client.stats["reconnects"]):
-                self._heard = set(self._subscriptions)  # nats-py has renewed them all
-            await self._listen_to(self._wanted())
+        while not self._closing:
+            await (self._throttle() if self._flooders else self._watch_the_link())
 
-    @property
-    def _has_shut_out(self) -> bool:
-        return self._subscriptions.keys() != {self._pattern} or not self._heard
+    async def _watch_the_link(self) -> None:
+        """A flood may pile up in NATS, which then drops the link, before it has passed any limit here."""
+        await asyncio.sleep(_REVIEW_S)
+        since = time.monotonic() - 2 * RECENT_S
+        self._heavy = {
+            each for each in self._heavy if each.recent_since > since and each.recent_bytes > HEAVY_BYTES
+        }
+        suspects = [each for each in self._heavy if each.name not in self._flooders]
+        was_lost = self._reconnects != self._client.stats["reconnects"] or not self._client.is_connected
+        self._reconnects = self._client.stats["reconnects"]
+        if suspects and (was_lost or await self._lags()):
+            self._note_flood(max(suspects, key=lambda sender: sender.recent_bytes))
 
-    def _wanted(self) -> set[str]:
-        now = time.monotonic()
-        if not (shut := {name for name, sender in self._senders.items() if now < sender.shut_until}):
-            return {self._pattern}
-        names = {*map(subjects.token, self._known()), *self._senders} - shut
-        return {self._pattern.replace("*", name) for name in names if subjects.name_of(name)}
+    async def _lags(self) -> bool:
+        try:
+            await self._client.flush(MAX_LAG_S)
+        except nats.errors.Error:
+            return True
+        return False
+
+    def _note_flood(self, sender: _Sender) -> None:
+        if sender.name not in self._flooders:
+            log.warning("throttling a flood", subject=self._subject_of(sender.name))
+            self._flooders.add(sender.name)
+            sender.is_ignored = True
+
+    async def _throttle(self) -> None:
+        """One round. NATS ends each flooder's subscription at a count, and who stays below it is let off."""
+        flooders = set(self._flooders)
+        await self._listen_to_all_but(flooders)
+        async with contextlib.AsyncExitStack() as stack:
+            rations = []
+            for name in flooders:
+                sender = self._senders[name]
+                sender.is_ignored, count = False, max(RATION_BYTES // sender.last_size, 1)
+                ration = await self._subscribe(self._subject_of(name))
+                stack.push_async_callback(_unsubscribe, ration)
+                await ration.unsubscribe(limit=count)
+                rations.append((sender, ration, count))
+            ends_at, reconnects = time.monotonic() + RATION_S, self._client.stats["reconnects"]
+            while time.monotonic() < ends_at:
+                await self._watch_the_link()
+                if self._closing or self._flooders != flooders:
+                    return
+            for sender, ration, count in rations:
+                if ration.delivered < count and reconnects == self._reconnects:
+                    self._flooders.remove(sender.name)
+                    sender.recent_bytes = sender.refused_bytes = 0
+            if not self._flooders:
+                await self._listen_to({self._pattern})
+
+    async def _listen_to_all_but(self, flooders: set[str]) -> None:
+        names = {*map(subjects.token, self._known()), *self._senders} - flooders
+        await self._listen_to({self._subject_of(name) for name in names if subjects.name_of(name)})
 
     async def _listen_to(self, wanted: set[str]) -> None:
-        """Only the server is told: nats-py's `unsubscribe` would drop the messages that are on their way."""
-        for subject in wanted - self._heard:
-            if subscription := self._subscriptions.get(subject):
-                await self._client._send_subscribe(subscription)
-            else:
-                self._subscriptions[subject] = await self._client.subscribe(
-                    subject, self._group, self._on_message
-                )
-        for subject in self._heard - wanted:
-            await self._client._send_unsubscribe(self._subscriptions[subject]._id)
-        self._heard = wanted
+        for subject in wanted - self._subscriptions.keys():
+            self._subscriptions[subject] = await self._subscribe(subject)
+        if not (old := [self._subscriptions.pop(subject) for subject in self._subscriptions.keys() - wanted]):
+            return
+        try:
+            # At first only the server is told, so that what is on its way is still served.
+            for subscription in old:
+                await self._client._send_unsubscribe(subscription._id)
+            await asyncio.sleep(HANDOVER_S)
+            delivered = sum(each.delivered for each in old)
+            await asyncio.sleep(_REVIEW_S)
+        finally:
+            for subscription in old:
+                await _unsubscribe(subscription)
+        # The server may hold a million more, with reports and other users' requests behind them.
+        if sum(each.delivered for each in old) > delivered and self._client.is_connected:
+            log.warning("reconnecting to NATS, to be rid of a flood's backlog")
+            await self._client.force_reconnect()
+
+    async def _subscribe(self, subject: str) -> Subscription:
+        return await self._client.subscribe(subject, self._group, self._on_message)
+
+    def _subject_of(self, name: str) -> str:
+        return self._pattern.replace("*", name)
+
+
+async def _unsubscribe(subscription: Subscription) -> None:
+    with contextlib.suppress(nats.errors.Error):
+        await subscription.unsubscribe()
 
 
 def _size(message: Msg) -> int:

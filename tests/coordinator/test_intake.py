@@ -59,7 +59,7 @@ class Desk:
 
     async def is_heard(self, user):
         try:
-            await self.users[user].client.request(subjects.api(user, "ping"), timeout=1)
+            await self.users[user].client.request(subjects.api(user, "ping"), timeout=0.2)
         except nats.errors.NoRespondersError:
             return False
         except TimeoutError:
@@ -137,20 +137,22 @@ async def test_a_clean_stop_serves_those_who_wait(desk):
     assert desk.served[-1] == "bob.last"
 
 
-async def test_a_flood_is_kept_out_by_the_server_even_after_a_reconnection(three_each, monkeypatch):
+async def test_a_flood_gets_a_ration_from_the_server_until_it_ends(three_each, monkeypatch):
     desk = three_each
-    monkeypatch.setattr(intake, "SHUT_OUT_S", 3600)
+    monkeypatch.setattr(intake, "RATION_BYTES", 2 * intake.OVERHEAD_BYTES)
+    monkeypatch.setattr(intake, "RATION_S", 0.5)
     monkeypatch.setattr(intake, "MAX_REFUSED_BYTES_PER_S", intake.OVERHEAD_BYTES)
-    await (await desk.send("alice", *"abcd"))()
-    assert await desk.is_heard("alice")  # one refusal was allowed, and this is the second
-
-    async def only_bob_is_heard():
-        return await desk.is_heard("bob") and await desk.is_heard("alice") is False
-
+    await (await desk.send("alice", *"abcde"))()  # one refusal is allowed, and there are two
     monkeypatch.setattr(desk.intake, "_per_s", 1e6)
-    await eventually(only_bob_is_heard)
-    desk.server.kill()
-    desk.server.start()
-    clients = [desk.client, *(each.client for each in desk.users.values())]
-    await eventually(lambda: all(each.stats["reconnects"] and each.is_connected for each in clients))
-    await eventually(only_bob_is_heard)
+
+    async def is_cut_off():
+        assert await desk.users["bob"].client.request(subjects.api("bob", "ping"), timeout=30)
+        return False in await asyncio.gather(*(desk.is_heard("alice") for _ in range(5)))
+
+    async def gets_more_than_a_ration():
+        await asyncio.sleep(2 * intake.RATION_S)  # asking is what would keep her throttled
+        return all([await desk.is_heard("alice") for _ in range(20)])
+
+    await eventually(is_cut_off)
+    await eventually(lambda: desk.is_heard("alice"))
+    await eventually(gets_more_than_a_ration)

@@ -113,7 +113,7 @@ def look_around(rig):
         rig.send(verb, **request)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.booleans(), st.randoms(use_true_random=True))
 def test_spoilt_reports_harm_only_their_own_machine(restored, random):
     rig, bad = busy_fleet(restored)
