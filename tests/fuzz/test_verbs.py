@@ -94,7 +94,7 @@ def populated():
     rig.exit(rig.submit(), 3)
     rig.submit(gpus="a100:1", nodes=2)
     rig.submit("bob", grid={"lr": "1,2,3"}, max_parallel=2, vram="6G")
-    rig.submit(gpus="a100:4")
+    rig.submit(gpus=4, priority=-1)
     rig.submit(after_ok=1)
     rig.call("service-create", name="chat", command=["serve"], count=2, model_id="llama", vram="1G")
     rig.call("service-create", name="idle", command=["serve"], vram="1G")
