@@ -190,7 +190,7 @@ class Load:
             await self._follow(user, job)
         finally:
             self._room.release()
-        if not (self._calm and int(job.id) % 20):
+        if not self._calm:  # at full load the small archive may have dropped it by then
             await asyncio.sleep(RECHECK_AFTER_S)
             await self._recheck(user, job)
 

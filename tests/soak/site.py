@@ -219,9 +219,9 @@ class Site:
         )
 
     def _add_coordinator(self, host):
-        streams = {f"{name}_size": "1M" for name in ("telemetry", "samples", "minutes")}
-        # The archive must hold a job until it is looked up there. Tails must reach their limit early.
-        streams |= {"archive_size": "24M" if self._calm else "3M", "tails_size": "512K", "replicas": 3}
+        streams = {f"{name}_size": "256K" for name in ("telemetry", "samples", "minutes", "tails")}
+        # The archive must hold a job until it has left etcd, and among the faults until it is looked up.
+        streams |= {"archive_size": "6M" if self._calm else "3M", "replicas": 3}
         first = COORDINATORS.index(host)
         settings = {
             "name": host,
