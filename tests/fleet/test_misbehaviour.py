@@ -46,18 +46,11 @@ def test_absurd_reports_are_ignored_and_a_sound_one_is_then_taken(fleet):
     ]
     last = sound | {"seq": 2, "gpu_problem": "x" * 3_000_000, "attempts": {"999-0.1": {"gpus": ["none"]}}}
 
-    def is_taken():
-        wire.socket.sendall(wire.message(subjects.report("odd"), last))
-        return fleet.call("machine", {"machine": "odd"})["version"] == "sound"
-
     with Wire(as_machine(fleet)) as wire:
-        until(
-            lambda: (
-                wire.socket.sendall(b"".join(wire.message(subjects.report("odd"), e) for e in absurd))
-                or "cannot be read" in fleet.log("coordinator")
-            )
-        )
-        until(is_taken)
+        wire.socket.sendall(b"".join(wire.message(subjects.report("odd"), each) for each in [*absurd, last]))
+        until(lambda: fleet.call("machine", {"machine": "odd"})["version"] == "sound")
+    assert len(fleet.call("machine", {"machine": "odd"})["problems"][0]) == 8192
+    assert fleet.log("coordinator").count("ignoring reports that cannot be read") == 1
     bob_is_served(fleet)
 
 
@@ -77,3 +70,21 @@ def test_two_thousand_jobs_at_once_are_all_taken_in_order(fleet):
         requests = [{"command": ["true"], "name": f"n{i}", "after_ok": first} for i in range(2000)]
         wire.socket.sendall(b"".join(wire.message(subjects.api("bob", "submit"), each) for each in requests))
         assert [wire.answer().get("name") for _ in requests] == [each["name"] for each in requests]
+
+
+@pytest.mark.parametrize(
+    ("verb", "body", "usual"),
+    [
+        ("job", {"job": "archived"}, "not_found"),
+        ("upload-begin", {"name": "sha256-" + "0" * 64, "size": 2**50}, "too_large"),
+    ],
+)
+def test_sixteen_questions_to_jetstream_are_open_for_each_user(fleet, verb, body, usual):
+    def codes(count):
+        wire.socket.sendall(wire.message(subjects.api("bob", verb), body) * count)
+        return {wire.answer()["error"]["code"] for _ in range(count)}
+
+    with Wire(fleet.context("bob")) as wire:
+        wire.subscribe(wire.inbox)
+        assert codes(16) == {usual}
+        until(lambda: codes(17) == {usual, "unavailable"})  # the first may be done before the last is read
