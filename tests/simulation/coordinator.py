@@ -6,11 +6,11 @@ from coordinator.core import retirement
 from coordinator.core.core import Core
 from coordinator.core.effects import Answer, Recall, Tell
 from coordinator.core.fleet import Now
+from coordinator.core.vetting import read_report
 from coordinator.etcd import EtcdError
 from coordinator.lease import Deposed, Lease
 from coordinator.mirror import Mirror
 from coordinator.store import Store
-from schemas.link import Report
 from schemas.records import Identity
 from tests.simulation.clock import UNIX_START, Process
 from tests.simulation.etcd import KEYS, Client
@@ -18,8 +18,6 @@ from tests.simulation.etcd import KEYS, Client
 LEASE_TTL_S = 2
 TICK_S = 0.5
 ARCHIVE_AFTER_S = 8.0
-
-_decode_report = msgspec.json.Decoder(Report).decode
 
 
 class Coordinator:
@@ -90,7 +88,7 @@ class Term(Process):
             self._wake()
 
     def _on_report(self, machine, data):
-        self.core.report(machine, _decode_report(data), self.now())
+        self.core.report(machine, read_report(data), self.now())
         self._wake()
 
     def _tick(self):
