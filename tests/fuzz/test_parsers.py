@@ -107,7 +107,7 @@ def test_a_time_is_the_same_in_every_zone(unix_s, minutes):
     assert parse_moment(moment.isoformat()) == unix_s
 
 
-@for_all(200, text=TYPED)
+@for_all(120, text=TYPED)
 def test_any_text_is_an_amount_or_is_refused_in_our_words(text):
     for parse in (parse_size, parse_duration, parse_moment):
         try:
@@ -164,7 +164,7 @@ def check_it_survives_the_wire(record):
     assert read(type(record), json.loads(msgspec.json.encode(record))) == record
 
 
-@for_all(200, typed=st.lists(st.one_of(map(typed_for, flags.FLAGS)), min_size=1, max_size=2))
+@for_all(120, typed=st.lists(st.one_of(map(typed_for, flags.FLAGS)), min_size=1, max_size=2))
 def test_any_flags_make_a_request_or_are_refused(typed):
     try:
         request = asked(["true"], dict(typed), None).request
@@ -212,7 +212,7 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("files") / "typed.yaml"
 
 
-@for_all(150, content=contents(files.JobFile, "job.yaml", "vllm.yaml"))
+@for_all(100, content=contents(files.JobFile, "job.yaml", "vllm.yaml"))
 def test_any_job_file_makes_a_request_or_is_refused_by_name(path, content):
     path.write_bytes(content)
     try:

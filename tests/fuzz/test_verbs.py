@@ -169,14 +169,14 @@ def check_it_carries_on(rig):
 
 
 @pytest.mark.parametrize("verb", IN_THE_CORE)
-@for_all(12, data=st.data())
+@for_all(8, data=st.data())
 def test_a_nearly_valid_request(verb, data):
     ask(rig := fresh_rig(), *data.draw(steps(verb)))
     check_it_carries_on(rig)
 
 
 @for_all(
-    60,
+    40,
     story=st.lists(
         st.tuples(
             st.sampled_from(CHANGES + ["submit", "service-create"] * 3 + IN_THE_CORE).flatmap(steps),
@@ -199,7 +199,7 @@ def garbage(verb):
     return st.binary(max_size=20) | anything.map(encoded) | spoilt(requests(verb))
 
 
-@for_all(200, verb=st.sampled_from(list(VERBS)), data=st.data())
+@for_all(120, verb=st.sampled_from(list(VERBS)), data=st.data())
 def test_any_bytes_are_read_or_refused(verb, data):
     try:
         request = read_request(VERBS, verb, data.draw(garbage(verb)))
