@@ -1,15 +1,66 @@
-"""`./run bench [NAME ...]`: runs the named benchmarks, or all, and prints one JSON line for each."""
+"""Runs the named benchmarks, or all, and prints a JSON line for each, or for each of its cases."""
 
+import argparse
 import importlib
 import json
 import os
 import sys
 
-BENCHMARKS = ["latency", "takeover", "backlog", "history"]
+from benchmarks.peers.hosting import run_apart
 
-names = sys.argv[1:] or BENCHMARKS
-if unknown := set(names) - set(BENCHMARKS):
-    sys.exit(f"no benchmark named {', '.join(sorted(unknown))}; there are: {', '.join(BENCHMARKS)}")
-for name in names:
+# These have cases and peers, and take the options.
+COMPARISONS = ["throughput", "latency", "footprint", "commands"]
+BENCHMARKS = ["takeover", "backlog", "history"]
+
+
+def positive(text):
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def read_options():
+    known = COMPARISONS + BENCHMARKS
+    parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
+    group = parser.add_argument_group(f"for {', '.join(COMPARISONS)}")
+    group.add_argument("--alone", action="store_true", help="leave out the peers, which need root")
+    group.add_argument("--case", action="append", help="only this case; may be repeated")
+    group.add_argument("--rounds", type=positive, default=3, help="how many, to take the median of (3)")
+    group.add_argument("--size", type=positive, help="tasks or samples in a round")
+    parser.add_argument("--apart", help=argparse.SUPPRESS)  # the one to run, now that we are in namespaces
+    options = parser.parse_args()
+    options.names = [options.apart] if options.apart else options.names or known
+    if unknown := set(options.names) - set(known):
+        parser.error(f"no benchmark named {', '.join(sorted(unknown))}; there are: {', '.join(known)}")
+    cases = [case for name in options.names if name in COMPARISONS for case in load(name).CASES]
+    if not options.apart and (unknown := set(options.case or ()) - set(cases)):
+        parser.error(f"no case named {', '.join(sorted(unknown))}; there are: {', '.join(cases) or 'none'}")
+    if cases and os.geteuid():
+        print("Without root, the peers and tasks of another account are left out.", file=sys.stderr)
+        options.alone = True
+    return options
+
+
+def load(name):
+    return importlib.import_module(f"benchmarks.{name}")
+
+
+def run(name, options):
+    benchmark = load(name)
+    if name in COMPARISONS and options.case and not set(options.case) & set(benchmark.CASES):
+        return
+    if name in COMPARISONS and benchmark.PEERS and not (options.alone or options.apart):
+        for peer in benchmark.PEERS:
+            peer.install()
+        if status := run_apart([sys.executable, "-m", "benchmarks", *sys.argv[1:], "--apart", name]):
+            sys.exit(status)
+        return
     head = {"benchmark": name, "cores": os.cpu_count(), "load_before": round(os.getloadavg()[0], 2)}
-    print(json.dumps(head | importlib.import_module(f"benchmarks.{name}").measure()), flush=True)
+    for line in benchmark.measure(options) if name in COMPARISONS else [benchmark.measure()]:
+        print(json.dumps(head | line), flush=True)
+
+
+options = read_options()
+for name in options.names:
+    run(name, options)

@@ -141,13 +141,13 @@ class Fleet:
     # The wire, with no process to start. A refusal raises FleetError.
 
     def call(self, verb, request=None, user="admin", **options):
-        return self._ask(user, lambda fleet: fleet.call(verb, request, **options))
+        return self.ask(user, lambda fleet: fleet.call(verb, request, **options))
 
     def call_agent(self, machine, verb, request=None, user="admin", **options):
-        return self._ask(user, lambda fleet: fleet.call_agent(machine, verb, request, **options))
+        return self.ask(user, lambda fleet: fleet.call_agent(machine, verb, request, **options))
 
     def items(self, verb, request=None, user="admin"):
-        return self._ask(user, lambda fleet: fleet.items(verb, request))
+        return self.ask(user, lambda fleet: fleet.items(verb, request))
 
     def submit(self, *command, user="admin", **request):
         """The id of a new job."""
@@ -174,7 +174,8 @@ class Fleet:
     def leader(self):
         return until(lambda: self.call("status")["leader"], what="a leader")
 
-    def _ask(self, user, question):
+    def ask(self, user, question):
+        """Awaits `question(connection)`."""
         self._connections = self._connections or _Connections()
         return self._connections.ask(self.context(user), question)
 

@@ -1,0 +1,1 @@
+"""Other schedulers, to measure beside gpufleet. Each module has `install()`, which does its work once."""
