@@ -85,15 +85,20 @@ class Load:
         self._request_ids = itertools.count()
         self._services = []
 
-    async def ask(self, user, verb, request=None, **options):
-        """Repeats the request, with the same request id, until its outcome is known."""
+    async def ask(self, user, verb, request=None, takes_s=0):
+        """Repeats the request, with the same request id, until its outcome is known.
+
+        Each repeat waits longer. Else a slow leader's every answer comes too late, until the id has expired.
+        """
+        extra_s = 0
         while True:
             try:
-                return await self._fleets[user].call(verb, request, **options)
+                return await self._fleets[user].call(verb, request, takes_s=takes_s + extra_s)
             except FleetError as error:
                 if error.code not in ("unavailable", "busy"):
                     raise
                 self.counts["requests repeated"] += 1
+            extra_s = min(extra_s + 1, 5)
             await asyncio.sleep(0.3)
 
     async def change(self, user, verb, request):

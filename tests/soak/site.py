@@ -232,7 +232,7 @@ class Site:
             "replace_after": "5s",
             "archive_after": f"{ARCHIVE_AFTER_S}s",
             "archive_settle": f"{ARCHIVE_SETTLE_S}s",
-            "request_id_age": f"{30 if self._calm else REQUEST_ID_AGE_S}s",
+            "request_id_age": f"{60 if self._calm else REQUEST_ID_AGE_S}s",
             "streams": streams,
             "on_elected": ["sh", "-c", 'echo "$0" >>"$1"', host, os.fspath(self.folder / "elected")],
         }
