@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -14,12 +15,17 @@ from bus import subjects
 from bus.connection import Unreachable, close, connect
 from bus.context import Context
 from schemas.errors import FleetError
-from schemas.request import MAX_REQUEST_BYTES
+from schemas.wire import MAX_REQUEST_BYTES
 
 # Longer than an election after a leader's death, with one of etcd's own on top.
 PATIENCE_S = 8.0
 FIRST_TIMEOUT_S = 1.0
 RETRY_PAUSE_S = 0.02
+
+
+def new_request_id() -> str:
+    """A request is repeated until it is answered, and must take effect only once."""
+    return os.urandom(12).hex()
 
 
 class Fleet:

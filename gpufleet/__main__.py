@@ -1,5 +1,6 @@
 """The entry point."""
 
+import gc
 import os
 import sys
 
@@ -9,6 +10,7 @@ def main() -> None:
     # directory or on PYTHONPATH, must not be found first.
     sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
+    gc.disable()  # imports make many objects and little garbage; it is back on before a command runs
     from gpufleet.cli.app import run
 
     run()

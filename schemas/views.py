@@ -8,6 +8,7 @@ from schemas.link import Isolation, Outsider
 from schemas.policy import GpuLimit, PoolSettings
 from schemas.request import JobRequest
 from schemas.services import Autoscale, Update
+from schemas.wire import ENDED as ENDED
 
 T = TypeVar("T")
 
@@ -17,8 +18,6 @@ InstanceState = Literal[
 ]
 GpuState = Literal["free", "busy", "shared", "foreign", "quarantined"]
 Series = list[tuple[float, float | None]]
-
-ENDED = frozenset({"succeeded", "failed", "stopped", "skipped"})
 
 
 class EarlierAttempt(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """Runs one command line: finds the command, has typer parse its flags, and turns failures into a status."""
 
+import gc
 import io
 import itertools
 import json
@@ -30,6 +31,7 @@ def run() -> NoReturn:
     except OSError:
         # Python flushes once more as it exits, and would print a complaint.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # or Python would search every object for garbage as it exits
     sys.exit(status)
 
 
@@ -98,6 +100,8 @@ class Invocation:
                 self.as_json = parsed.params.get("as_json", self.as_json)
                 if command.needs_dashes:
                     _check_dashes(command, args, list(parsed.params["command"] or ()))
+                gc.freeze()
+                gc.enable()
                 if isinstance(outcome := parser.invoke(parsed), Coroutine):
                     import asyncio
 

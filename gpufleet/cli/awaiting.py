@@ -11,7 +11,7 @@ from gpufleet.cli.watching import glimpses
 from schemas.errors import FleetError
 from schemas.request import DEFAULT_READY_TIMEOUT_S
 from schemas.units import format_duration
-from schemas.views import ENDED
+from schemas.wire import ENDED
 
 MAX_RESTARTS_AWAITED = 3
 

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from bus.calling import new_request_id
 from gpufleet.cli.connecting import ContextFlag, JsonFlag, connected
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.printing import moment, print_json, print_table, size
-from gpufleet.cli.requests import new_request_id
 from gpufleet.cli.terminal import plain
 from gpufleet.local import current
 from schemas.config import CoordinatorConfig

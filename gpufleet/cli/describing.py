@@ -5,7 +5,7 @@ import time
 from gpufleet.cli import exits
 from gpufleet.cli.printing import Document, labelled, moment
 from schemas.units import format_duration, format_size, plural
-from schemas.views import ENDED
+from schemas.wire import ENDED
 
 MAX_NAMED_PLACES = 4
 RETELL_S = 30.0  # a reason for waiting may change with every job that starts or ends

@@ -22,7 +22,7 @@ from gpufleet.cli.terminal import say
 from schemas.agent_api import DEFAULT_EXEC_TIME_S
 from schemas.errors import FleetError
 from schemas.units import parse_duration
-from schemas.views import ENDED
+from schemas.wire import ENDED
 
 TIME_LIMIT = 124
 TERMINAL_TIME_S = 365 * 86400.0  # a shell needs no limit, as it is hung up when its caller is gone

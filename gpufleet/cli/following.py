@@ -19,7 +19,7 @@ from gpufleet.cli.printing import Document
 from gpufleet.cli.terminal import say
 from schemas.errors import FleetError
 from schemas.units import format_size
-from schemas.views import ENDED
+from schemas.wire import ENDED
 
 STREAMS = {"stdout": 1, "stderr": 2}
 WAIT_S = 2.0  # short, because a request that a dying agent took is missed only when this runs out

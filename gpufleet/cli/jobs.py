@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from bus.calling import Fleet
+from bus.calling import Fleet, new_request_id
 from gpufleet.cli.connecting import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.describing import (
     exit_status,
@@ -20,12 +20,11 @@ from gpufleet.cli.describing import (
     totals,
 )
 from gpufleet.cli.printing import Document, hardware, moment, print_fields, print_json, print_table
-from gpufleet.cli.requests import new_request_id
 from gpufleet.cli.service_words import condition, service_fields
 from gpufleet.cli.terminal import plain, say
 from gpufleet.cli.watching import until_ended
 from schemas.units import format_duration
-from schemas.views import ENDED
+from schemas.wire import ENDED
 
 
 async def jobs(

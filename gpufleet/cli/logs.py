@@ -13,7 +13,7 @@ from gpufleet.cli.printing import Document
 from gpufleet.cli.terminal import say
 from gpufleet.cli.watching import Roll, watch
 from schemas.errors import FleetError
-from schemas.views import ENDED
+from schemas.wire import ENDED
 
 
 async def logs(

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import typer
 
+from bus.calling import new_request_id
 from gpufleet.cli.environment import inherited
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.flags import as_text, current_directory, directory, given_keys
@@ -29,11 +30,6 @@ FileFlag = Annotated[
     typer.Option("--file", metavar="JOB.yaml", help="A job file, YAML or JSON. Flags override it."),
 ]
 _RIVALS = {"upload": "workdir", "workdir": "upload"}  # giving one drops an earlier value of the other
-
-
-def new_request_id() -> str:
-    """A request is repeated until it is answered, and must take effect only once."""
-    return os.urandom(12).hex()
 
 
 def change(verb: str, **keys: Any) -> Document:

@@ -4,11 +4,12 @@ from typing import Annotated, Any
 
 import typer
 
+from bus.calling import new_request_id
 from gpufleet.cli.connecting import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.describing import progress
 from gpufleet.cli.flags import with_resource_flags
 from gpufleet.cli.printing import print_json
-from gpufleet.cli.requests import change, changes, new_request_id
+from gpufleet.cli.requests import change, changes
 from gpufleet.cli.terminal import plain
 from gpufleet.cli.uploading import with_files_sent
 from schemas.request import KEYS_FIXED_IN_RETRY

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpufleet.cli.printing import Document
 from schemas.units import format_duration, plural
-from schemas.views import ENDED
+from schemas.wire import ENDED
 
 MAX_NAMED = 8
 

@@ -15,7 +15,7 @@ from gpufleet.cli.service_words import autoscaling, condition, some
 from gpufleet.cli.terminal import plain, say
 from gpufleet.cli.uploading import with_files_sent
 from schemas.units import plural
-from schemas.views import ENDED
+from schemas.wire import ENDED
 
 WaitFlag = Annotated[bool, typer.Option("--wait", help="Return only once every instance is ready.")]
 

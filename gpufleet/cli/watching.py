@@ -13,7 +13,7 @@ from gpufleet.cli.describing import size_of
 from gpufleet.cli.printing import Document
 from gpufleet.cli.terminal import say
 from schemas.errors import FleetError
-from schemas.views import ENDED
+from schemas.wire import ENDED
 
 POLL_S = 1.0  # events can be lost, and a change of reason has none
 # A large job has events all the time, and each look at it costs the leader more.
