@@ -6,7 +6,6 @@ import os
 import socket
 import struct
 import subprocess
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from edge_agent.core.state import Find, Forget, Note, Order, Sighting, Start, St
 from edge_agent.inventory import machine_memory, real_cores
 from edge_agent.journal import read_table
 from edge_agent.keeper import isolation
+from edge_agent.keeper.command import keeper_command
 from edge_agent.keeper.protocol import MAX_LINE_BYTES, Command, Launch, Task
 from edge_agent.logs import instance_dir
 from edge_agent.terminals import first_window
@@ -28,11 +28,6 @@ from schemas.link import PIECES_PER_CORE, Ending
 
 FIRST_RETRY_S = 0.01
 MAX_RETRY_S = 1.0
-_INSTALL = str(Path(__file__).absolute().parent.parent)
-_KEEPER = (
-    "import sys; sys.path.insert(0, sys.argv[1]); "
-    "from edge_agent.keeper.main import main; sys.exit(main(sys.argv[2]))"
-)
 
 
 class KeeperLink:
@@ -110,7 +105,7 @@ class KeeperLink:
         # A failure shows as "no keeper runs", and is tried again.
         with contextlib.suppress(OSError), (self._directory / files.KEEPER_LOG).open("ab") as log:
             self._started = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", "-c", _KEEPER, _INSTALL, self._directory],
+                keeper_command(str(self._directory)),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

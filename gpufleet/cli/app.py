@@ -1,5 +1,6 @@
-"""Runs one command line: finds the command, has typer parse its flags, and turns failures into a status."""
+"""Runs one command line: finds the command, reads its flags, and turns failures into a status."""
 
+import functools
 import gc
 import io
 import itertools
@@ -7,7 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Coroutine
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from gpufleet.cli import commands, exits
 from gpufleet.cli.commands import COMMANDS, Command
@@ -86,26 +87,21 @@ class Invocation:
     def _invoke(self, command: Command, args: list[str]) -> int:
         import typer
 
-        app = typer.Typer(add_completion=False, rich_markup_mode=None)
-        settings = {
-            "help_option_names": ["-h", "--help"],
-            "allow_interspersed_args": not command.takes_command,
-            "ignore_unknown_options": command.takes_negative,
-        }
-        example = f"\b\nExample:\n  gpufleet {command.name} {command.example}".rstrip()
-        app.command(command.name, context_settings=settings, epilog=example)(command.function())
-        parser = typer.main.get_command(app)
-        try:
-            with parser.make_context(f"gpufleet {command.name}", list(args)) as parsed:
-                self.as_json = parsed.params.get("as_json", self.as_json)
-                if command.needs_dashes:
-                    _check_dashes(command, args, list(parsed.params["command"] or ()))
-                gc.freeze()
-                gc.enable()
-                if isinstance(outcome := parser.invoke(parsed), Coroutine):
-                    import asyncio
+        from gpufleet.cli import plain_line
 
-                    asyncio.run(outcome)
+        function = command.function()
+        try:
+            if (values := plain_line.read(function, args, command.takes_command)) is None:
+                values = read_with_typer(command, args)
+            self.as_json = values.get("as_json", self.as_json)
+            if command.needs_dashes:
+                _check_dashes(command, args, list(values["command"] or ()))
+            gc.freeze()
+            gc.enable()
+            if isinstance(outcome := function(**values), Coroutine):
+                import asyncio
+
+                asyncio.run(outcome)
         except typer.Exit as end:
             return end.exit_code
         except typer.TyperException as error:
@@ -119,6 +115,24 @@ class Invocation:
         else:
             say(error.message)
         return exits.OWN_FAILURE if self.command and self.command.ends_as_job else exits.status_for(error)
+
+
+def read_with_typer(command: Command, args: list[str]) -> dict[str, Any]:
+    """The arguments of the command's function. Raises typer's errors, or its Exit after printing help."""
+    import typer
+
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    settings = {
+        "help_option_names": ["-h", "--help"],
+        "allow_interspersed_args": not command.takes_command,
+        "ignore_unknown_options": command.takes_negative,
+    }
+    example = f"\b\nExample:\n  gpufleet {command.name} {command.example}".rstrip()
+    keep_values = functools.wraps(command.function())(lambda **values: values)
+    app.command(command.name, context_settings=settings, epilog=example)(keep_values)
+    parser = typer.main.get_command(app)
+    with parser.make_context(f"gpufleet {command.name}", list(args)) as parsed:
+        return dict(parser.invoke(parsed))
 
 
 def _check_dashes(command: Command, args: list[str], parsed: list[str]) -> None:

@@ -1,6 +1,7 @@
 """The daemons' commands. Each imports only its own daemon, which then keeps no other in memory."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -62,6 +63,6 @@ def keeper(
 
     The agent starts one itself unless its start_keeper is off. SIGUSR1 ends all its tasks, and then it.
     """
-    from edge_agent.keeper.main import main
+    from edge_agent.keeper.command import keeper_command
 
-    raise typer.Exit(main(state_dir))
+    os.execv(sys.executable, keeper_command(state_dir))
