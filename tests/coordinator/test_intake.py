@@ -7,10 +7,11 @@ import json
 import nats.errors
 import pytest
 
-from bus import intake, subjects
+from bus import intake, subjects, throttle
 from bus.calling import open_fleet
 from bus.connection import Unreachable, close, connect
 from bus.serving import answer
+from bus.streams import TELEMETRY_STREAM
 from tests.support.waiting import eventually
 
 
@@ -111,7 +112,7 @@ async def test_who_has_had_least_time_goes_first_and_each_keeps_their_order(desk
 async def test_only_so_many_bytes_wait_for_each_user(desk):
     await desk.open()
     await desk.hold_up()
-    of_bob = await desk.send("bob", *"x" * 65, body=bytes(2**20 - intake.OVERHEAD_BYTES))
+    of_bob = await desk.send("bob", *"x" * 65, body=bytes(2**20 - throttle.OVERHEAD_BYTES))
     of_alice = await desk.send("alice", "x")
     desk.go.set()
     assert await of_bob() == [""] * 64 + ["bob has 64M of requests waiting"]
@@ -139,9 +140,9 @@ async def test_a_clean_stop_serves_those_who_wait(desk):
 
 async def test_a_flood_gets_a_ration_from_the_server_until_it_ends(three_each, monkeypatch):
     desk = three_each
-    monkeypatch.setattr(intake, "RATION_BYTES", 2 * intake.OVERHEAD_BYTES)
-    monkeypatch.setattr(intake, "RATION_S", 0.5)
-    monkeypatch.setattr(intake, "MAX_REFUSED_BYTES_PER_S", intake.OVERHEAD_BYTES)
+    monkeypatch.setattr(throttle, "RATION_BYTES", 2 * throttle.OVERHEAD_BYTES)
+    monkeypatch.setattr(throttle, "RATION_S", 0.5)
+    monkeypatch.setattr(throttle, "MAX_REFUSED_BYTES_PER_S", throttle.OVERHEAD_BYTES)
     await (await desk.send("alice", *"abcde"))()  # one refusal is allowed, and there are two
     monkeypatch.setattr(desk.intake, "_per_s", 1e6)
 
@@ -150,9 +151,34 @@ async def test_a_flood_gets_a_ration_from_the_server_until_it_ends(three_each, m
         return False in await asyncio.gather(*(desk.is_heard("alice") for _ in range(5)))
 
     async def gets_more_than_a_ration():
-        await asyncio.sleep(2 * intake.RATION_S)  # asking is what would keep her throttled
+        await asyncio.sleep(2 * throttle.RATION_S)  # asking is what would keep her throttled
         return all([await desk.is_heard("alice") for _ in range(20)])
 
     await eventually(is_cut_off)
     await eventually(lambda: desk.is_heard("alice"))
     await eventually(gets_more_than_a_ration)
+
+
+async def aim_jetstream(desk, *users):
+    """Alice has JetStream answer on these users' subjects: once to a call, and once to a chunk."""
+    client, jetstream = desk.users["alice"].client, desk.client.jetstream()
+    await jetstream.add_stream(name="CHUNKS", subjects=[chunk := f"{subjects.UPLOAD}.alice.key.C.1"])
+    arrived = desk.client.stats["in_msgs"] + 2 * len(users)
+    for user in users:
+        for subject in (f"$JS.API.STREAM.INFO.{TELEMETRY_STREAM}", chunk):
+            await client.publish(subject, reply=subjects.api(user, "stray"))
+    await eventually(lambda: desk.client.stats["in_msgs"] >= arrived)
+
+
+async def test_answers_that_are_aimed_at_a_user_do_not_use_up_their_rate(three_each):
+    await aim_jetstream(three_each, "bob", "bob")
+    assert await (await three_each.send("bob", *"abc"))() == ["", "", ""]
+
+
+async def test_names_that_are_only_aimed_at_are_not_kept(desk, monkeypatch):
+    monkeypatch.setattr(throttle, "RECENT_S", 0.05)
+    await desk.open()
+    await aim_jetstream(desk, "nobody", "else")
+    await (await desk.send("bob", "a"))()
+    assert set(desk.intake._senders) == desk.intake._throttle._heard == {"bob"}
+    await eventually(lambda: not desk.intake._throttle._traffic)

@@ -1,0 +1,225 @@
+"""Listens to a subject that many senders share, and has NATS hold back whoever floods it.
+
+A flood comes faster than even refusals can be given. NATS is then asked for the other senders by name, and
+for a mere ration of the flood.
+"""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+import nats.errors
+import structlog
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from bus import subjects
+from schemas.units import MIB
+
+log = structlog.get_logger()
+
+MAX_REFUSED_BYTES_PER_S = 8 * MIB
+OVERHEAD_BYTES = 1024  # what a message counts for beyond its body
+MAX_LAG_S = 2  # behind NATS
+HEAVY_BYTES = 4 * MIB  # in RECENT_S: whoever sent less is not blamed for a lag or a lost link
+RECENT_S = 5.0
+RATION_BYTES = 2 * MIB
+RATION_S = 2.0  # less than it takes a machine to count as silent
+HANDOVER_S = 0.4
+_REVIEW_S = 0.1
+_JETSTREAMS_ANSWERS = (b'{"type":"io.nats.', b'{"stream":', b'{"error":')
+
+
+@dataclass(slots=True, eq=False)
+class _Traffic:
+    name: str  # as it is written in subjects
+    refused_since: float = 0.0
+    refused_bytes: int = 0
+    recent_since: float = 0.0
+    recent_bytes: int = 0
+    last_size: int = OVERHEAD_BYTES
+    is_ignored: bool = False  # from when they are found to flood until their first ration
+
+
+class Throttle:
+    """`receive` gets each message with its sender's name. For `pattern` and `known`, see `Intake`."""
+
+    def __init__(
+        self,
+        client: Client,
+        pattern: str,
+        receive: Callable[[str, Msg], Awaitable[None]],
+        known: Callable[[], Iterable[str]],
+    ) -> None:
+        self._client = client
+        self._pattern = pattern
+        self._receive = receive
+        self._known = known
+        self._prefix = pattern.partition("*")[0].removesuffix(">")
+        self._is_named = "*" in pattern
+        self._heard: set[str] = set()  # no more than NATS has identities
+        self._traffic: dict[str, _Traffic] = {}  # of late, also under names that strays have made up
+        self._swept_at = 0.0
+        self._heavy: set[_Traffic] = set()
+        self._flooders: set[str] = set()
+        self._reconnects = client.stats["reconnects"]
+        self._closing = False
+        # As one queue group, subscriptions that overlap get each message once.
+        self._group = secrets.token_hex(8)
+        self._subscriptions: dict[str, Subscription] = {}
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        await self._listen_to({self._pattern})
+        door = asyncio.create_task(self._keep_the_door())
+        try:
+            yield
+        finally:
+            self._closing = True  # in case nats-py swallows the cancellation
+            door.cancel()
+            await asyncio.gather(door, return_exceptions=True)
+            for subscription in self._subscriptions.values():
+                await _unsubscribe(subscription)
+
+    async def drain(self) -> None:
+        """Takes no more, and returns when all that has arrived is received."""
+        self._closing = True
+        heard = self._subscriptions.values()
+        await asyncio.gather(*(each.drain() for each in heard))  # type: ignore[no-untyped-call]
+
+    def note_refusal(self, name: str, message: Msg) -> None:
+        sender, now = self._traffic[name], time.monotonic()
+        if now - sender.refused_since > 1:
+            sender.refused_since, sender.refused_bytes = now, 0
+        sender.refused_bytes += size_of(message)
+        if sender.refused_bytes > MAX_REFUSED_BYTES_PER_S:
+            self._note_flood(sender)
+
+    async def _on_message(self, message: Msg) -> None:
+        if not message.subject.startswith(self._prefix):  # JetStream can deliver any subject here
+            return
+        name = message.subject[len(self._prefix) :].partition(".")[0] if self._is_named else ""
+        if (sender := self._traffic.get(name)) is None:
+            sender = self._traffic[name] = _Traffic(name)
+        if sender.is_ignored:
+            return
+        now = time.monotonic()
+        if now - sender.recent_since > RECENT_S:
+            sender.recent_since, sender.recent_bytes = now, 0
+        sender.last_size = size = size_of(message)
+        sender.recent_bytes += size
+        if sender.recent_bytes > HEAVY_BYTES:
+            self._heavy.add(sender)
+        if not _is_stray(message):
+            self._heard.add(name)
+            await self._receive(name, message)
+
+    async def _keep_the_door(self) -> None:
+        while not self._closing:
+            await (self._throttle() if self._flooders else self._watch_the_link())
+
+    async def _watch_the_link(self) -> None:
+        """A flood may pile up in NATS, which then drops the link, before it has passed any limit here."""
+        await asyncio.sleep(_REVIEW_S)
+        since = time.monotonic() - 2 * RECENT_S
+        self._heavy = {
+            each for each in self._heavy if each.recent_since > since and each.recent_bytes > HEAVY_BYTES
+        }
+        if self._swept_at < since:
+            self._swept_at = time.monotonic()
+            self._traffic = {
+                name: each
+                for name, each in self._traffic.items()
+                if each.recent_since > since or name in self._flooders
+            }
+        suspects = [each for each in self._heavy if each.name not in self._flooders]
+        was_lost = self._reconnects != self._client.stats["reconnects"] or not self._client.is_connected
+        self._reconnects = self._client.stats["reconnects"]
+        if suspects and (was_lost or await self._lags()):
+            self._note_flood(max(suspects, key=lambda sender: sender.recent_bytes))
+
+    async def _lags(self) -> bool:
+        try:
+            await self._client.flush(MAX_LAG_S)
+        except nats.errors.Error:
+            return True
+        return False
+
+    def _note_flood(self, sender: _Traffic) -> None:
+        if sender.name not in self._flooders:
+            log.warning("throttling a flood", subject=self._subject_of(sender.name))
+            self._flooders.add(sender.name)
+            sender.is_ignored = True
+
+    async def _throttle(self) -> None:
+        """One round. NATS ends each flooder's subscription at a count, and who stays below it is let off."""
+        flooders = set(self._flooders)
+        await self._listen_to_all_but(flooders)
+        async with contextlib.AsyncExitStack() as stack:
+            rations = []
+            for name in flooders:
+                sender = self._traffic[name]
+                sender.is_ignored, count = False, max(RATION_BYTES // sender.last_size, 1)
+                ration = await self._subscribe(self._subject_of(name))
+                stack.push_async_callback(_unsubscribe, ration)
+                await ration.unsubscribe(limit=count)
+                rations.append((sender, ration, count))
+            ends_at, reconnects = time.monotonic() + RATION_S, self._client.stats["reconnects"]
+            while time.monotonic() < ends_at:
+                await self._watch_the_link()
+                if self._closing or self._flooders != flooders:
+                    return
+            for sender, ration, count in rations:
+                if ration.delivered < count and reconnects == self._reconnects:
+                    self._flooders.remove(sender.name)
+                    sender.recent_bytes = sender.refused_bytes = 0
+            if not self._flooders:
+                await self._listen_to({self._pattern})
+
+    async def _listen_to_all_but(self, flooders: set[str]) -> None:
+        names = {*map(subjects.token, self._known()), *self._heard} - flooders
+        await self._listen_to({self._subject_of(name) for name in names if subjects.name_of(name)})
+
+    async def _listen_to(self, wanted: set[str]) -> None:
+        for subject in wanted - self._subscriptions.keys():
+            self._subscriptions[subject] = await self._subscribe(subject)
+        if not (old := [self._subscriptions.pop(subject) for subject in self._subscriptions.keys() - wanted]):
+            return
+        try:
+            # At first only the server is told, so that what is on its way is still served.
+            for subscription in old:
+                await self._client._send_unsubscribe(subscription._id)
+            await asyncio.sleep(HANDOVER_S)
+            delivered = sum(each.delivered for each in old)
+            await asyncio.sleep(_REVIEW_S)
+        finally:
+            for subscription in old:
+                await _unsubscribe(subscription)
+        # The server may hold a million more, with reports and other users' requests behind them.
+        if sum(each.delivered for each in old) > delivered and self._client.is_connected:
+            log.warning("reconnecting to NATS, to be rid of a flood's backlog")
+            await self._client.force_reconnect()
+
+    async def _subscribe(self, subject: str) -> Subscription:
+        return await self._client.subscribe(subject, self._group, self._on_message)
+
+    def _subject_of(self, name: str) -> str:
+        return self._pattern.replace("*", name)
+
+
+async def _unsubscribe(subscription: Subscription) -> None:
+    with contextlib.suppress(nats.errors.Error):
+        await subscription.unsubscribe()
+
+
+def _is_stray(message: Msg) -> bool:
+    """Anyone can have JetStream answer on another's subject, which must not use up that one's share."""
+    return not message.reply and (not message.data or message.data.startswith(_JETSTREAMS_ANSWERS))
+
+
+def size_of(message: Msg) -> int:
+    return len(message.data) + OVERHEAD_BYTES
