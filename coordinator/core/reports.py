@@ -28,7 +28,7 @@ def take_report(fleet: Fleet, name: str, report: Report) -> None:
         return
     is_new = not _continues(fleet, name, report)
     if is_from_before := restoring.is_from_before(fleet, name, report):
-        if report.attempts and report.held is None:
+        if (report.attempts and report.held is None) or not restoring.fill_gaps(fleet, report):
             message = "the fleet was restored from a backup, and is taking over what runs here"
             ask = Refusal(
                 incarnation=report.incarnation, process=report.process, code="restored", message=message

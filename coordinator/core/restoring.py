@@ -4,7 +4,7 @@ Agents have run on meanwhile. What they hold is adopted, and what only the backu
 that the backup shows as waiting may have run already, so it gets nothing more until an admin releases it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -25,6 +25,7 @@ from schemas.views import ReleasedView
 SKIPPED_JOB_IDS = 1_000_000
 SKIPPED_JOB_IDS_PER_S = 10
 SKIPPED_INDEXES = 100_000
+MAX_GAPS_PER_REPORT = 5000
 
 
 def restored(records: Iterable[Record], now: float) -> list[Record]:
@@ -49,14 +50,32 @@ def is_from_before(fleet: Fleet, name: str, report: Report) -> bool:
     return max(report.stamp.generation, machine.generation if machine else 1) < generation
 
 
+def fill_gaps(fleet: Fleet, report: Report) -> bool:
+    """Gives a record to each instance before one that is held. True once none is missing.
+
+    An array may be a million elements ahead of the backup, and one turn for them all would cost the lease.
+    """
+    left = MAX_GAPS_PER_REPORT
+    for held in _adoptable(fleet, report):
+        job = _job_for(fleet, held)
+        last = job.size if fleet.state.request(job).is_gang else held.assignment.index
+        gaps = range(0) if job.service else range(len(fleet.state.members(job.id).by_index), last)
+        for index in gaps[:left]:
+            gap = Instance(job=job.id, index=index)
+            unknown = replace(gap, phase="stopped", reason="unknown to the backup", ended_at=fleet.now.wall)
+            fleet.put(unknown if job.adopted else gap)
+        if (left := left - len(gaps)) < 0:
+            return False
+    return True
+
+
 def adopt(fleet: Fleet, name: str, report: Report) -> None:
     fleet.put(replace(fleet.state.machines[name], generation=fleet.state.identity.generation))
     for key, instance in list(fleet.state.booked_on(name).items()):
         if key not in report.attempts:
             lose(fleet, instance, "it ended after the backup that was restored, so nobody knows how")
-    for key, held in sorted((report.held or {}).items()):
-        if key not in fleet.state.booked_on(name) and key == held.assignment.key:
-            _adopt_attempt(fleet, name, held)
+    for held in _adoptable(fleet, report):
+        _adopt_attempt(fleet, name, held)
 
 
 def release(fleet: Fleet, call: Call, request: ReleaseJobs) -> ReleasedView:
@@ -78,11 +97,20 @@ def release(fleet: Fleet, call: Call, request: ReleaseJobs) -> ReleasedView:
     return ReleasedView(released=[str(job.id) for job in held])
 
 
+def _adoptable(fleet: Fleet, report: Report) -> Iterator[Held]:
+    for key, held in sorted((report.held or {}).items()):
+        assignment, job = held.assignment, fleet.state.jobs.get(held.assignment.job)
+        if key != assignment.key or (job and (job.service is not None) != held.spec.service):
+            continue
+        known = fleet.state.members(assignment.job).by_index.get(assignment.index)
+        # Otherwise the backup, or another machine, knows better.
+        if known is None or known.machine is None or known.attempt < assignment.attempt:
+            yield held
+
+
 def _adopt_attempt(fleet: Fleet, name: str, held: Held) -> None:
     assignment, inventory = held.assignment, fleet.state.machines[name].inventory
     known = fleet.state.members(assignment.job).by_index.get(assignment.index)
-    if known is not None and known.machine is not None and known.attempt >= assignment.attempt:
-        return  # the backup, or another machine, knows better
     job = _job_for(fleet, held)
     instance = known or Instance(job=job.id, index=assignment.index)
     fleet.put(
@@ -104,7 +132,7 @@ def _adopt_attempt(fleet: Fleet, name: str, held: Held) -> None:
 
 
 def _job_for(fleet: Fleet, held: Held) -> Job:
-    """The job of an adopted attempt: live, held, and with a record for each instance before this one."""
+    """The job of an adopted attempt: live and held."""
     assignment, state = held.assignment, fleet.state
     job = state.jobs.get(assignment.job)
     if job is None:
@@ -123,12 +151,6 @@ def _job_for(fleet: Fleet, held: Held) -> Job:
         job = replace(job, state="pending", verdict=None, reason=None, exit_code=None, ended_at=None)
     job = replace(job, held=True, after_ok=(), after_any=(), size=max(job.size, assignment.index + 1))
     fleet.put(job)
-    if job.service is None:
-        last = job.size if state.request(job).is_gang else assignment.index
-        for index in range(len(state.members(job.id).by_index), last):
-            gap = Instance(job=job.id, index=index)
-            unknown = replace(gap, phase="stopped", reason="unknown to the backup", ended_at=fleet.now.wall)
-            fleet.put(unknown if job.adopted else gap)
     return job
 
 

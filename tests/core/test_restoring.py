@@ -1,5 +1,8 @@
 """A fleet that goes on from a backup, while its agents have run on."""
 
+from msgspec.structs import replace
+
+from coordinator.core import restoring
 from coordinator.core.restoring import restored
 from coordinator.keyspace import decode_record, encode_record
 from tests.core.rig import A100
@@ -82,3 +85,29 @@ def test_restoring_one_backup_twice_gives_no_id_twice(rig):
         True,
         3,
     )
+
+
+def test_an_array_far_ahead_of_the_backup_is_adopted_in_several_turns(rig, monkeypatch):
+    monkeypatch.setattr(restoring, "MAX_GAPS_PER_REPORT", 4)
+    agent, backup = rig.add(), dict(rig.stored)
+    array = rig.submit(array=20, max_parallel=1)
+    for _ in range(10):
+        rig.exit(array)
+    agent.connected = False
+    restore(rig, backup)
+    agent.connected, records = True, []
+    for _ in range(4):
+        rig.beat()
+        records.append(len(rig.core.fleet.state.members(int(array)).by_index))
+    assert records == [0, 4, 8, 11]
+    assert running(agent) == [f"{array}-10.1"]
+    assert rig.job(array)["counts"] == {"stopped": 10, "running": 1}
+
+
+def test_a_task_that_is_held_as_a_service_is_not_adopted(rig):
+    agent, job = rig.add(), rig.submit()
+    (held,) = agent._held().values()
+    far = replace(held.assignment, index=2**59)
+    agent.more = {"held": {far.key: replace(held, assignment=far, spec=replace(held.spec, service=True))}}
+    restore(rig, dict(rig.stored))
+    assert rig.job(job)["counts"] == {"running": 1}
