@@ -7,6 +7,7 @@ Arguments: the folder that holds pynvml, and the agent's pid.
 
 import contextlib
 import ctypes
+import importlib
 import json
 import os
 import signal
@@ -174,9 +175,22 @@ def library_replaced() -> bool:
         return any(b"libnvidia-ml" in line and line.endswith(b"(deleted)\n") for line in maps)
 
 
-def serve(answer: Callable[[dict[str, Any]], object]) -> None:
-    import pynvml
+def _import_pynvml() -> Any:
+    """It imports `find_library` and never calls it, and that module would cost this process over 1 MiB."""
 
+    def find_library(name: str) -> Any:
+        return importlib.import_module("ctypes.util").find_library(name)
+
+    sys.modules["ctypes.util"] = stand_in = type(sys)("ctypes.util")
+    vars(stand_in).update(find_library=find_library)
+    try:
+        return importlib.import_module("pynvml")
+    finally:
+        del sys.modules["ctypes.util"]
+
+
+def serve(answer: Callable[[dict[str, Any]], object]) -> None:
+    pynvml = _import_pynvml()
     readings: dict[int, Reading] = {}
     try:
         pynvml.nvmlInit()
