@@ -1,6 +1,7 @@
 """Runs the named benchmarks, or all, and prints a JSON line for each, or for each of its cases."""
 
 import argparse
+import compileall
 import importlib
 import json
 import os
@@ -62,5 +63,7 @@ def run(name, options):
 
 
 options = read_options()
+for package in ("gpufleet", "coordinator", "edge_agent", "bus", "schemas"):
+    compileall.compile_dir(package, quiet=1)  # as an install does; compiling costs a process time and memory
 for name in options.names:
     run(name, options)

@@ -29,8 +29,7 @@ def measure(options):
     with temporary_fleet() as fleet:
         for _ in range(JOBS):
             fleet.submit("/bin/sleep", "600", gpus=1)
-        # As after an install, the modules are compiled: the first sample writes their bytecode.
-        environment = os.environ | fleet.env | {"PYTHONDONTWRITEBYTECODE": ""}
+        environment = os.environ | fleet.env
         for name, (command, floor, most) in CASES.items():
             if name in (options.case or CASES):
                 pair = {"gpufleet": command, "floor": floor}

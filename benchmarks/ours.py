@@ -133,15 +133,17 @@ class Gpufleet:
         self.fleet.call("wait", {"job": self._unchecked[-1]}, takes_s=30)
 
     def check(self):
-        """Raises unless everything that was submitted has succeeded."""
+        """Raises unless everything that was submitted has succeeded, and the last job ended last."""
         self.settle()
-        states = {job["id"]: job["state"] for job in self.fleet.items("jobs", {"all": True})}
-        jobs, self._unchecked = self._unchecked, []
-        if others := {job: states[job] for job in jobs if states[job] != "succeeded"}:
-            raise RuntimeError(f"{len(others)} jobs did not succeed, such as {self.fleet.job(min(others))}")
+        listed = {job["id"]: job for job in self.fleet.items("jobs", {"all": True})}
+        jobs, self._unchecked = [listed[job] for job in self._unchecked], []
+        if others := [job for job in jobs if job["state"] != "succeeded"]:
+            raise RuntimeError(f"{len(others)} jobs did not succeed, such as {others[0]}")
+        if any(job["ended_at"] > jobs[-1]["ended_at"] for job in jobs):
+            raise RuntimeError("the job that stops the clock did not run last")
 
     async def _submit(self, api, command, **more):
-        request = {"command": command, "cpus": 1, "request_id": uuid.uuid4().hex} | more
+        request = {"command": command, "request_id": uuid.uuid4().hex} | more
         self._unchecked.append(job := (await api.call("submit", request))["id"])
         return job
 
