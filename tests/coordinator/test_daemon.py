@@ -4,11 +4,15 @@ import json
 import signal
 import subprocess
 
+import msgspec
 import pytest
 
+from bus import subjects
 from bus.calling import open_fleet
+from bus.connection import close, connect
 from coordinator.etcd import Etcd
 from schemas.errors import FleetError
+from schemas.link import Inventory, Report
 from tests.support.fleet import GPUFLEET
 from tests.support.waiting import eventually
 
@@ -136,3 +140,27 @@ async def test_a_leader_stays_when_its_watch_reconnects_after_a_compaction(start
 
     await eventually(sees_both)
     assert (await status(nats_server))["epoch"] == before["epoch"]
+
+
+async def test_a_set_that_is_too_large_for_nats_does_not_end_the_term(start, nats_server):
+    machine, config = nats_server.machine("gpu1"), nats_server.folder / "nats.conf"
+    nats_server.stop()
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_payload": 8192}))
+    nats_server.start()
+    coordinator = start()
+    await leader_is(nats_server, "one")
+    epoch = (await status(nats_server))["epoch"]
+
+    agent = await connect(machine, "agent")
+    inventory = Inventory(hostname="h", address="a", version="0", cores=tuple(range(256)), memory=2**42)
+    report = Report(incarnation="i", process="p", seq=1, time=0, inventory=inventory)
+    await agent.publish(subjects.report("gpu1"), msgspec.json.encode(report))
+    await agent.flush()
+    await close(agent)
+    async with open_fleet(nats_server.user()) as fleet:
+        for _ in range(12):
+            await fleet.call("submit", {"command": ["true"], "array": 10})
+    await eventually(lambda: coordinator.said("too large for NATS"))
+    assert json.loads(coordinator.said("too large for NATS")[0])["machine"] == "gpu1"
+    assert (await status(nats_server))["epoch"] == epoch
+    assert not coordinator.said("no longer leading")

@@ -9,6 +9,7 @@ import msgspec
 
 from coordinator.keyspace import decode_record
 from schemas.records import BOOKED, Instance, Job
+from schemas.views import Event
 from tests.simulation.etcd import KEYS
 from tests.simulation.machine import GPU_MEMORY
 from tests.simulation.story import Broken
@@ -29,7 +30,8 @@ class Checker:
         self.jobs = {}  # each job's last record, also after it has been archived
         self.runs = {}  # by attempt, for ever
         self.live = {}
-        self.harmed = set()  # machines that have had a fault of their own
+        self._harmed_at = {}  # by machine and by the cause of failure that its fault may give
+        self._unheard = set()  # attempts that were booked on a machine when users were told it is silent
         self._unsealed = []
         self._requests = {}  # by name
         self._ids = {}  # by name
@@ -45,8 +47,14 @@ class Checker:
             self._meddled.setdefault(int(job), set()).add(call.verb)
             self.story.add(f"a user sends {call.verb} for job {job}", int(job))
         else:
-            self._meddled.setdefault(call.request.machine, set()).add(call.verb)
-            self.story.add(f"an admin sends {call.verb} for {call.request.machine}")
+            verb = "eviction" if getattr(call.request, "deadline", None) else call.verb
+            self._meddled.setdefault(call.request.machine, set()).add(verb)
+            self.story.add(f"an admin sends {verb} for {call.request.machine}")
+
+    def announced(self, effects):
+        for event in effects:
+            if isinstance(event, Event) and (event.kind, event.change) == ("machine", "silent"):
+                self._unheard |= {each.attempt_key for each in self.booked.get(event.id, {}).values()}
 
     def acknowledged(self, job, name):
         self.story.add(f"{name} is acknowledged as job {job}: {_brief(self._requests[name])}", job)
@@ -118,17 +126,34 @@ class Checker:
             return
         if instance.phase == "succeeded" and (run is None or run.exit_code != 0):
             raise Broken(TRUE_RESULT, f"{instance.attempt_key} did not succeed", instance.job)
-        excused = instance.machine in self.harmed or instance.machine in self._meddled
-        blamed = instance.phase == "failed" and instance.cause not in ("refused", "replaced") and not excused
-        if blamed and (run is None or run.exit_code != instance.exit_code):
-            raise Broken(TRUE_RESULT, f"{instance.attempt_key} did not fail so", instance.job)
+        if instance.phase == "failed" and not self._explains(instance, run):
+            raise Broken(
+                TRUE_RESULT, f"{instance.attempt_key} did not fail as {instance.cause}", instance.job
+            )
+
+    def _explains(self, failed, run):
+        if failed.cause in ("exited", "signalled"):
+            return run is not None and run.exit_code == failed.exit_code
+        if failed.cause in ("refused", "cancelled"):
+            return run is None
+        if failed.cause == "replaced":
+            return failed.attempt_key in self._unheard
+        if failed.cause == "lost" and self._was_removed(failed.attempt_key, failed.machine):
+            return True
+        return self._harmed_at.get((failed.machine, failed.cause), -1) >= (run.started_at if run else 0)
 
     # Processes
+
+    def harmed(self, machine, causes):
+        self._harmed_at |= {(machine.name, cause): self.world.clock.now for cause in causes}
 
     def spawned(self, run):
         self.story.add(f"{run.machine.name}: {run.key} starts on {run.booking.gpus}", run.job)
         if run.key in self.runs:
             raise Broken(ONCE, f"{run.key} has run on {self.runs[run.key].machine.name}", run.job)
+        booked = {each.attempt_key for each in self.booked.get(run.machine.name, {}).values()}
+        if run.note.assignment.key not in booked and not self._may_be_given_up(run):
+            raise Broken(ONE_OWNER, f"{run.key} starts with no booking", run.job)
         self.runs[run.key] = self.live[run.key] = run
         neighbours = [each for each in self.live.values() if each.machine is run.machine]
         _check_owners([(each.key, each.job, each.booking) for each in neighbours], "is used by")
@@ -141,7 +166,9 @@ class Checker:
 
     def signalled(self, run):
         self.story.add(f"{run.machine.name}: {run.key} is told to stop", run.job)
-        asked = self._meddled.get(run.job, set()) - {"retry"} or run.machine.name in self._meddled
+        drains = {"eviction", "machine-drain"} if run.spec.service else {"eviction"}
+        asked = self._meddled.get(run.job, set()) - {"retry"}
+        asked |= self._meddled.get(run.machine.name, set()) & drains
         if not (asked or self._may_be_given_up(run) or self._lost_a_peer(run)):
             raise Broken(UNDISTURBED, f"nobody asked to stop {run.key}", run.job)
 
@@ -154,10 +181,13 @@ class Checker:
 
     def _may_be_given_up(self, run):
         policy = self._request(run.job).on_silence or ("replace" if run.spec.service else "wait")
-        return policy == "replace" or "machine-remove" in self._meddled.get(run.machine.name, ())
+        key = run.note.assignment.key
+        return (policy == "replace" and key in self._unheard) or self._was_removed(key, run.machine.name)
+
+    def _was_removed(self, key, machine):
+        return key in self._unheard and "machine-remove" in self._meddled.get(machine, ())
 
     def _lost_a_peer(self, run):
-
         ranks = [each for each in self.records.values() if isinstance(each, Instance) and each.job == run.job]
         return self._request(run.job).is_gang and any(each.phase in ("failed", "stopped") for each in ranks)
 

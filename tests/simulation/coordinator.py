@@ -111,8 +111,10 @@ class Term(Process):
         while self._more:
             batch = self.core.take_batch(self.now())
             self._more = batch.more
+            self.world.checker.announced(batch.effects)  # since this commit may already act on it
             if batch.changes:
                 await self.store.commit(batch.changes)
+                self.world.checker.announced(batch.effects)  # and may book what it concerns
             for effect in batch.effects:
                 self.lease.check()
                 self._perform(effect)

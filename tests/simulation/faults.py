@@ -47,22 +47,26 @@ def pause_agent_or_keeper(world, seconds):
 
 
 def kill_keeper(world, seconds):
-    world.harm(machine := world.chance.choice(world.machines), f"its keeper is killed for {seconds:.1f} s")
+    machine = world.chance.choice(world.machines)
+    world.harm(machine, f"its keeper is killed for {seconds:.1f} s", "unknown")
     machine.restart_keeper(seconds)
 
 
 def reboot(world, seconds):
-    world.harm(machine := world.chance.choice(world.machines), f"it loses power for {seconds:.1f} s")
+    machine = world.chance.choice(world.machines)
+    world.harm(machine, f"it loses power for {seconds:.1f} s", "lost")
     machine.reboot(seconds)
 
 
 def wipe(world, seconds):
-    world.harm(machine := world.chance.choice(world.machines), "its state directory is wiped")
+    machine = world.chance.choice(world.machines)
+    world.harm(machine, "its state directory is wiped", "lost")
     machine.wipe(seconds)
 
 
 def fill_disk(world, seconds):
-    world.harm(machine := world.chance.choice(world.machines), f"its disk is full for {seconds:.1f} s")
+    machine = world.chance.choice(world.machines)
+    world.harm(machine, f"its disk is full for {seconds:.1f} s", "start_failed")
     machine.full_until = world.clock.now + seconds
 
 

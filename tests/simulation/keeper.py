@@ -49,7 +49,7 @@ class Keeper(Process):
             for order in orders if agent is self._agent else ():
                 self._obey(order)
         except Crash:
-            self.world.harm(self.machine, "its keeper dies in the middle of a start")
+            self.world.harm(self.machine, "its keeper dies in the middle of a start", "unknown")
             self.machine.restart_keeper(self.world.chance.random())
 
     def _obey(self, order):

@@ -46,6 +46,7 @@ class Run:
     spec: object
     machine: object
     keeper: object  # its parent, which alone can learn its exit code
+    started_at: float
     exit_code: int | None = None  # of its main process
     orphaned: bool = False  # no record of it is left on its machine
 
@@ -127,7 +128,7 @@ class Machine:
 
     def spawn(self, mark, start, keeper):
         """A command is a lifetime in seconds, and the chance that it ends badly."""
-        run = Run(start.note.run_key, start.note, start.spec, self, keeper)
+        run = Run(start.note.run_key, start.note, start.spec, self, keeper, self.clock.now)
         self.world.checker.spawned(run)
         self.runs[mark] = run
         lifetime_s, bad = map(float, start.spec.command[1:3])

@@ -1,6 +1,6 @@
 """The checker can fail: each test takes one safeguard out, and some seed must then break a promise."""
 
-from coordinator.core import attempts, reports
+from coordinator.core import attempts, reports, silence
 from coordinator.store import Store
 from edge_agent.core import reconcile
 from schemas.link import Ending, Stamp
@@ -72,3 +72,22 @@ def test_with_an_answer_before_the_commit_a_job_is_lost(monkeypatch):
 def test_without_resending_the_fleet_does_not_converge(monkeypatch):
     monkeypatch.setattr("coordinator.core.desired.RESEND_AFTER_S", float("inf"))
     assert_breaks(convergence.CONVERGES)
+
+
+def test_without_the_incarnation_a_sound_machine_is_said_to_have_lost_a_task(monkeypatch):
+    def as_after_a_reboot(fleet, name, report, _is_new, take_attempts=reports._take_attempts):
+        take_attempts(fleet, name, report, True)
+
+    monkeypatch.setattr(reports, "_take_attempts", as_after_a_reboot)
+    assert "did not fail as lost" in assert_breaks(checker.TRUE_RESULT)
+
+
+def test_without_the_wait_for_silence_a_booking_ends_too_soon(monkeypatch):
+    def replace_at_once(fleet, notice_silence=silence.notice_silence):
+        notice_silence(fleet)
+        for name in fleet.state.machines:
+            if any(each.phase == "running" for each in fleet.state.booked_on(name).values()):
+                silence._replace_tasks(fleet, name)
+
+    monkeypatch.setattr(silence, "notice_silence", replace_at_once)
+    assert_breaks(checker.ONE_OWNER)

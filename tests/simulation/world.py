@@ -64,10 +64,10 @@ class World:
         term = self.leader()
         return term.host if term and self.chance.random() < 0.8 else self.chance.choice(self.coordinators)
 
-    def harm(self, machine, what):
-        """A fault of the machine itself, which may cost its tasks their results."""
+    def harm(self, machine, what, *causes):
+        """A fault of the machine itself, by which its tasks may fail with these causes."""
         self.story.add(f"{machine.name}: {what}")
-        self.checker.harmed.add(machine.name)
+        self.checker.harmed(machine, causes)
 
     def _storm(self):
         """Each seed has only some kinds of fault, since one kind can hide what another would show."""
