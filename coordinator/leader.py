@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Iterator
 from typing import NoReturn
 
 import msgspec
@@ -205,9 +204,13 @@ class Leader:
         self._discovery.count(verb, time.perf_counter_ns() - began_ns, refusal.code if refusal else None)
 
     def _call(self, call: Call) -> FleetError | None:
-        with self._guard(call.reply):
+        writes = self._core.fleet.writes
+        self._work.set()
+        try:
             return self._core.call(call, now())
-        return None
+        except Exception as fault:
+            self._contain(fault, writes, call.reply)
+            return None
 
     async def _on_report(self, message: Msg) -> None:
         prefix, _, token = message.subject.rpartition(".")
@@ -220,28 +223,26 @@ class Leader:
                 self._unreadable_senders.add(machine)
                 log.warning("ignoring reports that cannot be read", machine=machine, cause=str(error))
             return
-        with self._guard():
+        writes = self._core.fleet.writes
+        try:
             self._core.report(machine, report, now())
+        except Exception as fault:
+            self._contain(fault, writes)
+        if self._core.has_news:
+            self._work.set()
 
     async def _on_discovery(self, message: Msg) -> None:
         if self._lease.is_valid:
             await self._discovery.serve(message)
 
-    @contextlib.contextmanager
-    def _guard(self, reply: str | None = None) -> Iterator[None]:
+    def _contain(self, fault: Exception, writes_before: int, reply: str | None = None) -> None:
         """A bug costs one message if it wrote nothing. Half a change ends the term."""
-        fleet = self._core.fleet
-        writes = fleet.writes
-        try:
-            yield
-        except Exception as fault:
-            log.exception("a bug in the coordinator")
-            if fleet.writes != writes:
-                self._fault = fault
-            elif reply is not None:
-                fleet.effects.append(Answer(reply, FleetError("internal", "a bug; see the leader's log")))
-        finally:
-            self._work.set()
+        log.error("a bug in the coordinator", exc_info=fault)
+        if (fleet := self._core.fleet).writes != writes_before:
+            self._fault = fault
+        elif reply is not None:
+            fleet.effects.append(Answer(reply, FleetError("internal", "a bug; see the leader's log")))
+        self._work.set()
 
     async def _perform_all(self, effects: list[Effect]) -> None:
         yield_at = time.monotonic() + MAX_BUSY_S

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import time
 from functools import partial
 from pathlib import Path
@@ -40,10 +41,13 @@ MAX_BACKOFF_S = 2.0
 LEADERLESS_DELAY_S = 0.3
 # How long a leader that steps down holds back its successor for `on_deposed`.
 HOOK_HEAD_START_S = 1.0
+# The records form no cycles. By default Python would walk them all each time that they grow by a quarter.
+GC_THRESHOLDS = 10_000, 10, 1000
 
 
 async def run_coordinator(config: CoordinatorConfig) -> None:
     """Runs until it is cancelled, and then hands over at once."""
+    gc.set_threshold(*GC_THRESHOLDS)
     context = load_context(Path(config.context))
     coordinator = Coordinator(config, Etcd(config.etcd, config.etcd_tls), UsageReader(context))
     coordinator.usage.start()
@@ -84,6 +88,7 @@ class Coordinator:
 
     async def _hold_one_lease(self, client: Client) -> None:
         """A leader's state runs ahead of etcd, so every new lease starts from a new copy."""
+        gc.collect()  # the last copy may hang on a cycle
         lease = None
         try:
             lease = await Lease.grant(self.etcd, self.config.lease_ttl)

@@ -30,6 +30,7 @@ def matches(typed: str, name: str, memory: int | None) -> bool:
     return any(choice == ANY or pattern.fullmatch(choice) for choice in map(squash, typed.split("|")))
 
 
+@functools.lru_cache(maxsize=1024)
 def model_of(name: str) -> str:
     """The shortest way to ask for a card, such as `3090ti`."""
     return "".join(_model_words(name))

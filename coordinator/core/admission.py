@@ -14,6 +14,7 @@ from coordinator.core.placement.fit import matches_conditions
 from coordinator.core.placement.model import Demand, Placement, Shape
 from coordinator.core.placement.plan import plan, total_capacity
 from coordinator.core.queue import Contender, Lane
+from coordinator.core.reservations import Blocked
 from coordinator.core.wants import Want, first_want
 from schemas.errors import FleetError
 from schemas.fields import MAX_NAME_CHARS
@@ -139,7 +140,7 @@ def want_at_once(request: JobRequest) -> Want:
 def plan_now(fleet: Fleet, lane: Lane) -> list[Placement]:
     """Where a newcomer would go without delaying any job that waits ahead of it."""
     ahead = scheduler.ahead_of(fleet, Contender(fleet.state.identity.next_job, lane))
-    if (placements := scheduler.find_room(fleet, lane, ahead)) is not None:
+    if (placements := scheduler.find_room(fleet, lane, Blocked(fleet, ahead))) is not None:
         return placements
     if fleet.attendance.awaited or fleet.unsettled:
         raise FleetError("unavailable", "the leader is still catching up with the machines; try again")
@@ -158,7 +159,7 @@ def plan_view(fleet: Fleet, lane: Lane) -> PlanView:
         raise explain.already_filled(want)
     ahead = scheduler.ahead_of(fleet, Contender(fleet.state.identity.next_job, lane))
     due_at = fleet.now.wall + (want.holds_s or math.inf)
-    with fleet.offers.free.overridden(reservations.held_back(reservations.reserve(fleet, ahead), due_at)):
+    with fleet.offers.free.overridden(reservations.held_back(Blocked(fleet, ahead).reserve(), due_at)):
         capacity = total_capacity(fleet.offers.free, want.demand, want.shape)
     planned = [
         PlannedInstance(
@@ -174,6 +175,8 @@ def plan_view(fleet: Fleet, lane: Lane) -> PlanView:
 
 def skipped(fleet: Fleet, demand: Demand) -> list[Skipped]:
     silent, rooms = fleet.attendance.silent, fleet.offers.empty.by_machine
+    if not (silent or fleet.draining):
+        return []
     matching = (name for name in sorted(silent | fleet.draining) if matches_conditions(rooms[name], demand))
     return [
         Skipped(machine=name, reason="silent" if name in silent else "draining")

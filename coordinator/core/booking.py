@@ -58,7 +58,7 @@ def start(fleet: Fleet, instance: Instance, placement: Placement, needs_port: bo
 
 def _ranks(fleet: Fleet, job: Job, count: int) -> list[Instance]:
     """A span that goes again may need more machines than before, or fewer."""
-    ranks = list(fleet.state.members(job.id).by_index.values())
+    ranks = list(fleet.state.members(job.id).in_order())
     for surplus in ranks[count:]:
         fleet.delete(surplus)
     attempt, retries_used = (ranks[0].attempt, ranks[0].retries_used) if ranks else (1, 0)

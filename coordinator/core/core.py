@@ -32,7 +32,7 @@ from coordinator.core.fleet import Fleet, Now, Settings
 from coordinator.core.lookup import NotInStore, dossier_of, find_job
 from coordinator.core.receipts import Receipts
 from coordinator.core.services import verbs as services
-from coordinator.core.settle import refresh, settle
+from coordinator.core.settle import is_settled, refresh, settle
 from coordinator.core.state import Changes, State
 from coordinator.core.waiters import MAX_ANSWERS_AT_ONCE, Waiters
 from schemas.api import WaitForJob
@@ -153,6 +153,12 @@ class Core:
             fleet.admins = admins
             for machine in fleet.state.machines:
                 desired.resend(fleet, machine)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether a batch is worth taking before the next tick. After most heartbeats it is not."""
+        fleet = self.fleet
+        return bool(fleet.changes or fleet.effects or fleet.stale_sets or not is_settled(fleet))
 
     def take_batch(self, now: Now) -> Batch:
         """Everything decided since the last batch."""

@@ -1,16 +1,17 @@
 """Derives what each changed machine offers, and what users hold on it, from its bookings."""
 
 import math
-from collections import Counter
 
 from coordinator.core.fleet import Fleet
-from coordinator.core.offers import Card, Hold, Site, cards_in
+from coordinator.core.offers import Card, Hold, Site, part_of
 from coordinator.core.presence import Presence
 from schemas.records import Machine
 
 
 def derive_machines(fleet: Fleet) -> None:
-    names, fleet.touched_machines = fleet.touched_machines, {}
+    if not fleet.touched_machines:
+        return
+    names, fleet.touched_machines, fleet.worth_a_pass = fleet.touched_machines, {}, True
     for name in names:
         machine = fleet.state.machines.get(name)
         if machine is not None and machine.draining:
@@ -19,7 +20,7 @@ def derive_machines(fleet: Fleet) -> None:
             fleet.draining.discard(name)
         if machine is None:
             fleet.offers.remove(name)
-            fleet.holdings.set(name, Counter())
+            fleet.holdings.set(name, {})
         else:
             _derive(fleet, machine)
     fleet.stale_sets |= names
@@ -29,15 +30,18 @@ def derive_machines(fleet: Fleet) -> None:
 def _derive(fleet: Fleet, machine: Machine) -> None:
     name, inventory, presence = machine.name, machine.inventory, fleet.attendance[machine.name]
     holds, lasting = [], []
-    held: Counter[tuple[str, Card]] = Counter()
+    held: dict[tuple[str, Card], int] = {}
+    gpus, jobs = {gpu.uuid: gpu for gpu in inventory.gpus}, fleet.state.jobs
     for instance in fleet.state.booked_on(name).values():
-        job = fleet.state.jobs[instance.job]
+        job, booking = jobs[instance.job], instance.booking
         if job.service is None:
-            holds.append(Hold(job.id, instance.booking, instance.due_at or math.inf))
+            holds.append(Hold(job.id, booking, instance.due_at or math.inf))
         else:
-            lasting.append(instance.booking)
-        for card, amount in cards_in(instance.booking, inventory):
-            held[job.user, card] += amount
+            lasting.append(booking)
+        for uuid in booking.gpus:
+            if gpu := gpus.get(uuid):
+                key = job.user, (gpu.model, gpu.memory_total)
+                held[key] = held.get(key, 0) + part_of(gpu, booking, inventory)
     site = Site(
         name,
         inventory,
@@ -47,10 +51,10 @@ def _derive(fleet: Fleet, machine: Machine) -> None:
         foreign=presence.foreign,
         lasting=tuple(lasting),
     )
-    fleet.offers.set(site, holds, presence.measured)
+    fleet.offers.set(site, holds, presence.measured() if site.takes_work else {})
     fleet.holdings.set(name, held)
 
 
 def _unusable(machine: Machine, presence: Presence) -> frozenset[str]:
-    withheld = (gpu.uuid for gpu in machine.inventory.gpus if gpu.mig or presence.gpu_problem)
+    withheld = [gpu.uuid for gpu in machine.inventory.gpus if gpu.mig or presence.gpu_problem]
     return presence.stray_gpus.union(withheld, machine.quarantined)

@@ -33,7 +33,8 @@ def send_changed_sets(fleet: Fleet) -> None:
 def check_delivery(fleet: Fleet, name: str, report: Report) -> None:
     """Has the set sent again if the report shows that the agent lacks it, or one of its specs."""
     presence = fleet.attendance[name]
-    lags = report.stamp != _stamp(fleet, presence.revision) or report.inventory is not None
+    sent = fleet.state.identity.generation, fleet.epoch, presence.revision
+    lags = report.stamp != sent or report.inventory is not None
     overdue = fleet.now.mono - presence.sent_at >= RESEND_AFTER_S
     if presence.must_send or (lags and overdue) or (report.missing_specs and not lags):
         presence.wanted_specs = frozenset(report.missing_specs)
@@ -45,20 +46,17 @@ def resend(fleet: Fleet, name: str) -> None:
     fleet.stale_sets[name] = None
 
 
-def _stamp(fleet: Fleet, revision: int) -> Stamp:
-    return Stamp(fleet.state.identity.generation, fleet.epoch, revision)
-
-
 def _send(fleet: Fleet, name: str, specs: Iterable[str]) -> None:
     presence = fleet.attendance[name]
     fleet.revision += 1
     presence.revision, presence.sent_at = fleet.revision, fleet.now.mono
     presence.must_send, presence.wanted_specs = False, frozenset()
+    presence.inventory_digest = presence.inventory_digest or digest(fleet.state.machines[name].inventory)
     message = DesiredSet(
         fleet=fleet.state.identity.fleet,
         incarnation=fleet.state.machines[name].incarnation,
         process=presence.process,
-        stamp=_stamp(fleet, presence.revision),
+        stamp=Stamp(fleet.state.identity.generation, fleet.epoch, presence.revision),
         time=fleet.now.wall,
         inventory=presence.inventory_digest,
         admins=fleet.admins,
@@ -71,20 +69,20 @@ def _send(fleet: Fleet, name: str, specs: Iterable[str]) -> None:
 def _encode_specs(fleet: Fleet, name: str, wanted: set[str]) -> dict[str, Raw]:
     """As many as fit in the message. The agent asks for the rest."""
     specs: dict[str, Raw] = {}
-    size = 0
-    for instance in fleet.state.booked_on(name).values():
-        spec_digest, spec = _spec(fleet, instance)
-        if spec_digest in wanted and spec_digest not in specs:
-            encoded = msgspec.json.encode(spec)
+    size, booked = 0, fleet.state.booked_on(name)
+    for key, assignment in fleet.attendance[name].sent.items():
+        if assignment.spec in wanted and assignment.spec not in specs:
+            encoded = msgspec.json.encode(_spec(fleet, booked[key])[1])
             size += len(encoded)
             if specs and size > MAX_SPEC_BYTES_PER_SET:
                 break
-            specs[spec_digest] = Raw(encoded)
+            specs[assignment.spec] = Raw(encoded)
     return specs
 
 
 def _assign(fleet: Fleet, instance: Instance) -> Assignment:
     job = fleet.state.jobs[instance.job]
+    grid = fleet.state.request(job).grid
     return Assignment(
         job=instance.job,
         index=instance.index,
@@ -92,7 +90,7 @@ def _assign(fleet: Fleet, instance: Instance) -> Assignment:
         spec=_spec(fleet, instance)[0],
         booking=instance.booking,
         stop=instance.phase == "stopping",
-        values=grid_values(fleet.state.request(job).grid, instance.index),
+        values=grid_values(grid, instance.index) if grid else {},
         rendezvous=job.rendezvous,
     )
 

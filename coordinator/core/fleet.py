@@ -15,7 +15,7 @@ from coordinator.core.queue import Queue
 from coordinator.core.state import Changes, State
 from coordinator.core.wants import Want
 from schemas.config import Limits, Role
-from schemas.link import Spec, digest
+from schemas.link import Spec
 from schemas.records import Instance, Job, Machine, Record, Stored
 from schemas.views import Endpoint, Event, WarningView
 
@@ -83,9 +83,7 @@ class Fleet:
         self.roles: Mapping[str, Role] = {}
         self.admins: tuple[str, ...] = ()
         self.store_problem: str | None = None  # why no new job can be stored
-        self.attendance = Attendance(
-            ((name, digest(machine.inventory)) for name, machine in state.machines.items()), now.mono
-        )
+        self.attendance = Attendance(state.machines, now.mono)
         self.offers = Offers()
         self.holdings = Holdings()
         self.queue = Queue()
@@ -107,6 +105,7 @@ class Fleet:
         self.touched_machines = dict.fromkeys(state.machines)
         self.stale_sets: dict[str, None] = {}
         self.just_ended: list[int] = []
+        self.worth_a_pass = False  # a machine or a lane's head has changed since nothing could be placed
         self.unsettled = False
 
         self.changes: Changes = {}
@@ -115,6 +114,12 @@ class Fleet:
 
     def put(self, record: Record) -> None:
         self._write(record.key, record)
+        self.state.put(record)
+
+    def put_quietly(self, record: Record) -> None:
+        """For a change from which nothing follows for any job or machine."""
+        self.writes += 1
+        self.changes[record.key] = record
         self.state.put(record)
 
     def delete(self, record: Stored) -> None:
@@ -142,12 +147,11 @@ class Fleet:
         self.writes += 1
         self.changes[key] = new
         for record in (self.state.records.get(key), new):
-            match record:
-                case Instance():
-                    self.touched_jobs[record.job] = None
-                    if record.machine is not None:
-                        self.touched_machines[record.machine] = None
-                case Job():
-                    self.touched_jobs[record.id] = None
-                case Machine():
-                    self.touched_machines[record.name] = None
+            if type(record) is Instance:
+                self.touched_jobs[record.job] = None
+                if record.machine is not None:
+                    self.touched_machines[record.machine] = None
+            elif type(record) is Job:
+                self.touched_jobs[record.id] = None
+            elif type(record) is Machine:
+                self.touched_machines[record.name] = None

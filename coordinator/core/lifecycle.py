@@ -37,9 +37,12 @@ def advance(fleet: Fleet, job_id: int) -> None:
         if job.service is not None:
             fleet.services.due[job_id] = None
     want = None if job is None or job.ended else next_want(fleet.state, job)
-    fleet.queue.set(job_id, Lane(job.priority, job.user, want) if job and want else None)
-    if want is None:
-        fleet.reservations.pop(job_id, None)
+    fleet.worth_a_pass |= fleet.queue.set(
+        job_id, Lane(job.priority, job.user, want) if job and want else None
+    )
+    if want is None and job_id in fleet.reservations:
+        del fleet.reservations[job_id]
+        fleet.worth_a_pass = True
 
 
 def after_end_of(job: Job, ended: Job) -> Job:
@@ -77,7 +80,7 @@ def _keep_gang_whole(fleet: Fleet, job: Job) -> None:
     for rank in members.having("starting", "running"):
         stop_instance(fleet, rank, "stopped", f"{_WITH_PEER} {culprit.index} on {culprit.machine}")
     if not members.count(*BOOKED) and culprit.phase == "failed" and may_retry(fleet, culprit):
-        for rank in list(members.by_index.values()):
+        for rank in list(members.in_order()):
             fleet.put(next_attempt(rank, costs_retry(culprit)))
 
 
@@ -88,7 +91,7 @@ def _first_unsuccessful(members: Members) -> Instance | None:
         followed = (each.reason or "").startswith(_WITH_PEER)
         return each.phase != "failed", followed, costs_retry(each), each.ended_at or 0.0
 
-    return min(members.having("failed", "stopped"), key=order, default=None)
+    return min(members.having("failed", "stopped"), key=order) if members.count("failed", "stopped") else None
 
 
 def _finish(fleet: Fleet, job: Job) -> None:

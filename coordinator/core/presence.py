@@ -6,19 +6,22 @@ from dataclasses import dataclass, field
 
 from coordinator.core.placement.model import Measure
 from schemas.link import Assignment, GpuFault, GpuLoad, Stamp
+from schemas.units import MIB
+
+MEMORY_STEP = 64 * MIB
+UTILIZATION_STEP = 5
 
 
 @dataclass(slots=True)
 class Presence:
-    inventory_digest: str
     heard_at: float  # on the leader's monotonic clock
     reported: bool = False  # to this leader
+    inventory_digest: str = ""  # worked out for the first desired set
     process: str = ""
     seq: int = -1
     stamp: Stamp = field(default_factory=Stamp)  # the last that it reported
     skew_s: float = 0.0  # how far its wall clock is ahead of ours
     loads: tuple[GpuLoad, ...] = ()
-    measured: dict[str, Measure] = field(default_factory=dict)  # the loads, coarsely, for placing shares
     utilization: dict[str, float | None] = field(default_factory=dict)  # of services, by attempt key
     foreign: frozenset[str] = frozenset()  # GPUs with processes that were started outside the fleet
     faults: tuple[GpuFault, ...] = ()
@@ -32,13 +35,29 @@ class Presence:
     revision: int = 0  # of the last desired set
     sent_at: float = 0.0
     sent: dict[str, Assignment] = field(default_factory=dict)
+    _measured: dict[str, Measure] | None = None
+
+    def set_loads(self, loads: tuple[GpuLoad, ...]) -> None:
+        self.loads, self._measured = loads, None
+
+    def measured(self) -> dict[str, Measure]:
+        """The loads for placing shares: rounded, so that their jitter does not change the machine's room."""
+        if self._measured is None:
+            self._measured = {
+                load.uuid: Measure(
+                    -(-(load.memory_used or 0) // MEMORY_STEP) * MEMORY_STEP,
+                    (load.recent_utilization or 0) // UTILIZATION_STEP * UTILIZATION_STEP,
+                )
+                for load in self.loads
+            }
+        return self._measured
 
 
 class Attendance:
     """Which machines are heard from. A new leader counts every machine's silence from its own start."""
 
-    def __init__(self, digests: Iterable[tuple[str, str]], now: float) -> None:
-        self._all = {name: Presence(digest, now) for name, digest in digests}
+    def __init__(self, names: Iterable[str], now: float) -> None:
+        self._all = {name: Presence(now) for name in names}
         self._heard: OrderedDict[str, Presence] = OrderedDict(self._all)  # longest unheard first
         self.awaited = set(self._all)  # neither heard by this leader nor silent yet
         self.silent: set[str] = set()

@@ -6,27 +6,23 @@ from coordinator.core import conduct, desired, health, restoring
 from coordinator.core.attempts import MAX_EARLIER, end_attempt, lose
 from coordinator.core.effects import Tell
 from coordinator.core.fleet import Fleet
-from coordinator.core.placement.model import Measure
 from coordinator.core.presence import Presence
-from schemas.link import MAX_DATASETS_REPORTED, AttemptStatus, GpuLoad, Inventory, Refusal, Report, digest
+from schemas.link import MAX_DATASETS_REPORTED, AttemptStatus, GpuLoad, Inventory, Refusal, Report
 from schemas.records import Instance, Machine
-from schemas.units import MIB
 from schemas.views import EarlierAttempt
 
 # Below this, a difference between clocks cannot be told from a slow link.
 MIN_SKEW_S = 2.0
-MEMORY_STEP = 64 * MIB
-UTILIZATION_STEP = 5
 
 
 def take_report(fleet: Fleet, name: str, report: Report) -> None:
     known = fleet.state.machines.get(name)
     if known and known.incarnation == report.incarnation and report.seq <= fleet.attendance[name].seq:
         return
-    if refusal := _refusal(fleet, name, report):
+    is_new = not _continues(fleet, name, report)
+    if refusal := _refusal(fleet, name, report, is_new):
         fleet.effects.append(Tell(name, replace(refusal, process=report.process)))
         return
-    is_new = not _continues(fleet, name, report)
     if is_from_before := restoring.is_from_before(fleet, name, report):
         if (report.attempts and report.held is None) or not restoring.fill_gaps(fleet, report):
             message = "the fleet was restored from a backup, and is taking over what runs here"
@@ -59,7 +55,7 @@ def _continues(fleet: Fleet, name: str, report: Report) -> bool:
     return report.process == presence.process or report.stamp >= presence.stamp
 
 
-def _refusal(fleet: Fleet, name: str, report: Report) -> Refusal | None:
+def _refusal(fleet: Fleet, name: str, report: Report, is_new: bool) -> Refusal | None:
     known, who = fleet.state.machines.get(name), report.incarnation
     if report.fleet and report.fleet != fleet.state.identity.fleet:
         message = (
@@ -67,7 +63,7 @@ def _refusal(fleet: Fleet, name: str, report: Report) -> Refusal | None:
             "Was etcd wiped? Restore it, or empty this agent's state directory once its tasks have ended"
         )
         return Refusal(incarnation=who, code="other_fleet", message=message)
-    if _continues(fleet, name, report):
+    if not is_new:
         return None
     if name in fleet.state.removals and fleet.state.removals[name].process == report.process:
         message = f"an admin removed {name} from the fleet; restart its agent to join again"
@@ -97,8 +93,8 @@ def _register(fleet: Fleet, name: str, incarnation: str, inventory: Inventory) -
         return
     fleet.put(machine)
     if known is None or known.incarnation != machine.incarnation:
-        fleet.attendance.enrol(machine.name, Presence("", fleet.now.mono))
-    fleet.attendance[machine.name].inventory_digest = digest(machine.inventory)
+        fleet.attendance.enrol(machine.name, Presence(fleet.now.mono))
+    fleet.attendance[machine.name].inventory_digest = ""
     fleet.announce("machine", machine.name, "changed" if known else "joined")
 
 
@@ -130,48 +126,39 @@ def _hear(fleet: Fleet, name: str, report: Report) -> None:
 
 
 def _take_loads(fleet: Fleet, name: str, loads: tuple[GpuLoad, ...]) -> None:
-    """Readings are rounded, so that their jitter does not have the machine's room derived at each report."""
     presence, room = fleet.attendance[name], fleet.offers.free.by_machine.get(name)
-    measured = {
-        load.uuid: Measure(
-            -(-(load.memory_used or 0) // MEMORY_STEP) * MEMORY_STEP,
-            (load.recent_utilization or 0) // UTILIZATION_STEP * UTILIZATION_STEP,
-        )
-        for load in loads
-    }
-    if room and any(
-        measured.get(each.gpu.uuid) != presence.measured.get(each.gpu.uuid) for each in room.gpus
-    ):
+    offered = [card.gpu.uuid for card in room.gpus] if room and room.gpus else []
+    before = presence.measured() if offered else {}
+    presence.set_loads(loads)
+    if offered and list(map(presence.measured().get, offered)) != list(map(before.get, offered)):
         fleet.touched_machines[name] = None
-    foreign = frozenset(load.uuid for load in loads if load.outsiders)
-    if foreign != presence.foreign:
+    if (foreign := frozenset([load.uuid for load in loads if load.outsiders])) != presence.foreign:
+        presence.foreign = foreign
         fleet.touched_machines[name] = None
-    presence.loads, presence.measured, presence.foreign = loads, measured, foreign
 
 
 def _take_attempts(fleet: Fleet, name: str, report: Report, is_new: bool) -> None:
-    presence = fleet.attendance[name]
+    presence, attempts, jobs = fleet.attendance[name], report.attempts, fleet.state.jobs
     utilization = presence.utilization = {}
     for key, instance in list(fleet.state.booked_on(name).items()):
-        status = report.attempts.get(key)
-        if status is not None and status.ending is None and fleet.state.jobs[instance.job].service:
+        status = attempts.get(key)
+        if status is not None and status.ending is None and jobs[instance.job].service:
             utilization[key] = status.gpu_utilization
             _take_service_status(fleet, instance, status, presence.skew_s)
         elif is_new and (status is None or status.ending is None):
             # It was issued to another incarnation, and may have run there: this one must never get it.
             lose(fleet, instance, f"{name} rebooted, or its agent's state was wiped or replaced")
-        elif status is not None:
+        elif status is not None and (
+            instance.started_at is None or status.ending is not None or status.note != instance.note
+        ):
             _take_status(fleet, name, instance, status)
 
-    booked = fleet.state.booked_on(name)
-    strays = frozenset(
-        uuid
-        for key, status in report.attempts.items()
-        if key not in booked and status.ending is None
-        for uuid in status.gpus
-    )
+    strays: set[str] = set()
+    for key in attempts.keys() - fleet.state.booked_on(name).keys():
+        if attempts[key].ending is None:
+            strays.update(attempts[key].gpus)
     if strays != presence.stray_gpus:
-        presence.stray_gpus = strays
+        presence.stray_gpus = frozenset(strays)
         fleet.touched_machines[name] = None
 
 
@@ -180,7 +167,8 @@ def _take_status(fleet: Fleet, name: str, instance: Instance, status: AttemptSta
     if status.started_at is not None and instance.started_at is None:
         phase = "running" if instance.phase == "starting" else instance.phase
         instance = replace(instance, phase=phase, started_at=status.started_at - skew_s)
-        fleet.put(instance)
+        if status.ending is None:
+            fleet.put_quietly(instance)
         health.note_start(fleet, name)
     if status.note != instance.note:
         fleet.put(instance := replace(instance, note=status.note))

@@ -7,8 +7,7 @@ out only when some job tries to pass, and are not stored: a new leader makes the
 
 import bisect
 import math
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice
 
 from msgspec.structs import replace
@@ -16,8 +15,8 @@ from msgspec.structs import replace
 from coordinator.core.accounts import plan_within_quota
 from coordinator.core.fleet import Fleet, Reservation
 from coordinator.core.offers import Hold, Offers
-from coordinator.core.placement.model import Placement, Room, intersect
-from coordinator.core.placement.plan import candidates, plan
+from coordinator.core.placement.model import Demand, Placement, Room, intersect
+from coordinator.core.placement.plan import plan, unit_demand
 from coordinator.core.placement.ranking import Rooms
 from coordinator.core.queue import Contender
 from coordinator.core.wants import Want
@@ -31,25 +30,36 @@ REVIEW_S = 5.0
 FIRST_PATIENCE_S = 900.0
 
 
-def reserve(fleet: Fleet, blocked: Sequence[Contender]) -> list[Reservation]:
-    """The first blocked job reserves. So do later ones, on machines that no earlier one could use."""
-    made = []
-    spoken_for: set[str] = set()
-    tries = 0
-    for job, lane in blocked:
-        if tries == MAX_CONTENDERS or len(spoken_for) == len(fleet.offers.lasting.by_machine):
-            break
-        # What its quota or services will always deny it, it does not reserve.
-        if found := plan_within_quota(fleet, fleet.offers.lasting, lane.user, lane.want):
-            tries += 1
-            usable = set(candidates(fleet.offers.lasting, found[0].demand, lane.want.shape)) - spoken_for
-            if reservation := _renew(fleet, fleet.reservations.get(job), *found, usable):
-                fleet.reservations[job] = reservation
-                made.append(reservation)
-                spoken_for |= usable
-                continue
-        fleet.reservations.pop(job, None)
-    return made
+class Blocked:
+    """The jobs that found no room, in their order. More may be added while no room changes."""
+
+    def __init__(self, fleet: Fleet, contenders: Iterable[Contender] = ()) -> None:
+        self.contenders = list(contenders)
+        self._fleet = fleet
+        self._made: list[Reservation] = []
+        self._reserving: tuple[Demand, ...] = ()  # what those need of a machine
+        self._looked_at = self._tries = self._spoken_for = 0
+
+    def reserve(self) -> list[Reservation]:
+        """The first job reserves. So do later ones, on machines that no earlier one could use."""
+        fleet, lasting = self._fleet, self._fleet.offers.lasting
+        for job, lane in self.contenders[self._looked_at :]:
+            if self._tries == MAX_CONTENDERS or self._spoken_for == len(lasting.by_machine):
+                break
+            # What its quota or services will always deny it, it does not reserve.
+            if found := plan_within_quota(fleet, lasting, lane.user, lane.want):
+                self._tries += 1
+                unit = unit_demand(found[0].demand, lane.want.shape)
+                usable = lasting.only_for(unit, self._reserving)
+                if usable and (reservation := _renew(fleet, fleet.reservations.get(job), *found, usable)):
+                    fleet.reservations[job] = reservation
+                    self._made.append(reservation)
+                    self._reserving += (unit,)
+                    self._spoken_for += len(usable)
+                    continue
+            fleet.reservations.pop(job, None)
+        self._looked_at = len(self.contenders)
+        return self._made
 
 
 def held_back(reservations: Sequence[Reservation], due_at: float) -> dict[str, Room]:
@@ -63,7 +73,7 @@ def held_back(reservations: Sequence[Reservation], due_at: float) -> dict[str, R
 
 
 def _renew(
-    fleet: Fleet, old: Reservation | None, want: Want, possible: list[Placement], usable: set[str]
+    fleet: Fleet, old: Reservation | None, want: Want, possible: list[Placement], usable: frozenset[str]
 ) -> Reservation | None:
     offers, now = fleet.offers, fleet.now.mono
     if old is None or old.want != want or not usable.issuperset(old.left_over):
@@ -79,7 +89,7 @@ def _renew(
         kept = set()
 
     needed = {placement.machine for placement in possible}
-    nearest = (name for *_, name in offers.by_relief if name in usable and name not in old.tried)
+    nearest = (name for *_, name in offers.by_relief() if name in usable and name not in old.tried)
     names = (needed & usable).union(old.left_over, islice(nearest, MAX_MACHINES + len(needed)))
     if want.shape.strategy in ("each", "fill"):  # "all machines" must not shrink to those compared here
         want = want._replace(shape=replace(want.shape, max_machines=len(needed)))
@@ -98,18 +108,29 @@ def _renew(
 def _earliest(offers: Offers, want: Want, names: Sequence[str]) -> tuple[float, dict[str, Room]] | None:
     """Ends tasks in the order of their time limits, then machine by machine, until the job fits."""
     holds = {name: sorted(offers.holds[name], key=_ending_order) for name in names}
-    endings = sorted((hold.due_at, rank, name) for rank, name in enumerate(names) for hold in holds[name])
+    gpus = sum(ask.count for ask in unit_demand(want.demand, want.shape).gpus)
+    # A machine is left out until it has enough GPUs, which spares working out most rooms.
+    fewest = {name: _fewest_endings(offers.free.by_machine[name], holds[name], gpus) for name in names}
+    endings = sorted(
+        (holds[name][ended - 1].due_at, rank, name, ended)
+        for rank, name in enumerate(names)
+        for ended in range(fewest[name] or 1, len(holds[name]) + 1)
+    )
+    at_first = {name: 0 for name in names if not fewest[name]}
     rooms, projected = Rooms(), dict[str, int]()
 
     def plan_after(count: int) -> list[Placement] | None:
-        ended = Counter(name for *_, name in endings[:count])
-        for name in names:
-            if projected.get(name) != ended[name]:
-                projected[name] = ended[name]
-                rooms.set(name, offers.sites[name].room(hold.booking for hold in holds[name][ended[name] :]))
+        wanted = at_first | {name: ended for _, _, name, ended in endings[:count]}
+        for name in projected.keys() - wanted.keys():
+            del projected[name]
+            rooms.set(name, None)
+        for name, ended in wanted.items():
+            if projected.get(name) != ended:
+                projected[name] = ended
+                rooms.set(name, offers.room(offers.sites[name], [h.booking for h in holds[name][ended:]]))
         return plan(rooms, want.demand, want.shape, dict(want.existing))
 
-    count = bisect.bisect_left(range(len(endings)), True, key=lambda count: plan_after(count) is not None)
+    count = _first(len(endings), lambda count: plan_after(count) is not None)
     if (placements := plan_after(count)) is None:
         return None
     claims: dict[str, list[Booking]] = {}
@@ -122,6 +143,23 @@ def _earliest(offers: Offers, want: Want, names: Sequence[str]) -> tuple[float, 
         for name, claimed in claims.items()
     }
     return endings[count - 1][0] if count else -math.inf, left_over
+
+
+def _fewest_endings(free: Room, holds: Sequence[Hold], gpus: int) -> int:
+    """With fewer of its tasks ended, a machine cannot have that many GPUs to give."""
+    lacking, ended = gpus - len(free.gpus), 0
+    while lacking > 0 and ended < len(holds):
+        lacking -= len(holds[ended].booking.gpus)
+        ended += 1
+    return ended
+
+
+def _first(limit: int, holds: Callable[[int], bool]) -> int:
+    """The least number for which something holds from there on, or else `limit`. It is mostly small."""
+    low = high = 0
+    while high < limit and not holds(high):
+        low, high = high + 1, 2 * high + 1
+    return bisect.bisect_left(range(limit), True, low, min(high, limit), key=holds)
 
 
 def _ending_order(hold: Hold) -> tuple[float, bool, int, tuple[str, ...]]:
@@ -141,7 +179,9 @@ def _left_over(
     for uuid in (uuid for claim in claims if not claim.vram for uuid in claim.gpus if uuid not in busy):
         if twin := next((other for other in spare if cards[other] == cards[uuid]), None):
             spare.remove(swaps.setdefault(uuid, twin))
-    then = site.room([*(hold.booking for hold in staying), *(_swapped(claim, swaps) for claim in claims)])
+    then = offers.room(
+        site, [*(hold.booking for hold in staying), *(_swapped(claim, swaps) for claim in claims)]
+    )
     return intersect(offers.free.by_machine[name], then)
 
 

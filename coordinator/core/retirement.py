@@ -20,7 +20,7 @@ def bundle(fleet: Fleet, job: Job) -> ArchivedJob:
         job=job,
         template=fleet.state.templates(job.id)[job.version],
         counts=instance_counts(fleet, dossier),
-        instances=tuple(dossier.members.by_index.values()),
+        instances=tuple(dossier.members.in_order()),
     )
 
 
@@ -28,5 +28,5 @@ def forget(fleet: Fleet, job: Job) -> None:
     """Does nothing if the job has changed since this copy of it was archived."""
     state = fleet.state
     if state.jobs.get(job.id) == job:
-        for record in [*state.members(job.id).by_index.values(), *state.templates(job.id).values(), job]:
+        for record in [*state.members(job.id).in_order(), *state.templates(job.id).values(), job]:
             fleet.delete(record)

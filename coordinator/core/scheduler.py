@@ -1,7 +1,6 @@
 """Decides which waiting job gets free room next."""
 
 import math
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -11,6 +10,8 @@ from coordinator.core.booking import book
 from coordinator.core.fleet import Fleet
 from coordinator.core.placement.model import Placement, Shape
 from coordinator.core.queue import Contender, Lane
+from coordinator.core.reservations import Blocked
+from coordinator.core.wants import Want
 
 # Fair share alone could hold a heavy user's job back for ever, while their smaller ones keep them heavy.
 # So the oldest job gets a turn once it has waited this long, but not so often as to undo fair share.
@@ -22,17 +23,25 @@ RANKINGS_PER_LANE = 4  # a gang needs one for each model, and a quota adds its o
 
 def place_next(fleet: Fleet) -> bool:
     """Books the first job in the queue that can start without delaying one before it, if there is one."""
-    blocked: list[Contender] = []
-    heads = fleet.queue.heads()
+    if not (heads := fleet.queue.heads()):
+        return False
     fleet.offers.free.in_demand = RANKINGS_PER_LANE * len(heads)
+    blocked, accounts = Blocked(fleet), fleet.state.accounts
+    # Quotas aside, what finds no room for one user finds none further down the queue.
+    hopeless: set[Want] = set()
     for contender in in_order(fleet, heads):
-        if placements := find_room(fleet, contender.lane, blocked):
-            fleet.reservations.pop(contender.job, None)
-            if contender.job == _overdue(fleet, heads):
-                fleet.overdue_turn_at = fleet.now.mono + OVERDUE_TURN_S
-            book(fleet, fleet.state.jobs[contender.job], contender.lane.want, placements)
-            return True
-        blocked.append(contender)
+        _, user, want = contender.lane
+        has_quota = user in accounts and accounts[user].quota
+        if has_quota or want not in hopeless:
+            if placements := find_room(fleet, contender.lane, blocked):
+                fleet.reservations.pop(contender.job, None)
+                if contender.job == _overdue(fleet, heads):
+                    fleet.overdue_turn_at = fleet.now.mono + OVERDUE_TURN_S
+                book(fleet, fleet.state.jobs[contender.job], want, placements)
+                return True
+            if not has_quota:
+                hopeless.add(want)
+        blocked.contenders.append(contender)
     return False
 
 
@@ -42,20 +51,17 @@ def in_order(fleet: Fleet, contenders: list[Contender]) -> list[Contender]:
         return contenders
     use = {user: recent_gpu_hours(fleet, user) for user in {lane.user for _, lane in contenders}}
     overdue, turn = _overdue(fleet, contenders), {job: i for i, job in enumerate(fleet.reservations)}
-    return sorted(
-        contenders,
-        key=lambda c: (
-            -c.lane.priority,
-            turn.get(c.job, len(turn)),
-            c.job != overdue,
-            use[c.lane.user],
-            c.job,
-        ),
-    )
+    last = len(turn)
+
+    def order(contender: Contender) -> tuple[int, int, bool, float, int]:
+        job, (priority, user, _) = contender
+        return -priority, turn.get(job, last), job != overdue, use[user], job
+
+    return sorted(contenders, key=order)
 
 
 def _overdue(fleet: Fleet, contenders: list[Contender]) -> int | None:
-    oldest = fleet.state.jobs.get(min(contenders, key=lambda c: (-c.lane.priority, c.job)).job)
+    oldest = fleet.state.jobs.get(min([(-lane.priority, job) for job, lane in contenders])[1])
     if (
         oldest
         and fleet.now.wall - oldest.submitted_at > OVERDUE_S
@@ -71,10 +77,11 @@ def ahead_of(fleet: Fleet, contender: Contender) -> list[Contender]:
     return order[: order.index(contender)]
 
 
-def find_room(fleet: Fleet, lane: Lane, blocked: Sequence[Contender]) -> list[Placement] | None:
+def find_room(fleet: Fleet, lane: Lane, blocked: Blocked) -> list[Placement] | None:
     """Among the machines that already have its dataset if it fits there, and else anywhere."""
     want = lane.want
-    cached = fleet.datasets.get(want.dataset or "", set())
+    if not (cached := fleet.datasets.get(want.dataset or "")):
+        return _find_room(fleet, lane, blocked)
     near = sorted(cached.intersection(want.demand.on) if want.demand.on else cached)[:MAX_NEAR]
     shape = want.shape
     # To spread instances matters more than to spare a download.
@@ -88,12 +95,12 @@ def find_room(fleet: Fleet, lane: Lane, blocked: Sequence[Contender]) -> list[Pl
     return _find_room(fleet, lane, blocked)
 
 
-def _find_room(fleet: Fleet, lane: Lane, blocked: Sequence[Contender]) -> list[Placement] | None:
+def _find_room(fleet: Fleet, lane: Lane, blocked: Blocked) -> list[Placement] | None:
     free, want = fleet.offers.free, lane.want
     found = plan_within_quota(fleet, free, lane.user, want)
-    if found and blocked:
+    if found and blocked.contenders:
         due_at = math.inf if want.holds_s is None else fleet.now.wall + want.holds_s
-        held_back = reservations.held_back(reservations.reserve(fleet, blocked), due_at)
+        held_back = reservations.held_back(blocked.reserve(), due_at)
         if any(placement.machine in held_back for placement in found[1]):
             with free.overridden(held_back):
                 found = plan_within_quota(fleet, free, lane.user, want)

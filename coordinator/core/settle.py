@@ -13,16 +13,21 @@ LANES_PER_PLACEMENT = 8
 
 def settle(fleet: Fleet) -> bool:
     """True if more could be placed, so that the caller should come back soon."""
-    if not (fleet.touched_jobs or fleet.touched_machines or fleet.services.due or fleet.unsettled):
+    if is_settled(fleet):
         return False
+    fleet.worth_a_pass |= fleet.unsettled
     for _ in range(MAX_PLACEMENTS_AT_ONCE // (1 + len(fleet.queue.lanes) // LANES_PER_PLACEMENT) or 1):
         refresh(fleet)
-        if not (step_services(fleet) or scheduler.place_next(fleet)):
-            fleet.unsettled = False
+        if not (step_services(fleet) or (fleet.worth_a_pass and scheduler.place_next(fleet))):
+            fleet.unsettled = fleet.worth_a_pass = False
             return False
     refresh(fleet)
     fleet.unsettled = True
     return True
+
+
+def is_settled(fleet: Fleet) -> bool:
+    return not (fleet.touched_jobs or fleet.touched_machines or fleet.services.due or fleet.unsettled)
 
 
 def refresh(fleet: Fleet) -> None:

@@ -40,7 +40,7 @@ Changes = dict[str, Record | None]  # by key; None deletes
 class Members:
     """A job's instances that have records."""
 
-    by_index: SortedDict[int, Instance] = field(default_factory=SortedDict)
+    by_index: dict[int, Instance] = field(default_factory=dict)  # in no order
     by_phase: dict[Phase, dict[int, Instance]] = field(default_factory=dict)
 
     def add(self, instance: Instance) -> None:
@@ -51,8 +51,15 @@ class Members:
         del self.by_index[instance.index]
         _discard(self.by_phase, instance.phase, instance.index)
 
+    def in_order(self, first: int = 0) -> Iterator[Instance]:
+        return (self.by_index[index] for index in sorted(self.by_index) if index >= first)
+
     def count(self, *phases: Phase) -> int:
-        return sum(len(self.by_phase.get(phase, ())) for phase in phases)
+        total = 0
+        for phase, instances in self.by_phase.items():
+            if phase in phases:
+                total += len(instances)
+        return total
 
     def having(self, *phases: Phase) -> list[Instance]:
         found = [instance for phase in phases for instance in self.by_phase.get(phase, {}).values()]
@@ -96,7 +103,11 @@ class State:
 
     def put(self, record: Record) -> None:
         key = record.key
-        self.delete(key)
+        if (old := self.records.get(key)) is not None:
+            if type(old) is Job and type(record) is Job and _indexed(old) == _indexed(record):
+                self.records[key] = self.jobs[record.id] = record
+                return
+            self.delete(key)
         self.records[key] = record
         match record:
             case Instance():
@@ -204,6 +215,12 @@ class State:
 
 def archive_order(job: Job) -> tuple[float, int]:
     return (job.ended_at or 0.0) + (0 if job.service is None else SERVICE_KEPT_S), job.id
+
+
+def _indexed(job: Job) -> tuple[object, ...]:
+    """All that `_add_job` reads, apart from the id."""
+    is_task = job.service is None
+    return job.user, job.name, job.ended, job.ended_at, job.after_ok, job.after_any, job.verdict, is_task
 
 
 def _name_entry(job: Job) -> tuple[str, str, float, int]:

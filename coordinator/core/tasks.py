@@ -111,8 +111,8 @@ def retry(fleet: Fleet, call: Call, asked: RetryJob) -> JobView:
     )
 
     archived = old.id not in fleet.state.jobs
-    again = list(members.by_index.values()) if request.is_gang else members.having("failed", "stopped")
-    for instance in members.by_index.values() if archived else ():
+    again = list(members.in_order()) if request.is_gang else members.having("failed", "stopped")
+    for instance in members.in_order() if archived else ():
         fleet.put(instance)
     if archived or job.version != old.version:
         fleet.put(Template(job=job.id, version=job.version, request=request))

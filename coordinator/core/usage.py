@@ -74,10 +74,8 @@ def _of_jobs(dossiers: list[Dossier], start: Place) -> tuple[Iterator[Instance],
     many = sum(sizes) > MANY_INSTANCES
 
     def instances(dossier: Dossier) -> Iterator[Instance]:
-        first, records = start[1] if dossier.job.id == start[0] else 0, dossier.members.by_index
-        if many:
-            return (records[index] for index in records.irange(first))
-        return views.instances_of(dossier, first, past=True)
+        first = start[1] if dossier.job.id == start[0] else 0
+        return dossier.members.in_order(first) if many else views.instances_of(dossier, first, past=True)
 
     return (each for dossier in dossiers if dossier.job.id >= start[0] for each in instances(dossier)), many
 

@@ -147,9 +147,9 @@ def instances_of(dossier: Dossier, start: int = 0, *, past: bool = False) -> Ite
 
     A live service's ended instances come only with `past`.
     """
-    job, by_index = dossier.job, dossier.members.by_index
+    job = dossier.job
     if job.service is not None:
-        recorded = (by_index[index] for index in by_index.irange(start))
+        recorded = dossier.members.in_order(start)
         yield from (each for each in recorded if past or job.ended or each.phase not in ENDED)
         return
     for index in range(start, job.size):
@@ -160,17 +160,18 @@ def instances_of(dossier: Dossier, start: int = 0, *, past: bool = False) -> Ite
 
 def instance_counts(fleet: Fleet, dossier: Dossier) -> dict[str, int]:
     job, _, members = dossier
-    counts: Counter[str] = Counter({phase: len(group) for phase, group in members.by_phase.items()})
+    counts: dict[str, int] = {phase: len(group) for phase, group in members.by_phase.items()}
     if job.service is None:
-        counts[_unplaced_phase(job)] += job.size - len(members.by_index)
+        unplaced = _unplaced_phase(job)
+        counts[unplaced] = counts.get(unplaced, 0) + job.size - len(members.by_index)
     elif not job.ended:
-        counts = Counter({phase: count for phase, count in counts.items() if phase not in ENDED})
+        counts = {phase: count for phase, count in counts.items() if phase not in ENDED}
     if fleet.attendance.silent:
         for instance in members.having(*BOOKED):
             if instance.machine in fleet.attendance.silent:
                 counts[instance.phase] -= 1
-                counts["unknown"] += 1
-    return dict(+counts)
+                counts["unknown"] = counts.get("unknown", 0) + 1
+    return {state: count for state, count in counts.items() if count > 0}
 
 
 def _unplaced_phase(job: Job) -> Phase:
@@ -196,7 +197,7 @@ def instance_view(fleet: Fleet, dossier: Dossier, instance: Instance) -> Instanc
         else "; ".join(filter(None, (instance.reason, instance.note))) or None,
         started_at=instance.started_at,
         ended_at=instance.ended_at,
-        values=grid_values(dossier.request.grid, instance.index),
+        values=grid_values(grid, instance.index) if (grid := dossier.request.grid) else {},
         earlier=instance.earlier,
     )
 
@@ -284,12 +285,13 @@ def _gpu_state(
 
 
 def capacity_view(fleet: Fleet) -> Capacity:
+    rooms = fleet.offers.free.by_machine.values()
     total: Counter[tuple[str, bool]] = Counter()
-    free: Counter[tuple[str, bool]] = Counter()
-    for name, room in fleet.offers.free.by_machine.items():
-        inventory = fleet.state.machines[name].inventory
-        total.update((gpu.model, inventory.simulated) for gpu in inventory.gpus)
-        free.update((each.gpu.model, inventory.simulated) for each in room.gpus if each.whole)
+    for (model, _, simulated), count in fleet.offers.free.owned.items():
+        total[model, simulated] += count
+    free = Counter(
+        (card.gpu.model, room.inventory.simulated) for room in rooms for card in room.gpus if card.whole
+    )
     return Capacity(
         gpus=[
             ModelCapacity(model=model, free=free[model, simulated], total=count, simulated=simulated)

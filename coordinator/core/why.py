@@ -38,7 +38,7 @@ def why(fleet: Fleet, call: Call, request: ShowJob) -> WhyView:
         view.machines[each.reason] = view.machines.get(each.reason, 0) + 1
 
     ahead = scheduler.ahead_of(fleet, contender)
-    made = reservations.reserve(fleet, [*ahead, contender])
+    made = reservations.Blocked(fleet, [*ahead, contender]).reserve()
     own = next((each for each in made if each is fleet.reservations.get(job.id)), None)
     wanted = own.left_over if own else sorted(candidates(fleet.offers.lasting, want.demand, want.shape))
     view.holders = _holders(fleet, wanted, gpus_only=bool(want.demand.gpus))

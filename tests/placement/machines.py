@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec import Struct
 
-from coordinator.core.placement.model import demand_of, room_of, shape_of
+from coordinator.core.placement.model import as_measured, bare_room, charge, demand_of, shape_of
 from coordinator.core.placement.plan import plan
 from coordinator.core.placement.ranking import Rooms
 from schemas.link import Booking, Gpu, Inventory
@@ -32,15 +32,8 @@ class Machine(Struct):
     foreign: tuple
 
     def room(self):
-        return room_of(
-            self.name,
-            self.inventory,
-            self.settings,
-            self.bookings,
-            self.unusable,
-            self.measured,
-            self.foreign,
-        )
+        bare = bare_room(self.name, self.inventory, self.settings, self.unusable)
+        return as_measured(charge(bare, self.bookings), self.measured, self.foreign)
 
 
 def machine(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -64,8 +65,13 @@ def _unmet_condition(room: Room, demand: Demand) -> Rejection | None:
 
 def owns_models(room: Room, demand: Demand) -> bool:
     """Whether the machine has a GPU of each model asked for, busy or not."""
-    gpus = room.inventory.gpus
-    return all(any(matches(ask.model, gpu.model, gpu.memory_total) for gpu in gpus) for ask in demand.gpus)
+    for ask in demand.gpus:
+        for gpu in room.inventory.gpus:
+            if matches(ask.model, gpu.model, gpu.memory_total):
+                break
+        else:
+            return False
+    return True
 
 
 def capacity(room: Room, demand: Demand) -> int:
@@ -139,8 +145,9 @@ def _gpu_rejection(room: Room, demand: Demand) -> Rejection | None:
 def place(room: Room, demand: Demand, count: int) -> list[Placement]:
     """Books `count` instances, which must fit. Each is charged before the next chooses."""
     # Unlike asks, several shares and unified memory let one choice cost the others more than its own seat.
-    unified = any(card.memory is None for card in room.gpus)
-    delicate = len(demand.gpus) > 1 or (demand.vram and (unified or demand.gpus[0].count > 1))
+    delicate = len(demand.gpus) > 1 or (
+        demand.vram and (demand.gpus[0].count > 1 or any(card.memory is None for card in room.gpus))
+    )
     placements: list[Placement] = []
     for left in range(count, 0, -1):
         if placements:
@@ -159,13 +166,13 @@ def _leaves_room(room: Room, demand: Demand, booking: Booking, count: int) -> bo
 
 def place_on(room: Room, demand: Demand, cards: Iterable[GpuRoom]) -> Placement:
     """One instance on these GPUs."""
-    gpus = sorted((card.gpu for card in cards), key=lambda gpu: gpu.index)
+    gpus = sorted([card.gpu for card in cards], key=attrgetter("index"))
     booking = Booking(
-        gpus=tuple(gpu.uuid for gpu in gpus),
+        gpus=tuple([gpu.uuid for gpu in gpus]),
         vram=demand.vram,
         pieces=0 if demand.cpu_mode == "burst" else demand.pieces,
         cores=pin(room, demand.pieces) if demand.cpu_mode == "pin" else (),
         memory=memory_needed(room, demand),
         port=demand.port,
     )
-    return Placement(room.name, booking, tuple(gpu.index for gpu in gpus))
+    return Placement(room.name, booking, tuple([gpu.index for gpu in gpus]))

@@ -65,11 +65,7 @@ def suffice(gpus: Iterable[Gpu], demand: Demand) -> bool:
 def gpu_capacity(room: Room, demand: Demand, limit: int) -> int:
     """How many instances the GPUs hold, up to `limit`."""
     if not demand.vram and len(demand.gpus) == 1:
-        cards = 0
-        for card in room.gpus:
-            if card.whole and asks_served(demand, card.gpu.model, card.gpu.memory_total):
-                cards += 1
-        return min(limit, cards // demand.gpus[0].count)
+        return min(limit, len(_whole_cards(room, demand)) // demand.gpus[0].count)
     options = options_of(room, demand)
     wanted = sum(ask.count for ask in demand.gpus)
     low, high = 0, min(limit, sum(option.seats for option in options) // wanted)
@@ -80,6 +76,15 @@ def gpu_capacity(room: Room, demand: Demand, limit: int) -> int:
         low, high = (count, high) if _seat_all(room, demand, options, count) else (low, count - 1)
         count = (low + high + 1) // 2
     return low
+
+
+def _whole_cards(room: Room, demand: Demand) -> list[GpuRoom]:
+    """The short way for the usual demand, which is for whole GPUs of one kind."""
+    return [
+        card
+        for card in room.gpus
+        if card.whole and asks_served(demand, card.gpu.model, card.gpu.memory_total)
+    ]
 
 
 def _seat_all(room: Room, demand: Demand, options: Sequence[Option], count: int) -> Matching | None:
@@ -127,6 +132,8 @@ def policy_score(room: Room, demand: Demand) -> Score:
 
 def choose_gpus(room: Room, demand: Demand) -> list[GpuRoom]:
     """The GPUs that one instance likes best, whatever that leaves for others."""
+    if not demand.vram and len(demand.gpus) == 1:
+        return _whole_cards(room, demand)[: demand.gpus[0].count]
     return _first_match(demand, preferred(room, demand))
 
 

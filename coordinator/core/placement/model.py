@@ -1,5 +1,6 @@
 """The two sides of a placement: what a job demands, and the room that a machine has."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
@@ -41,9 +42,13 @@ class Shape(Struct, frozen=True, cache_hash=True):
     all_means: int | None = None  # for `each` and `fill`: "all machines" is at most this many
 
 
-class Measure(NamedTuple):
+class Measure(Struct, frozen=True):
     memory_used: int
     utilization: float
+
+
+_UNUSED = Measure(0, 0.0)
+_NONE: frozenset[int] = frozenset()  # each empty one would take 200 bytes
 
 
 class GpuRoom(Struct, frozen=True):
@@ -76,23 +81,29 @@ class Placement(NamedTuple):
 
 
 def demand_of(request: JobRequest) -> Demand:
-    asks: dict[frozenset[str], GpuAsk] = {}
-    for ask in request.gpus or ((GpuAsk(),) if request.vram else ()):
-        model = frozenset(map(squash, ask.model.split("|")))
-        asks[model] = replace(same, count=same.count + ask.count) if (same := asks.get(model)) else ask
     return Demand(
-        gpus=tuple(asks.values()),
+        gpus=_merged(request.gpus or ((GpuAsk(),) if request.vram else ())),
         vram=request.vram or 0,
         pieces=round((request.cpus or 1) * PIECES_PER_CORE),
         cpu_mode=request.cpu_mode,
         memory=request.memory or 0,
         pool=request.pool,
-        selector=tuple(sorted(request.selector.items())),
-        on=tuple(sorted(set(request.on))),
+        selector=tuple(sorted(request.selector.items())) if request.selector else (),
+        on=tuple(sorted(set(request.on))) if request.on else (),
         abilities=(IMAGES,) if request.image else (),
         port=request.port or None,
         any_port=request.port == AUTO_PORT or (request.is_gang and not request.port),
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _merged(asks: tuple[GpuAsk, ...]) -> tuple[GpuAsk, ...]:
+    """One ask for each model, however it was typed."""
+    merged: dict[frozenset[str], GpuAsk] = {}
+    for ask in asks:
+        model = frozenset(map(squash, ask.model.split("|")))
+        merged[model] = replace(same, count=same.count + ask.count) if (same := merged.get(model)) else ask
+    return tuple(merged.values())
 
 
 def shape_of(request: JobRequest, default_strategy: Strategy = "pack") -> Shape:
@@ -109,53 +120,45 @@ def memory_needed(room: Room, demand: Demand) -> int:
     return demand.memory or room.settings.default_memory or 0
 
 
-def room_of(
-    name: str,
-    inventory: Inventory,
-    settings: PoolSettings,
-    bookings: Collection[Booking],
-    unusable: Collection[str] = (),
-    measured: Mapping[str, Measure] = {},
-    foreign: Collection[str] = (),
-) -> Room:
-    """Free capacity is always derived from the bookings, so it cannot drift. GPUs go by UUID."""
-    empty = Room(
+def bare_room(name: str, inventory: Inventory, settings: PoolSettings, unusable: Collection[str]) -> Room:
+    """With nothing booked. Free capacity is always derived from this and the bookings, so it cannot drift."""
+    usable = [gpu for gpu in inventory.gpus if gpu.uuid not in unusable]
+    return Room(
         name=name,
         inventory=inventory,
         settings=settings,
-        gpus=tuple(
-            GpuRoom(gpu, 0, True, gpu.memory_total, 0.0) for gpu in inventory.gpus if gpu.uuid not in unusable
-        ),
+        gpus=tuple([GpuRoom(gpu, 0, True, gpu.memory_total, 0.0) for gpu in usable]),
         pieces=len(inventory.cores) * PIECES_PER_CORE,
         pinned={},
-        shared_cores=frozenset(),
+        shared_cores=_NONE,
         memory=inventory.memory,
         slots=MAX_ATTEMPTS_PER_MACHINE,
-        ports=frozenset(),
+        ports=_NONE,
     )
-    room = charge(empty, bookings)
-    if not measured and not foreign:
+
+
+def as_measured(room: Room, measured: Mapping[str, Measure], foreign: Collection[str]) -> Room:
+    """A charged room, given its GPUs' readings and those that outsiders use. GPUs go by UUID."""
+    if not room.gpus or not (measured or foreign):
         return room
-    gpus = (
-        _as_measured(card, measured.get(card.gpu.uuid, Measure(0, 0.0)), card.gpu.uuid in foreign, settings)
-        for card in room.gpus
-    )
-    return replace(room, gpus=tuple(gpus))
-
-
-def _as_measured(card: GpuRoom, measure: Measure, foreign: bool, settings: PoolSettings) -> GpuRoom:
-    memory = card.memory
-    if memory is not None:
-        # All that is measured on a foreign GPU may be the outsider's, so bookings come on top of it.
-        base = memory if foreign else card.gpu.memory_total or 0
-        memory = min(memory, base - measure.memory_used)
     # A reading that no rule looks at must not make the room differ.
-    utilization = measure.utilization if settings.policy == "least-utilized" else 0.0
-    return GpuRoom(card.gpu, card.jobs, card.whole and not foreign, memory, utilization)
+    by_utilization = room.settings.policy == "least-utilized"
+    cards = []
+    for card in room.gpus:
+        gpu, memory = card.gpu, card.memory
+        measure, is_foreign = measured.get(gpu.uuid, _UNUSED), gpu.uuid in foreign
+        if memory is not None and measure.memory_used > 0:
+            # All that is measured on a foreign GPU may be the outsider's, so bookings come on top of it.
+            memory = min(memory, (memory if is_foreign else gpu.memory_total or 0) - measure.memory_used)
+        utilization = measure.utilization if by_utilization else 0.0
+        cards.append(GpuRoom(gpu, card.jobs, card.whole and not is_foreign, memory, utilization))
+    return replace(room, gpus=tuple(cards))
 
 
 def charge(room: Room, bookings: Collection[Booking]) -> Room:
     """The room that is left after these bookings."""
+    if not bookings:
+        return room
     pieces, memory, pinned = room.pieces, room.memory, dict(room.pinned)
     shared_cores, ports = set(room.shared_cores), set(room.ports)
     held: set[str] = set()
@@ -174,22 +177,20 @@ def charge(room: Room, bookings: Collection[Booking]) -> Room:
                 shares.setdefault(uuid, []).append(booking.vram)
             else:
                 held.add(uuid)
+    cards = [card for card in room.gpus if card.gpu.uuid not in held]
     if shares:
+        cards = [_shared(card, shares[card.gpu.uuid]) if card.gpu.uuid in shares else card for card in cards]
         unified = (gpu for gpu in room.inventory.gpus if gpu.memory_total is None)
         memory -= sum(sum(shares.get(gpu.uuid, ())) for gpu in unified)
     return replace(
         room,
-        gpus=tuple(
-            _shared(card, shares[card.gpu.uuid]) if card.gpu.uuid in shares else card
-            for card in room.gpus
-            if card.gpu.uuid not in held
-        ),
+        gpus=tuple(cards),
         pieces=pieces,
         pinned=pinned,
-        shared_cores=frozenset(shared_cores),
+        shared_cores=frozenset(shared_cores) or _NONE,
         memory=memory,
         slots=room.slots - len(bookings),
-        ports=frozenset(ports),
+        ports=frozenset(ports) or _NONE,
     )
 
 

@@ -12,14 +12,29 @@ from coordinator.core.placement.ranking import Ranking, Rooms
 from coordinator.core.placement.span import plan_span, size
 from schemas.request import GpuAsk
 
+MAX_PLANS_KEPT = 1024
+MAX_PLACEMENTS_KEPT = 64  # of one plan
+
 
 def plan(
     rooms: Rooms, demand: Demand, shape: Shape, existing: Mapping[str, int] = {}
 ) -> list[Placement] | None:
     """None if it does not fit, and [] if a `fill` has nothing to add. A gang comes in rank order.
 
-    `existing` counts the job's instances on each machine. Nothing is booked in `rooms`.
+    `existing` counts the job's instances on each machine. Nothing is booked in `rooms`, but it keeps the
+    plan for whoever asks next, so the list must not be changed.
     """
+    if existing:
+        return _plan(rooms, demand, shape, existing)
+    if (demand, shape) not in rooms.plans:
+        placements = _plan(rooms, demand, shape, {})
+        if len(rooms.plans) < MAX_PLANS_KEPT and len(placements or ()) <= MAX_PLACEMENTS_KEPT:
+            rooms.plans[demand, shape] = placements
+        return placements
+    return rooms.plans[demand, shape]
+
+
+def _plan(rooms: Rooms, demand: Demand, shape: Shape, existing: Mapping[str, int]) -> list[Placement] | None:
     if shape.kind == "span":
         return _span(rooms, demand)
     if shape.kind == "nodes":
@@ -56,10 +71,10 @@ def _nodes(rooms: Rooms, demand: Demand, count: int) -> list[Placement] | None:
         return room[::-1], sorted(machines)
 
     rankings = map(rooms.ranking, _on_one_model(rooms, demand))
-    best = min((ranking for ranking in rankings if len(ranking.capacities) >= count), key=fit, default=None)
-    if best is None:
+    if not (fits := [(fit(each), each.demand) for each in rankings if len(each.capacities) >= count]):
         return None
-    return [place(rooms.by_machine[machine], best.demand, 1)[0] for machine in fit(best)[1]]
+    (_, machines), narrowed = min(fits, key=lambda entry: entry[0])
+    return [place(rooms.by_machine[machine], narrowed, 1)[0] for machine in machines]
 
 
 def _span(rooms: Rooms, demand: Demand) -> list[Placement] | None:

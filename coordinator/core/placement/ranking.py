@@ -4,7 +4,7 @@ The first job with some demand costs one pass over the machines. After that its 
 only the machines that changed in between are judged again.
 """
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
@@ -13,11 +13,12 @@ from sortedcontainers import SortedList
 
 from coordinator.core.placement.fit import capacity, matches_conditions, owns_models
 from coordinator.core.placement.gpus import Score, asks_served, policy_score
-from coordinator.core.placement.model import Demand, Room
+from coordinator.core.placement.model import Demand, Placement, Room, Shape
 from coordinator.core.placement.span import Offers
 from schemas.gpu_names import model_of
 
 MAX_RANKINGS = 512
+MAX_SETS = 256
 
 
 class Order(NamedTuple):
@@ -107,12 +108,14 @@ class Rooms:
 
     def __init__(self) -> None:
         self.by_machine: dict[str, Room] = {}
+        self.owned: dict[tuple[str, int | None, bool], int] = {}  # GPUs by name, memory and `simulated`
         self.version = 0  # equal versions mean equal rooms
+        self.plans: dict[tuple[Demand, Shape], list[Placement] | None] = {}  # made since the last change
+        self._only_for: dict[tuple[Demand, ...], frozenset[str]] = {}  # likewise
         # How many more rankings to keep. With too few, a pass over the queue would rebuild each in turn.
         self.in_demand = 0
         self._changes = 0
         self._changed: OrderedDict[str, int] = OrderedDict()  # each machine's last change, oldest first
-        self._cards: Counter[tuple[str, int | None]] = Counter()  # owned GPUs by name and memory
         self._rankings: OrderedDict[Demand, Ranking] = OrderedDict()  # least recently used first
         self._offers: OrderedDict[Demand, Offers] = OrderedDict()
 
@@ -125,15 +128,25 @@ class Rooms:
         else:
             self.by_machine[machine] = room
         if old is None or room is None or old.inventory is not room.inventory:
-            self._cards += _cards_of(room)
-            self._cards -= _cards_of(old)
+            self._count_owned(room, 1)
+            self._count_owned(old, -1)
+        self.plans, self._only_for = {}, {}
         self.version = self._changes = self._changed[machine] = self._changes + 1
         self._changed.move_to_end(machine)
+
+    def _count_owned(self, room: Room | None, change: int) -> None:
+        if room is None:
+            return
+        for gpu in room.inventory.gpus:
+            card = gpu.model, gpu.memory_total, room.inventory.simulated
+            if count := self.owned.pop(card, 0) + change:
+                self.owned[card] = count
 
     @contextmanager
     def overridden(self, rooms: Mapping[str, Room | None]) -> Iterator[None]:
         """Other rooms for some machines during a block, which must not `set` those machines itself."""
-        saved, before = {machine: self.by_machine.get(machine) for machine in rooms}, self.version
+        saved = {machine: self.by_machine.get(machine) for machine in rooms}
+        before = self.version, self.plans
         for machine, room in rooms.items():
             self.set(machine, room)
         during = self.version
@@ -144,11 +157,21 @@ class Rooms:
             for machine, room in saved.items():
                 self.set(machine, room)
             if untouched:
-                self.version = before
+                self.version, self.plans = before
 
     def ranking(self, demand: Demand) -> Ranking:
         """It is current until the rooms next change."""
         return self._current(self._rankings, Ranking, demand)
+
+    def only_for(self, demand: Demand, others: tuple[Demand, ...]) -> frozenset[str]:
+        """The machines with room for this demand, and for none of the others."""
+        if (found := self._only_for.get(key := (demand, *others))) is None:
+            found = frozenset(self.ranking(demand).capacities)
+            found = found.difference(*(self.ranking(other).capacities for other in others))
+            if len(self._only_for) == MAX_SETS:
+                del self._only_for[next(iter(self._only_for))]
+            self._only_for[key] = found
+        return found
 
     def offers(self, demand: Demand) -> Offers:
         """What the machines can give to a span."""
@@ -156,7 +179,7 @@ class Rooms:
 
     def models(self, demand: Demand) -> list[str]:
         """The fleet's GPU models, by `model_of`, that the demand can use."""
-        return sorted({model_of(name) for name, memory in self._cards if asks_served(demand, name, memory)})
+        return sorted({model_of(name) for name, memory, _ in self.owned if asks_served(demand, name, memory)})
 
     def _current(self, kept: OrderedDict[Demand, Index], kind: type[Index], demand: Demand) -> Index:
         if (index := kept.get(demand)) is None:
@@ -164,6 +187,8 @@ class Rooms:
         kept.move_to_end(demand)
         if len(kept) > MAX_RANKINGS + self.in_demand:
             kept.popitem(last=False)
+        if index.seen == self._changes:
+            return index
         changes: Iterable[tuple[str, int]] = reversed(self._changed.items())
         if demand.on:  # no other machine can be in it
             changes = [
@@ -175,7 +200,3 @@ class Rooms:
             index.update(machine, self.by_machine.get(machine))
         index.seen = self._changes
         return index
-
-
-def _cards_of(room: Room | None) -> Counter[tuple[str, int | None]]:
-    return Counter((gpu.model, gpu.memory_total) for gpu in (room.inventory.gpus if room else ()))

@@ -8,6 +8,7 @@ from statistics import fmean
 from coordinator.core import scheduler
 from coordinator.core.fleet import Fleet, Load
 from coordinator.core.queue import Contender, Lane
+from coordinator.core.reservations import Blocked
 from coordinator.core.services import placing, updating
 from coordinator.core.services.roster import Roster, change_service, serves, shrink
 from schemas.services import Autoscale
@@ -73,9 +74,8 @@ def _grow(fleet: Fleet, roster: Roster, most: int) -> int:
         lane = Lane(
             roster.job.priority, roster.job.user, placing.want_of(roster, placing.spread(roster, most))
         )
-        if placements := scheduler.find_room(
-            fleet, lane, scheduler.ahead_of(fleet, Contender(roster.job.id, lane))
-        ):
+        ahead = Blocked(fleet, scheduler.ahead_of(fleet, Contender(roster.job.id, lane)))
+        if placements := scheduler.find_room(fleet, lane, ahead):
             return len(placing.add(fleet, roster.job.id, placements))
         most //= 2
     return 0

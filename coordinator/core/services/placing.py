@@ -45,7 +45,7 @@ def room_for(
         others = list(site.lasting)
         others.remove(instance.booking)
         holds = fleet.offers.holds[site.name]
-        freed[site.name] = site._replace(lasting=tuple(others)).room(hold.booking for hold in holds)
+        freed[site.name] = fleet.offers.room(replace(site, lasting=tuple(others)), [h.booking for h in holds])
     with free.overridden(freed):
         if instance.home is not None:
             found = _on_machine(fleet, roster, instance.home, 1, alone=in_its_place)
