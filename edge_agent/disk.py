@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old content or the new, never a mix; and removing them."""
+"""Writing files so that a crash leaves the old content or the new, never a mix; reading and removing them."""
 
 import contextlib
 import os
@@ -22,6 +22,15 @@ def write_atomically(path: Path, data: bytes) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def read_small(path: str) -> bytes:
+    """In half the system calls of `open`, which counts for the kernel's own files."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(fd, 2**14), b""))
+    finally:
+        os.close(fd)
 
 
 def remove_tree(path: str | Path, *, wait: bool = True) -> None:

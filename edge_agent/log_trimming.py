@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from edge_agent import log_files
 from edge_agent.allocation import reserve
 from edge_agent.disk import write_atomically
-from edge_agent.state_dir import LOG_LIMITS, STREAMS, log_file
+from edge_agent.state_dir import LOG_LIMITS, STREAMS, log_file, log_name
 
 FLOOR_BYTES = 2**20  # what a stream keeps however full the disk is
 HEADROOM_BYTES = 2**18  # what a stream can still write once the disk is full
@@ -71,10 +71,19 @@ class _Stream:
     reserved_at: int | None = None  # its length when it last got headroom
 
 
+def _wrote_nothing(writer: Writer) -> bool:
+    directory, number = writer
+    try:
+        return not any(os.stat(f"{directory}/{log_name(number, stream)}").st_size for stream in STREAMS)
+    except OSError:
+        return False
+
+
 class Trimmer:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self._writers: set[Writer] = set()  # all that were live at some time since the last look
+        self._seen: set[Writer] = set()  # those that the last look left
         self._streams: dict[Path, _Stream] = {}
         self._look_at = 0.0
 
@@ -88,6 +97,7 @@ class Trimmer:
         self._writers |= live
         if not self._writers or time.monotonic() < self._look_at:
             return
+        self._writers -= {writer for writer in self._writers - self._seen - live if _wrote_nothing(writer)}
         paths = {
             log_file(Path(directory), number, stream): (directory, number) in live
             for directory, number in self._writers
@@ -102,6 +112,7 @@ class Trimmer:
                 elif path not in busy and self._streams.pop(path).reserved_at is not None:
                     os.truncate(path, path.stat().st_size)  # frees the headroom
         self._writers = live | {(str(path.parent), int(path.stem)) for path in busy}
+        self._seen = set(self._writers)
         interval_s = FLOOD_INTERVAL_S if busy or growth >= FLOOD_BYTES else LOOK_INTERVAL_S
         self._look_at = time.monotonic() + max(interval_s, len(live) * len(STREAMS) * REST_PER_STREAM_S)
 

@@ -98,4 +98,8 @@ def same_directory(one: str, other: str) -> bool:
 
 
 def log_file(instance_dir: Path, attempt: int, stream: str) -> Path:
-    return instance_dir / f"{attempt}.{stream}"
+    return instance_dir / log_name(attempt, stream)
+
+
+def log_name(attempt: int, stream: str) -> str:
+    return f"{attempt}.{stream}"

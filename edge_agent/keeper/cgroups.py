@@ -1,16 +1,17 @@
 """One attempt's cgroup, on v1 or v2: its limits, its members, its counters and its end.
 
 A cgroup is given by its directories. On v1 there is one for each controller. On v2 they are all the same,
-and `UNIFIED` is among their names. Each attempt gets a new one, since a used one keeps its counters.
+and `UNIFIED` is among their names.
 """
 
 import contextlib
 import errno
+import functools
 import os
 import signal
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
+from edge_agent.disk import read_small
 from edge_agent.keeper import devices, trees
 
 Group = dict[str, str]  # directories, by the name of the controller on v1
@@ -28,6 +29,18 @@ def make(group: Group) -> None:
         parent = os.path.dirname(group["cpuset"])
         for name in ("cpuset.mems", "cpuset.cpus"):
             write(f"{group['cpuset']}/{name}", read(f"{parent}/{name}"))
+
+
+def rename(group: Group, new: Group) -> None:
+    """On v1 only, as is `reset`."""
+    for old, directory in {group[name]: new[name] for name in group}.items():
+        os.rename(old, directory)
+
+
+def reset(group: Group) -> None:
+    write(f"{group['memory']}/memory.max_usage_in_bytes", 0)
+    if "cpuacct" in group:
+        write(f"{group['cpuacct']}/cpuacct.usage", 0)
 
 
 def limit_memory(group: Group, size: int) -> None:
@@ -85,7 +98,13 @@ def visiting(there: Iterable[str], back: Iterable[str]) -> Iterator[None]:
         enter(there)
         yield
     finally:
-        enter(back)
+        for door in back:
+            os.write(_held_open(door), b"0")
+
+
+@functools.cache
+def _held_open(door: str) -> int:
+    return os.open(door, os.O_WRONLY)
 
 
 def members(group: Group) -> list[int]:
@@ -156,7 +175,7 @@ def oom_kills(group: Group) -> int:
 def read(path: str) -> str:
     """Empty if the cgroup is gone."""
     try:
-        return Path(path).read_bytes().decode(errors="surrogateescape")
+        return read_small(path).decode(errors="surrogateescape")
     except OSError:
         return ""
 

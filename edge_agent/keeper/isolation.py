@@ -39,7 +39,7 @@ class Confinement:
         failed = {_CONTROLLERS.get(feature) for feature in faults}
         usable = {} if "processes" in faults else site.parent
         self._parent = {name: path for name, path in usable.items() if name not in failed and _is_ours(path)}
-        self._home = site.home
+        self._home = {name: path for name, path in site.home.items() if _can_enter({name: path})}
         hierarchy.sweep(self._parent)
 
     def plan(self, task: Task) -> Group:
@@ -59,8 +59,12 @@ class Confinement:
             return []
         if task.limits["memory"] or (task.limits["cpus"] or 1) < 1:
             return None
-        back = cgroups.doors({name: path for name, path in self._home.items() if name in task.cgroup})
-        return back if all(os.access(door, os.W_OK) for door in back) else None
+        needed = {UNIFIED} if UNIFIED in task.cgroup else task.cgroup.keys()
+        return (
+            cgroups.doors({name: self._home[name] for name in needed})
+            if needed <= self._home.keys()
+            else None
+        )
 
     def _group(self, task: Task) -> Group:
         return hierarchy.child(self._parent, f"{task.key}-{task.mark:x}")
@@ -123,6 +127,10 @@ def out_of_memory(failure: Outcome, limit: int, peak: int | None) -> Outcome:
     if failure["reason"] != "killed by SIGKILL":
         reason += f"; one of its processes was killed, and the main one then ended ({failure['reason']})"
     return Outcome(cause="out_of_memory", exit_code=failure["exit_code"], reason=reason)
+
+
+def _can_enter(group: Group) -> bool:
+    return all(map(_is_ours, cgroups.doors(group)))
 
 
 def _is_ours(directory: str) -> bool:

@@ -77,6 +77,7 @@ def _serve(directory: Path, signals: socket.socket, confinement: isolation.Confi
         tasks.advance()
         execs.advance()
         link.flush()
+    tasks.close()
 
 
 class _AgentLink:

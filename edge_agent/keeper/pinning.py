@@ -16,6 +16,9 @@ def open_cores(all_cores: set[int], live: Iterable[Task]) -> set[int]:
 def running_on(cores: set[int]) -> Iterator[None]:
     """Processes that are started inside this block run on these cores from their first instruction."""
     before = os.sched_getaffinity(0)
+    if cores == before:
+        yield
+        return
     os.sched_setaffinity(0, cores)
     try:
         yield

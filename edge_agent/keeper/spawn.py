@@ -14,12 +14,11 @@ import pwd
 import signal
 import termios
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from edge_agent.keeper import cgroups, paths
 from edge_agent.keeper.protocol import Launch, Outcome
-from edge_agent.state_dir import LOG_OWNER, log_file
+from edge_agent.state_dir import LOG_OWNER, STREAMS, log_name
 
 STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 NOT_EXECUTABLE = 126
@@ -203,18 +202,26 @@ def _executing(program: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _standard_streams(launch: Launch) -> Iterator[list[int]]:
-    directory = Path(launch["log_dir"])
-    directory.mkdir(parents=True, exist_ok=True)
-    (directory / LOG_OWNER).write_bytes(launch["owner"].encode())
+    directory = launch["log_dir"]
+    _claim_folder(directory, launch["owner"])
     fds = [os.dup(launch["input_fd"]) if "input_fd" in launch else os.open(os.devnull, os.O_RDONLY)]
     try:
-        for stream in ("stdout", "stderr"):
-            path = log_file(directory, launch["attempt"], stream)
+        for stream in STREAMS:
+            path = f"{directory}/{log_name(launch['attempt'], stream)}"
             fds.append(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
         yield [fds[0]] * 3 if os.isatty(fds[0]) else fds
     finally:
         for fd in fds:
             os.close(fd)
+
+
+def _claim_folder(directory: str, owner: str) -> None:
+    os.makedirs(directory, exist_ok=True)
+    fd = os.open(f"{directory}/{LOG_OWNER}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        os.write(fd, owner.encode())
+    finally:
+        os.close(fd)
 
 
 def _account(name: str) -> Account:

@@ -14,6 +14,7 @@ from edge_agent.journal import Journal
 from edge_agent.keeper import cgroups, isolation, pinning, podman, ports, scratch, trees
 from edge_agent.keeper.outcomes import UNSEEN, explained, outcome_of
 from edge_agent.keeper.protocol import Command, Outcome, Task
+from edge_agent.keeper.spares import Spares
 from edge_agent.keeper.spawn import StartFailed, read_verdict, spawn
 from edge_agent.keeper.stopping import Stop, lingering, press
 from edge_agent.keeper.terminals import Terminals
@@ -27,6 +28,7 @@ HOLDUP_AFTER_S = 2.0
 SLOW_START = (
     "still starting: its directory or command may be on a mount that hangs, or its account be slow to look up"
 )
+_COMPACT = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _FIELDS = {field.name for field in dataclasses.fields(Task)}
 
 
@@ -46,6 +48,8 @@ class Tasks:
         self._incarnation = incarnation
         self._selector = selector
         self._confinement = confinement
+        self._spares = Spares()
+        self._remover = scratch.Remover()
         self._live: dict[int, Task] = {}  # by mark
         self._children: dict[int, Task] = {}  # by the pid of a main process that we have yet to reap
         self._adopted: set[str] = set()  # live, and started by an earlier keeper
@@ -64,7 +68,7 @@ class Tasks:
             else:
                 cgroups.remove(task.cgroup)
                 podman.clean_up(task)
-                scratch.remove(task)
+                self._remover.remove(task)
                 self._write(task.key, None)
         self._open_cores = pinning.open_cores(self._all_cores, self._live.values())
         self._restrict(self._own())
@@ -78,6 +82,8 @@ class Tasks:
         """How long `advance` can wait if nothing happens."""
         if self._stops or self._verdicts or self._adopted:
             return POLL_INTERVAL_S
+        if (rest_s := self._spares.rest_s) is not None:
+            return min(rest_s, POLL_INTERVAL_S)
         if self._next_limit_s == math.inf:
             return None
         return min(max(self._next_limit_s - since_boot_s(), 0), MAX_REST_S)
@@ -124,8 +130,13 @@ class Tasks:
                 self._shut_down.add(task.key)
             self._stop(task, min(task.grace_s, max_grace_s))
 
+    def close(self) -> None:
+        self._spares.expire(math.inf)
+        self._remover.finish(patience_s=1.0)
+
     def advance(self) -> None:
         """Reaps, signals and ends whatever is due."""
+        self._spares.expire(time.monotonic())
         due = self._reap()
         if time.monotonic() >= self._poll_at:
             self._poll_at = time.monotonic() + POLL_INTERVAL_S
@@ -188,7 +199,7 @@ class Tasks:
         try:
             self._journal.write({task.key: _encode(task)})  # no record, no process
             self._move_unpinned()
-            if task.limits:
+            if task.limits and not self._spares.give(task, self._cores_of(task)):
                 isolation.build(task.cgroup, task.limits, self._cores_of(task))
             launch = podman.running(task, launch)
             launch = self.terminals.connected(launch, lambda _why: self._stop(task, task.grace_s))
@@ -284,7 +295,7 @@ class Tasks:
                 return
 
     def _reap(self) -> bool:
-        reaped = False
+        reaped, exited = False, []
         with contextlib.suppress(ChildProcessError):
             # Look first: an orphan's mark can be read only until it is reaped.
             while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -299,12 +310,24 @@ class Tasks:
                 if main_of:
                     self._take_verdict(main_of)
                     self._main_ended(main_of, main_of.outcome or outcome_of(status))
+                    exited.append(main_of)
+        self._end_or_save(exited)
         return reaped
+
+    def _end_or_save(self, exited: list[Task]) -> None:
+        """Whatever a task leaves behind has an ancestor among our children. Mostly there is none."""
+        alone = bool(exited) and self._children.keys() >= set(trees.children_of(os.getpid()))
+        for task in exited:
+            if alone and (self._spares.keep(task, self._cores_of(task)) or cgroups.remove(task.cgroup)):
+                self._end(task)
+            else:
+                self._save(task)
 
     def _notice_adopted_exits(self) -> None:
         for task in [self.known[key] for key in self._adopted]:
             if task.outcome is None and not (task.pid and trees.is_running(task.pid, task.start_ticks)):
                 self._main_ended(task, UNSEEN)
+                self._save(task)
 
     def _notice_slow_starts(self) -> None:
         for task in [self.known[key] for key in self._verdicts if key not in self._stops]:
@@ -319,7 +342,6 @@ class Tasks:
     def _main_ended(self, task: Task, outcome: Outcome) -> None:
         shut_down, stopped = task.key in self._shut_down, task.key in self._stops
         task.outcome = explained(task, outcome, shut_down=shut_down, stopped=stopped)
-        self._save(task)
         self._stop(task, task.grace_s)
         self._stops[task.key].warn = True  # also those that were forked after a stop began
 
@@ -359,7 +381,7 @@ class Tasks:
         self._pins_changed |= bool(task.whole_cores)
         self._stops.pop(task.key, None)
         self._adopted.discard(task.key)
-        scratch.remove(task)
+        self._remover.remove(task)
         self._save(task)
 
     def _save(self, task: Task) -> None:
@@ -387,7 +409,7 @@ def _limit_s(task: Task) -> float:
 
 
 def _encode(task: Task) -> bytes:
-    return json.dumps(vars(task), separators=(",", ":")).encode()
+    return _COMPACT.encode(vars(task)).encode()
 
 
 def _decode(record: bytes) -> Task:

@@ -15,6 +15,8 @@ import signal
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from edge_agent.disk import read_small
+
 _PR_SET_CHILD_SUBREAPER = 36
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -146,8 +148,7 @@ def send(process: Process, *signals: signal.Signals) -> None:
 def _read(path: str) -> bytes:
     """Empty if the process is gone."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        return read_small(path)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""
 
