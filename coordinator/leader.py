@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
+from collections import defaultdict
 from typing import NoReturn
 
 import msgspec
@@ -25,7 +26,7 @@ from coordinator.core import queries
 from coordinator.core.core import Core
 from coordinator.core.effects import Answer, Call, Effect, ListArchive, ReadTail, ReadUsage, Recall, Tell
 from coordinator.core.fleet import Now, Settings
-from coordinator.core.vetting import BadReport, read_report
+from coordinator.core.vetting import BadReport, Reader
 from coordinator.discovery import Discovery
 from coordinator.etcd import Etcd
 from coordinator.lease import Deposed, Lease
@@ -91,6 +92,7 @@ class Leader:
         self._on_commit: list[asyncio.Event] = []
         self._archive_reads: dict[asyncio.Task[None], str] = {}  # with their users
         self._fault: Exception | None = None
+        self._readers: defaultdict[str, Reader] = defaultdict(Reader)  # by machine
         self._unreadable_senders: set[str] = set()
 
     async def run(self) -> None:
@@ -217,7 +219,7 @@ class Leader:
         if prefix != subjects.REPORT or (machine := subjects.name_of(token)) is None:
             return
         try:
-            report = read_report(message.data)
+            report = self._readers[machine].read(message.data)
         except BadReport as error:
             if machine not in self._unreadable_senders:
                 self._unreadable_senders.add(machine)

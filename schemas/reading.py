@@ -88,15 +88,24 @@ def _parse(kind: inspect.Metadata, value: Any, path: KeyPath) -> Any:
 
 
 def _prepare_struct(kind: inspect.StructType, value: dict[str, Any], path: KeyPath) -> dict[str, Any]:
-    fields = {field.encode_name: field.type for field in kind.fields}
+    fields, required = _fields_of(kind.cls)
     for key in value:
         if key not in fields:
             raise InputError((*path, key), f"unknown key; {suggest(key, fields)}")
     given = {key: item for key, item in value.items() if item is not None and not isinstance(item, Null)}
-    for field in kind.fields:
-        if field.required and field.encode_name not in given:
-            raise InputError(path, f"the key {field.encode_name!r} is missing")
+    for key in required:
+        if key not in given:
+            raise InputError(path, f"the key {key!r} is missing")
     return {key: _prepare(fields[key], item, (*path, key)) for key, item in given.items()}
+
+
+@functools.cache
+def _fields_of(struct: type) -> tuple[dict[str, inspect.Type], list[str]]:
+    """The types by key, and the keys that must be given."""
+    kind = _describe(struct)
+    assert isinstance(kind, inspect.StructType)
+    required = [field.encode_name for field in kind.fields if field.required]
+    return {field.encode_name: field.type for field in kind.fields}, required
 
 
 def _prepare_scalar(kind: inspect.Type, value: Any, path: KeyPath) -> Any:

@@ -20,12 +20,14 @@ from schemas.views import Page, WarningView
 OVERDRAFT_ALLOWED = 512 * MIB
 
 
-def watch(fleet: Fleet, name: str, report: Report) -> None:
-    before, now = fleet.warnings.pop(name, {}), {}
+def watch(fleet: Fleet, name: str, report: Report) -> bool:
+    """True if an attempt is idle, so that time alone may make it one to warn of."""
+    before, now, any_idle = fleet.warnings.pop(name, {}), {}, False
     booked = fleet.state.booked_on(name)
     for key, status in report.attempts.items():
         if (status.idle_since is None and status.vram_used is None) or status.ending or key not in booked:
             continue
+        any_idle |= status.idle_since is not None
         instance, job = booked[key], fleet.state.jobs[booked[key].job]
         settings = fleet.state.pool_settings(fleet.state.machines[name].inventory.pool)
         if (
@@ -54,6 +56,7 @@ def watch(fleet: Fleet, name: str, report: Report) -> None:
             stop_instance(fleet, instance, "stopped", f"stopped, as it {message}")
     if now:
         fleet.warnings[name] = now
+    return any_idle
 
 
 def _judge(

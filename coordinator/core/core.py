@@ -156,9 +156,12 @@ class Core:
 
     @property
     def has_news(self) -> bool:
-        """Whether a batch is worth taking before the next tick. After most heartbeats it is not."""
+        """Whether a report has left something that cannot wait for the next batch, or else the next tick.
+
+        That a task has started can: nothing follows from it, and its agent would tell any new leader.
+        """
         fleet = self.fleet
-        return bool(fleet.changes or fleet.effects or fleet.stale_sets or not is_settled(fleet))
+        return bool(fleet.effects or fleet.stale_sets or not is_settled(fleet))
 
     def take_batch(self, now: Now) -> Batch:
         """Everything decided since the last batch."""

@@ -29,6 +29,7 @@ def derive_machines(fleet: Fleet) -> None:
 
 def _derive(fleet: Fleet, machine: Machine) -> None:
     name, inventory, presence = machine.name, machine.inventory, fleet.attendance[machine.name]
+    presence.known_attempts = None  # its bookings may have changed
     holds, lasting = [], []
     held: dict[tuple[str, Card], int] = {}
     gpus, jobs = {gpu.uuid: gpu for gpu in inventory.gpus}, fleet.state.jobs

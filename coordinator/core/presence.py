@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from coordinator.core.placement.model import Measure
-from schemas.link import Assignment, GpuFault, GpuLoad, Stamp
+from schemas.link import Assignment, AttemptStatus, GpuFault, GpuLoad, Stamp
 from schemas.units import MIB
 
 MEMORY_STEP = 64 * MIB
@@ -25,6 +25,8 @@ class Presence:
     utilization: dict[str, float | None] = field(default_factory=dict)  # of services, by attempt key
     foreign: frozenset[str] = frozenset()  # GPUs with processes that were started outside the fleet
     faults: tuple[GpuFault, ...] = ()
+    # What it last said of its attempts, for as long as hearing that again would change nothing.
+    known_attempts: dict[str, AttemptStatus] | None = None
     failed_starts: int = 0  # in a row
     start_problem: str = ""
     datasets: tuple[str, ...] = ()

@@ -38,9 +38,17 @@ def take_report(fleet: Fleet, name: str, report: Report) -> None:
         restoring.adopt(fleet, name, report)
     _hear(fleet, name, report)
     health.take_faults(fleet, name, report)
-    _take_attempts(fleet, name, report, is_new)
-    conduct.watch(fleet, name, report)
+    presence = fleet.attendance[name]
+    if is_new or name in fleet.touched_machines or _differs(report.attempts, presence.known_attempts):
+        _take_attempts(fleet, name, report, is_new)
+        any_idle = conduct.watch(fleet, name, report)
+        presence.known_attempts = None if any_idle else report.attempts
     desired.check_delivery(fleet, name, report)
+
+
+def _differs(part: object, before: object) -> bool:
+    """A part that `vetting` has seen before is the same object, and then none of it need be looked at."""
+    return part is not before and part != before
 
 
 def _continues(fleet: Fleet, name: str, report: Report) -> bool:
@@ -114,7 +122,7 @@ def _hear(fleet: Fleet, name: str, report: Report) -> None:
     presence.must_send |= abs(skew_s - presence.skew_s) >= MIN_SKEW_S
     presence.skew_s = skew_s if abs(skew_s) >= MIN_SKEW_S else 0.0
     presence.process, presence.seq, presence.gpu_problem = report.process, report.seq, report.gpu_problem
-    if report.loads != presence.loads:
+    if _differs(report.loads, presence.loads):
         _take_loads(fleet, name, report.loads)
     if report.datasets != presence.datasets:
         for dataset in presence.datasets:

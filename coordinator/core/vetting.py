@@ -1,6 +1,7 @@
 """Reads an agent's report, and lets through only what the core can work with and etcd can store."""
 
 import msgspec
+from msgspec import Raw
 from msgspec.structs import replace
 
 from coordinator.core.restoring import request_of
@@ -22,27 +23,62 @@ from schemas.request import MAX_ELEMENTS, MAX_REQUEST_BYTES, JobRequest
 
 MAX_NUMBER = 2**60
 
-_decode = msgspec.json.Decoder(Report).decode
+
+class _Wrapped(Report, frozen=True, kw_only=True, tag="report"):
+    """A report whose two large parts have yet to be read."""
+
+    attempts: Raw = Raw(b"{}")  # type: ignore[assignment]
+    loads: Raw = Raw(b"[]")  # type: ignore[assignment]
+
+
+_decode = msgspec.json.Decoder(_Wrapped).decode
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(Report)}
+_decode_attempts = msgspec.json.Decoder(_TYPES["attempts"]).decode
+_decode_loads = msgspec.json.Decoder(_TYPES["loads"]).decode
 
 
 class BadReport(Exception):
     """No sound agent sends this, so none of it is believed."""
 
 
-def read_report(body: bytes) -> Report:
-    """The types bound all that comes with each heartbeat. The rest is rare, and is checked here."""
-    try:
-        report = _decode(body)
-        if report.inventory is not None:
-            _check_inventory(report.inventory)
-        for load in report.loads:
-            if load.outsiders or (abs(load.memory_used or 0) | abs(load.memory_free or 0)) >> 64:
-                _check_load(load)
-        for held in report.held.values() if report.held else ():
-            _check_held(held)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise BadReport(str(error)[:MAX_TEXT_CHARS]) from None
-    return _with_short_texts(report) if len(body) > MAX_TEXT_CHARS else report
+class Reader:
+    """Reads one machine's reports. A part that is as it was in the last one is the very same object."""
+
+    __slots__ = ("_attempts", "_encoded_attempts", "_encoded_loads", "_loads")
+
+    def __init__(self) -> None:
+        self._encoded_attempts = self._encoded_loads = Raw()
+        self._attempts: dict[str, AttemptStatus] = {}
+        self._loads: tuple[GpuLoad, ...] = ()
+
+    def read(self, body: bytes) -> Report:
+        if len(body) > MAX_TEXT_CHARS:  # not worth keeping
+            return _with_short_texts(Reader()._read(body))
+        return self._read(body)
+
+    def _read(self, body: bytes) -> Report:
+        """The types bound all that comes with each heartbeat. The rest is rare, and is checked here."""
+        try:
+            report = _decode(body)
+            if report.attempts != self._encoded_attempts:
+                self._attempts, self._encoded_attempts = _decode_attempts(report.attempts), report.attempts
+            if report.loads != self._encoded_loads:
+                self._loads, self._encoded_loads = _read_loads(report.loads), report.loads
+            if report.inventory is not None:
+                _check_inventory(report.inventory)
+            for held in report.held.values() if report.held else ():
+                _check_held(held)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise BadReport(str(error)[:MAX_TEXT_CHARS]) from None
+        return replace(report, attempts=self._attempts, loads=self._loads)
+
+
+def _read_loads(encoded: Raw) -> tuple[GpuLoad, ...]:
+    loads: tuple[GpuLoad, ...] = _decode_loads(encoded)
+    for load in loads:
+        if load.outsiders or ((load.memory_used or 0) | (load.memory_free or 0)) >> 64:
+            _check_load(load)
+    return loads
 
 
 def _check_inventory(inventory: Inventory) -> None:

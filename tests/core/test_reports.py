@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from coordinator.core import restoring
 from coordinator.core.effects import Tell
-from coordinator.core.vetting import BadReport, read_report
+from coordinator.core.vetting import BadReport, Reader
 from coordinator.keyspace import decode_record, encode_record
 from coordinator.store import MAX_BYTES
 from schemas import link
@@ -95,7 +95,7 @@ def spoil(document, random):
 
 def take(rig, body):
     try:
-        rig.core.report("bad", read_report(body), rig.now)
+        rig.core.report("bad", Reader().read(body), rig.now)
     except BadReport:
         return
     batch = rig.core.take_batch(rig.now)
@@ -167,14 +167,14 @@ def with_labels_up_to(size):
     ],
 )
 def test_a_report_is_taken_up_to_each_limit(limit, fields):
-    assert read_report(plain_report(**fields(limit))).seq == 1
+    assert Reader().read(plain_report(**fields(limit))).seq == 1
     with pytest.raises(BadReport):
-        read_report(plain_report(**fields(limit + 1)))
+        Reader().read(plain_report(**fields(limit + 1)))
 
 
 def test_a_gpu_that_is_listed_twice_would_get_two_owners():
     with pytest.raises(BadReport, match="a GPU twice"):
-        read_report(plain_report(**inventory(gpus=(link.Gpu(0, "u", "m", 1), link.Gpu(1, "u", "m", 1)))))
+        Reader().read(plain_report(**inventory(gpus=(link.Gpu(0, "u", "m", 1), link.Gpu(1, "u", "m", 1)))))
 
 
 @pytest.mark.parametrize("length", [8192, 8193, 2_000_000])
@@ -182,6 +182,45 @@ def test_a_long_text_is_cut_and_its_result_is_kept(rig, length):
     agent = rig.add()
     job = rig.submit()
     agent.end(f"{job}-0.1", 3, "exited", "x" * length)
-    rig.core.report(agent.name, read_report(msgspec.json.encode(agent.report())), rig.now)
+    rig.core.report(agent.name, Reader().read(msgspec.json.encode(agent.report())), rig.now)
     view = rig.job(job)
     assert (view["state"], view["exit_code"], len(view["reason"])) == ("failed", 3, 8192)
+
+
+def test_a_reader_gives_each_report_its_own_parts_whatever_came_before():
+    reader, running, load = Reader(), {"1-0.1": AttemptStatus(started_at=1.0)}, GpuLoad(uuid="u")
+    absurd = plain_report(attempts=running, loads=(GpuLoad(uuid="u", memory_used=-(2**64)),))
+    for attempts, loads in [(running, ()), (running, (load,)), ({}, (load,)), (running, (load,)), ({}, ())]:
+        report = reader.read(plain_report(attempts=attempts, loads=loads))
+        assert (report.attempts, report.loads) == (attempts, loads)
+        for _ in range(2):
+            with pytest.raises(BadReport):
+                reader.read(absurd)
+
+
+def test_a_start_waits_for_the_next_commit_and_an_end_does_not(rig):
+    agent = rig.add()
+    agent.starts_as = AttemptStatus()
+    job = rig.submit()
+    agent.tell(f"{job}-0.1", started_at=rig.now.wall)
+    rig.core.report(agent.name, agent.report(), rig.now)
+    assert not rig.core.has_news
+    rig.flush()
+    assert decode_record(rig.stored[f"instance/{job}/0"]).phase == "running"
+    agent.end(f"{job}-0.1", 0, "exited")
+    rig.core.report(agent.name, agent.report(), rig.now)
+    assert rig.core.has_news
+
+
+def test_a_repeated_report_is_judged_anew_once_the_bookings_have_changed(rig):
+    agent = rig.add(cards=[T4])
+    job = rig.submit(gpus=1, on_silence="replace")
+    rig.add("gpu2", cards=[T4])
+    rig.add("gpu3", cards=[])
+    rig.advance(2)
+    agent.connected = agent.stops_at_once = False
+    rig.advance(70)
+    agent.connected = True
+    rig.beat()
+    assert rig.where(job) == [("gpu2", [0])]
+    assert [gpu["state"] for gpu in rig.call("machine", machine="gpu1")["gpus"]] == ["busy"]

@@ -1,12 +1,14 @@
 """A coordinator: the product's core, store and lease, in a shell that follows `coordinator/leader.py`."""
 
+from collections import defaultdict
+
 import msgspec
 
 from coordinator.core import retirement
 from coordinator.core.core import Core
 from coordinator.core.effects import Answer, Recall, Tell
 from coordinator.core.fleet import Now
-from coordinator.core.vetting import read_report
+from coordinator.core.vetting import Reader
 from coordinator.etcd import EtcdError
 from coordinator.lease import Deposed, Lease
 from coordinator.mirror import Mirror
@@ -40,6 +42,7 @@ class Term(Process):
         self.etcd = Client(self.world, host.name, LEASE_TTL_S)
         self.core = self.store = self.lease = None
         self.committing = self._more = False
+        self.readers = defaultdict(Reader)
         self.after(after_s, self._stand_by)
 
     def now(self):
@@ -88,8 +91,9 @@ class Term(Process):
             self._wake()
 
     def _on_report(self, machine, data):
-        self.core.report(machine, read_report(data), self.now())
-        self._wake()
+        self.core.report(machine, self.readers[machine].read(data), self.now())
+        if self.core.has_news:
+            self._wake()
 
     def _tick(self):
         fleet = self.core.fleet
