@@ -26,6 +26,7 @@ from coordinator.core import queries
 from coordinator.core.core import Core
 from coordinator.core.effects import Answer, Call, Effect, ListArchive, ReadTail, ReadUsage, Recall, Tell
 from coordinator.core.fleet import Now, Settings
+from coordinator.core.state import State
 from coordinator.core.vetting import BadReport, Reader
 from coordinator.discovery import Discovery
 from coordinator.etcd import Etcd
@@ -56,6 +57,17 @@ def now() -> Now:
     return Now(time.time(), time.monotonic())
 
 
+async def load_core(config: CoordinatorConfig, state: State, epoch: int) -> Core:
+    """In a thread, as a long queue takes seconds, in which the lease must still be renewed."""
+    settings = Settings(
+        config.silent_after, config.replace_after, config.leave_delay, config.request_id_age, config.limits
+    )
+    fresh = Identity(fleet=secrets.token_hex(6), archive_key=secrets.token_hex(12))
+    core = await asyncio.to_thread(Core, state, epoch, settings, now(), fresh)
+    core.fleet.attendance.listen_from(time.monotonic())
+    return core
+
+
 class Leader:
     def __init__(
         self,
@@ -67,6 +79,7 @@ class Leader:
         mirror: Mirror,
         roles: Roles,
         usage: UsageReader,
+        core: Core,
     ) -> None:
         self._config = config
         self._client = client
@@ -76,15 +89,7 @@ class Leader:
         self._mirror = mirror
         self._roles = roles
         self._usage = usage
-        settings = Settings(
-            config.silent_after,
-            config.replace_after,
-            config.leave_delay,
-            config.request_id_age,
-            config.limits,
-        )
-        fresh = Identity(fleet=secrets.token_hex(6), archive_key=secrets.token_hex(12))
-        self._core = Core(mirror.state, store.epoch, settings, now(), fresh)
+        self._core = core
         self._archive = Archive(client.jetstream(), mirror.state.identity)
         self._buckets = Buckets(client, self._core.fleet, config.streams)
         self._discovery = Discovery(client, config.name)

@@ -23,7 +23,7 @@ from coordinator.concurrency import until_first_ends
 from coordinator.etcd import Etcd, EtcdError
 from coordinator.hooks import Hooks
 from coordinator.keyspace import Keyspace
-from coordinator.leader import Leader
+from coordinator.leader import Leader, load_core
 from coordinator.lease import Deposed, Lease
 from coordinator.mirror import Mirror
 from coordinator.roles import Roles
@@ -122,7 +122,8 @@ class Coordinator:
             mirror.apply_record(key, value)
         if obstacle := mirror.obstacle():
             raise Deposed(obstacle)
-        leader = Leader(self.config, client, self.etcd, lease, store, mirror, self._roles, self.usage)
+        core = await load_core(self.config, mirror.state, epoch)
+        leader = Leader(self.config, client, self.etcd, lease, store, mirror, self._roles, self.usage, core)
         log.info("leading", epoch=epoch, jobs=len(mirror.state.jobs), machines=len(mirror.state.machines))
         self.hooks.start("on_elected", self.config.on_elected, epoch)
         try:

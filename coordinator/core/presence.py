@@ -67,6 +67,11 @@ class Attendance:
     def __getitem__(self, name: str) -> Presence:
         return self._all[name]
 
+    def listen_from(self, now: float) -> None:
+        """For a leader that took a while to begin, which was no silence of its machines."""
+        for presence in self._all.values():
+            presence.heard_at = now
+
     def is_ready(self, name: str) -> bool:
         return name in self._heard and self._heard[name].reported
 

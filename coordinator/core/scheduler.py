@@ -8,7 +8,9 @@ from coordinator.core import reservations
 from coordinator.core.accounts import plan_within_quota, recent_gpu_hours
 from coordinator.core.booking import book
 from coordinator.core.fleet import Fleet
+from coordinator.core.placement.fit import capacity
 from coordinator.core.placement.model import Placement, Shape
+from coordinator.core.placement.plan import unit_demand
 from coordinator.core.queue import Contender, Lane
 from coordinator.core.reservations import Blocked
 from coordinator.core.wants import Want
@@ -61,14 +63,10 @@ def in_order(fleet: Fleet, contenders: list[Contender]) -> list[Contender]:
 
 
 def _overdue(fleet: Fleet, contenders: list[Contender]) -> int | None:
+    if fleet.now.mono < fleet.overdue_turn_at:
+        return None
     oldest = fleet.state.jobs.get(min([(-lane.priority, job) for job, lane in contenders])[1])
-    if (
-        oldest
-        and fleet.now.wall - oldest.submitted_at > OVERDUE_S
-        and fleet.now.mono >= fleet.overdue_turn_at
-    ):
-        return oldest.id
-    return None
+    return oldest.id if oldest and fleet.now.wall - oldest.submitted_at > OVERDUE_S else None
 
 
 def ahead_of(fleet: Fleet, contender: Contender) -> list[Contender]:
@@ -102,6 +100,13 @@ def _find_room(fleet: Fleet, lane: Lane, blocked: Blocked) -> list[Placement] | 
         due_at = math.inf if want.holds_s is None else fleet.now.wall + want.holds_s
         held_back = reservations.held_back(blocked.reserve(), due_at)
         if any(placement.machine in held_back for placement in found[1]):
+            # Mostly the only room is the one that is being gathered, and that is quick to see.
+            unit = unit_demand(want.demand, want.shape)
+            if all(
+                name in held_back and not capacity(held_back[name], unit)
+                for name in free.ranking(unit).capacities
+            ):
+                return None
             with free.overridden(held_back):
                 found = plan_within_quota(fleet, free, lane.user, want)
     return found[1] if found else None
