@@ -48,6 +48,7 @@ async def answer(client: Client, reply: str, document: Any) -> None:
     """Sends a document, or a FleetError as one."""
     body = msgspec.json.encode(document.document() if isinstance(document, FleetError) else document)
     if len(body) > client.max_payload:
-        error = FleetError("too_large", f"the answer has {len(body)} bytes, too many for NATS; ask for less")
+        size = f"the answer has {len(body)} bytes, too many for NATS"
+        error = FleetError("too_large", f"{size}; ask for less. If you asked for a change, it has been made")
         body = msgspec.json.encode(error.document())
     await publish(client, reply, body)
