@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import temporary_fleet
-from benchmarks.scale_machines import GPUS_EACH, POOL, stand_ins
+from benchmarks.scale_machines import BUNCHED_STEP_S, FINE_STEP_S, GPUS_EACH, POOL, stand_ins
 from bus.calling import open_fleet
 from gpufleet.local.directory import Directory
 from schemas.units import MIB
@@ -36,7 +36,14 @@ def measure(machines=MACHINES, per_job=PER_JOB):
         with stand_ins(fleet, machines) as crowd:
             tasks, epoch = machines * GPUS_EACH, fleet.call("status")["epoch"]
             rate = fill(users, crowd, tasks, per_job)
-            heartbeats = _heartbeats(crowd, coordinators[fleet.leader()])
+            time.sleep(3)  # the last starts are committed
+            heartbeats = {
+                name: _heartbeats(crowd, coordinators[fleet.leader()], step_s)
+                for name, step_s in [
+                    ("heartbeats_spread", FINE_STEP_S),
+                    ("heartbeats_bunched", BUNCHED_STEP_S),
+                ]
+            }
             kept_lead = fleet.call("status")["epoch"] == epoch
             pauses = random.Random(1)
             takeovers = [_take_over(fleet, crowd, coordinators, pauses) for _ in range(TAKEOVERS)]
@@ -55,7 +62,7 @@ def measure(machines=MACHINES, per_job=PER_JOB):
         "elections": elections,
         "holds": {
             "placements": rate >= 2000 and kept_lead,
-            "heartbeats": heartbeats["heartbeats_pct_of_core"] <= 30 and kept_lead,
+            **{name: each["pct_of_core"] <= 30 and kept_lead for name, each in heartbeats.items()},
             "memory": max(peaks_mib) < 1024,
             "takeover": statistics.median(took_s) <= 3 and set(elections) == {1} and undisturbed,
         },
@@ -86,17 +93,16 @@ def fill(users, crowd, tasks, per_job):
     return tasks / (state["last_start_at"] - began)
 
 
-def _heartbeats(crowd, leader):
+def _heartbeats(crowd, leader, step_s):
     """All that the leader does in a full fleet at rest is counted."""
-    time.sleep(3)  # the last starts are committed
-    shares, reports = [], crowd.state()["reports"]
+    shares, reports = [], crowd.set_step(step_s)["reports"]
     for _ in range(WINDOWS):
         leader.cpu_percent()
         time.sleep(WINDOW_S)
         shares.append(leader.cpu_percent())
     return {
-        "heartbeats_per_s": round((crowd.state()["reports"] - reports) / (WINDOWS * WINDOW_S)),
-        "heartbeats_pct_of_core": statistics.median(shares),
+        "per_s": round((crowd.state()["reports"] - reports) / (WINDOWS * WINDOW_S)),
+        "pct_of_core": statistics.median(shares),
     }
 
 

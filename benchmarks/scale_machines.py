@@ -46,7 +46,8 @@ from tests.support.waiting import until
 GPUS_EACH, MODEL, GPU_MEMORY = 8, "NVIDIA H100 80GB HBM3", 80 * GIB
 POOL = "stand-ins"
 SAMPLE_INTERVAL_S = AgentConfig().telemetry_interval
-STEP_S = 0.005  # the heartbeats that fall due in one step are written together
+# The heartbeats that fall due in one step are written together, which spares the leader waking for each.
+BUNCHED_STEP_S, FINE_STEP_S = 0.005, 0.0001
 READINGS = 3  # how many different readings a machine goes through
 
 _encode = msgspec.json.Encoder().encode
@@ -237,10 +238,11 @@ class Crowd:
     def __init__(self, link, size):
         self.link, self.machines = link, [Machine(number) for number in range(size)]
         self.by_subject = {subjects.placement(machine.name): machine for machine in self.machines}
-        self.counts, self.last_start_at, self.with_telemetry = Counter(), None, False
+        self.counts, self.last_start_at = Counter(), None
+        self.with_telemetry, self.step_s = False, BUNCHED_STEP_S
 
     def run(self, pipe):
-        """Until it is killed. Each message on the pipe turns telemetry on or off, and gets the state back."""
+        """Until it is killed. Each message on the pipe brings the settings, and gets the state back."""
         for subject in (*self.by_subject, f"{subjects.EVENT}.leader.*.elected"):
             self.link.subscribe(subject)
         began, beats, size = time.monotonic(), 0, len(self.machines)
@@ -250,12 +252,12 @@ class Crowd:
                 self._beat(self.machines[beat % size], beat // size + beat % size)
             beats = due
             self.link.flush()
-            readable, _, _ = select.select([self.link.socket, pipe], [], [], STEP_S)
+            readable, _, _ = select.select([self.link.socket, pipe], [], [], self.step_s)
             if self.link.socket in readable:
                 for subject, body in self.link.messages():
                     self._take(subject, body)
             if pipe in readable:
-                self.with_telemetry = pipe.recv()
+                self.with_telemetry, self.step_s = pipe.recv()
                 pipe.send(self._state())
 
     def _beat(self, machine, turn):
@@ -294,14 +296,18 @@ def _serve(url, login, size, pipe):
 
 class StandIns:
     def __init__(self, pipe):
-        self._pipe, self._with_telemetry = pipe, False
+        self._pipe, self._with_telemetry, self._step_s = pipe, False, BUNCHED_STEP_S
 
     def state(self):
-        self._pipe.send(self._with_telemetry)
+        self._pipe.send((self._with_telemetry, self._step_s))
         return self._pipe.recv()
 
     def send_telemetry(self, on):
         self._with_telemetry = on
+        return self.state()
+
+    def set_step(self, step_s):
+        self._step_s = step_s
         return self.state()
 
     def wait(self, holds, what, patience_s=60):
