@@ -13,6 +13,7 @@ from pathlib import Path
 
 from edge_agent.allocation import punch_hole
 
+CUT = ".cut"
 KEPT_AT_CUT_BYTES = 2**16
 _HEADER_BYTES = 8
 
@@ -67,7 +68,7 @@ def opened(path: Path, *, to_trim: bool = False) -> Iterator[Log]:
 
 
 def cut_file(path: Path) -> Path:
-    return path.with_name(f"{path.name}.cut")
+    return path.with_name(path.name + CUT)
 
 
 def _first_data(fd: int, length: int) -> int:

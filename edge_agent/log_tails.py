@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -104,7 +105,7 @@ class Tails:
 
 def _last_bytes(path: Path) -> tuple[int, bytes]:
     with contextlib.suppress(OSError):
-        if path.stat().st_size or log_files.cut_file(path).exists():
+        if path.stat().st_size or os.access(f"{path}{log_files.CUT}", os.F_OK):
             with log_files.opened(path) as log:
                 offset = max(log.start, log.size - TAIL_BYTES)
                 return offset, log.read(offset, log.size)

@@ -2,11 +2,15 @@
 
 import contextlib
 import os
-import queue
-import threading
+import stat
+import time
+from collections import deque
 
 from edge_agent.disk import remove_tree
 from edge_agent.keeper.protocol import Task
+from edge_agent.keeper.spares import KEPT_S, MAX_SPARES
+
+_MODE = 0o700
 
 
 def path_for(task: Task) -> str:
@@ -15,36 +19,50 @@ def path_for(task: Task) -> str:
     return os.path.join(parent, f"gpufleet-{task.key}-scratch-{task.mark:x}")
 
 
-class Remover:
-    """Holds nobody up. Even an empty folder waits for the disk, so those go to a thread."""
+class Folders:
+    """Removing one waits for the disk, so one that was left empty is kept a moment for the next task."""
 
     def __init__(self) -> None:
-        self._folders: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._spares: deque[tuple[str, float]] = deque()
 
-    def remove(self, task: Task) -> None:
-        if task.scratch is None:
-            return
-        with contextlib.suppress(OSError), os.scandir(task.scratch) as entries:
-            if next(entries, None) is None:
-                self._queue(task.scratch)
-                return
-        # Not from the thread: a child of that could be born with the mark or the cgroup of another task.
-        if os.path.lexists(task.scratch):
-            remove_tree(task.scratch, wait=False)
+    def __len__(self) -> int:
+        return len(self._spares)
 
-    def finish(self, patience_s: float) -> None:
-        if self._thread is not None:
-            self._folders.put(None)
-            self._thread.join(patience_s)
-
-    def _queue(self, folder: str) -> None:
-        self._folders.put(folder)
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._work, daemon=True)
-            self._thread.start()
-
-    def _work(self) -> None:
-        while folder := self._folders.get():
+    def make(self, path: str) -> None:
+        if self._spares:
             with contextlib.suppress(OSError):
-                os.rmdir(folder)
+                os.rename(self._spares.pop()[0], path)
+                return
+        os.mkdir(path, _MODE)
+
+    def remove(self, path: str | None) -> None:
+        if path is not None and len(self._spares) < MAX_SPARES and _is_as_new(path):
+            self._spares.append((path, time.monotonic() + KEPT_S))
+        elif path is not None:
+            _remove(path)
+
+    def expire(self, now: float) -> None:
+        while self._spares and self._spares[0][1] <= now:
+            _remove(self._spares.popleft()[0])
+
+
+def _is_as_new(path: str) -> bool:
+    """One that was handed to another account is not: that account could swap it for a link."""
+    try:
+        found = os.lstat(path)
+        is_ours = (found.st_uid, found.st_mode) == (os.geteuid(), stat.S_IFDIR | _MODE)
+        if not is_ours or os.listxattr(path):
+            return False
+        with os.scandir(path) as entries:
+            return next(entries, None) is None
+    except OSError:
+        return False
+
+
+def _remove(path: str) -> None:
+    try:
+        os.rmdir(path)
+    except FileNotFoundError:
+        pass
+    except OSError:  # it may hold a million files, and other tasks are waiting
+        remove_tree(path, wait=False)

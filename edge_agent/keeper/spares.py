@@ -30,9 +30,8 @@ class Spares:
     def __init__(self) -> None:
         self._spares: deque[_Spare] = deque()
 
-    @property
-    def rest_s(self) -> float | None:
-        return max(self._spares[0].until - time.monotonic(), 0) if self._spares else None
+    def __len__(self) -> int:
+        return len(self._spares)
 
     def keep(self, task: Task, cores: set[int]) -> bool:
         """Whether it took the cgroup. The caller knows that no process is left in it."""

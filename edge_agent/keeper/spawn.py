@@ -24,7 +24,6 @@ STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 NOT_EXECUTABLE = 126
 NOT_FOUND = 127
 _MAX_NAME_CHARS = 160
-_SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
 
 
 class StartFailed(Exception):
@@ -51,8 +50,6 @@ def spawn(launch: Launch, scratch: str | None, way_back: list[str] | None = None
     """
     workdir = launch["workdir"] or scratch or "/"
     with _standard_streams(launch) as streams:
-        if scratch:
-            os.mkdir(scratch, 0o700)
         doors = launch.get("cgroup_doors", [])
         if launch["account"] is None and (way_back or not doors):
             env = _environment(launch, own_account(), workdir)
@@ -81,7 +78,13 @@ def _spawn_as_keeper(argv: list[str], env: dict[str, str], workdir: str, streams
             actions.append((os.POSIX_SPAWN_OPEN, 0, os.ttyname(streams[0]), os.O_RDWR, 0))
         with _executing(program):
             pid = os.posix_spawn(
-                program, argv, env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=_SIGNALS
+                program,
+                argv,
+                env,
+                file_actions=actions,
+                setsid=True,
+                setsigmask=(),
+                setsigdef=_altered_signals(),
             )
         return Spawned(pid)
     finally:
@@ -90,7 +93,9 @@ def _spawn_as_keeper(argv: list[str], env: dict[str, str], workdir: str, streams
 
 def _fork(launch: Launch, scratch: str | None, workdir: str, streams: list[int]) -> Spawned:
     verdict_fd, child_fd = os.pipe()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # the child must never run our handlers
+    mask = signal.pthread_sigmask(
+        signal.SIG_BLOCK, _altered_signals()
+    )  # the child must never run our handlers
     try:
         if pid := os.fork():
             return Spawned(pid, verdict_fd)
@@ -116,7 +121,7 @@ def _become_task(
         os.closerange(3, verdict_fd)
         os.closerange(verdict_fd + 1, os.sysconf("SC_OPEN_MAX"))
         cgroups.enter(launch.get("cgroup_doors", []))
-        for number in _SIGNALS:
+        for number in _altered_signals():
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # before the lookups, so that a stop ends them
         account = own_account() if launch["account"] is None else _account(launch["account"])
@@ -241,6 +246,12 @@ def own_account() -> Account:
         return _account(pwd.getpwuid(uid).pw_name)._replace(uid=uid)
     except KeyError:  # as is common in a container
         return Account(str(uid), uid, os.getegid(), os.environ.get("HOME", "/"))
+
+
+@functools.cache
+def _altered_signals() -> list[int]:
+    """Those that the keeper catches or ignores, which it settles before its loop begins."""
+    return [int(each) for each in signal.valid_signals() if signal.getsignal(each) != signal.SIG_DFL]
 
 
 def _quoted(text: str) -> str:

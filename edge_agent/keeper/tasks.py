@@ -49,7 +49,7 @@ class Tasks:
         self._selector = selector
         self._confinement = confinement
         self._spares = Spares()
-        self._remover = scratch.Remover()
+        self._folders = scratch.Folders()
         self._live: dict[int, Task] = {}  # by mark
         self._children: dict[int, Task] = {}  # by the pid of a main process that we have yet to reap
         self._adopted: set[str] = set()  # live, and started by an earlier keeper
@@ -68,7 +68,7 @@ class Tasks:
             else:
                 cgroups.remove(task.cgroup)
                 podman.clean_up(task)
-                self._remover.remove(task)
+                self._folders.remove(task.scratch)
                 self._write(task.key, None)
         self._open_cores = pinning.open_cores(self._all_cores, self._live.values())
         self._restrict(self._own())
@@ -80,10 +80,8 @@ class Tasks:
     @property
     def rest_s(self) -> float | None:
         """How long `advance` can wait if nothing happens."""
-        if self._stops or self._verdicts or self._adopted:
+        if self._stops or self._verdicts or self._adopted or self._spares or self._folders:
             return POLL_INTERVAL_S
-        if (rest_s := self._spares.rest_s) is not None:
-            return min(rest_s, POLL_INTERVAL_S)
         if self._next_limit_s == math.inf:
             return None
         return min(max(self._next_limit_s - since_boot_s(), 0), MAX_REST_S)
@@ -132,11 +130,12 @@ class Tasks:
 
     def close(self) -> None:
         self._spares.expire(math.inf)
-        self._remover.finish(patience_s=1.0)
+        self._folders.expire(math.inf)
 
     def advance(self) -> None:
         """Reaps, signals and ends whatever is due."""
         self._spares.expire(time.monotonic())
+        self._folders.expire(time.monotonic())
         due = self._reap()
         if time.monotonic() >= self._poll_at:
             self._poll_at = time.monotonic() + POLL_INTERVAL_S
@@ -201,6 +200,8 @@ class Tasks:
             self._move_unpinned()
             if task.limits and not self._spares.give(task, self._cores_of(task)):
                 isolation.build(task.cgroup, task.limits, self._cores_of(task))
+            if task.scratch:
+                self._folders.make(task.scratch)
             launch = podman.running(task, launch)
             launch = self.terminals.connected(launch, lambda _why: self._stop(task, task.grace_s))
             with self.inside(task):
@@ -381,7 +382,7 @@ class Tasks:
         self._pins_changed |= bool(task.whole_cores)
         self._stops.pop(task.key, None)
         self._adopted.discard(task.key)
-        self._remover.remove(task)
+        self._folders.remove(task.scratch)
         self._save(task)
 
     def _save(self, task: Task) -> None:
