@@ -14,6 +14,7 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from bus.context import Context
+from bus.pacing import PacedParser
 from schemas.errors import FleetError
 
 # nats-py's defaults would take four minutes to notice a dead link, and give up after 60 reconnects.
@@ -79,6 +80,7 @@ async def connect(
 ) -> Client:
     """Tries each server, and fails at once if none answers. Once connected, it reconnects for ever."""
     client = _Client()
+    client._ps = PacedParser(client)
     causes: deque[Exception] = deque(maxlen=32)  # nats-py itself ends with "no servers available"
 
     async def note(error: Exception) -> None:

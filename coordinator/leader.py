@@ -16,6 +16,7 @@ from nats.aio.msg import Msg
 from bus import subjects
 from bus.connection import publish
 from bus.intake import MAX_BUSY_S, Intake
+from bus.pacing import pace
 from bus.serving import answer, caller_of, read_request
 from bus.streams import ensure_streams
 from coordinator import checkup, upkeep
@@ -55,6 +56,11 @@ MAX_ARCHIVE_PAGE = 100
 
 def now() -> Now:
     return Now(time.time(), time.monotonic())
+
+
+def reading_pause_s(machines: int) -> float:
+    """To wake for each heartbeat of a large fleet would take half a core. A request waits half as long."""
+    return 0.0 if machines < 2000 else min(machines * 2e-6, 0.01)
 
 
 async def load_core(config: CoordinatorConfig, state: State, epoch: int) -> Core:
@@ -122,6 +128,7 @@ class Leader:
                 await self._answer_the_last(requests)
                 raise
             finally:
+                pace(client, 0.0)
                 self._buckets.close()
                 for task in (loops, *self._archive_reads):
                     task.cancel()
@@ -178,6 +185,7 @@ class Leader:
                 connected_at = time.monotonic()
             elif time.monotonic() - connected_at > self._config.lease_ttl:
                 raise Deposed("NATS is out of reach, and a standby may still reach it")
+            pace(self._client, reading_pause_s(len(self._mirror.state.machines)))
             self._refresh_roles()
             self._core.tick(now())
             self._work.set()

@@ -7,7 +7,7 @@ import nats.errors
 import pytest
 from msgspec.structs import replace
 
-from bus import connection, subjects
+from bus import connection, pacing, subjects
 from gpufleet.rollout import certificates
 from tests.support.servers import NatsServer
 
@@ -63,4 +63,21 @@ async def test_a_link_that_delivers_is_kept_though_its_pongs_are_late(server, mo
         with pytest.raises(nats.errors.NoRespondersError):
             await client.request(f"{subjects.API}.admin.status")
     assert client.stats["reconnects"] == 0
+    await connection.close(client)
+
+
+async def test_a_paced_reader_takes_together_what_came_in_its_pause(server):
+    client, reads = await connection.connect(server.context, "test"), []
+    parse = client._ps.parse
+    client._ps.parse = lambda data: reads.append(data) or parse(data)
+    pacing.pace(client, 1.0)
+    await client.flush()
+    reads.clear()
+    pongs = []
+    for _ in range(5):
+        pongs.append(asyncio.create_task(client.flush()))
+        await asyncio.sleep(0.01)
+    await asyncio.gather(*pongs)
+    assert len(reads) < 5
+    pacing.pace(client, 0.0)
     await connection.close(client)
