@@ -1,0 +1,87 @@
+"""Reads `--listen`, and serves an aiohttp application there."""
+
+import asyncio
+import contextlib
+import errno
+import ipaddress
+import re
+import signal
+import socket
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from aiohttp import web
+
+from gpufleet.cli.exits import BadUsage
+from schemas.errors import FleetError
+
+LOOPBACK = "127.0.0.1"
+SHUTDOWN_S = 0.5
+_FORM = re.compile(r"(?:(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[A-Za-z0-9_.-]*)):)?(?P<port>[0-9]{1,5})")
+_REMEDIES = {
+    errno.EADDRINUSE: "the port is taken; stop what uses it, or choose another with --listen",
+    errno.EADDRNOTAVAIL: "that is not an address of this machine",
+    errno.EACCES: "this account may not use that port; choose one from 1024 up",
+}
+
+
+class Address(NamedTuple):
+    host: str
+    port: int  # 0 is any free one
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+def parse_listen(text: str) -> Address:
+    """`HOST:PORT` or `[IPV6]:PORT`. With no host it is loopback, so that nothing is opened by accident."""
+    found = _FORM.fullmatch(text.strip())
+    if not found or int(found["port"]) > 65535:
+        raise BadUsage(
+            f"--listen: {text!r} is not HOST:PORT with a port up to 65535, such as 127.0.0.1:8000 or [::1]:8000"
+        )
+    return Address((found["ipv6"] or found["host"] or LOOPBACK).lower(), int(found["port"]))
+
+
+@contextlib.asynccontextmanager
+async def serving(app: web.Application, address: Address) -> AsyncIterator[Address]:
+    """Gives the address with the port that it got. Requests are answered until the block ends."""
+    with _bind(address) as listener:
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=SHUTDOWN_S, handler_cancellation=True)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener).start()
+            yield Address(address.host, listener.getsockname()[1])
+        finally:
+            await runner.cleanup()
+
+
+async def until_stopped() -> None:
+    """Returns at SIGTERM or Ctrl-C, which are how a server is meant to end."""
+    stopped, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stopped.set)
+    try:
+        await stopped.wait()
+    finally:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.remove_signal_handler(number)
+
+
+def _bind(address: Address) -> socket.socket:
+    try:
+        # IPv4 first, where a name has both.
+        family, _, _, _, place = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))
+        return socket.create_server(place, family=family)
+    except (socket.gaierror, UnicodeError):
+        why = f"no host is named {address.host!r}"
+    except OSError as error:
+        why = _REMEDIES.get(error.errno or 0, str(error))
+    raise FleetError("unavailable", f"cannot listen on {address}: {why}")
