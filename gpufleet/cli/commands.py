@@ -65,6 +65,7 @@ COMMANDS = [
     Command("status", "fleet", FLEET, "--json"),
     Command("machines", "fleet", FLEET, "gpu1.lab", aliases=("nodes",)),
     Command("gpus", "fleet", FLEET, "--json"),
+    Command("web", "web", FLEET, "--listen 127.0.0.1:8000"),
     Command("warnings", "health", FLEET, "--json"),
     Command("doctor", "doctor", FLEET, "--json"),
     Command("telemetry", "telemetry", FLEET, "--machine gpu1.lab --count 1 --json"),

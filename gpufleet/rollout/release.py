@@ -36,8 +36,7 @@ def pack(wheelhouse: Path, cache: Path) -> Path:
 def build_wheelhouse(cache: Path, python_versions: Sequence[str]) -> Path:
     """From this checkout, unless it is as it was the last time."""
     constraints = CHECKOUT / "constraints.txt"
-    sources = [path for package in PACKAGES for path in sorted((CHECKOUT / package).rglob("*.py"))]
-    state = _digest([constraints, CHECKOUT / "pyproject.toml", *sources], CHECKOUT)
+    state = _digest([constraints, CHECKOUT / "pyproject.toml", *sources()], CHECKOUT)
     wheelhouse = cache / "-".join(["wheels", state, *python_versions])
     if not wheelhouse.exists():
         for old in cache.glob("wheels-*"):
@@ -50,6 +49,12 @@ def build_wheelhouse(cache: Path, python_versions: Sequence[str]) -> Path:
             _pip("download", f"--constraint={constraints}", *target, *map(str, draft.glob("gpufleet-*.whl")))
         draft.rename(wheelhouse)
     return wheelhouse
+
+
+def sources() -> list[Path]:
+    """What goes into the wheel: the modules, and the files of the dashboard's page."""
+    found = [path for package in PACKAGES for path in sorted((CHECKOUT / package).rglob("*"))]
+    return [path for path in found if path.suffix == ".py" or path.parent.name == "static"]
 
 
 def _digest(paths: Iterable[Path], root: Path) -> str:

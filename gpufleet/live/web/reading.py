@@ -1,0 +1,44 @@
+"""The only requests that the page can have sent to the fleet. All of them merely read."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec import Struct
+
+from bus.calling import Fleet
+from gpufleet.cli.printing import Document
+from gpufleet.cli.usage import QUERY_S
+from gpufleet.live.web.overview import job_page
+from schemas.errors import FleetError, suggest
+from schemas.fields import Name
+from schemas.reading import read
+
+
+class AskAgent(Struct, frozen=True, kw_only=True):
+    machine: Name
+    request: dict[str, Any]
+
+
+async def _job(fleet: Fleet, request: Document) -> Document:
+    return job_page(await fleet.call("job", request))
+
+
+async def _logs(fleet: Fleet, request: Document) -> Any:
+    asked = read(AskAgent, request)
+    return await fleet.call_agent(asked.machine, "logs", asked.request | {"wait": 0})
+
+
+READS: dict[str, Callable[[Fleet, Document], Awaitable[Any]]] = {
+    "job": _job,
+    "instances": lambda fleet, request: fleet.call("instances", request),
+    "why": lambda fleet, request: fleet.call("why", request),
+    "usage": lambda fleet, request: fleet.call("usage", request, takes_s=QUERY_S),
+    "logs": _logs,
+    "log-tail": lambda fleet, request: fleet.call("log-tail", request),
+}
+
+
+async def answer(fleet: Fleet, verb: str, request: Document) -> Any:
+    if verb not in READS:
+        raise FleetError("forbidden", f"the dashboard does not pass on {verb!r}; {suggest(verb, READS)}")
+    return await READS[verb](fleet, request)

@@ -1,0 +1,73 @@
+// Draws the page that the address names, again whenever something fresh arrives.
+
+import { ask, forgetUnused, live } from "./asking.js";
+import { jobPage, machinePage } from "./details.js";
+import { fill, h } from "./dom.js";
+import { gpusPage, jobsPage, servicesPage } from "./lists.js";
+import { href, pill } from "./parts.js";
+import { clock } from "./words.js";
+
+const PAGES = new Map([["jobs", jobsPage], ["services", servicesPage], ["job", jobPage], ["machine", machinePage]]);
+const TABS = [["GPUs", "", "machine"], ["Jobs", "jobs", "job"], ["Services", "services"]];
+const element = (id) => document.getElementById(id);
+
+async function loadFleet() {
+  const fleet = await ask("fleet", undefined, 10);
+  return { ...fleet, jobsById: new Map(fleet.jobs.map((job) => [job.id, job])) };
+}
+
+function currentRoute() {
+  const [page, query] = location.hash.replace(/^#\/?/, "").split("?");
+  const choices = new URLSearchParams(query);
+  return { page, get: (key) => choices.get(key), with: (more) => href(page, { ...Object.fromEntries(choices), ...more }) };
+}
+
+// [headline, detail], or nothing while all is well.
+function trouble(fleet, error) {
+  if (error?.code === "no_token") return ["This address is out of date", "Open the one that gpufleet web printed last."];
+  if (error) return ["No link to the dashboard's server", `${error.message}.`];
+  if (fleet && !fleet.linked) return ["No link to the fleet", "NATS does not answer; trying again."];
+  if (fleet?.problem) return [fleet.status?.leader ? "The leader does not answer" : "The fleet has no leader", `${fleet.problem}.`];
+}
+
+function draw() {
+  const route = currentRoute();
+  const { value: fleet, error } = live("fleet", 2, loadFleet);
+  const typed = element("filter").value.trim();
+  const wanted = typed.toLowerCase();
+  const matches = (...texts) => !wanted || texts.some((text) => text?.toLowerCase().includes(wanted));
+  const [headline, detail] = trouble(fleet, error) ?? [];
+  document.body.classList.toggle("stale", Boolean(headline));
+  element("filter").hidden = ["job", "machine"].includes(route.page);
+  fill(element("tabs"), TABS.map(([title, ...pages]) =>
+    h("a", { href: href(pages[0]), "aria-current": pages.includes(route.page) ? "page" : null }, title),
+  ));
+  fill(element("banner"), headline && [
+    h("b", headline),
+    h("span", detail),
+    fleet?.listed_at && h("span.end", `Jobs and bookings are as of ${clock(fleet.listed_at, true)}`),
+  ]);
+  fill(element("standing"), fleet && [
+    fleet.simulated && pill("simulated", fleet.machines.every((each) => each.simulated) ? "simulated GPUs" : "some GPUs are simulated"),
+    h("span.dim", fleet.user),
+    headline ? pill("failed", "not live") : h("span.pill.running", { title: `${fleet.status.leader} leads, in epoch ${fleet.status.epoch}` }, "live"),
+  ]);
+  fill(element("page"), fleet && (PAGES.get(route.page) ?? gpusPage)({ fleet, route, matches, typed }));
+  forgetUnused();
+}
+
+// A hidden tab gets no frames, and so asks for nothing.
+let frame;
+function drawSoon() {
+  cancelAnimationFrame(frame);
+  frame = requestAnimationFrame(draw);
+}
+
+addEventListener("fresh", drawSoon);
+addEventListener("hashchange", ({ oldURL, newURL }) => {
+  const [before, after] = [oldURL, newURL].map((url) => new URL(url).hash.split("&")[0]);
+  if (before !== after) scrollTo(0, 0);
+  drawSoon();
+});
+element("filter").addEventListener("input", drawSoon);
+draw();
