@@ -70,6 +70,11 @@ class Invocation:
         return status
 
     def _dispatch(self) -> int:
+        if self.args[:1] == ["__complete"]:
+            from gpufleet.completion.answering import answer
+
+            answer(*self.args[1:])
+            return 0
         shared, words = split_shared_flags(self.args)
         if words[:1] == ["help"]:
             words = [*words[1:], "--help"]

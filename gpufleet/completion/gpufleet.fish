@@ -1,0 +1,10 @@
+# Completion of gpufleet for fish:  gpufleet completion fish > ~/.config/fish/completions/gpufleet.fish
+function __gpufleet_complete
+    set -l answer (command gpufleet __complete fish (commandline -cp | string collect) 2>/dev/null)
+    if test "$answer[1]" = files
+        __fish_complete_path (commandline -ct | string replace -r -- '^--[^=]*=' '')
+    else
+        string join \n -- $answer[2..]
+    end
+end
+complete -c gpufleet -f -a '(__gpufleet_complete)'
