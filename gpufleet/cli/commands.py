@@ -71,6 +71,8 @@ COMMANDS = [
     Command("doctor", "doctor", FLEET, "--json"),
     Command("telemetry", "telemetry", FLEET, "--machine gpu1.lab --count 1 --json"),
     Command("decode", "decode", FLEET, "< sample.msgpack"),
+    Command("report", "report", FLEET, "--by job --since 30d --csv"),
+    Command("exporter", "exporter", FLEET, "--listen 127.0.0.1:9847"),
     Command("machine drain", "draining", ADMIN, "gpu1.lab --deadline 2h --wait"),
     Command("machine resume", "draining", ADMIN, "gpu1.lab"),
     Command("machine remove", "draining", ADMIN, "gpu1.lab"),

@@ -66,7 +66,7 @@ async def usage(
     if as_csv and as_json:
         raise BadUsage("give either --csv or --json")
     whose = {"job": job, "model_id": model_id, "machine": machine, "gpu": gpu}
-    when = {"since": _moment("--since", since), "until": _moment("--until", until), "step": step}
+    when = {"since": read_moment("--since", since), "until": read_moment("--until", until), "step": step}
     try:
         asked = read(AskUsage, whose | when | {"max": maxima, "limit": STEPPED_PAGE if step else None})
     except InputError as error:
@@ -91,7 +91,7 @@ async def usage(
         _print_charts(view)
 
 
-def _moment(flag: str, text: str | None) -> float | None:
+def read_moment(flag: str, text: str | None) -> float | None:
     try:
         return None if text is None else parse_moment(text, local=True)
     except ValueError as error:
