@@ -44,9 +44,7 @@ def parse_listen(text: str) -> Address:
     """`HOST:PORT` or `[IPV6]:PORT`. With no host it is loopback, so that nothing is opened by accident."""
     found = _FORM.fullmatch(text.strip())
     if not found or int(found["port"]) > 65535:
-        raise BadUsage(
-            f"--listen: {text!r} is not HOST:PORT with a port up to 65535, such as 127.0.0.1:8000 or [::1]:8000"
-        )
+        raise BadUsage(f"--listen: {text!r} is not HOST:PORT, such as 127.0.0.1:8000 or [::1]:8000")
     return Address((found["ipv6"] or found["host"] or LOOPBACK).lower(), int(found["port"]))
 
 

@@ -88,6 +88,11 @@ def fleet(program, tmp_path):
     fleet.close()
 
 
+def test_the_dashboards_page_is_installed(program):
+    (installed,) = program.parents[1].glob("lib/python*/site-packages/gpufleet/live/web/static")
+    assert sorted(os.listdir(installed)) == sorted(os.listdir(CHECKOUT / "gpufleet/live/web/static"))
+
+
 def test_the_demo_works_and_leaves_nothing(fleet):
     shown = fleet.cli("demo").stdout
     assert "the GPUs are simulated" in shown or "run on real ones" in shown

@@ -22,7 +22,9 @@ def crowd(size):
         name, gpus = f"{pool}-{number:03}", []
         while len(gpus) < 8:
             count = min(8 if pool == "train" else rng.choice([1, 2, 4]), 8 - len(gpus))
-            load = rng.choice([None, 2, 45, 70, 85, 92, 96, 96, 96] if pool == "train" else [None, 15, 50, 80])
+            load = rng.choice(
+                [None, 2, 45, 70, 85, 92, 96, 96, 96] if pool == "train" else [None, 15, 50, 80]
+            )
             if load is not None:
                 jobs.append(_job(rng, len(jobs) + 1, count))
             state = "free" if load is None else "shared" if pool == "serve" and count == 1 else "busy"

@@ -44,7 +44,7 @@ export function chart(title, allLines, write, full = 0) {
 }
 
 function roundUp(value) {
-  const unit = value > 2 ** 20 ? 2 ** Math.floor(Math.log2(value) - 1) : 10 ** Math.floor(Math.log10(value)) / 5;
+  const unit = value > 2 ** 20 ? 2 ** Math.floor(Math.log2(value) - 1) : 10 ** Math.floor(Math.log10(value / 2));
   return Math.ceil(value / unit) * unit;
 }
 

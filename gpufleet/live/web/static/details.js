@@ -11,7 +11,7 @@ import { clock, count, degrees, percent, size, watts } from "./words.js";
 
 const RANGES = ["15m", "1h", "6h", "1d", "7d"];
 const CHARTED_INSTANCES = 8;
-const INSTANCES_A_PAGE = 50;
+const INSTANCES_A_PAGE = 100;
 const USAGE_EVERY_S = 10;
 
 export function jobPage({ fleet, route }) {

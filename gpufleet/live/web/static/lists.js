@@ -2,7 +2,7 @@
 
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
-import { gpuMap, legend } from "./map.js";
+import { gpuMap, legend, MAX_TILED_MACHINES } from "./map.js";
 import { bar, href, jobLink, machineLink, note, panel, pill, simulated, table } from "./parts.js";
 import { clock, count, duration, percent, plural, some, watts } from "./words.js";
 
@@ -29,6 +29,7 @@ export function gpusPage({ fleet, matches }) {
           h("div.title", jobLink(job), h("span.dim", `v${job.service.version}`), h("span.end", readiness(job.service))),
           job.service.remarks.length > 0 && h("div.why", job.service.remarks.join(", ")),
         ]),
+        fleet.machines.length > MAX_TILED_MACHINES && users(fleet),
         warnings.length > 0 && brief("Warnings", "jobs", warnings, null, (each) => [
           h("div.title", jobLink(fleet.jobsById.get(each.job) ?? { id: each.job, name: each.instance }), h("span.dim", each.user)),
           h("div.why", each.message),
@@ -54,6 +55,20 @@ function figures({ totals, machines, jobs, more_jobs }) {
 const brief = (title, page, items, empty, show) =>
   panel(title, items.length > MAX_BRIEF && h("a", { href: href(page) }, `all ${count(items.length)}`),
     items.length ? h("ul", items.slice(0, MAX_BRIEF).map((item) => h("li", show(item)))) : note(empty));
+
+// Cells are too small to name their holders.
+function users({ machines, jobsById, totals }) {
+  const held = new Map();
+  for (const gpu of machines.flatMap((machine) => machine.gpus)) {
+    for (const user of new Set(gpu.jobs.map((id) => jobsById.get(id)?.user))) {
+      if (user) held.set(user, (held.get(user) ?? 0) + 1);
+    }
+  }
+  const most = [...held].sort((a, b) => b[1] - a[1]).slice(0, MAX_BRIEF);
+  return most.length > 0 && panel("Who holds most", null, most.map(([user, gpus]) =>
+    h("div.share", h("div.title", user, h("span.dim.end", plural(gpus, "GPU"))), bar(gpus, totals.booked)),
+  ));
+}
 
 const readiness = (service) => pill(service.healthy ? "running" : "pending", `${service.readiness} ready`);
 

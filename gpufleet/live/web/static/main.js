@@ -9,10 +9,12 @@ import { clock } from "./words.js";
 
 const PAGES = new Map([["jobs", jobsPage], ["services", servicesPage], ["job", jobPage], ["machine", machinePage]]);
 const TABS = [["GPUs", "", "machine"], ["Jobs", "jobs", "job"], ["Services", "services"]];
+const NATURAL = new Intl.Collator("en", { numeric: true }); // gpu2 comes before gpu10
 const element = (id) => document.getElementById(id);
 
 async function loadFleet() {
   const fleet = await ask("fleet", undefined, 10);
+  fleet.machines.sort((a, b) => NATURAL.compare(a.name, b.name));
   return { ...fleet, jobsById: new Map(fleet.jobs.map((job) => [job.id, job])) };
 }
 

@@ -4,10 +4,10 @@ import { h } from "./dom.js";
 import { bar, href, machineLink, note, pill, simulated } from "./parts.js";
 import { count, degrees, percent, plural, size, watts } from "./words.js";
 
-const MAX_TILED_MACHINES = 8;
+export const MAX_TILED_MACHINES = 8;
 const STATES = {
   free: "free",
-  busy: "booked",
+  busy: "busy",
   shared: "shared",
   foreign: "outside process",
   quarantined: "quarantined",
