@@ -30,7 +30,7 @@ def top(fleet, *args, **env):
 
 def test_a_reader_watches_filters_resizes_and_quits(fleet):
     with top(fleet, "--context", fleet.user_file("guest", "reader")) as window:
-        window.shows(r"gpu1\.lab\* +2 a100.*\n +0 .*\d+% .*/80G .*vision \[red\]train\$\(x\) #1$")
+        window.shows(r"gpu1\.lab\* +2 x a100.*\n +0 .*\d+% .*/80G .*vision \[red\]train\$\(x\) #1$")
         window.shows(r"pair +admin .* waiting for .*a100")
         window.shows(r"\* simulated +leader \S+")
         assert {cell.fg for cell in window.screen.buffer[0].values()} > {"default"}

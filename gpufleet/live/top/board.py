@@ -123,7 +123,7 @@ def _card(
     if reading:
         load, heat, power = map(_finite, (reading.utilization, reading.temperature, reading.power))
         return Card(gpu, state, holders, load, reading.memory_used, heat, power)
-    if stale:
+    if stale or state == "silent":
         return Card(gpu, state, holders, None, None, None, None)
     return Card(gpu, state, holders, gpu.utilization, gpu.memory_used, None, None)
 

@@ -26,7 +26,8 @@ def frame(board: Board, controls: Controls, width: int, height: int) -> Frame:
     shown = _sorted(filtered(board, controls.filter), controls.order)
     above = summary.title(board, width)
     if height >= 16 and board.picture.listed_at is not None:
-        above += summary.totals(board, width)
+        air: list[Line] = [[]] * (height >= 36)
+        above += air + summary.totals(board, width) + air
     pane = _help_pane() if controls.helping else _pane(shown, view, width)
     room = max(height - len(above) - 3, 1)
     below: list[Line] = []
@@ -40,7 +41,8 @@ def frame(board: Board, controls: Controls, width: int, height: int) -> Frame:
         body[0] = pane.draw_first(offset)
     place = span(f" {offset + 1}-{last} of {pane.rows} ", FAINT) if pane.rows > room else []
     lines = [*above, ends(_tabs(view), place, width, "─"), pane.heading, *body, *below]
-    lines = (lines + [[]] * height)[: height - 1] + [_last_line(controls, view, width)]
+    lines += [[]] * height
+    lines[height - 1 :] = [_last_line(controls, view, width)]
     settled = controls._replace(
         view=view if board.hosts else controls.view, offset=controls.offset if controls.helping else offset
     )

@@ -46,7 +46,7 @@ HOT_C = 83
 
 def legend() -> Line:
     marks = [span(*mark) + span(" " + state.replace("foreign", "outside")) for state, mark in MARKS.items()]
-    return joined([span(LEVELS[::3], HELD) + span(" load"), span(LEVELS[0], WARNING) + span(" idle"), *marks])
+    return joined([span(LEVELS[::2], HELD) + span(" load"), span(LEVELS[0], WARNING) + span(" idle"), *marks])
 
 
 def gpu_pane(hosts: list[Host], width: int) -> Pane:
@@ -184,7 +184,7 @@ def _title(host: Host) -> Line:
     view = host.view
     models = Counter(short_model(gpu.model) for gpu in view.gpus)
     facts = [
-        ", ".join(f"{count} {model}" for model, count in models.items()) or "no GPUs",
+        ", ".join(f"{count} x {model}" for model, count in models.items()) or "no GPUs",
         f"booked {view.cpus_booked:g}/{view.cpus} CPUs, {size(view.memory_booked)}/{size(view.memory)}",
         f"pool {view.pool}",
     ]

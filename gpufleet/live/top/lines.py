@@ -8,12 +8,12 @@ from rich.cells import cell_len, set_cell_size
 from gpufleet.cli.terminal import plain
 
 # Styles in rich's words. They keep to the 16 colours that the user's theme defines.
-FAINT, STRONG = "bright_black", "bold"
+FAINT, STRONG = "dim", "bold"
 HELD, FREE, MEMORY, OUTSIDE, WARNING, FAULT = "cyan", "green", "blue", "magenta", "yellow", "red"
 
 FULL, EMPTY = "■", "·"
-LEVELS = "▁▂▃▄▅▆▇"
-AS_ASCII = str.maketrans(f"{FULL}{EMPTY}{LEVELS}○─…°↑↓", "#.1234567o-~ ^v")
+LEVELS = "▁▂▃▄▅"
+AS_ASCII = str.maketrans(f"{FULL}{EMPTY}{LEVELS}○─…°↑↓", "#.12345o-~ ^v")
 
 
 class Span(NamedTuple):

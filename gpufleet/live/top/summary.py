@@ -54,18 +54,19 @@ def totals(board: Board, width: int) -> list[Line]:
     load = mean(card.utilization for card in cards)
     used, whole = total(card.memory_used for card in cards), total(card.view.memory_total for card in cards)
     power = total(card.power for card in cards)
-    watts = "" if power is None else f"{power / 1000:.1f} kW" if power >= 1000 else f"{power:.0f} W"
     machines = Counter(host.state for host in board.hosts)
     machine_states = [("ready", ""), ("silent", FAULT), ("draining", WARNING)]
     warned = len({each.job for each in board.picture.warnings if each.kind == "idle"})
-    bars = min(max((width - 56) // 2, 6), 36)
+    bars = min(max((width - 58) // 2, 6), 36)
 
     def gauge(label: str, drawn: Line, figure: str, rest: str) -> Line:
-        return span(f" {label:7}", FAINT) + drawn + fit(span(f" {figure}", STRONG) + span(rest, FAINT), 15)
+        return span(f" {label:7}", FAINT) + drawn + fit(span(f" {figure}", STRONG) + span(rest, FAINT), 16)
 
-    def listing(label: str, *counts: tuple[int, str, str]) -> Line:
+    def listing(label: str, *counts: tuple[int, str, str], indent: int = 9) -> Line:
         shown = [counts[0], *(each for each in counts[1:] if each[0])]
-        return span(f"{label:9}", FAINT) + joined(span(f"{n} {word}", style) for n, word, style in shown)
+        return span(f"{label:{indent}}", FAINT) + joined(
+            span(f"{n} {word}", style) for n, word, style in shown
+        )
 
     jobs = listing(
         "Jobs",
@@ -73,16 +74,23 @@ def totals(board: Board, width: int) -> list[Line]:
         (len(board.waiting), "waiting", WARNING),
         (warned, "idle", WARNING),
     )
+    jobs += span("  and more" * board.picture.more_jobs, WARNING)
+    gpus = [(len(cards), "in all", ""), *((states[state], word, style) for state, word, style in GPU_STATES)]
     return [
         gauge("Held", bar(held, len(cards), bars, HELD), str(held), f"/{len(cards)}")
-        + listing("GPUs", *((states[state], word, style) for state, word, style in GPU_STATES)),
-        gauge("Load", bar(load, 100, bars, HELD), percent(load), f"  {watts}")
         + listing("Machines", *((machines[state], state, style) for state, style in machine_states)),
+        gauge("Load", bar(load, 100, bars, HELD), percent(load), f"  {_watts(power)}") + jobs,
         gauge("Memory", bar(used, whole, bars, MEMORY), size(used), f"/{size(whole)}")
-        + jobs
-        + span("  and more" * board.picture.more_jobs, WARNING),
-        span(f" {'Free':7}", FAINT) + _free_by_model(cards),
+        + span(f"{'Free':9}", FAINT)
+        + _free_by_model(cards),
+        listing(" GPUs", *gpus, indent=8),
     ]
+
+
+def _watts(power: float | None) -> str:
+    if power is None:
+        return ""
+    return f"{power:.0f} W" if power < 1000 else f"{power / 1000:.{int(power < 100_000)}f} kW"
 
 
 def _free_by_model(cards: list[Card]) -> Line:
@@ -95,5 +103,4 @@ def _free_by_model(cards: list[Card]) -> Line:
             + span(f"/{count}", FAINT)
             for model, count in models.most_common()
         ),
-        "   ",
     )
