@@ -73,7 +73,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], width: int 
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     while width and sum(widths) + len(GAP) * (len(widths) - 1) > width and max(widths) > NARROWEST_CUT:
         widths[widths.index(max(widths))] -= 1
-    lines = [GAP.join(map(_fit, row, widths)).rstrip() for row in cells]
+    lines = [GAP.join(map(fit_name, row, widths)).rstrip() for row in cells]
     if any(isinstance(value, Simulated) for row in rows for value in row):
         lines.append("* simulated")
     return lines
@@ -93,8 +93,8 @@ def _width(text: str) -> int:
     return cell_len(text)
 
 
-def _fit(text: str, width: int) -> str:
-    # The middle goes, as names tend to differ at their ends.
+def fit_name(text: str, width: int) -> str:
+    """Exactly `width` cells. The middle goes, as names tend to differ at their ends."""
     whole, kept = text, min(len(text), width)
     while _width(text) > width:
         kept -= 1

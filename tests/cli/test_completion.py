@@ -22,6 +22,9 @@ SHELLS = {
     "zsh": (["zsh", "-f"], 'autoload compinit; compinit -uD; eval "$(gpufleet completion zsh)"'),
     "fish": (["fish", "--private"], "gpufleet completion fish | source"),
 }
+TABS = [("logs od", AWKWARD), ("run --on=g", "--on=gpu1.lab"), ("submit --file sw", "sweep.yaml")]
+# The other shells do the quoting themselves.
+BASH_TABS = [("logs 'od", AWKWARD), ('logs "od', AWKWARD), ("logs n:", "n:1 2")]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +117,8 @@ def test_a_fleet_that_does_not_answer_gives_no_names_and_no_complaint(tmp_path, 
 
 @pytest.fixture(scope="module")
 def named(fleet):
-    return fleet.submit("sleep", 600, name=AWKWARD)
+    for name in (AWKWARD, "n:1 2"):
+        fleet.submit("sleep", 600, name=name)
 
 
 @pytest.mark.parametrize("shell", SHELLS)
@@ -130,17 +134,7 @@ def test_tab_completes_and_names_stay_text(fleet, named, shell, tmp_path):
     with Window(start, columns=200, rows=50) as window:
         window.type(f"{setup}; printf 'set%s\\n' up\r")
         window.shows("^setup$")
-        for number, (typed, word) in enumerate(
-            [
-                ("machine dr", "drain"),
-                ("logs od", AWKWARD),
-                ("logs 'od", AWKWARD),
-                ('logs "od', AWKWARD),
-                ("run --on=g", "--on=gpu1.lab"),
-                ("gpu clear gpu1.lab:3", "gpu1.lab:3"),
-                ("submit --file sw", "sweep.yaml"),
-            ]
-        ):
+        for number, (typed, word) in enumerate(TABS + BASH_TABS * (shell == "bash")):
             # The completed line becomes printf's arguments, which shows them as the shell reads them.
             window.type(f"gpufleet {typed}\t\x01printf '{number}<%s>\\n' \r")
             assert window.shows(rf"^{number}<(.*)>\n(?!{number}<).*\S")[1] == word

@@ -28,8 +28,8 @@ def top(fleet, *args, **env):
     return Window(functools.partial(fleet.spawn, "top", *args, env=env))
 
 
-def test_a_reader_watches_filters_resizes_and_quits(fleet):
-    with top(fleet, "--context", fleet.user_file("guest", "reader")) as window:
+def test_a_user_watches_filters_resizes_and_quits(fleet):
+    with top(fleet, "--context", fleet.user_file("vision")) as window:
         window.shows(r"gpu1\.lab\* +2 x a100.*\n +0 .*\d+% .*/80G .*vision \[red\]train\$\(x\) #1$")
         window.shows(r"pair +admin .* waiting for .*a100")
         window.shows(r"\* simulated +leader \S+")

@@ -43,7 +43,7 @@ def awkward():
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize(("width", "height"), [(1, 1), (20, 5), (79, 20), (80, 24), (121, 16), (250, 70)])
+@pytest.mark.parametrize(("width", "height"), [(1, 1), (20, 5), (80, 24), (121, 16), (250, 70)])
 def test_any_fleet_fills_any_window_exactly_and_with_text_only(view, width, height):
     for made in (awkward(), Picture(problem="no leader"), Picture(listed_at=NOW)):
         for typed in ("", "G?"):

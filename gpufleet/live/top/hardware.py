@@ -3,7 +3,9 @@
 import math
 from collections import Counter
 
-from gpufleet.cli.printing import percent, size
+from rich.cells import cell_len
+
+from gpufleet.cli.printing import fit_name, percent, size
 from gpufleet.cli.terminal import plain
 from gpufleet.live.top.board import Card, Holder, Host, mean, short_model, total
 from gpufleet.live.top.lines import (
@@ -24,7 +26,6 @@ from gpufleet.live.top.lines import (
     headings,
     joined,
     row,
-    shortened,
     span,
 )
 from gpufleet.live.top.pane import Pane
@@ -158,7 +159,9 @@ def _brief(amount: float | None) -> str:
 
 
 def _name_width(hosts: list[Host], most: int) -> int:
-    return min(max((len(plain(host.view.name)) + host.view.simulated for host in hosts), default=1), most)
+    return min(
+        max((cell_len(plain(host.view.name)) + host.view.simulated for host in hosts), default=1), most
+    )
 
 
 def _mark_width(hosts: list[Host]) -> int:
@@ -166,7 +169,7 @@ def _mark_width(hosts: list[Host]) -> int:
 
 
 def _name(host: Host, width: int, style: str = "") -> Line:
-    name = shortened(host.view.name, width - host.view.simulated)
+    name = fit_name(plain(host.view.name), max(width - host.view.simulated, 1)).rstrip()
     return span(name, f"{style} {STATE_STYLES.get(host.state, FAULT)}") + span(
         "*" * host.view.simulated, FAINT
     )

@@ -64,16 +64,6 @@ def fit(line: Line, width: int, right: bool = False) -> Line:
     return kept
 
 
-def shortened(name: str, width: int) -> str:
-    """Without its middle, as names tend to differ at their ends."""
-    whole = name = plain(name)
-    kept = min(len(name), width)
-    while cell_len(name) > width and kept > 0:
-        kept -= 1
-        name = whole[: kept - kept // 2] + "…" + whole[len(whole) - kept // 2 :]
-    return name
-
-
 def ends(left: Line, right: Line, width: int, filler: str = " ") -> Line:
     """The right end is left out if there is no room for both."""
     if width_of(left) + width_of(right) > width:
