@@ -38,3 +38,7 @@ def machine(name: str) -> Identity:
 def user(name: str, role: Role) -> Identity:
     allowed = permissions.for_user(name, role)
     return Identity(f"user.{subjects.token(name)}", subjects.user_inbox(name), allowed, role == "reader")
+
+
+def watcher(name: str) -> Identity:
+    return user(name, "user")._replace(allowed=permissions.for_watcher(name))

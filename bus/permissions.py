@@ -32,6 +32,12 @@ def for_user(name: str, role: Role) -> Permissions:
     return _allow(publish, subscribe)
 
 
+def for_watcher(name: str) -> Permissions:
+    """A user who may only list the fleet and hear its telemetry, as the exporter does."""
+    listings = [s.api(name, verb) for verb in ("status", "machines", "jobs", "warnings")]
+    return _allow(listings, [f"{s.user_inbox(name)}.>", f"{s.TELEMETRY}.*"])
+
+
 def for_machine(name: str) -> Permissions:
     token = s.token(name)
     permissions = _allow(

@@ -1,6 +1,7 @@
 # Installs, changes or upgrades a fleet. See docs/deployment.md.
 - name: Prepare the fleet, and put the release on every host
-  hosts: gpufleet_etcd:gpufleet_nats:gpufleet_coordinators:gpufleet_agents
+  # The exporters' group is optional, and Ansible warns of a name that matches nothing.
+  hosts: gpufleet_etcd:gpufleet_nats:gpufleet_coordinators:gpufleet_agents{{ ':gpufleet_exporters' if 'gpufleet_exporters' in groups else '' }}
   become: true
   gather_facts: false
   roles: [settings]
@@ -78,3 +79,10 @@
   tasks:
     - name: Roll agent
       ansible.builtin.import_role: {name: agent, tasks_from: roll}
+
+- name: Set up the exporters
+  hosts: "{{ 'gpufleet_exporters' if 'gpufleet_exporters' in groups else '!all' }}"
+  become: true
+  gather_facts: false
+  serial: 1
+  roles: [settings, exporter]

@@ -15,7 +15,7 @@ import msgspec
 from gpufleet.local import binaries
 from gpufleet.local.disk import locked
 from gpufleet.rollout import certificates, credentials, release
-from gpufleet.rollout.plan import Plan, bracketed
+from gpufleet.rollout.plan import Plan, bracketed, exporter_user
 from schemas.errors import FleetError
 
 
@@ -37,7 +37,8 @@ def prepare(plan: Plan, with_programs: bool) -> dict[str, Any]:
             "cert": plan.existing_etcd_cert,
             "key": plan.existing_etcd_key,
         },
-        "roles": {user.name: user.role for user in plan.users},
+        "roles": {user.name: user.role for user in plan.users}
+        | dict.fromkeys(map(exporter_user, plan.exporters), "user"),
         "accounts": {user.name: user.account for user in plan.users if user.account},
         "admin": next(user.name for user in plan.users if user.role == "admin"),
     }

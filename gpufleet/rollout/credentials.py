@@ -21,7 +21,7 @@ import msgspec
 from bus import accounts, identities
 from gpufleet.rollout import certificates
 from gpufleet.rollout.certificates import CLIENT, PEER, SERVER, Authority
-from gpufleet.rollout.plan import Plan
+from gpufleet.rollout.plan import Plan, exporter_user
 from schemas.errors import FleetError
 
 CA_ON_HOSTS = "/etc/gpufleet/ca.pem"
@@ -136,6 +136,9 @@ def _write_identities(plan: Plan, folder: Folder) -> None:
     ]
     for name in sorted(plan.agents):
         holders.append((f"hosts/{name}/agent-context.json", identities.machine(name), outside, CA_ON_HOSTS))
+    for name in sorted(plan.exporters):
+        identity = identities.watcher(exporter_user(name))
+        holders.append((f"hosts/{name}/exporter-context.json", identity, outside, CA_ON_HOSTS))
     for user in plan.users:
         identity = identities.user(user.name, user.role)
         holders.append((f"users/{user.name}/gpufleet.json", identity, outside, f"{NATS_CONTEXTS}/{ca_name}"))

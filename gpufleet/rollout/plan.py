@@ -33,6 +33,7 @@ class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     nats: list[Server]
     coordinators: list[PlainName]
     agents: list[PlainName]
+    exporters: list[PlainName] = []
     nats_port: int = 4222
     existing_nats: list[str] = []
     existing_nats_ca: str = ""
@@ -52,8 +53,10 @@ class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         twice = [name for name, count in Counter(user.name for user in self.users).items() if count > 1]
+        taken = sorted({user.name for user in self.users} & set(map(exporter_user, self.exporters)))
         for is_wrong, remedy in [
             (twice, f"gpufleet_users names {', '.join(twice)} twice"),
+            (taken, f"gpufleet_users names {', '.join(taken)}, which is kept for that host's exporter"),
             (all(user.role != "admin" for user in self.users), "gpufleet_users needs one with role: admin"),
             (not self.coordinators, "the group gpufleet_coordinators needs a host"),
             (
@@ -104,6 +107,10 @@ class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def nats_url(self, *, public: bool) -> str:
         hosts = [(public and server.public_address) or server.address for server in self.nats]
         return ",".join(self.existing_nats or [f"tls://{bracketed(host)}:{self.nats_port}" for host in hosts])
+
+
+def exporter_user(host: str) -> str:
+    return f"exporter@{host}"
 
 
 def _is_read_as_inventory(folder: str, source: str) -> bool:

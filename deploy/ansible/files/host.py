@@ -26,6 +26,7 @@ CURRENT = HOME / "current"
 COMMAND = Path("/usr/local/bin/gpufleet")
 UNITS = Path("/etc/systemd/system")
 AGENT, KEEPER, COORDINATOR = "gpufleet-agent", "gpufleet-keeper", "gpufleet-coordinator"
+EXPORTER = "gpufleet-exporter"
 STEADY_S = 3
 
 
@@ -261,7 +262,7 @@ def remove(state_dir, force, wait_s):
             _wait(KEEPER, lambda: pid_file.read_text().strip() == pid, wait_s, "has not started")
         run("systemctl", "kill", "--kill-who=main", "--signal=SIGUSR1", KEEPER)
         _wait(KEEPER, lambda: not _live_attempts(state_dir), wait_s, "still has tasks")
-    for unit in (AGENT, KEEPER, COORDINATOR):
+    for unit in (AGENT, KEEPER, COORDINATOR, EXPORTER):
         if (file := UNITS / f"{unit}.service").exists():
             run("systemctl", "disable", "--now", unit)
             file.unlink()

@@ -64,6 +64,8 @@ gpufleet_coordinator_settings: {}
 gpufleet_coordinator_environment: {}
 # More lines for the [Service] of the coordinator's unit, such as a capability that its hooks need.
 gpufleet_coordinator_unit_lines: []
+# Where a host of the group gpufleet_exporters serves its metrics, to anyone who reaches it.
+gpufleet_exporter_listen: 127.0.0.1:9847
 # How long a restarted server may take to be healthy before the run stops.
 gpufleet_health_wait_s: 120
 
