@@ -112,3 +112,9 @@ def test_a_taken_port_is_named(fleet, web):
     done = fleet.cli("web", "--listen", web.place.netloc, check=False)
     assert (done.returncode, done.stdout) == (1, "")
     assert f"cannot listen on {web.place.netloc}: the port is taken" in done.stderr
+
+
+def test_a_reader_is_refused_and_gets_no_address(fleet):
+    done = fleet.cli("web", "--context", fleet.user_file("wall", "reader"), check=False)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "wall may not" in done.stderr
