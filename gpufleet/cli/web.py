@@ -15,7 +15,9 @@ ListenFlag = Annotated[
 ]
 
 
-async def web(listen: ListenFlag = "127.0.0.1:0", context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+async def web(
+    listen: ListenFlag = "127.0.0.1:0", context: ContextFlag = None, as_json: JsonFlag = False
+) -> None:
     """Serve a read-only dashboard, and print its address.
 
     The address holds a token. Whoever has it can read what you can, your logs included.

@@ -80,6 +80,7 @@ def test_the_summary_counts_the_whole_fleet_whatever_the_filter():
     [
         ("GUEST", [3], "outside: guest python pid 48113 9G"),
         ("quarantined", [2], "quarantined: Xid 79: fell off the bus"),
+        ("#7", [3], "sweep-lr #7"),
         ("idle", [4], "idle "),
         ("silent", [7], "gpu7.lab*  silent"),
         ("rack=r1 4090", [12], "gpu12.lab*  draining"),

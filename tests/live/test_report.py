@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from gpufleet.live.ledger import FINE_STEP_S
 from schemas.views import ENDED
 from tests.support.fleet import Fleet, machine
 from tests.support.waiting import until
@@ -54,9 +55,9 @@ def test_archived_jobs_are_counted_from_their_times_and_readings(fleet, ran):
         assert rows[name]["booked_gpu_hours"] * HOUR_S == pytest.approx(expected_s, abs=ROUNDING_S)
     assert rows["busy"]["used_gpu_hours"] > rows["=idle"]["used_gpu_hours"]
     idle = rows["=idle"]
-    # A simulated GPU that does nothing draws 50 W.
+    # A simulated GPU draws 50 W, and 2.5 W more for each percent of utilization.
     watts = 1000 * idle["energy_kwh"] / (idle["booked_gpu_hours"] - idle["unmetered_gpu_hours"])
-    assert watts == pytest.approx(50, rel=0.3)
+    assert watts == pytest.approx(50 + 2.5 * idle["utilization"], rel=0.3)
 
 
 def test_the_table_names_the_worst_idle_holder_and_marks_simulated_gpus(fleet, ran):
@@ -77,10 +78,12 @@ def test_csv_cuts_an_attempt_at_the_start_of_the_range(fleet, ran):
 def test_an_earlier_attempt_and_an_instance_that_a_service_lost_are_counted(fleet, ran):
     request = {"name": "chat", "model_id": "org/m", "command": ["sleep", "600"], "gpus": 1, "count": 2}
     service = fleet.call("service-create", request)["id"]
-    retried = fleet.submit("sh", "-c", "sleep 2; exit 1", name="retried", gpus=1, retries=1)
+    first_s = FINE_STEP_S + 2  # an earlier attempt is counted in steps
+    script = f'[ "$GPUFLEET_ATTEMPT" = 2 ] || {{ sleep {first_s}; exit 1; }}'
+    retried = fleet.submit("sh", "-c", script, name="retried", gpus=1, retries=1)
     until(lambda: fleet.job(service)["counts"] == {"running": 2})
-    fleet.wait(retried)
     fleet.call("service-scale", {"job": service, "count": 1})
+    fleet.wait(retried)
 
     def instances():
         return fleet.items("instances", {"job": service, "all": True})
@@ -91,7 +94,7 @@ def test_an_earlier_attempt_and_an_instance_that_a_service_lost_are_counted(flee
     expected_s = sum((each["ended_at"] or report["until"]) - each["started_at"] for each in instances())
     assert rows["chat"] == pytest.approx(expected_s, abs=ROUNDING_S)
     [latest] = fleet.job(retried)["instances"]
-    assert rows["retried"] > seconds(latest) + 1
+    assert rows["retried"] - seconds(latest) == pytest.approx(first_s, abs=FINE_STEP_S + 1)
 
 
 @pytest.mark.parametrize(

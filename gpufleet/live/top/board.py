@@ -165,7 +165,7 @@ def filtered(board: Board, typed: str) -> Board:
     for host in board.hosts:
         rest = lacking(words, *_host_names(host))
         cards = [card for card in host.cards if not lacking(rest, *_card_names(card))]
-        if cards or not rest or any(not lacking(rest, *holder) for holder in host.holders):
+        if cards or not rest or any(not lacking(rest, *_holder_names(holder)) for holder in host.holders):
             hosts.append(host._replace(cards=cards))
     running = [
         each
@@ -185,8 +185,12 @@ def _card_names(card: Card) -> list[str]:
     names = [card.view.model, short_model(card.view.model), card.state]
     for each in card.view.outsiders:
         names += ["outside", each.user or "", each.name or ""]
-    return names + [name for holder in card.holders for name in holder]
+    return names + [name for holder in card.holders for name in _holder_names(holder)]
+
+
+def _holder_names(holder: Holder) -> list[str]:
+    return [f"#{holder.job}", holder.name, holder.user, holder.warning]
 
 
 def _job_names(job: JobView) -> list[str]:
-    return [job.id, job.name, job.user, job.state, job.kind, *(ask.model for ask in job.request.gpus)]
+    return [f"#{job.id}", job.name, job.user, job.state, job.kind, *(ask.model for ask in job.request.gpus)]

@@ -75,7 +75,7 @@ def totals(board: Board, width: int) -> list[Line]:
         (warned, "idle", WARNING),
     )
     jobs += span("  and more" * board.picture.more_jobs, WARNING)
-    gpus = [(len(cards), "in all", ""), *((states[state], word, style) for state, word, style in GPU_STATES)]
+    gpus = [(states[state], word, style) for state, word, style in GPU_STATES]
     return [
         gauge("Held", bar(held, len(cards), bars, HELD), str(held), f"/{len(cards)}")
         + listing("Machines", *((machines[state], state, style) for state, style in machine_states)),
