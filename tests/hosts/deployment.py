@@ -15,6 +15,7 @@ from tests.support.nvml import Card, Nvml, uuid_of
 
 CONTROL = ("control1", "control2", "control3")
 AGENTS = ("gpu1", "gpu2")
+EXPORTER = "control1"
 ACCOUNTS = ("alice", "bob")
 USERS = (
     {"name": "admin", "role": "admin"},
@@ -114,6 +115,7 @@ class Deployment:
 
         groups = {f"gpufleet_{role}": group(CONTROL) for role in ("etcd", "nats", "coordinators")}
         groups["gpufleet_agents"] = group(self.agents)
+        groups["gpufleet_exporters"] = group([EXPORTER])
         path = self.site.folder / "inventory.yml"
         path.write_text(yaml.safe_dump({"all": {"vars": self.variables, "children": groups}}))
         return path

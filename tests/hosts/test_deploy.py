@@ -13,7 +13,7 @@ import ssl
 import pytest
 
 from tests.hosts.builds import newer_version, wheelhouse
-from tests.hosts.deployment import AGENTS, CONTROL, USERS
+from tests.hosts.deployment import AGENTS, CONTROL, EXPORTER, USERS
 from tests.hosts.work import PATIENCE_S, Task
 from tests.support import guards
 from tests.support.nvml import uuid_of
@@ -44,11 +44,20 @@ def wait_until_whole(fleet):
     for name in CONTROL:
         for address in ("8222/healthz", "2381/health"):
             until(lambda n=name, a=address: on_loopback(fleet, n, a), PATIENCE_S, f"{name}:{address}")
+    exported(fleet, "gpufleet_up 1")
 
 
 def on_loopback(fleet, name, address):
     fetch = f"import urllib.request as r; print(r.urlopen('http://127.0.0.1:{address}').read().decode())"
     return fleet.hosts[name].run(f'python3 -c "{fetch}"', check=False).stdout
+
+
+def exported(fleet, series):
+    until(
+        lambda: re.search(f"^{series}", on_loopback(fleet, EXPORTER, "9847/metrics"), re.M),
+        PATIENCE_S,
+        series,
+    )
 
 
 def changes(output):
@@ -120,6 +129,13 @@ def test_a_gpu_task_runs_unprivileged_and_shows_in_usage(fleet):
     assert task.history_goes_on()[-1][1] == 73
     task.ends_truly(0)
     assert fleet.cli("run", "--", "id", "-un", user="carol").stdout == "nobody\n"
+
+
+def test_the_exporter_shows_who_holds_a_gpu(fleet):
+    task = Task(fleet, "watched", "--gpus", "1").started()
+    exported(fleet, rf'gpufleet_gpu_holder_info{{.*job_id="{task.id}".*user="alice".*}} 1')
+    exported(fleet, r'gpufleet_gpu_utilization_ratio{.*machine="gpu1".*} 0.73')
+    task.ends_truly(0)
 
 
 def test_doctor_is_content(fleet):
