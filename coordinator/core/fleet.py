@@ -92,6 +92,7 @@ class Fleet:
         self.services = ServiceWatch()
         self.fell_silent: dict[str, float] = {}  # when, for machines that have not been given up yet
         self.distrust_bus_until = 0.0
+        self.adopting_until = 0.0  # a machine that is adopted over several reports still counts as at it
         self.warnings: dict[str, dict[str, WarningView]] = {}  # by machine and attempt key
         self.datasets: dict[str, set[str]] = {}  # the machines that have each one cached
         self.draining: set[str] = set()

@@ -13,6 +13,7 @@ from coordinator.core.booking import address_of
 from coordinator.core.effects import Call
 from coordinator.core.fleet import Fleet
 from coordinator.core.lookup import find_job
+from coordinator.core.state import State
 from schemas.api import ReleaseJobs
 from schemas.errors import FleetError
 from schemas.link import Held, Report
@@ -57,16 +58,26 @@ def fill_gaps(fleet: Fleet, report: Report) -> bool:
     """
     left = MAX_GAPS_PER_REPORT
     for held in _adoptable(fleet, report):
+        if not (gaps := _gaps_before(fleet.state, held)):
+            continue  # an ended job that was reopened now would end again before its attempt is adopted
         job = _job_for(fleet, held)
-        last = job.size if fleet.state.request(job).is_gang else held.assignment.index
-        gaps = range(0) if job.service else range(len(fleet.state.members(job.id).by_index), last)
         for index in gaps[:left]:
             gap = Instance(job=job.id, index=index)
             unknown = replace(gap, phase="stopped", reason="unknown to the backup", ended_at=fleet.now.wall)
             fleet.put(unknown if job.adopted else gap)
         if (left := left - len(gaps)) < 0:
+            fleet.adopting_until = fleet.now.mono + fleet.settings.silent_after_s
             return False
     return True
+
+
+def _gaps_before(state: State, held: Held) -> range:
+    """A gang needs all of its ranks, and a service has no use for unknown instances."""
+    if held.spec.service:
+        return range(0)
+    job, index = state.jobs.get(held.assignment.job), held.assignment.index
+    end = max(job.size, index + 1) if job and state.request(job).is_gang else index
+    return range(len(state.members(held.assignment.job).by_index), end)
 
 
 def adopt(fleet: Fleet, name: str, report: Report) -> None:
@@ -83,6 +94,8 @@ def release(fleet: Fleet, call: Call, request: ReleaseJobs) -> ReleasedView:
         raise FleetError("invalid_request", "give either job or all")
     if fleet.attendance.awaited:
         raise FleetError("unavailable", "the leader has yet to hear what the machines run; try again")
+    if fleet.now.mono < fleet.adopting_until:
+        raise FleetError("unavailable", "the leader is still adopting what a machine runs; try again")
     jobs = fleet.state.jobs
     named = (
         [find_job(fleet, call, request.job).job] if request.job else [jobs[i] for i in fleet.state.live_jobs]

@@ -104,6 +104,40 @@ def test_an_array_far_ahead_of_the_backup_is_adopted_in_several_turns(rig, monke
     assert rig.job(array)["counts"] == {"stopped": 10, "running": 1}
 
 
+def adopting_slowly(rig, monkeypatch, backup, array):
+    """Restores, and stops while the array's machine is only partly adopted."""
+    monkeypatch.setattr(restoring, "MAX_GAPS_PER_REPORT", 1)
+    for _ in range(10):
+        rig.exit(array)
+    rig.events.clear()
+    restore(rig, backup)
+
+
+def test_no_job_is_released_while_a_machine_that_may_run_it_is_being_adopted(rig, monkeypatch):
+    first = rig.add("a", [A100])
+    earlier, array = rig.submit(gpus=1), rig.submit(array=20, max_parallel=1, on="a")
+    job = rig.submit(gpus=1)
+    backup = dict(rig.stored)
+    rig.exit(earlier)
+    second = rig.add("b", [A100])
+    adopting_slowly(rig, monkeypatch, backup, array)
+    assert rig.refusal("release", "admin", job=job).code == "unavailable"
+    rig.advance(10)
+    assert rig.call("release", "admin", job=job) == {"released": [job]}
+    assert (running(first), running(second)) == ([f"{array}-10.1", f"{job}-0.1"], [])
+
+
+def test_a_retried_job_does_not_end_again_while_its_machine_is_being_adopted(rig, monkeypatch):
+    rig.add()
+    job, array = rig.submit(), rig.submit(array=20, max_parallel=1)
+    rig.exit(job, 1)
+    backup = dict(rig.stored)
+    rig.call("retry", job=job)
+    adopting_slowly(rig, monkeypatch, backup, array)
+    rig.advance(10)
+    assert [e.change for e in rig.events if (e.kind, e.id) == ("job", job)] == ["adopted", "running"]
+
+
 def test_a_task_that_is_held_as_a_service_is_not_adopted(rig):
     agent, job = rig.add(), rig.submit()
     (held,) = agent._held().values()
