@@ -94,7 +94,6 @@ class Fleet:
         self.distrust_bus_until = 0.0
         self.adopting_until = 0.0  # a machine that is adopted over several reports still counts as at it
         self.warnings: dict[str, dict[str, WarningView]] = {}  # by machine and attempt key
-        self.datasets: dict[str, set[str]] = {}  # the machines that have each one cached
         self.draining: set[str] = set()
         self.unsaved_gpu_hours: dict[str, float] = {}
         self.overdue_turn_at = self.accrued_at = self.accounts_saved_at = now.mono

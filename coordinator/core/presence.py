@@ -63,6 +63,7 @@ class Attendance:
         self._heard: OrderedDict[str, Presence] = OrderedDict(self._all)  # longest unheard first
         self.awaited = set(self._all)  # neither heard by this leader nor silent yet
         self.silent: set[str] = set()
+        self.with_dataset: dict[str, set[str]] = {}  # the machines that have each one cached
 
     def __getitem__(self, name: str) -> Presence:
         return self._all[name]
@@ -76,12 +77,25 @@ class Attendance:
         return name in self._heard and self._heard[name].reported
 
     def enrol(self, name: str, presence: Presence) -> None:
+        if name in self._all:
+            self.set_datasets(name, ())
         self._all[name] = presence
 
     def strike(self, name: str) -> None:
+        self.set_datasets(name, ())
         del self._all[name]
         self._heard.pop(name, None)
         self.silent.discard(name)
+
+    def set_datasets(self, name: str, datasets: tuple[str, ...]) -> None:
+        presence = self._all[name]
+        for dataset in set(presence.datasets):
+            self.with_dataset[dataset].remove(name)
+            if not self.with_dataset[dataset]:
+                del self.with_dataset[dataset]
+        presence.datasets = datasets
+        for dataset in datasets:
+            self.with_dataset.setdefault(dataset, set()).add(name)
 
     def hear(self, name: str, now: float) -> None:
         presence = self._heard[name] = self._all[name]

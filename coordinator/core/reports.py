@@ -125,12 +125,7 @@ def _hear(fleet: Fleet, name: str, report: Report) -> None:
     if _differs(report.loads, presence.loads):
         _take_loads(fleet, name, report.loads)
     if report.datasets != presence.datasets:
-        for dataset in presence.datasets:
-            if holders := fleet.datasets.pop(dataset, set()) - {name}:
-                fleet.datasets[dataset] = holders
-        presence.datasets = report.datasets[:MAX_DATASETS_REPORTED]
-        for dataset in presence.datasets:
-            fleet.datasets.setdefault(dataset, set()).add(name)
+        fleet.attendance.set_datasets(name, report.datasets[:MAX_DATASETS_REPORTED])
 
 
 def _take_loads(fleet: Fleet, name: str, loads: tuple[GpuLoad, ...]) -> None:

@@ -78,7 +78,7 @@ def ahead_of(fleet: Fleet, contender: Contender) -> list[Contender]:
 def find_room(fleet: Fleet, lane: Lane, blocked: Blocked) -> list[Placement] | None:
     """Among the machines that already have its dataset if it fits there, and else anywhere."""
     want = lane.want
-    if not (cached := fleet.datasets.get(want.dataset or "")):
+    if not (cached := fleet.attendance.with_dataset.get(want.dataset or "")):
         return _find_room(fleet, lane, blocked)
     near = sorted(cached.intersection(want.demand.on) if want.demand.on else cached)[:MAX_NEAR]
     shape = want.shape

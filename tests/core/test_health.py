@@ -1,5 +1,7 @@
 """Bad GPUs, bad machines, outsiders, idle holders and overdrawn shares."""
 
+import pytest
+
 from schemas.link import IMAGES, AttemptStatus, Ending, GpuFault, GpuLoad, Outsider
 from schemas.units import GIB
 from tests.core.rig import A100
@@ -117,6 +119,21 @@ def test_a_machine_that_has_the_dataset_is_preferred_but_not_waited_for(rig):
     rig.add("b", [A100]).more = {"datasets": (dataset,)}
     rig.beat()
     assert [rig.where(rig.submit(gpus=1, dataset=dataset))[0][0] for _ in range(2)] == ["b", "a"]
+
+
+@pytest.mark.parametrize("removed", [False, True])
+def test_a_machine_that_comes_back_wiped_is_no_longer_preferred(rig, removed):
+    dataset = "sha256-" + "0" * 64
+    rig.add("a", [A100])
+    old = rig.add("b", [A100])
+    old.more = {"datasets": (dataset, dataset)}
+    rig.beat()
+    old.connected = False
+    rig.advance(7)
+    if removed:
+        rig.call("machine-remove", "admin", machine="b")
+    rig.add("b", [A100], incarnation="wiped")
+    assert rig.where(rig.submit(gpus=1, dataset=dataset)) == [("a", [0])]
 
 
 def test_an_image_goes_only_to_a_machine_that_can_run_one(rig):
