@@ -70,7 +70,7 @@ async def load_core(config: CoordinatorConfig, state: State, epoch: int) -> Core
     )
     fresh = Identity(fleet=secrets.token_hex(6), archive_key=secrets.token_hex(12))
     core = await asyncio.to_thread(Core, state, epoch, settings, now(), fresh)
-    core.fleet.attendance.listen_from(time.monotonic())
+    core.begin(now())
     return core
 
 

@@ -111,6 +111,11 @@ class Core:
         self._capacity_due = now.mono + CAPACITY_INTERVAL_S
         refresh(self.fleet)
 
+    def begin(self, now: Now) -> None:
+        """For a core that took a while to load, in which no machine could report to it."""
+        self.fleet.attendance.listen_from(now.mono)
+        self._capacity_due = now.mono + CAPACITY_INTERVAL_S
+
     def call(self, call: Call, now: Now) -> FleetError | None:
         """The answer is an effect of the next batch. A refusal is also returned, to be counted."""
         self.fleet.now = now

@@ -69,7 +69,6 @@ class Attendance:
         return self._all[name]
 
     def listen_from(self, now: float) -> None:
-        """For a leader that took a while to begin, which was no silence of its machines."""
         for presence in self._all.values():
             presence.heard_at = now
 

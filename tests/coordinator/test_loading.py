@@ -4,6 +4,8 @@ import asyncio
 import threading
 import time
 
+from coordinator import leader
+from coordinator.core.fleet import Now
 from coordinator.core.state import State
 from coordinator.leader import load_core
 from schemas.config import CoordinatorConfig
@@ -27,3 +29,11 @@ async def test_the_loop_runs_meanwhile_and_no_machine_is_blamed_for_the_time():
     still_loading_at = time.monotonic()
     loop_ran.set()
     assert (await core).fleet.attendance.expire(still_loading_at) == []
+
+
+async def test_no_empty_capacity_is_announced_before_the_machines_could_report(monkeypatch):
+    clock = iter([Now(0.0, 0.0), loaded := Now(10.0, 10.0)])
+    monkeypatch.setattr(leader, "now", lambda: next(clock))
+    core = await load_core(CoordinatorConfig(), State(), 1)
+    core.tick(loaded)
+    assert core.take_batch(loaded).effects == []
