@@ -18,6 +18,7 @@ from nats.js.errors import APIError, NotFoundError
 from bus import objects
 from bus.objects import Bucket, Info
 from bus.serving import Caller, answer
+from coordinator.concurrency import Errands
 from coordinator.core.fleet import Fleet
 from coordinator.core.state import State
 from schemas.config import StreamLimits
@@ -43,20 +44,17 @@ class Buckets:
         self._used_at: dict[str, dict[str, float]] = {}  # by bucket, then by object's name
         self._grew_at: dict[str, dict[tuple[str, int], float]] = {}  # by bucket, then by part and length
         self._marked_at = 0.0  # when the last complete look at the jobs began
-        self._requests: dict[asyncio.Task[None], str] = {}
+        self._requests = Errands(per_user=MAX_REQUESTS_PER_USER)
 
     async def serve(self, caller: Caller, request: BeginUpload | EndUpload) -> None:
         """Answers in the background."""
-        if Counter(self._requests.values())[caller.user] >= MAX_REQUESTS_PER_USER:
+        if self._requests.has_room_for(caller.user):
+            self._requests.start(caller.user, self._answer(caller, request))
+        else:
             await answer(self._client, caller.reply, FleetError("unavailable", "the file store is busy"))
-            return
-        task = asyncio.create_task(self._answer(caller, request))
-        self._requests[task] = caller.user
-        task.add_done_callback(self._requests.pop)
 
     def close(self) -> None:
-        for task in self._requests:
-            task.cancel()
+        self._requests.cancel()
 
     async def _answer(self, caller: Caller, request: BeginUpload | EndUpload) -> None:
         owner = request.user or caller.user

@@ -20,6 +20,7 @@ from bus.objects import STREAM_PREFIX
 from bus.serving import answer, caller_of, read_request
 from bus.streams import STREAMS
 from coordinator import certificates
+from coordinator.concurrency import Errands
 from coordinator.etcd import Etcd, EtcdError
 from coordinator.roles import Roles
 from schemas.api import VERBS
@@ -36,7 +37,7 @@ MAX_AT_ONCE = 4
 
 @contextlib.asynccontextmanager
 async def serving(config: CoordinatorConfig, client: Client) -> AsyncIterator[None]:
-    roles, under_way = Roles(config.users_file), set[asyncio.Task[None]]()
+    roles, under_way = Roles(config.users_file), Errands(in_all=MAX_AT_ONCE)
 
     async def reply_to(reply: str) -> None:
         with contextlib.suppress(nats.errors.Error):
@@ -50,13 +51,12 @@ async def serving(config: CoordinatorConfig, client: Client) -> AsyncIterator[No
             read_request(VERBS, VERB, message.data)
             if roles.current.get(caller.user) != "admin":
                 raise FleetError("forbidden", f"{VERB} needs an admin, and {caller.user} is not one")
-            if len(under_way) >= MAX_AT_ONCE:
+            if not under_way.has_room_for(caller.user):
                 raise FleetError("busy", f"{config.name} is busy with other checkups; try again")
         except FleetError as error:
             await answer(client, caller.reply, error)
         else:
-            under_way.add(task := asyncio.create_task(reply_to(caller.reply)))
-            task.add_done_callback(under_way.discard)
+            under_way.start(caller.user, reply_to(caller.reply))
 
     per_s = config.limits.requests_per_second
     try:
@@ -65,8 +65,7 @@ async def serving(config: CoordinatorConfig, client: Client) -> AsyncIterator[No
         ).open():
             yield
     finally:
-        for task in under_way:
-            task.cancel()
+        under_way.cancel()
 
 
 async def examine(config: CoordinatorConfig, client: Client | None) -> Checkup:

@@ -1,4 +1,4 @@
-"""Running several loops as one."""
+"""Running several loops as one, and a bounded number of tasks beside them."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -15,3 +15,25 @@ async def until_first_ends(*loops: Coroutine[Any, Any, Any]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Errands:
+    """Tasks that answer users in the background. Ask `has_room_for` before each `start`."""
+
+    def __init__(self, *, in_all: int | None = None, per_user: int | None = None) -> None:
+        self._in_all, self._per_user = in_all, per_user
+        self._users: dict[asyncio.Task[None], str] = {}
+
+    def has_room_for(self, user: str) -> bool:
+        if self._in_all is not None and len(self._users) >= self._in_all:
+            return False
+        return self._per_user is None or list(self._users.values()).count(user) < self._per_user
+
+    def start(self, user: str, errand: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(errand)
+        self._users[task] = user
+        task.add_done_callback(self._users.pop)
+
+    def cancel(self) -> None:
+        for task in self._users:
+            task.cancel()

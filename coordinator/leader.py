@@ -22,7 +22,7 @@ from bus.streams import ensure_streams
 from coordinator import checkup, upkeep
 from coordinator.archive import Archive
 from coordinator.buckets import SWEEP_INTERVAL_S, Buckets
-from coordinator.concurrency import until_first_ends
+from coordinator.concurrency import Errands, until_first_ends
 from coordinator.core import queries
 from coordinator.core.core import Core
 from coordinator.core.effects import Answer, Call, Effect, ListArchive, ReadTail, ReadUsage, Recall, Tell
@@ -101,7 +101,7 @@ class Leader:
         self._discovery = Discovery(client, config.name)
         self._work = asyncio.Event()
         self._on_commit: list[asyncio.Event] = []
-        self._archive_reads: dict[asyncio.Task[None], str] = {}  # with their users
+        self._archive_reads = Errands(in_all=MAX_ARCHIVE_READS, per_user=MAX_ARCHIVE_READS_PER_USER)
         self._fault: Exception | None = None
         self._readers: defaultdict[str, Reader] = defaultdict(Reader)  # by machine
         self._unreadable_senders: set[str] = set()
@@ -130,8 +130,8 @@ class Leader:
             finally:
                 pace(client, 0.0)
                 self._buckets.close()
-                for task in (loops, *self._archive_reads):
-                    task.cancel()
+                self._archive_reads.cancel()
+                loops.cancel()
                 await asyncio.gather(loops, return_exceptions=True)
 
     async def _run_loops(self) -> None:
@@ -289,18 +289,12 @@ class Leader:
                 self._usage.submit(effect, effect.reply)
             case ReadUsage():
                 self._usage.submit(effect.query, effect.reply)
-            case Recall() | ListArchive() if self._archive_is_busy_for(effect.call.user):
+            case Recall() | ListArchive() if self._archive_reads.has_room_for(effect.call.user):
+                self._archive_reads.start(effect.call.user, self._read_archive(effect))
+            case Recall() | ListArchive():
                 await answer(
                     self._client, effect.call.reply, FleetError("unavailable", "the archive is busy")
                 )
-            case Recall() | ListArchive():
-                task = asyncio.create_task(self._read_archive(effect))
-                self._archive_reads[task] = effect.call.user
-                task.add_done_callback(self._archive_reads.pop)
-
-    def _archive_is_busy_for(self, user: str) -> bool:
-        users = list(self._archive_reads.values())
-        return len(users) >= MAX_ARCHIVE_READS or users.count(user) >= MAX_ARCHIVE_READS_PER_USER
 
     async def _read_archive(self, effect: Recall | ListArchive) -> None:
         call, fleet = effect.call, self._core.fleet

@@ -19,7 +19,7 @@ from bus.context import load_context
 from bus.intake import Intake
 from bus.serving import answer, caller_of
 from coordinator import checkup
-from coordinator.concurrency import until_first_ends
+from coordinator.concurrency import Errands, until_first_ends
 from coordinator.etcd import Etcd, EtcdError
 from coordinator.hooks import Hooks
 from coordinator.keyspace import Keyspace
@@ -39,6 +39,7 @@ log = structlog.get_logger()
 MAX_BACKOFF_S = 2.0
 # A standby that cannot see a leader lets any real one answer first.
 LEADERLESS_DELAY_S = 0.3
+MAX_LATE_ANSWERS = 1000
 # How long a leader that steps down holds back its successor for `on_deposed`.
 HOOK_HEAD_START_S = 1.0
 # The records form no cycles. By default Python would walk them all each time that they grow by a quarter.
@@ -70,7 +71,7 @@ class Coordinator:
         self._me = CoordinatorView(name=config.name, version=__version__)
         self._mirror: Mirror | None = None
         self._problem: str | None = None  # why this coordinator cannot lead
-        self._late_answers: set[asyncio.Task[None]] = set()
+        self._late_answers = Errands(in_all=MAX_LATE_ANSWERS)
 
     async def serve(self, client: Client) -> None:
         on_status, per_s = partial(self._on_status, client), self.config.limits.requests_per_second
@@ -167,9 +168,8 @@ class Coordinator:
     async def _on_status(self, client: Client, message: Msg) -> None:
         """`status` is the one verb that is answered when nobody leads."""
         caller = caller_of(message, subjects.API)
-        if caller is not None and self._leaderless_status() and len(self._late_answers) < 1000:
-            self._late_answers.add(task := asyncio.create_task(self._answer_late(client, caller.reply)))
-            task.add_done_callback(self._late_answers.discard)
+        if caller is not None and self._leaderless_status() and self._late_answers.has_room_for(caller.user):
+            self._late_answers.start(caller.user, self._answer_late(client, caller.reply))
 
     async def _answer_late(self, client: Client, reply: str) -> None:
         await asyncio.sleep(LEADERLESS_DELAY_S)
