@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from coordinator.core.placement.fit import GPU_REJECTIONS, capacity, place, rejection
+from coordinator.core.placement.fit import capacity, place, rejection
 from coordinator.core.placement.model import Measure, Shape, shape_of
 from schemas.link import MAX_ATTEMPTS_PER_MACHINE, Booking
 from schemas.policy import PoolSettings
@@ -83,26 +83,25 @@ def test_burst_books_no_cpu():
 
 
 @pytest.mark.parametrize(
-    ("one", "wish", "phrase", "about_gpus"),
+    ("one", "wish", "phrase"),
     [
-        (machine(), demand(pool="big"), "other pool", False),
-        (machine(labels={"site": "hq"}), demand(selector={"site": "lab"}), "labels do not match", False),
-        (machine(), demand(on=("b",)), "not named", False),
-        (machine(), replace(demand(), abilities=("images",)), "cannot run this kind of job", False),
-        (machine(gpus=[T4]), demand(gpus="a100"), "no such GPU", False),
-        (machine(gpus=[T4]), demand(gpus=2), "too few such GPUs", False),
-        (machine(gpus=[T4], bookings=[WHOLE]), demand(vram=1), "GPUs busy", True),
-        (machine(gpus=[T4], bookings=[share(0, 1)]), demand(gpus=1), "GPUs busy", True),
-        (machine(gpus=[T4]), replace(demand(gpus=1), excluded=("t4",)), "free GPUs are over the quota", True),
-        (machine(gpus=[T4], bookings=[share(0, 1)] * 4), demand(vram=1), "too many jobs on the GPUs", True),
-        (machine(gpus=[T4]), demand(vram=17), "too little GPU memory free", True),
-        (machine(gpus=[T4], cpus=1), demand(gpus=1, cpus=2), "too few CPUs free", False),
-        (machine(max_shared_cores=0), demand(cpus=0.5, cpu_mode="pin"), "no cores to pin", False),
-        (machine(memory=1), demand(memory=2), "too little memory free", False),
-        (machine(bookings=[Booking(port=80)]), demand(port=80), "port taken", False),
-        (machine(bookings=[Booking()] * MAX_ATTEMPTS_PER_MACHINE), demand(), "too many instances", False),
+        (machine(), demand(pool="big"), "other pool"),
+        (machine(labels={"site": "hq"}), demand(selector={"site": "lab"}), "labels do not match"),
+        (machine(), demand(on=("b",)), "not named"),
+        (machine(), replace(demand(), abilities=("images",)), "cannot run this kind of job"),
+        (machine(gpus=[T4]), demand(gpus="a100"), "no such GPU"),
+        (machine(gpus=[T4]), demand(gpus=2), "too few such GPUs"),
+        (machine(gpus=[T4], bookings=[WHOLE]), demand(vram=1), "GPUs busy"),
+        (machine(gpus=[T4], bookings=[share(0, 1)]), demand(gpus=1), "GPUs busy"),
+        (machine(gpus=[T4]), replace(demand(gpus=1), excluded=("t4",)), "free GPUs are over the quota"),
+        (machine(gpus=[T4], bookings=[share(0, 1)] * 4), demand(vram=1), "too many jobs on the GPUs"),
+        (machine(gpus=[T4]), demand(vram=17), "too little GPU memory free"),
+        (machine(gpus=[T4], cpus=1), demand(gpus=1, cpus=2), "too few CPUs free"),
+        (machine(max_shared_cores=0), demand(cpus=0.5, cpu_mode="pin"), "no cores to pin"),
+        (machine(memory=1), demand(memory=2), "too little memory free"),
+        (machine(bookings=[Booking(port=80)]), demand(port=80), "port taken"),
+        (machine(bookings=[Booking()] * MAX_ATTEMPTS_PER_MACHINE), demand(), "too many instances"),
     ],
 )
-def test_a_rejection_has_a_name(one, wish, phrase, about_gpus):
-    reason = rejection(one.room(), wish)
-    assert (reason, reason in GPU_REJECTIONS) == (phrase, about_gpus)
+def test_a_rejection_has_a_name(one, wish, phrase):
+    assert rejection(one.room(), wish) == phrase

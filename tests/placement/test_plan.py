@@ -158,12 +158,19 @@ def test_an_excluded_model_is_passed_over():
 
 def test_an_override_ends_with_its_block():
     rooms = rooms_of(with_gpus([], []))
-    version = rooms.version
+    before = plan(rooms, demand(), Shape())
     with rooms.overridden({"a": None}):
         assert counts(plan(rooms, demand(), Shape())) == {"b": 1}
-        assert rooms.version != version
+    assert counts(before) == {"a": 1}
+    assert plan(rooms, demand(), Shape()) is before
+
+
+def test_no_plan_outlives_a_change_that_was_made_during_an_override():
+    rooms = rooms_of(with_gpus([], []))
     assert counts(plan(rooms, demand(), Shape())) == {"a": 1}
-    assert rooms.version == version
+    with rooms.overridden({"b": None}):
+        rooms.set("a", None)
+    assert counts(plan(rooms, demand(), Shape())) == {"b": 1}
 
 
 def test_only_machines_that_changed_are_judged_again(monkeypatch):

@@ -210,8 +210,8 @@ def test_a_run_of_jobs_overbooks_nothing_and_releasing_them_restores_the_fleet(r
     rooms = rooms_of(fleet.values())
     start, first_answers = dict(rooms.by_machine), [answers(rooms, job) for job in jobs]
     for job in jobs:
-        version, placements = rooms.version, plan(rooms, *job) or []
-        assert rooms.version == version
+        before, placements = dict(rooms.by_machine), plan(rooms, *job) or []
+        assert rooms.by_machine == before
         assert_sound(fleet, job[0], placements)
         for name, booking, _ in placements:
             fleet[name].bookings.append(booking)

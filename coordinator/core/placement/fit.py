@@ -40,12 +40,6 @@ class Rejection(StrEnum):
     INSTANCES = "too many instances"
 
 
-# Those that mean `gpu_not_free`: the machine owns the GPUs, but cannot give them now.
-GPU_REJECTIONS = frozenset(
-    {Rejection.GPUS_BUSY, Rejection.GPU_QUOTA, Rejection.GPU_JOBS, Rejection.GPU_MEMORY}
-)
-
-
 def matches_conditions(room: Room, demand: Demand) -> bool:
     return _unmet_condition(room, demand) is None
 

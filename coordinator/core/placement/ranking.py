@@ -109,7 +109,6 @@ class Rooms:
     def __init__(self) -> None:
         self.by_machine: dict[str, Room] = {}
         self.owned: dict[tuple[str, int | None, bool], int] = {}  # GPUs by name, memory and `simulated`
-        self.version = 0  # equal versions mean equal rooms
         self.plans: dict[tuple[Demand, Shape], list[Placement] | None] = {}  # made since the last change
         self._only_for: dict[tuple[Demand, ...], frozenset[str]] = {}  # likewise
         # How many more rankings to keep. With too few, a pass over the queue would rebuild each in turn.
@@ -131,7 +130,7 @@ class Rooms:
             self._count_owned(room, 1)
             self._count_owned(old, -1)
         self.plans, self._only_for = {}, {}
-        self.version = self._changes = self._changed[machine] = self._changes + 1
+        self._changes = self._changed[machine] = self._changes + 1
         self._changed.move_to_end(machine)
 
     def _count_owned(self, room: Room | None, change: int) -> None:
@@ -146,18 +145,18 @@ class Rooms:
     def overridden(self, rooms: Mapping[str, Room | None]) -> Iterator[None]:
         """Other rooms for some machines during a block, which must not `set` those machines itself."""
         saved = {machine: self.by_machine.get(machine) for machine in rooms}
-        before = self.version, self.plans
+        before = self.plans
         for machine, room in rooms.items():
             self.set(machine, room)
-        during = self.version
+        during = self.plans
         try:
             yield
         finally:
-            untouched = self.version == during
+            untouched = self.plans is during  # any change of a room replaces them
             for machine, room in saved.items():
                 self.set(machine, room)
             if untouched:
-                self.version, self.plans = before
+                self.plans = before
 
     def ranking(self, demand: Demand) -> Ranking:
         """It is current until the rooms next change."""
