@@ -30,6 +30,7 @@ from coordinator.core import (
 from coordinator.core.effects import Answer, Call, Effect, ListArchive, ReadTail, ReadUsage, Recall
 from coordinator.core.fleet import Fleet, Now, Settings
 from coordinator.core.lookup import NotInStore, dossier_of, find_job
+from coordinator.core.machine_views import capacity_view
 from coordinator.core.receipts import Receipts
 from coordinator.core.services import verbs as services
 from coordinator.core.settle import is_settled, refresh, settle
@@ -148,7 +149,7 @@ class Core:
             self._capacity_due = now.mono + CAPACITY_INTERVAL_S
             refresh(self.fleet)
             self.fleet.unsettled = True  # time alone changes fair share and reservations
-            self.fleet.effects.append(views.capacity_view(self.fleet))
+            self.fleet.effects.append(capacity_view(self.fleet))
 
     def set_roles(self, roles: Mapping[str, Role]) -> None:
         fleet = self.fleet

@@ -14,7 +14,7 @@ from coordinator.core.queue import Lane
 from coordinator.core.wants import Want
 from schemas.errors import Code, FleetError, suggest
 from schemas.gpu_names import ANY
-from schemas.link import PIECES_PER_CORE, Outsider
+from schemas.link import PIECES_PER_CORE
 from schemas.policy import GpuLimit
 from schemas.units import format_size, plural
 from schemas.views import Skipped
@@ -50,10 +50,6 @@ def describe(want: Want) -> str:
         where = plural(shape.max_machines, "machine") if shape.max_machines else "the matching machines"
         return f"{plural(shape.count, 'instance')} of {each} on each of {where}"
     return each if shape.count == 1 else f"{shape.count} instances of {each}"
-
-
-def describe_outsider(outsider: Outsider) -> str:
-    return f"pid {outsider.pid}" + (f" of {outsider.user}" if outsider.user else "")
 
 
 def quota(user: str, limit: GpuLimit) -> str:

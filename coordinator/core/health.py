@@ -6,7 +6,7 @@ from coordinator.core.attempts import evict
 from coordinator.core.effects import Call
 from coordinator.core.fleet import Fleet
 from coordinator.core.lookup import find_machine
-from coordinator.core.views import gpu_views
+from coordinator.core.machine_views import gpu_views
 from schemas.api import ChangeGpu, QuarantineGpu
 from schemas.errors import FleetError
 from schemas.link import Ending, Gpu, Report

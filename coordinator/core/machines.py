@@ -6,7 +6,7 @@ from coordinator.core.attempts import evict, lose
 from coordinator.core.effects import Call
 from coordinator.core.fleet import Fleet
 from coordinator.core.lookup import find_machine
-from coordinator.core.views import machine_view
+from coordinator.core.machine_views import machine_view
 from schemas.api import ChangeMachine, DrainMachine
 from schemas.errors import FleetError
 from schemas.records import Machine, Removal

@@ -9,6 +9,7 @@ from coordinator.core import views
 from coordinator.core.effects import Call, ListArchive
 from coordinator.core.fleet import Fleet
 from coordinator.core.lookup import dossier_of, find_job, find_machine, unpack
+from coordinator.core.machine_views import gpu_views, machine_view
 from coordinator.core.paging import number_in, page
 from schemas import api
 from schemas.records import ArchivedJob
@@ -60,13 +61,13 @@ def instances(fleet: Fleet, call: Call, request: api.ListInstances) -> Page[Raw]
 
 
 def machine(fleet: Fleet, _call: Call, request: api.ShowMachine) -> MachineView:
-    return views.machine_view(fleet, find_machine(fleet, request.machine))
+    return machine_view(fleet, find_machine(fleet, request.machine))
 
 
 def machines(fleet: Fleet, _call: Call, request: api.Listing) -> Page[Raw]:
     table = fleet.state.machines
     names = table.irange(request.cursor)
-    return page(((name, views.machine_view(fleet, table[name])) for name in names), request.limit)
+    return page(((name, machine_view(fleet, table[name])) for name in names), request.limit)
 
 
 def gpus(fleet: Fleet, _call: Call, request: api.Listing) -> Page[Raw]:
@@ -75,7 +76,7 @@ def gpus(fleet: Fleet, _call: Call, request: api.Listing) -> Page[Raw]:
     entries = (
         (f"{name}:{gpu.index}", gpu)
         for name in fleet.state.machines.irange(first_machine)
-        for gpu in views.gpu_views(fleet, fleet.state.machines[name])
+        for gpu in gpu_views(fleet, fleet.state.machines[name])
         if (name, gpu.index) >= start
     )
     return page(entries, request.limit)

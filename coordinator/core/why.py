@@ -10,9 +10,10 @@ from coordinator.core.admission import skipped
 from coordinator.core.effects import Call
 from coordinator.core.fleet import Fleet
 from coordinator.core.lookup import Dossier, find_job
+from coordinator.core.machine_views import gpu_views
 from coordinator.core.placement.plan import candidates, plan
 from coordinator.core.queue import Contender
-from coordinator.core.views import gpu_views, waiting_reason
+from coordinator.core.views import waiting_reason
 from coordinator.core.wants import Want
 from schemas.api import ShowJob
 from schemas.records import BOOKED
