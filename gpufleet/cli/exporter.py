@@ -27,7 +27,7 @@ async def exporter(
     read the names of machines, users and jobs.
     """
     # Here, because `gpufleet --help` imports every command.
-    from gpufleet.live.exporter import application
+    from gpufleet.live.exporter.server import application
     from gpufleet.live.listening import parse_listen, serving, until_stopped
     from gpufleet.live.watcher import Watcher
 

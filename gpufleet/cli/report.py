@@ -14,8 +14,17 @@ from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.printing import ABSENT, hardware, moment, percent, print_json, print_table
 from gpufleet.cli.terminal import say
 from gpufleet.cli.usage import as_text, read_moment
-from gpufleet.live.accounting import KEYS, Figures, Grouping, Row, Span, figures_of, idle_holders, rows_of
-from gpufleet.live.ledger import Ledger
+from gpufleet.live.report.accounting import (
+    KEYS,
+    Figures,
+    Grouping,
+    Row,
+    Span,
+    figures_of,
+    idle_holders,
+    rows_of,
+)
+from gpufleet.live.report.ledger import Ledger
 
 DEFAULT_RANGE_S = 7 * 86400
 QUIET_S = 5.0

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import asdict
 
 from gpufleet.cli.report import print_csv, print_tables
-from gpufleet.live.accounting import (
+from gpufleet.live.report.accounting import (
     Span,
     earlier_spans,
     figures_of,

@@ -13,7 +13,7 @@ import yaml
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpufleet.live.metrics import HELP, PREFIX, exposition
+from gpufleet.live.exporter.metrics import HELP, PREFIX, exposition
 from gpufleet.live.watcher import Picture
 from schemas.telemetry import GpuReading, InstanceReading, Sample
 from schemas.views import CoordinatorView, ServiceView, StatusView, WarningView

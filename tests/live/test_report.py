@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gpufleet.live.ledger import FINE_STEP_S
+from gpufleet.live.report.ledger import FINE_STEP_S
 from schemas.views import ENDED
 from tests.support.fleet import Fleet, machine
 from tests.support.waiting import until

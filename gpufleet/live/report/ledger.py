@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from bus.calling import Fleet
-from gpufleet.live.accounting import Holding, Span, holdings_of, meter, steps_of, within
+from gpufleet.live.report.accounting import Holding, Span, holdings_of, meter, steps_of, within
 from schemas.errors import FleetError
 from schemas.history import UNIX_FROM
 from schemas.views import InstanceUsage, InstanceView, JobView, MachineView, UsageView

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from gpufleet.live.exporter.metrics import exposition
 from gpufleet.live.listening import Address
-from gpufleet.live.metrics import exposition
 from gpufleet.live.watcher import Picture
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"

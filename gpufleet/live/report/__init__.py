@@ -1,0 +1,1 @@
+"""`gpufleet report`: the ledger asks the fleet, and accounting does the sums."""
