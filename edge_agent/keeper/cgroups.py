@@ -20,6 +20,8 @@ UNIFIED = "unified"
 NVIDIA_MAJOR = 195
 CPU_PERIOD_US = 100_000
 MIN_CPU_QUOTA_US = 1000  # the kernel takes no less
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_NO_LIMIT_BYTES = (2**63 - 1) // _PAGE_BYTES * _PAGE_BYTES  # as v1 shows it
 
 
 def make(group: Group) -> None:
@@ -32,7 +34,7 @@ def make(group: Group) -> None:
 
 
 def rename(group: Group, new: Group) -> None:
-    """On v1 only, as is `reset`."""
+    """On v1 only, as are `reset` and `has_limits`."""
     for old, directory in {group[name]: new[name] for name in group}.items():
         os.rename(old, directory)
 
@@ -41,6 +43,18 @@ def reset(group: Group) -> None:
     write(f"{group['memory']}/memory.max_usage_in_bytes", 0)
     if "cpuacct" in group:
         write(f"{group['cpuacct']}/cpuacct.usage", 0)
+
+
+def has_limits(group: Group, memory: int, cpus: float | None, cores: set[int]) -> bool:
+    memory_bytes = memory // _PAGE_BYTES * _PAGE_BYTES or _NO_LIMIT_BYTES
+    return (
+        _number(group, "memory", "memory.limit_in_bytes") == memory_bytes
+        and (
+            "cpu" not in group
+            or _number(group, "cpu", "cpu.cfs_quota_us") == (_quota_us(cpus) if cpus else -1)
+        )
+        and ("cpuset" not in group or _cores_in(read(f"{group['cpuset']}/cpuset.cpus")) == cores)
+    )
 
 
 def limit_memory(group: Group, size: int) -> None:
@@ -58,7 +72,7 @@ def limit_memory(group: Group, size: int) -> None:
 
 
 def limit_cpu(group: Group, cpus: float) -> None:
-    quota_us = max(round(cpus * CPU_PERIOD_US), MIN_CPU_QUOTA_US)
+    quota_us = _quota_us(cpus)
     if UNIFIED in group:
         write(f"{group['cpu']}/cpu.max", f"{quota_us} {CPU_PERIOD_US}")
         return
@@ -189,6 +203,16 @@ def write(path: str, *values: object) -> None:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
         os.close(fd)
+
+
+def _quota_us(cpus: float) -> int:
+    return max(round(cpus * CPU_PERIOD_US), MIN_CPU_QUOTA_US)
+
+
+def _cores_in(text: str) -> set[int]:
+    """Such as `0-3,8`."""
+    spans = (span.split("-") for span in text.split(","))
+    return {core for ends in spans for core in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def _freeze(group: Group, frozen: bool) -> None:

@@ -5,21 +5,21 @@ tells them from the attempt's own, so that they can be ended alone.
 """
 
 import contextlib
-import dataclasses
-import json
 import os
 import selectors
 import shutil
 import time
 from pathlib import Path
 
-from edge_agent.journal import Journal
+from edge_agent.boot_clock import since_boot_s
 from edge_agent.keeper import podman, trees
+from edge_agent.keeper.children import Children
 from edge_agent.keeper.outcomes import UNSEEN, outcome_of
 from edge_agent.keeper.protocol import EXEC_JOURNAL, Exec, ExecOrder, ExecRefused, Outcome, Task, exec_dir
-from edge_agent.keeper.spawn import StartFailed, read_verdict, spawn
+from edge_agent.keeper.records import Records
+from edge_agent.keeper.spawn import StartFailed, failure, spawn
 from edge_agent.keeper.stopping import Stop, press
-from edge_agent.keeper.tasks import POLL_INTERVAL_S, Tasks, since_boot_s
+from edge_agent.keeper.tasks import POLL_INTERVAL_S, Tasks
 from edge_agent.log_trimming import LAST_READ_S, load_limits, shortfall_bytes
 from edge_agent.state_dir import same_boot
 from schemas.units import format_duration
@@ -31,7 +31,6 @@ SWEEP_INTERVAL_S = 10.0
 MAX_REMOVED_PER_SWEEP = 1000
 MAX_LIVE_PER_ATTEMPT = 64
 MAX_RECORDS_PER_USER = 20_000
-_FIELDS = {field.name for field in dataclasses.fields(Exec)}
 
 
 class Execs:
@@ -40,19 +39,16 @@ class Execs:
     ) -> None:
         self.terminals = tasks.terminals
         self._directory = directory
-        self._journal = Journal(directory / EXEC_JOURNAL)
+        self._records = Records(directory / EXEC_JOURNAL, Exec)
         self._incarnation = incarnation
         self._tasks = tasks
-        self._selector = selector
         self._known: dict[str, Exec] = {}
         self._live: dict[str, Exec] = {}
-        self._children: dict[int, Exec] = {}  # by the pid of a main process that we have yet to reap
+        self._children: Children[Exec] = Children(selector)
         self._adopted: set[str] = set()
-        self._verdicts: dict[str, int] = {}
         self._stops: dict[str, Stop] = {}
         self._sweep_at = 0.0
-        for record in list(self._journal.table.values()):
-            run = Exec(**{name: value for name, value in json.loads(record).items() if name in _FIELDS})
+        for run in self._records.load():
             self._known[run.key] = run
             if run.ended_at is None:
                 self._adopt(run)
@@ -80,14 +76,13 @@ class Execs:
                 self._stop(run, _interruption("stopped by its caller"))
             elif run.discard:
                 self._remove_output(run)
-            self._save(run)
+            self._records.save(run)
         if run is None:
             raise ExecRefused("not_found", "it has had no command with this request_id")
         return run
 
     def reaped(self, pid: int, wait_status: int) -> None:
-        if run := self._children.pop(pid, None):
-            self._take_verdict(run)
+        if run := self._children.reaped(pid):
             self._main_ended(run, run.outcome or outcome_of(wait_status))
 
     def advance(self) -> None:
@@ -101,7 +96,7 @@ class Execs:
             if stop := self._stops.get(run.key):
                 if tree := self._tree(run):
                     press(tree, stop)
-                elif self._children.get(run.pid or 0) is not run:
+                elif run not in self._children:
                     self._end(run)
         self.terminals.advance()
         if time.monotonic() >= self._sweep_at:
@@ -143,29 +138,18 @@ class Execs:
             launch["env"] = launch["env"] | {"TERM": order["term"]}
         run.has_input = "window" in order or "piped" in order
         try:
-            self._journal.write({run.key: _encode(run)})  # no record, no process
+            self._records.require(run)
             launch = podman.entering(task, launch)
             launch = self.terminals.connected(launch, lambda why: self._stop(run, _interruption(why)))
             with self._tasks.inside(task), trees.marking(run.mark, trees.EXEC):
-                run.pid, verdict_fd = spawn(launch, None)
+                spawned = spawn(launch, None)
         except (StartFailed, OSError, ValueError) as error:
-            failure = error if isinstance(error, StartFailed) else StartFailed(f"cannot start it: {error}")
-            run.outcome = failure.outcome
+            run.outcome = failure(error)
             self._end(run)
             return run
-        self._children[run.pid] = run
-        if process := trees.look_at(run.pid):
-            run.start_ticks = process.start_ticks
-        if verdict_fd is not None:
-            self._verdicts[run.key] = verdict_fd
-            self._selector.register(verdict_fd, selectors.EVENT_READ, lambda: self._take_verdict(run))
-        self._save(run)
+        self._children.add(run, spawned)
+        self._records.save(run)
         return run
-
-    def _take_verdict(self, run: Exec) -> None:
-        if (fd := self._verdicts.pop(run.key, None)) is not None:
-            self._selector.unregister(fd)
-            run.outcome = read_verdict(fd)
 
     def _adopt(self, run: Exec) -> None:
         self._live[run.key] = run
@@ -186,7 +170,7 @@ class Execs:
         if run.key not in self._stops:
             run.stopped_as = why
             self._stops[run.key] = Stop(time.monotonic() + GRACE_S)
-            self._save(run)
+            self._records.save(run)
 
     def _main_ended(self, run: Exec, outcome: Outcome) -> None:
         run.outcome = outcome.copy()
@@ -195,7 +179,7 @@ class Execs:
         elif self._tasks.is_ending(run.inside):
             run.outcome.update({"cause": "interrupted", "reason": "the instance ended under it"})
         self._stops.setdefault(run.key, Stop(time.monotonic() + GRACE_S)).warn = True
-        self._save(run)
+        self._records.save(run)
 
     def _tree(self, run: Exec) -> list[trees.Process]:
         adopted = run.key in self._adopted
@@ -212,18 +196,17 @@ class Execs:
         self._adopted.discard(run.key)
         if run.discard:
             self._remove_output(run)
-        self._save(run)
+        self._records.save(run)
 
     def _sweep(self) -> None:
         for run in list(self._known.values()):
             age_s = 0.0 if run.ended_at is None else time.time() - run.ended_at
             if age_s > KEEP_OUTPUT_S and run.has_output:
                 self._remove_output(run)
-                self._save(run)
+                self._records.save(run)
             if age_s > KEEP_RECORD_S:
                 del self._known[run.key]
-                with contextlib.suppress(OSError):
-                    self._journal.write({run.key: None})
+                self._records.drop(run.key)
 
     def _make_room(self) -> None:
         limits, before = load_limits(self._directory), time.time() - LAST_READ_S
@@ -232,20 +215,12 @@ class Execs:
             if not shortfall_bytes(self._directory, limits):
                 return
             self._remove_output(run)
-            self._save(run)
+            self._records.save(run)
 
     def _remove_output(self, run: Exec) -> None:
         shutil.rmtree(exec_dir(self._directory, run.key), ignore_errors=True)
         run.has_output = False
 
-    def _save(self, run: Exec) -> None:
-        with contextlib.suppress(OSError):  # the journal catches up with its next write
-            self._journal.write({run.key: _encode(run)})
-
 
 def _interruption(reason: str) -> Outcome:
     return Outcome(cause="interrupted", exit_code=None, reason=reason)
-
-
-def _encode(run: Exec) -> bytes:
-    return json.dumps(vars(run), separators=(",", ":")).encode()

@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 
 from edge_agent import state_dir as files
-from edge_agent.journal import Journal
 from edge_agent.keeper import exec_socket, isolation, trees
 from edge_agent.keeper.execs import Execs
 from edge_agent.keeper.protocol import MAX_LINE_BYTES
@@ -50,9 +49,7 @@ def _serve(directory: Path, signals: socket.socket, confinement: isolation.Confi
     own_account()
     trees.collect_orphans()
     selector = selectors.DefaultSelector()
-    tasks = Tasks(
-        Journal(directory / files.KEEPER_JOURNAL), files.incarnation(directory), selector, confinement
-    )
+    tasks = Tasks(directory / files.KEEPER_JOURNAL, files.incarnation(directory), selector, confinement)
     execs = Execs(directory, files.incarnation(directory), tasks, selector)
     tasks.on_reaped = execs.reaped
     tasks.advance()

@@ -2,9 +2,49 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from edge_agent.keeper import isolation
 from edge_agent.keeper.protocol import Task
+
+MAX_MOVE_PASSES = 5
+
+
+class Cores:
+    def __init__(self) -> None:
+        self.pins_changed = False  # since the last `move_unpinned`
+        self._all = self._open = os.sched_getaffinity(0)
+        self._pinned: dict[str, Task] = {}  # those that hold whole cores
+
+    def of(self, task: Task) -> set[int]:
+        return set(task.cores) or self._open
+
+    def take(self, task: Task) -> None:
+        if task.whole_cores:
+            self._pinned[task.key], self.pins_changed = task, True
+
+    def give_back(self, task: Task) -> None:
+        if self._pinned.pop(task.key, None):
+            self.pins_changed = True
+
+    def resume(self, adopted: list[Task]) -> None:
+        self._open = open_cores(self._all, self._pinned.values())
+        self._restrict(adopted)
+
+    def move_unpinned(self, tasks: list[Task], pids_of: Callable[[list[Task]], list[int]]) -> None:
+        before, self._open = self._open, open_cores(self._all, self._pinned.values())
+        self.pins_changed = False
+        unpinned = [task for task in tasks if not task.cores]
+        self._restrict(unpinned)
+        # What is forked during one pass may inherit the old cores, and is found by the next.
+        for _ in range(MAX_MOVE_PASSES):
+            if not sum(_move(pid, before, self._open) for pid in pids_of(unpinned)):
+                return
+
+    def _restrict(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            with contextlib.suppress(OSError):  # its cgroup is gone, or is yet to be made
+                isolation.restrict(task.cgroup, task.limits, self.of(task))
 
 
 def open_cores(all_cores: set[int], live: Iterable[Task]) -> set[int]:
@@ -16,17 +56,16 @@ def open_cores(all_cores: set[int], live: Iterable[Task]) -> set[int]:
 def running_on(cores: set[int]) -> Iterator[None]:
     """Processes that are started inside this block run on these cores from their first instruction."""
     before = os.sched_getaffinity(0)
-    if cores == before:
-        yield
-        return
-    os.sched_setaffinity(0, cores)
+    if cores != before:
+        os.sched_setaffinity(0, cores)
     try:
         yield
     finally:
-        os.sched_setaffinity(0, before)
+        if os.sched_getaffinity(0) != before:  # before Linux 6.2, a visit to a cpuset changes it too
+            os.sched_setaffinity(0, before)
 
 
-def move(pid: int, before: set[int], after: set[int]) -> bool:
+def _move(pid: int, before: set[int], after: set[int]) -> bool:
     """Takes a process's threads from one set of open cores to the next, and says whether any had to move.
 
     A thread that chose its own cores keeps those of them that are open.

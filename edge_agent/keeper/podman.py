@@ -12,6 +12,7 @@ import resource
 from pathlib import Path
 
 from edge_agent.disk import remove_tree
+from edge_agent.keeper import scratch
 from edge_agent.keeper.protocol import Container, Launch, Outcome, Task
 from edge_agent.keeper.spawn import StartFailed, spawn
 from edge_agent.keeper.trees import Process
@@ -117,7 +118,7 @@ def _podman(launch: Launch, *arguments: str) -> Launch:
 
 def _folder(task: Task) -> Path:
     """Its name is also the container's. The mark is random, so nobody can be there first."""
-    return Path(os.environ.get("TMPDIR") or "/tmp").absolute() / f"gpufleet-{task.key}-{task.mark:x}"
+    return Path(scratch.parent(), f"gpufleet-{task.key}-{task.mark:x}")
 
 
 def _was_created(task: Task) -> bool:

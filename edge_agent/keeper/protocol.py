@@ -92,8 +92,7 @@ class Task:
     cores: list[int] = field(default_factory=list)  # the real ones that it is pinned to, if any
     whole_cores: list[int] = field(default_factory=list)  # those of them that unpinned tasks stay off
     time_limit_s: float | None = None
-    # Seconds since boot, which all keepers of one boot count alike, and which never jump.
-    began_s: float = 0.0
+    began_s: float = 0.0  # since boot, as is the next
     timed_out_s: float | None = None  # when it was told to stop for its time limit
     scratch: str | None = None
     limits: Limits | None = None

@@ -1,18 +1,18 @@
-"""Hands an ended attempt's cgroup to the next one with the same limits, on cgroup v1.
+"""Gives an attempt its cgroup and scratch folder: those of a like attempt that has just ended, or new ones.
 
-There a cgroup is a directory for each controller, and to make and remove those costs more than the process
-does. Cgroup v2 has one directory, and could neither rename it nor reset its counters.
+To remove a folder waits for the disk. A cgroup on v1 is a directory for each controller, and to make and
+remove those costs more than the process does. Cgroup v2 could neither rename one nor reset its counters.
 """
 
 import contextlib
 import os
 import time
-from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
-from edge_agent.keeper import cgroups
+from edge_agent.keeper import cgroups, isolation, scratch
 from edge_agent.keeper.cgroups import UNIFIED, Group
-from edge_agent.keeper.protocol import Limits, Task
+from edge_agent.keeper.protocol import Task
 
 KEPT_S = 0.5
 MAX_SPARES = 64
@@ -20,55 +20,99 @@ MAX_RESIDUE_BYTES = 2**20  # what the last attempt may have left charged to it, 
 
 
 class _Spare(NamedTuple):
-    group: Group
-    limits: Limits | None
-    cores: set[int]
+    left_by: Task
+    likeness: tuple[object, ...]
+    group: Group  # empty if only the folder was kept
+    folder: str | None
     until: float
 
 
 class Spares:
-    def __init__(self) -> None:
-        self._spares: deque[_Spare] = deque()
+    """Calls `released` with the attempt that left a spare, once that is passed on or removed."""
 
-    def __len__(self) -> int:
-        return len(self._spares)
+    def __init__(self, released: Callable[[Task], None]) -> None:
+        self.held: dict[int, _Spare] = {}  # by that attempt's mark
+        self._released = released
 
     def keep(self, task: Task, cores: set[int]) -> bool:
-        """Whether it took the cgroup. The caller knows that no process is left in it."""
-        if len(self._spares) < MAX_SPARES and _is_as_new(task.cgroup):
-            self._spares.append(_Spare(task.cgroup, task.limits, cores, time.monotonic() + KEPT_S))
-            return True
-        return False
+        """Whether it took the cgroup and the folder off the caller, who knows that no process is left."""
+        if len(self.held) >= MAX_SPARES:
+            return False
+        group = task.cgroup if _is_as_new(task, cores) else {}
+        folder = task.scratch if task.scratch and scratch.is_as_new(task.scratch) else None
+        if not group and not (folder and cgroups.remove(task.cgroup)):
+            return False
+        if not folder:
+            scratch.remove(task.scratch)
+        self.held[task.mark] = _Spare(task, _likeness(task, cores), group, folder, time.monotonic() + KEPT_S)
+        return True
 
-    def give(self, task: Task, cores: set[int]) -> bool:
-        """Whether the task's cgroup now exists, with its limits."""
-        for spare in self._spares:
-            if (spare.limits, spare.cores, spare.group.keys()) == (task.limits, cores, task.cgroup.keys()):
-                self._spares.remove(spare)
-                try:
-                    cgroups.reset(spare.group)
-                    cgroups.rename(spare.group, task.cgroup)
-                except OSError:
-                    cgroups.remove(spare.group)
-                    cgroups.remove(task.cgroup)
-                    return False
-                return True
-        return False
+    def provide(self, task: Task, cores: set[int]) -> None:
+        """Raises OSError."""
+        has_group = has_folder = False
+        likeness = _likeness(task, cores)
+        if spare := next((each for each in self.held.values() if each.likeness == likeness), None):
+            has_group = _pass_group(spare.group, task.cgroup)
+            has_folder = _pass_folder(spare.folder, task.scratch)
+            self._release(spare)
+        if task.limits and not has_group:
+            isolation.build(task.cgroup, task.limits, cores)
+        if task.scratch and not has_folder:
+            scratch.make(task.scratch)
 
     def expire(self, now: float) -> None:
-        while self._spares and self._spares[0].until <= now:
-            cgroups.remove(self._spares.popleft().group)
+        for spare in [each for each in self.held.values() if each.until <= now]:
+            cgroups.remove(spare.group)
+            scratch.remove(spare.folder)
+            self._release(spare)
+
+    def _release(self, spare: _Spare) -> None:
+        del self.held[spare.left_by.mark]
+        self._released(spare.left_by)
 
 
-def _is_as_new(group: Group) -> bool:
-    """The count of kills cannot be reset, and a container leaves cgroups of its own below."""
-    if UNIFIED in group or "memory" not in group:
+def _likeness(task: Task, cores: set[int]) -> tuple[object, ...]:
+    """Not every trace can be seen, such as a server that holds the folder open. So none changes hands."""
+    assert task.launch is not None
+    whose = task.launch["owner"], task.launch["account"]
+    return whose, task.limits, cores, task.cgroup.keys(), task.scratch is None
+
+
+def _is_as_new(task: Task, cores: set[int]) -> bool:
+    """The count of kills cannot be reset, a container leaves cgroups below, and root can change limits."""
+    group, limits = task.cgroup, task.limits
+    if UNIFIED in group or "memory" not in group or limits is None:
         return False
     with contextlib.suppress(OSError, ValueError):
         return (
             all(os.stat(directory).st_nlink == 2 for directory in group.values())
             and not cgroups.read(f"{group['memory']}/cgroup.procs")
             and int(cgroups.read(f"{group['memory']}/memory.usage_in_bytes")) <= MAX_RESIDUE_BYTES
-            and "oom_kill 0\n" in cgroups.read(f"{group['memory']}/memory.oom_control")
+            and {"oom_kill_disable 0", "oom_kill 0"}.issubset(
+                cgroups.read(f"{group['memory']}/memory.oom_control").splitlines()
+            )
+            and cgroups.has_limits(group, limits["memory"], limits["cpus"], cores)
         )
+    return False
+
+
+def _pass_group(old: Group, new: Group) -> bool:
+    if not old:
+        return False
+    try:
+        cgroups.reset(old)
+        cgroups.rename(old, new)
+    except OSError:
+        cgroups.remove(old)
+        cgroups.remove(new)
+        return False
+    return True
+
+
+def _pass_folder(old: str | None, new: str | None) -> bool:
+    if old and new:
+        with contextlib.suppress(OSError):
+            os.rename(old, new)
+            return True
+    scratch.remove(old)
     return False

@@ -59,6 +59,10 @@ def spawn(launch: Launch, scratch: str | None, way_back: list[str] | None = None
         return _fork(launch, scratch, workdir, streams)
 
 
+def failure(error: Exception, lead: str = "cannot start it") -> Outcome:
+    return (error if isinstance(error, StartFailed) else StartFailed(f"{lead}: {error}")).outcome
+
+
 def read_verdict(fd: int) -> Outcome | None:
     """Once `fd` is readable: why the forked child could not run the command, or None if it did."""
     with open(fd, "rb", buffering=0) as pipe:
@@ -93,9 +97,8 @@ def _spawn_as_keeper(argv: list[str], env: dict[str, str], workdir: str, streams
 
 def _fork(launch: Launch, scratch: str | None, workdir: str, streams: list[int]) -> Spawned:
     verdict_fd, child_fd = os.pipe()
-    mask = signal.pthread_sigmask(
-        signal.SIG_BLOCK, _altered_signals()
-    )  # the child must never run our handlers
+    # The child must never run our handlers.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _altered_signals())
     try:
         if pid := os.fork():
             return Spawned(pid, verdict_fd)
@@ -133,12 +136,8 @@ def _become_task(
         with _executing(program):
             os.execve(program, argv, env)
     except Exception as error:
-        failure = (
-            error
-            if isinstance(error, StartFailed)
-            else StartFailed(f"cannot start as {launch['account'] or own_account().name}: {error}")
-        )
-        os.write(verdict_fd, json.dumps(failure.outcome).encode())
+        outcome = failure(error, f"cannot start as {launch['account'] or own_account().name}")
+        os.write(verdict_fd, json.dumps(outcome).encode())
     finally:
         os._exit(NOT_FOUND)
 

@@ -1,21 +1,21 @@
 """The life of each task in the keeper: recorded, started, stopped, reaped, and ended with its whole tree."""
 
 import contextlib
-import dataclasses
-import json
 import math
 import os
 import selectors
-import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from edge_agent.journal import Journal
+from edge_agent.boot_clock import since_boot_s
 from edge_agent.keeper import cgroups, isolation, pinning, podman, ports, scratch, trees
+from edge_agent.keeper.children import Children
 from edge_agent.keeper.outcomes import UNSEEN, explained, outcome_of
 from edge_agent.keeper.protocol import Command, Outcome, Task
+from edge_agent.keeper.records import Records
 from edge_agent.keeper.spares import Spares
-from edge_agent.keeper.spawn import StartFailed, read_verdict, spawn
+from edge_agent.keeper.spawn import StartFailed, failure, spawn
 from edge_agent.keeper.stopping import Stop, lingering, press
 from edge_agent.keeper.terminals import Terminals
 from edge_agent.state_dir import same_boot
@@ -23,19 +23,16 @@ from edge_agent.state_dir import same_boot
 # For what sends no SIGCHLD: the end of a grace, and the tasks of an earlier keeper.
 POLL_INTERVAL_S = 0.1
 MAX_REST_S = 10.0  # a wait does not count the time that a machine is suspended, but a time limit does
-MAX_MOVE_PASSES = 5
 HOLDUP_AFTER_S = 2.0
 SLOW_START = (
     "still starting: its directory or command may be on a mount that hangs, or its account be slow to look up"
 )
-_COMPACT = json.JSONEncoder(separators=(",", ":"), check_circular=False)
-_FIELDS = {field.name for field in dataclasses.fields(Task)}
 
 
 class Tasks:
     def __init__(
         self,
-        journal: Journal,
+        journal: Path,
         incarnation: str,
         selector: selectors.BaseSelector,
         confinement: isolation.Confinement,
@@ -44,34 +41,21 @@ class Tasks:
         self.changed: set[str] = set()  # and not yet told to the agent
         self.on_reaped: Callable[[int, int], None] = lambda _pid, _wait_status: None
         self.terminals = Terminals(selector)
-        self._journal = journal
+        self._records = Records(journal, Task)
         self._incarnation = incarnation
-        self._selector = selector
         self._confinement = confinement
-        self._spares = Spares()
-        self._folders = scratch.Folders()
+        self._children: Children[Task] = Children(selector, self._on_verdict)
+        self._cores = pinning.Cores()
+        self._spares = Spares(self._drop_if_forgotten)
         self._live: dict[int, Task] = {}  # by mark
-        self._children: dict[int, Task] = {}  # by the pid of a main process that we have yet to reap
         self._adopted: set[str] = set()  # live, and started by an earlier keeper
-        self._verdicts: dict[str, int] = {}
         self._stops: dict[str, Stop] = {}
         self._shut_down: set[str] = set()
         self._poll_at = 0.0
         self._next_limit_s = math.inf  # no live task's time limit comes before this
-        self._all_cores = os.sched_getaffinity(0)
-        self._pins_changed = False
-        for task in [_decode(record) for record in journal.table.values()]:
-            if task.ended_at is not None:
-                self.known[task.key] = task
-            elif same_boot(task.incarnation, incarnation):
-                self._adopt(task)
-            else:
-                cgroups.remove(task.cgroup)
-                podman.clean_up(task)
-                self._folders.remove(task.scratch)
-                self._write(task.key, None)
-        self._open_cores = pinning.open_cores(self._all_cores, self._live.values())
-        self._restrict(self._own())
+        for task in self._records.load():
+            self._recover(task)
+        self._cores.resume(self._own())
 
     @property
     def any_live(self) -> bool:
@@ -80,7 +64,7 @@ class Tasks:
     @property
     def rest_s(self) -> float | None:
         """How long `advance` can wait if nothing happens."""
-        if self._stops or self._verdicts or self._adopted or self._spares or self._folders:
+        if self._stops or self._children.starting or self._adopted or self._spares.held:
             return POLL_INTERVAL_S
         if self._next_limit_s == math.inf:
             return None
@@ -102,7 +86,7 @@ class Tasks:
             case "forget" if task and task.ended_at is not None:
                 del self.known[task.key]
                 self.changed.discard(task.key)
-                self._write(task.key, None)
+                self._drop_if_forgotten(task)
 
     def running_in(self, log_dir: str) -> Task | None:
         """The attempt of the instance that has its logs there, if one runs and is not ending."""
@@ -119,7 +103,7 @@ class Tasks:
     def inside(self, task: Task) -> Iterator[None]:
         """Processes that are started inside this block are the task's."""
         self._move_unpinned()
-        with trees.marking(task.mark), pinning.running_on(self._cores_of(task)):
+        with trees.marking(task.mark), pinning.running_on(self._cores.of(task)):
             yield
 
     def shut_down(self, max_grace_s: float) -> None:
@@ -130,12 +114,10 @@ class Tasks:
 
     def close(self) -> None:
         self._spares.expire(math.inf)
-        self._folders.expire(math.inf)
 
     def advance(self) -> None:
         """Reaps, signals and ends whatever is due."""
         self._spares.expire(time.monotonic())
-        self._folders.expire(time.monotonic())
         due = self._reap()
         if time.monotonic() >= self._poll_at:
             self._poll_at = time.monotonic() + POLL_INTERVAL_S
@@ -147,9 +129,7 @@ class Tasks:
         if self._stops and (due or any(stop.warn for stop in self._stops.values())):
             self._press_stops()
         self._move_unpinned()
-        if self._journal.behind:
-            with contextlib.suppress(OSError):
-                self._journal.write({})
+        self._records.catch_up()
 
     def _owns(self, task: Task) -> bool:
         """Any other came with a copied directory, whose original may still be in charge of it."""
@@ -181,7 +161,7 @@ class Tasks:
     def _admit(self, task: Task) -> None:
         self.known[task.key] = self._live[task.mark] = task
         self._next_limit_s = min(self._next_limit_s, _limit_s(task))
-        self._pins_changed |= bool(task.whole_cores)
+        self._cores.take(task)
 
     def _start(self, command: Command) -> None:
         task = self._new_task(command, trees.new_mark())
@@ -196,30 +176,27 @@ class Tasks:
             self._end(task)
             return
         try:
-            self._journal.write({task.key: _encode(task)})  # no record, no process
+            self._records.require(task)
             self._move_unpinned()
-            if task.limits and not self._spares.give(task, self._cores_of(task)):
-                isolation.build(task.cgroup, task.limits, self._cores_of(task))
-            if task.scratch:
-                self._folders.make(task.scratch)
+            self._spares.provide(task, self._cores.of(task))
             launch = podman.running(task, launch)
             launch = self.terminals.connected(launch, lambda _why: self._stop(task, task.grace_s))
             with self.inside(task):
-                task.pid, verdict_fd = spawn(launch, task.scratch, self._confinement.way_back(task))
+                spawned = spawn(launch, task.scratch, self._confinement.way_back(task))
         except (StartFailed, OSError, ValueError) as error:
-            failure = error if isinstance(error, StartFailed) else StartFailed(f"cannot start it: {error}")
-            task.outcome = failure.outcome
+            task.outcome = failure(error)
             cgroups.remove(task.cgroup)
             self._end(task)
             return
-        self._children[task.pid] = task
-        if process := trees.look_at(task.pid):
-            task.start_ticks = process.start_ticks
-        if verdict_fd is None:
+        self._children.add(task, spawned)
+        if spawned.verdict_fd is None:
             task.started_at = time.time()
-        else:
-            self._verdicts[task.key] = verdict_fd
-            self._selector.register(verdict_fd, selectors.EVENT_READ, lambda: self._take_verdict(task))
+        self._save(task)
+
+    def _on_verdict(self, task: Task) -> None:
+        task.holdup = None
+        if task.outcome is None:
+            task.started_at = time.time()
         self._save(task)
 
     def _find(self, command: Command) -> None:
@@ -231,13 +208,18 @@ class Tasks:
             task.scratch = folder
         self._adopt(task)
 
-    def _take_verdict(self, task: Task) -> None:
-        if (fd := self._verdicts.pop(task.key, None)) is not None:
-            self._selector.unregister(fd)
-            task.outcome, task.holdup = read_verdict(fd), None
-            if task.outcome is None:
-                task.started_at = time.time()
-            self._save(task)
+    def _recover(self, task: Task) -> None:
+        if task.ended_at is None and same_boot(task.incarnation, self._incarnation):
+            self._adopt(task)
+            return
+        # A reboot left them, or they were spares when the last keeper died.
+        cgroups.remove(task.cgroup)
+        scratch.remove(task.scratch)
+        if task.ended_at is None:
+            podman.clean_up(task)
+            self._records.drop(task.key)
+        else:
+            self.known[task.key] = task
 
     def _adopt(self, task: Task) -> None:
         if task.pid is None:
@@ -267,33 +249,14 @@ class Tasks:
         for task in self._own():
             if _limit_s(task) <= now_s and task.key not in self._stops:
                 task.timed_out_s = now_s
-                self._write(task.key, _encode(task))
+                self._records.save(task)
                 self._stop(task, task.grace_s)
         limits_s = map(_limit_s, self._own())
         self._next_limit_s = min((limit_s for limit_s in limits_s if limit_s > now_s), default=math.inf)
 
-    def _cores_of(self, task: Task) -> set[int]:
-        return set(task.cores) or self._open_cores
-
-    def _restrict(self, tasks: Iterable[Task]) -> None:
-        for task in tasks:
-            if task.cgroup:
-                with contextlib.suppress(OSError):  # its cgroup is gone, or is yet to be made
-                    isolation.restrict(task.cgroup, task.limits, self._cores_of(task))
-
     def _move_unpinned(self) -> None:
-        if not self._pins_changed:
-            return
-        self._pins_changed = False
-        before, after = self._open_cores, pinning.open_cores(self._all_cores, self._live.values())
-        self._open_cores = after
-        unpinned = [task.key for task in self._own() if not task.cores]
-        self._restrict(self.known[key] for key in unpinned)
-        # What is forked during one pass may inherit the old cores, and is found by the next.
-        for _ in range(MAX_MOVE_PASSES):
-            pids = [process.pid for _, tree in self._trees(unpinned) for process in tree]
-            if not sum(pinning.move(pid, before, after) for pid in pids):
-                return
+        if self._cores.pins_changed:
+            self._cores.move_unpinned(self._own(), self._pids)
 
     def _reap(self) -> bool:
         reaped, exited = False, []
@@ -301,7 +264,7 @@ class Tasks:
             # Look first: an orphan's mark can be read only until it is reaped.
             while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 reaped = True
-                main_of = self._children.pop(child.si_pid, None)
+                main_of = self._children.reaped(child.si_pid)
                 task = main_of or self._live.get(trees.mark_of(child.si_pid) or 0)
                 _, status, usage = os.wait4(child.si_pid, 0)
                 if task:
@@ -309,7 +272,6 @@ class Tasks:
                     self.changed.add(task.key)
                 self.on_reaped(child.si_pid, status)
                 if main_of:
-                    self._take_verdict(main_of)
                     self._main_ended(main_of, main_of.outcome or outcome_of(status))
                     exited.append(main_of)
         self._end_or_save(exited)
@@ -317,9 +279,9 @@ class Tasks:
 
     def _end_or_save(self, exited: list[Task]) -> None:
         """Whatever a task leaves behind has an ancestor among our children. Mostly there is none."""
-        alone = bool(exited) and self._children.keys() >= set(trees.children_of(os.getpid()))
+        alone = bool(exited) and not self._orphans()
         for task in exited:
-            if alone and (self._spares.keep(task, self._cores_of(task)) or cgroups.remove(task.cgroup)):
+            if alone and (self._spares.keep(task, self._cores.of(task)) or cgroups.remove(task.cgroup)):
                 self._end(task)
             else:
                 self._save(task)
@@ -331,7 +293,7 @@ class Tasks:
                 self._save(task)
 
     def _notice_slow_starts(self) -> None:
-        for task in [self.known[key] for key in self._verdicts if key not in self._stops]:
+        for task in [self.known[key] for key in self._children.starting if key not in self._stops]:
             if since_boot_s() >= task.began_s + HOLDUP_AFTER_S:
                 self._hold_up(task, SLOW_START)
 
@@ -346,23 +308,28 @@ class Tasks:
         self._stop(task, task.grace_s)
         self._stops[task.key].warn = True  # also those that were forked after a stop began
 
-    def _trees(self, keys: Collection[str]) -> Iterator[tuple[Task, list[trees.Process]]]:
-        # A child that has died counts until it is reaped, for it may have left orphans since we listed them.
-        orphans = trees.by_mark(pid for pid in trees.children_of(os.getpid()) if pid not in self._children)
-        strays = trees.by_mark(trees.all_pids()) if self._adopted.intersection(keys) else {}
-        for key in keys:
-            task = self.known[key]
+    def _orphans(self) -> list[int]:
+        """One that has died counts until it is reaped, for it may have left others since we listed them."""
+        return [pid for pid in trees.children_of(os.getpid()) if pid not in self._children.by_pid]
+
+    def _pids(self, tasks: list[Task]) -> list[int]:
+        return [process.pid for _, tree in self._trees(tasks) for process in tree]
+
+    def _trees(self, tasks: list[Task]) -> Iterator[tuple[Task, list[trees.Process]]]:
+        orphans = trees.by_mark(self._orphans())
+        strays = trees.by_mark(trees.all_pids()) if any(task.key in self._adopted for task in tasks) else {}
+        for task in tasks:
             roots = [task.pid] if task.pid and trees.is_running(task.pid, task.start_ticks) else []
             roots += cgroups.members(task.cgroup)
-            if key in self._adopted:
+            if task.key in self._adopted:
                 tree = [p for p in trees.with_descendants(roots + strays.get(task.mark, [])) if not p.dead]
             else:
                 tree = trees.with_descendants(roots + orphans.get(task.mark, []))
             yield task, tree
 
     def _press_stops(self) -> None:
-        for task, tree in self._trees(list(self._stops)):
-            reaped = task.outcome is not None and self._children.get(task.pid or 0) is not task
+        for task, tree in self._trees([self.known[key] for key in self._stops]):
+            reaped = task.outcome is not None and task not in self._children
             if not tree and reaped and cgroups.remove(task.cgroup):
                 self._end(task)
             elif self._owns(task):
@@ -379,39 +346,23 @@ class Tasks:
             self.terminals.end(task.launch["log_dir"], task.launch["attempt"])
         task.ended_at, task.launch, task.holdup = time.time(), None, None
         del self._live[task.mark]
-        self._pins_changed |= bool(task.whole_cores)
+        self._cores.give_back(task)
         self._stops.pop(task.key, None)
         self._adopted.discard(task.key)
-        self._folders.remove(task.scratch)
+        if task.mark not in self._spares.held:
+            scratch.remove(task.scratch)
         self._save(task)
 
     def _save(self, task: Task) -> None:
         self.changed.add(task.key)
-        self._write(task.key, _encode(task))
+        self._records.save(task)
 
-    def _write(self, key: str, record: bytes | None) -> None:
-        """A full disk must not cost a result: the agent still hears of it, and `advance` writes it later."""
-        was_behind = self._journal.behind
-        try:
-            self._journal.write({key: record})
-        except OSError as error:
-            if not was_behind:
-                with contextlib.suppress(OSError):
-                    print(f"cannot write the keeper's journal: {error}", file=sys.stderr, flush=True)
-
-
-def since_boot_s() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
+    def _drop_if_forgotten(self, task: Task) -> None:
+        """A record stays while it names a spare, so that the next keeper would remove that."""
+        if task.key not in self.known and task.mark not in self._spares.held:
+            self._records.drop(task.key)
 
 
 def _limit_s(task: Task) -> float:
     """When its time is up, in seconds since boot."""
     return math.inf if task.time_limit_s is None else task.began_s + task.time_limit_s
-
-
-def _encode(task: Task) -> bytes:
-    return _COMPACT.encode(vars(task)).encode()
-
-
-def _decode(record: bytes) -> Task:
-    return Task(**{name: value for name, value in json.loads(record).items() if name in _FIELDS})

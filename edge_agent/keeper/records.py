@@ -1,0 +1,55 @@
+"""The keeper's records of tasks, or of commands inside them, in their journal."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from edge_agent.journal import Journal
+from edge_agent.keeper.protocol import Exec, Task
+
+R = TypeVar("R", Task, Exec)
+
+_COMPACT = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+
+
+class Records(Generic[R]):
+    """A full disk must not cost a result, so only `require` raises. A later write makes up for it."""
+
+    def __init__(self, path: Path, kind: type[R]) -> None:
+        self._journal = Journal(path)
+        self._kind: type[R] = kind
+
+    def load(self) -> list[R]:
+        known = {field.name for field in dataclasses.fields(self._kind)}
+        saved = map(json.loads, self._journal.table.values())
+        return [self._kind(**{name: fields[name] for name in known & fields.keys()}) for fields in saved]
+
+    def require(self, record: R) -> None:
+        """Saves it, or raises OSError: no record, no process."""
+        self._journal.write({record.key: _encode(record)})
+
+    def save(self, record: R) -> None:
+        self._write({record.key: _encode(record)})
+
+    def drop(self, key: str) -> None:
+        self._write({key: None})
+
+    def catch_up(self) -> None:
+        if self._journal.behind:
+            self._write({})
+
+    def _write(self, changes: dict[str, bytes | None]) -> None:
+        was_behind = self._journal.behind
+        try:
+            self._journal.write(changes)
+        except OSError as error:
+            if not was_behind:
+                with contextlib.suppress(OSError):
+                    print(f"cannot write the keeper's journal: {error}", file=sys.stderr, flush=True)
+
+
+def _encode(record: Task | Exec) -> bytes:
+    return _COMPACT.encode(vars(record)).encode()
