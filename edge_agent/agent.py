@@ -18,6 +18,7 @@ from bus.context import Context, load_context
 from edge_agent import confining, logs, network, readiness
 from edge_agent import state_dir as files
 from edge_agent.api import Api
+from edge_agent.boot_clock import since_boot_s
 from edge_agent.core import reconcile, reporting, services
 from edge_agent.core.state import Note, Start, after_saving, load, records, take_effects
 from edge_agent.files.supply import Supply
@@ -120,7 +121,7 @@ class _Agent:
         """Gives the core its ticks, and runs the checks that it wants. Neither needs the bus."""
         checking: dict[services.Check, asyncio.Task[None]] = {}
         while True:
-            reconcile.on_tick(self._state, time.clock_gettime(time.CLOCK_BOOTTIME), time.time())
+            reconcile.on_tick(self._state, since_boot_s(), time.time())
             self._settle()
             wanted = services.checks(self._state)
             for check in checking.keys() - wanted:
@@ -261,10 +262,9 @@ class _Agent:
         self._logged = problems
 
     def _tend_logs(self, note: Note) -> None:
-        instance = f"{note.assignment.job}-{note.assignment.index}"
-        directory = logs.instance_dir(self._directory, note.fleet, instance)
+        directory = logs.instance_dir(self._directory, note.fleet, note.instance)
         self._cleaner.started(directory)
-        self._tails.started(note.fleet, instance, note.number)
+        self._tails.started(note.fleet, note.instance, note.number)
         if note.service:
             logs.prune(directory, note.number)
 

@@ -171,7 +171,7 @@ def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
         env=environment.variables(start, config.name, memory),
         workdir=start.files.workdir or spec.workdir,
         account=None if as_agent else config.accounts.get(spec.user, config.default_account),
-        log_dir=str(instance_dir(directory, start.note.fleet, f"{assignment.job}-{assignment.index}")),
+        log_dir=str(instance_dir(directory, start.note.fleet, start.note.instance)),
         attempt=start.note.number,
         owner=spec.user,
         port=assignment.booking.port,

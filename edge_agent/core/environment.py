@@ -36,7 +36,7 @@ def variables(start: Start, machine: str, machine_memory: int) -> dict[str, str]
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GPUFLEET_GPU_UUIDS": ",".join(booking.gpus),
         "GPUFLEET_JOB": str(assignment.job),
-        "GPUFLEET_INSTANCE": f"{assignment.job}-{assignment.index}",
+        "GPUFLEET_INSTANCE": start.note.instance,
         "GPUFLEET_ATTEMPT": str(start.note.number),
         "GPUFLEET_MACHINE": machine,
         "GPUFLEET_INDEX": str(assignment.index),

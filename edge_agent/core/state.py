@@ -33,7 +33,28 @@ class Staged(Struct, frozen=True):
     dataset: str | None = None
 
 
-class Attempt(Struct, kw_only=True, omit_defaults=True):
+class _Named:
+    """The names that follow from an assignment and the count of its restarts."""
+
+    __slots__ = ()
+    assignment: Assignment
+    restarts: int
+
+    @property
+    def instance(self) -> str:
+        return f"{self.assignment.job}-{self.assignment.index}"
+
+    @property
+    def number(self) -> int:
+        return self.assignment.attempt + self.restarts
+
+    @property
+    def run_key(self) -> str:
+        """The keeper's key for the attempt that runs, or is next."""
+        return attempt_key(self.assignment.job, self.assignment.index, self.number)
+
+
+class Attempt(Struct, _Named, kw_only=True, omit_defaults=True):
     """An entry of the desired set, and what has come of it. A service's describes its latest attempt."""
 
     assignment: Assignment
@@ -66,28 +87,15 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     loaded: bool = False  # it has been ready, or has had its time: the next sharer may start
 
     @property
-    def number(self) -> int:
-        return self.assignment.attempt + self.restarts
-
-    @property
-    def run_key(self) -> str:
-        """The keeper's key for the attempt that runs, or is next."""
-        return attempt_key(self.assignment.job, self.assignment.index, self.number)
-
-    @property
     def serving(self) -> bool:
         return self.live and self.started_at is not None and not (self.exited or self.stopping)
-
-    @property
-    def instance(self) -> str:
-        return f"{self.assignment.job}-{self.assignment.index}"
 
     @property
     def live(self) -> bool:
         return self.launched and self.ending is None
 
 
-class Note(Struct, frozen=True, kw_only=True):
+class Note(Struct, _Named, frozen=True, kw_only=True):
     """Left with the keeper at each start: enough to take the attempt back if our own journal is damaged."""
 
     incarnation: str
@@ -98,14 +106,6 @@ class Note(Struct, frozen=True, kw_only=True):
     grace_s: float
     service: bool = False
     restarts: int = 0
-
-    @property
-    def number(self) -> int:
-        return self.assignment.attempt + self.restarts
-
-    @property
-    def run_key(self) -> str:
-        return attempt_key(self.assignment.job, self.assignment.index, self.number)
 
 
 class Sighting(Struct, frozen=True, kw_only=True):

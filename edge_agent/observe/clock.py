@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from edge_agent.boot_clock import since_boot_s
 from edge_agent.disk import write_atomically
 
 AGREEMENT_S = 1.0
@@ -24,7 +25,7 @@ class FleetClock:
             self.booted_at = msgspec.json.decode(memory.read_bytes(), type=dict[str, float]).get(boot_id)
 
     def now(self) -> float:
-        return time.time() if self.booted_at is None else self.booted_at + uptime_s()
+        return time.time() if self.booted_at is None else self.booted_at + since_boot_s()
 
     def hear(self, fleet_time: float, at_uptime_s: float) -> None:
         """A message that was held up looks like a clock set back, so that takes a second, later witness."""
@@ -42,7 +43,3 @@ class FleetClock:
         with contextlib.suppress(OSError):  # it is then known until the agent restarts
             self._memory.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self._memory, msgspec.json.encode({self._boot_id: booted_at}))
-
-
-def uptime_s() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -8,15 +8,13 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import msgspec
-import nats.errors
 import psutil
 import structlog
 from nats.aio.client import Client
 
-from bus import subjects
-from bus.connection import publish
+from edge_agent.boot_clock import since_boot_s
 from edge_agent.observe import cards
-from edge_agent.observe.clock import FleetClock, uptime_s
+from edge_agent.observe.clock import FleetClock
 from edge_agent.observe.driver import MEMORY_FILE, Driver
 from edge_agent.observe.health import Health
 from edge_agent.observe.outsiders import Census, take_census
@@ -30,9 +28,8 @@ from edge_agent.observe.readings import (
     instance_reading,
 )
 from edge_agent.observe.recent import RecentUtilization
-from edge_agent.observe.recorder import Recorder
+from edge_agent.observe.sending import Sender
 from schemas.config import AgentConfig
-from schemas.history import SAMPLES, milliseconds
 from schemas.link import Gpu, GpuFault, GpuLoad
 from schemas.telemetry import GpuReading, Sample
 
@@ -85,7 +82,7 @@ class Observer:
         self._recheck_due = asyncio.Event()
         self._rechecked = asyncio.Event()
         self._failed: set[str] = set()
-        self._recorder = Recorder(folder / "history", config.name, config.simulate is not None, self._link)
+        self._sender = Sender(config, folder / "history", self._link)
         self._marks: dict[str, CpuMark] = {}
         self._census: dict[str, Census] = {}
         self._conduct: dict[str, Conduct] = {}
@@ -94,9 +91,6 @@ class Observer:
         self._busy: dict[str, float | None] = {}  # each instance's GPU utilization at the latest sample
         self._sampled_at = 0.0
         self._clock = FleetClock(folder / "history" / "clock.json", boot_id)
-        self._released = False
-        self._chunk = 0  # the number of the `history_chunk` span that the last sample fell in
-        self._last_sent_on: tuple[Client, int] | None = None
 
     @property
     def clock_offset_s(self) -> float:
@@ -105,7 +99,7 @@ class Observer:
 
     @clock_offset_s.setter
     def clock_offset_s(self, offset_s: float) -> None:
-        self._clock.hear(time.time() + offset_s, uptime_s())
+        self._clock.hear(time.time() + offset_s, since_boot_s())
 
     def gpu_utilization(self, instance_id: str) -> float | None:
         """At the latest sample, if that is fresh. Device-wide where NVML cannot tell sharers apart."""
@@ -132,11 +126,11 @@ class Observer:
         """Runs until it is cancelled."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._recorder.send_forever())
+                tasks.create_task(self._sender.recorder.send_forever())
                 tasks.create_task(self._sample_forever())
                 tasks.create_task(self._recheck_forever())
         finally:
-            self._recorder.close()
+            self._sender.recorder.close()
             await self._driver.close()
 
     async def _sample_forever(self) -> None:
@@ -148,7 +142,7 @@ class Observer:
             sample = await self._sample()
             self._busy = {instance.id: instance.gpu_utilization for instance in sample.instances}
             self._sampled_at = time.monotonic()
-            await self._send(sample)
+            await self._sender.send(sample, self._clock.booted_at)
             await self._rest_until(due)
 
     async def _recheck_forever(self) -> None:
@@ -256,33 +250,13 @@ class Observer:
     def _foreign(self) -> set[str]:
         return {load.uuid for load in self.loads if load.outsiders}
 
-    async def _send(self, sample: Sample) -> None:
-        sent_on, booted_at, taken_s = None, self._clock.booted_at, uptime_s()
-        if client := self._link():
-            with contextlib.suppress(OSError, nats.errors.Error):
-                await publish(client, subjects.telemetry(sample.machine), msgspec.msgpack.encode(sample))
-                sent_on = (client, client.stats["reconnects"])
-        if booted_at is None:
-            await self._recorder.hold(sample, taken_s)
-            return
-        if not self._released:
-            await self._recorder.release(self._boot_id, booted_at)
-            self._released = True
-        span_ms = milliseconds(self._config.history_chunk)
-        before, self._chunk = self._chunk, milliseconds(sample.time) // span_ms
-        due = span_ms < SAMPLES.window_ms and self._chunk != before  # a whole window is sealed anyway
-        # Readers take the open window from telemetry. After a break that has holes, so chunks fill them now.
-        mended = sent_on is not None and sent_on != self._last_sent_on
-        self._last_sent_on = sent_on
-        await self._recorder.add(sample, flush=mended or due)
-
     def _link(self) -> Client | None:
         return self.client if self.client and self.client.is_connected and not self.muted else None
 
 
 def _with_holders(sight: cards.Sight, running: list[Measured]) -> dict[str, GpuReading]:
     holders = Counter(uuid for attempt in running for uuid in attempt.booking.gpus)
-    instances = {pid: f"{attempt.job}-{attempt.index}" for attempt in running for pid in attempt.pids}
+    instances = {pid: attempt.instance for attempt in running for pid in attempt.pids}
     readings = {}
     for gpu in sight.readings:
         memory = sight.cards.get(gpu.uuid, cards.Card()).processes

@@ -33,6 +33,10 @@ class Measured:
         return attempt_key(self.job, self.index, self.attempt)
 
     @property
+    def instance(self) -> str:
+        return f"{self.job}-{self.index}"
+
+    @property
     def simulated_gpu_bytes(self) -> int:
         """What it holds on each of its GPUs, if they are simulated."""
         return min(self.memory_bytes, self.booking.vram or self.memory_bytes)
@@ -141,7 +145,7 @@ def instance_reading(
     busy = [use.utilization for use in uses if use.utilization is not None]
     used = [use.memory for use in uses if use.memory is not None]
     return InstanceReading(
-        id=f"{attempt.job}-{attempt.index}",
+        id=attempt.instance,
         job=str(attempt.job),
         attempt=attempt.attempt,
         user=attempt.user,
