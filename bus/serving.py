@@ -12,7 +12,7 @@ from bus.connection import publish
 from schemas.api import Verb
 from schemas.errors import FleetError, suggest
 from schemas.reading import read_json
-from schemas.request import MAX_REQUEST_BYTES
+from schemas.wire import MAX_REQUEST_BYTES
 
 
 class Caller(NamedTuple):

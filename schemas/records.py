@@ -12,7 +12,8 @@ from schemas.link import Booking, Cause, Inventory, Rendezvous, attempt_key
 from schemas.policy import GpuLimit, PoolSettings
 from schemas.request import JobRequest
 from schemas.services import Autoscale, Update
-from schemas.views import ENDED, EarlierAttempt, JobState
+from schemas.views import EarlierAttempt, JobState
+from schemas.wire import ENDED
 
 FORMAT = 1
 

@@ -9,7 +9,6 @@ from msgspec import Meta, Struct
 from schemas.errors import FleetError
 from schemas.fields import Duration, JobRef, Name, Period, Size, parsed
 from schemas.gpu_names import ANY, squash
-from schemas.wire import MAX_REQUEST_BYTES as MAX_REQUEST_BYTES
 
 # Card numbers start above this, so a larger bare number is a model that was taken for a count.
 MAX_BARE_GPU_COUNT = 512

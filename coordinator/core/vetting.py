@@ -19,7 +19,8 @@ from schemas.link import (
     Inventory,
     Report,
 )
-from schemas.request import MAX_ELEMENTS, MAX_REQUEST_BYTES, JobRequest
+from schemas.request import MAX_ELEMENTS, JobRequest
+from schemas.wire import MAX_REQUEST_BYTES
 
 MAX_NUMBER = 2**60
 

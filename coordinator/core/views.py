@@ -14,15 +14,8 @@ from coordinator.core.wants import has_unplaced
 from schemas.records import BOOKED, Instance, Job, Phase, Service
 from schemas.request import grid_values
 from schemas.units import plural
-from schemas.views import (
-    ENDED,
-    Endpoint,
-    InstanceState,
-    InstanceView,
-    JobView,
-    ServiceView,
-    Totals,
-)
+from schemas.views import Endpoint, InstanceState, InstanceView, JobView, ServiceView, Totals
+from schemas.wire import ENDED
 
 INSTANCES_IN_A_JOB = 100
 MAX_SHORT_MACHINES = 100
