@@ -11,9 +11,12 @@ def main() -> None:
     sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
     gc.disable()  # imports make many objects and little garbage; it is back on before a command runs
-    from gpufleet.cli.app import run
+    try:
+        from gpufleet.cli.app import run
 
-    run()
+        run()
+    except KeyboardInterrupt:  # during the import, or while a stalled reader holds up the last output
+        os._exit(130)
 
 
 if __name__ == "__main__":

@@ -1,24 +1,36 @@
 """Runs one command line: finds the command, reads its flags, and turns failures into a status."""
 
-import functools
+import difflib
 import gc
 import io
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Coroutine
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from gpufleet.cli import commands, exits
 from gpufleet.cli.commands import COMMANDS, Command
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.terminal import is_utf8, say
-from schemas.errors import FleetError, suggest
+from schemas.errors import FleetError
 from schemas.version import __version__
+
+# What people type who know other schedulers.
+ELSEWHERE = {
+    "run": "srun salloc",
+    "submit": "sbatch qsub",
+    "jobs": "squeue sacct qstat queue ps ls list",
+    "stop": "scancel qdel kill rm delete",
+    "machines": "sinfo",
+    "job": "show describe inspect info",
+}
 
 
 def run() -> NoReturn:
+    _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -27,13 +39,23 @@ def run() -> NoReturn:
         status = exits.INTERRUPTED
     except BrokenPipeError:
         status = exits.CLOSED_PIPE
-    try:
-        sys.stdout.flush()
-    except OSError:
-        # Python flushes once more as it exits, and would print a complaint.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            # Python flushes once more as it exits, and would complain and end with 120.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     gc.freeze()  # or Python would search every object for garbage as it exits
     sys.exit(status)
+
+
+def _open_closed_streams() -> None:
+    """After `>&-` our next socket would get that number, and with it a task's output."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            lowest_free = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(lowest_free, True)
+            setattr(sys, name, os.fdopen(lowest_free, mode))
 
 
 def split_shared_flags(args: list[str]) -> tuple[list[str], list[str]]:
@@ -62,7 +84,7 @@ class Invocation:
         except BrokenPipeError:
             raise
         except OSError as error:
-            return self._fail(FleetError("internal", str(error)))
+            return self._fail(FleetError("internal", re.sub(r"^\[Errno \d+\] ", "", str(error))))
         except Exception as error:
             # A bug. Left to Python it would end with 1, which `run` keeps for the task.
             sys.excepthook(type(error), error, error.__traceback__)
@@ -97,7 +119,9 @@ class Invocation:
         function = command.function()
         try:
             if (values := plain_line.read(function, args, command.takes_command)) is None:
-                values = read_with_typer(command, args)
+                from gpufleet.cli import full_line
+
+                values = full_line.read(command, args)
             self.as_json = values.get("as_json", self.as_json)
             if command.needs_dashes:
                 _check_dashes(command, args, list(values["command"] or ()))
@@ -115,35 +139,23 @@ class Invocation:
         return 0
 
     def _fail(self, error: FleetError) -> int:
-        if self.as_json:
-            print(json.dumps(error.document()))
-        else:
+        try:
+            if self.as_json:
+                print(json.dumps(error.document()), flush=True)
+            else:
+                say(error.message)
+        except BrokenPipeError:
+            raise
+        except OSError:
             say(error.message)
         return exits.OWN_FAILURE if self.command and self.command.ends_as_job else exits.status_for(error)
-
-
-def read_with_typer(command: Command, args: list[str]) -> dict[str, Any]:
-    """The arguments of the command's function. Raises typer's errors, or its Exit after printing help."""
-    import typer
-
-    app = typer.Typer(add_completion=False, rich_markup_mode=None)
-    settings = {
-        "help_option_names": ["-h", "--help"],
-        "allow_interspersed_args": not command.takes_command,
-        "ignore_unknown_options": command.takes_negative,
-    }
-    example = f"\b\nExample:\n  gpufleet {command.name} {command.example}".rstrip()
-    keep_values = functools.wraps(command.function())(lambda **values: values)
-    app.command(command.name, context_settings=settings, epilog=example)(keep_values)
-    parser = typer.main.get_command(app)
-    with parser.make_context(f"gpufleet {command.name}", list(args)) as parsed:
-        return dict(parser.invoke(parsed))
 
 
 def _check_dashes(command: Command, args: list[str], parsed: list[str]) -> None:
     """Else a program's own `--port` would be taken for ours, or a stray word for a new program."""
     if parsed != (args[args.index("--") + 1 :] if "--" in args else []):
-        raise BadUsage(f"write it as `gpufleet {command.name} NAME [flags] -- CMD`, with the `--`")
+        whose = "JOB" if command.group == commands.JOBS else "NAME"
+        raise BadUsage(f"write it as `gpufleet {command.name} {whose} [flags] -- CMD`, with the `--`")
 
 
 def _without_command(words: list[str]) -> int:
@@ -160,4 +172,7 @@ def _without_command(words: list[str]) -> int:
         raise BadUsage(f"{rest[0]} must come after a command; see `gpufleet --help`")
     typed = " ".join(words[: 2 if group else 1])
     names = [name for command in group or COMMANDS for name in (command.name, *command.aliases)]
-    raise BadUsage(f"unknown command {typed!r}; {suggest(typed, names)}")
+    meant = [name for name, others in ELSEWHERE.items() if typed in others.split()]
+    nearest = meant or difflib.get_close_matches(typed.lower(), names, n=1)
+    remedy = f"did you mean {nearest[0]!r}?" if nearest else "see `gpufleet --help`"
+    raise BadUsage(f"unknown command {typed!r}; {remedy}")

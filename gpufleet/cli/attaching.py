@@ -15,6 +15,7 @@ from bus.calling import Fleet
 from bus.connection import Unreachable
 from gpufleet.cli import keyboard
 from gpufleet.cli.exits import BadUsage
+from gpufleet.cli.following import WAIT_S
 from gpufleet.cli.outlet import Outlet
 from gpufleet.cli.printing import Document
 from gpufleet.cli.terminal import say
@@ -22,10 +23,8 @@ from schemas.agent_api import TERMINAL_PATIENCE_S, WINDOW_VARIABLE
 from schemas.errors import FleetError
 from schemas.units import format_duration
 
-InputFlag = Annotated[bool, typer.Option("--interactive", "-i", help="Pass your input to the command.")]
 TerminalFlag = Annotated[bool, typer.Option("--tty", "-t", help="As -it: give the command a terminal.")]
 
-WAIT_S = 2.0  # short, because a request that a dying agent took is missed only when this runs out
 HANG_UP_S = 2.0
 MAX_UNSENT_BYTES = 2**22
 LEAVING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
@@ -49,7 +48,7 @@ class Remote:
 
 def check_terminal(interactive: bool) -> None:
     if not interactive:
-        raise BadUsage("-t goes with -i; write -it")
+        raise BadUsage("-t is for a terminal, and goes with -i: write -it, or --time for a time limit")
     if not (os.isatty(0) and os.isatty(1)):
         raise BadUsage("-it needs a terminal as standard input and output; drop -t, or redirect neither")
 
@@ -185,7 +184,6 @@ class _Session:
                 if not self._silent:
                     os.write(1, b"\r\n")
                     say(f"{error.message}; still trying ({keyboard.ESCAPE_HINT})")
-                    os.write(1, b"\r")
                 self._silent = True
             else:
                 self._silent = False

@@ -38,7 +38,7 @@ COMMANDS = [
     Command("why", "planning", JOBS, "train"),
     Command("wait", "jobs", JOBS, "train && echo trained", ends_as_job=True),
     Command("stop", "jobs", JOBS, "12", aliases=("cancel",)),
-    Command("retry", "requeuing", JOBS, "train --memory 32G"),
+    Command("retry", "requeuing", JOBS, "train --memory 32G", needs_dashes=True),
     Command("priority", "requeuing", JOBS, "train -5", takes_negative=True),
     Command("logs", "logs", JOBS, "train --tail 20 --follow"),
     Command("exec", "executing", JOBS, "train --time 30s -- nvidia-smi", ends_as_job=True),
@@ -64,7 +64,7 @@ COMMANDS = [
     Command("service delete", "services", SERVICES, "chat"),
     Command("status", "fleet", FLEET, "--json"),
     Command("machines", "fleet", FLEET, "gpu1.lab", aliases=("nodes",)),
-    Command("gpus", "fleet", FLEET, "--json"),
+    Command("gpus", "health", FLEET, "--json"),
     Command("web", "web", FLEET, "--listen 127.0.0.1:8000"),
     Command("top", "top", FLEET, "h100 --sort free"),
     Command("warnings", "health", FLEET, "--json"),
@@ -127,11 +127,12 @@ def overview(commands: Sequence[Command]) -> str:
                 summary = (command.function().__doc__ or "").strip().partition("\n")[0]
                 title = f"  {titles[command]:{width}}  "
                 lines += textwrap.wrap(summary, 80, initial_indent=title, subsequent_indent=" " * len(title))
+    first = f"{commands[0].name} {commands[0].example}"
+    examples = ["up --detach", "run --gpus 1 -- nvidia-smi"] if commands == COMMANDS else [first]
     lines += [
         "",
         "Example:",
-        "  gpufleet up --detach",
-        "  gpufleet run --gpus 1 -- nvidia-smi",
+        *(f"  gpufleet {example}" for example in examples),
         "",
         "`gpufleet COMMAND --help` explains a command. `--version` prints the version.",
     ]

@@ -1,7 +1,10 @@
 """Which fleet a command talks to, and the flags that every such command has."""
 
+import asyncio
+import contextlib
 import os
-from contextlib import AbstractAsyncContextManager
+import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +13,11 @@ import typer
 from bus.calling import Fleet, open_fleet
 from bus.connection import Unreachable
 from bus.context import load_context
+from gpufleet.cli.terminal import say
 from gpufleet.local.current import running_context
 from schemas.errors import FleetError, suggest
+
+QUIET_CONNECT_S = 2.0
 
 ContextFlag = Annotated[
     str | None,
@@ -28,8 +34,20 @@ JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A job's id or n
 ServiceArgument = Annotated[str, typer.Argument(metavar="NAME", help="A service's name or id.")]
 
 
-def connected(context: str | None) -> AbstractAsyncContextManager[Fleet]:
-    return open_fleet(load_context(find_context(context)))
+@contextlib.asynccontextmanager
+async def connected(context: str | None) -> AsyncIterator[Fleet]:
+    found = load_context(find_context(context))
+    async with contextlib.AsyncExitStack() as stack:
+        # In a task of its own, because nats-py can swallow the cancellation that stands for Ctrl-C.
+        opening = asyncio.create_task(stack.enter_async_context(open_fleet(found)))
+        try:
+            await asyncio.wait([opening], timeout=QUIET_CONNECT_S)
+            if not opening.done() and sys.stderr.isatty():
+                say(f"waiting for NATS at {found.url}")
+            await asyncio.wait([opening])
+        finally:
+            opening.cancel()
+        yield opening.result()
 
 
 def find_context(given: str | None) -> Path:

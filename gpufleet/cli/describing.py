@@ -149,6 +149,8 @@ class Narrator:
 
 
 def outcome(job: Document) -> str:
+    if job["state"] == "stopped" and (job["reason"] or "").startswith("stopped "):
+        return f"job {job['id']} was {job['reason']}"
     verb = {"stopped": "was stopped", "skipped": "was skipped"}.get(job["state"], job["state"])
     return f"job {job['id']} {verb}{_because(job)}"
 
@@ -157,6 +159,32 @@ def ending(job: Document) -> str | None:
     """What `run` says at the end. A task that chose its own exit code has said all that there is to say."""
     chose_it = [instance["cause"] for instance in job["instances"]] == ["exited"]
     return None if job["state"] == "succeeded" or (job["state"] == "failed" and chose_it) else outcome(job)
+
+
+def untold_end(job: Document, instance: str | None) -> str | None:
+    """What `logs` adds: an end that the output cannot explain, or why there is no output."""
+    if job["kind"] != "task":
+        return None
+    if instance and size_of(job) > 1:
+        for each in job["instances"]:
+            if each["id"] == instance and _ended_untold(each):
+                return f"{instance} has ended as {each['state']}{_because(each)}"
+        return None
+    return ending(job) if any(map(_ended_untold, job["instances"])) and job["state"] in ENDED else None
+
+
+def _ended_untold(instance: Document) -> bool:
+    never_ran = instance["state"] in ENDED and instance["started_at"] is None
+    return never_ran or (instance["state"] == "failed" and instance["cause"] != "exited")
+
+
+def where_to_look(job: Document) -> str | None:
+    """The command that shows the last output of a failed job's first failure."""
+    failed = [each for each in job["instances"] if each["state"] == "failed" and each["started_at"]]
+    if job["state"] != "failed" or not failed:
+        return None
+    first = min(failed, key=lambda each: each["ended_at"] or 0)
+    return f"gpufleet logs {first['id'] if size_of(job) > 1 else job['id']} --tail 20"
 
 
 def exit_status(job: Document) -> int:

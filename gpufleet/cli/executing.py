@@ -13,8 +13,9 @@ import typer
 from bus.calling import Fleet
 from bus.connection import Unreachable
 from gpufleet.cli import attaching, exits, keyboard
-from gpufleet.cli.attaching import InputFlag, Remote, TerminalFlag
-from gpufleet.cli.connecting import ContextFlag, JobArgument, JsonFlag, connected
+from gpufleet.cli.attaching import Remote, TerminalFlag
+from gpufleet.cli.choosing import InstanceFlag, JobOrInstance, chosen, no_instance
+from gpufleet.cli.connecting import ContextFlag, JsonFlag, connected
 from gpufleet.cli.following import MAX_OPEN_REQUESTS, STREAMS, WAIT_S, say_losses
 from gpufleet.cli.outlet import Outlet
 from gpufleet.cli.printing import Document, print_json
@@ -24,22 +25,19 @@ from schemas.errors import FleetError
 from schemas.units import parse_duration
 from schemas.wire import ENDED
 
-TIME_LIMIT = 124
 TERMINAL_TIME_S = 365 * 86400.0  # a shell needs no limit, as it is hung up when its caller is gone
 MAX_TURN_S = 0.25
 MAX_JSON_OUTPUT_BYTES = 2**20  # for each stream of each instance
 
 
 async def exec(
-    reference: JobArgument,
+    reference: JobOrInstance,
     command: Annotated[list[str], typer.Argument(metavar="-- CMD", help="The command and its arguments.")],
-    instance: Annotated[
-        str | None, typer.Option(metavar="ID", help="Only this instance, such as 12-0 or 0.")
-    ] = None,
+    instance: InstanceFlag = None,
     time: Annotated[
-        str | None, typer.Option(metavar="D", help="The time limit. Default: 10m, or none with -it.")
+        str | None, typer.Option(metavar="DURATION", help="The time limit. Default: 10m, or none with -it.")
     ] = None,
-    interactive: InputFlag = False,
+    interactive: Annotated[bool, typer.Option("--interactive", "-i", help="Pass your input on.")] = False,
     tty: TerminalFlag = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
@@ -57,14 +55,14 @@ async def exec(
     elif interactive:
         request["stdin"] = True
     async with connected(context) as fleet:
-        job = await fleet.call("job", {"job": reference})
-        chosen = _choose(job["id"], await fleet.items("instances", {"job": job["id"]}), instance)
+        job, wanted = await chosen(fleet, reference, instance)
+        targets = await _instances(fleet, job, wanted)
         if interactive:
-            chosen = _only_one(chosen, "-it" if tty else "-i")
+            targets = _only_one(targets, "-it" if tty else "-i")
         if tty:
-            results = [await _in_terminal(fleet, chosen[0], request)]
+            results = [await _in_terminal(fleet, targets[0], request)]
         else:
-            results = await _Round(fleet, request, labelled=len(chosen) > 1, collects=as_json).run(chosen)
+            results = await _Round(fleet, request, labelled=len(targets) > 1, collects=as_json).run(targets)
     status = exit_status(results)
     if as_json:
         print_json({"job": job["id"], "exit_code": status, "instances": results})
@@ -81,7 +79,7 @@ def exit_status(results: list[Document]) -> int:
     """That of the first instance that failed. Those that had ended count only if there is no other."""
     for result in [each for each in results if each["state"] != "ended"] or results:
         if result["state"] == "timed_out":
-            return TIME_LIMIT
+            return exits.TIME_LIMIT
         if result["state"] != "succeeded":
             return int(result["exit_code"] or exits.OWN_FAILURE)
     return 0
@@ -99,12 +97,13 @@ def _time_limit_s(typed: str | None, tty: bool) -> float:
     return limit_s
 
 
-def _choose(job: str, instances: list[Document], typed: str | None) -> list[Document]:
-    chosen = [each for each in instances if typed is None or each["id"] in (typed, f"{job}-{typed}")]
-    if not chosen:
-        lack = "no instances" if typed is None else f"no instance {typed!r}"
-        raise FleetError("not_found", f"job {job} has {lack}; see `gpufleet instances {job}`")
-    return chosen
+async def _instances(fleet: Fleet, job: Document, wanted: str | None) -> list[Document]:
+    listed = await fleet.items("instances", {"job": job["id"]})
+    if found := [each for each in listed if wanted in (None, each["id"])]:
+        return found
+    if wanted:
+        raise no_instance(job, wanted)
+    raise FleetError("not_found", f"job {job['id']} has no instances; see `gpufleet job {job['id']}`")
 
 
 def _only_one(instances: list[Document], flag: str) -> list[Document]:

@@ -1,10 +1,12 @@
 """Exit statuses, and which failure gets which."""
 
+from gpufleet.cli.terminal import say
 from schemas.errors import FleetError
 
 FAILED = 1
 BAD_USAGE = 2
 UNREACHABLE = 3
+TIME_LIMIT = 124
 OWN_FAILURE = 125
 SIGNALLED = 128  # plus the signal's number
 INTERRUPTED = 130
@@ -16,6 +18,14 @@ class BadUsage(FleetError):
 
     def __init__(self, message: str) -> None:
         super().__init__("invalid_request", message)
+
+
+def raise_last(errors: list[FleetError]) -> None:
+    """Each is told, and the last gives the status."""
+    for error in errors[:-1]:
+        say(error.message)
+    if errors:
+        raise errors[-1]
 
 
 def status_for(error: FleetError) -> int:

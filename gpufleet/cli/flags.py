@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -25,9 +26,7 @@ class Flag(NamedTuple):
     help: str
     aliases: tuple[str, ...] = ()
     repeatable: bool = False
-    convert: Callable[[Any], Any] | None = (
-        None  # from what was typed to the key's value; may raise ValueError
-    )
+    convert: Callable[[Any], Any] | None = None  # from what was typed; may raise ValueError
 
     @property
     def name(self) -> str:
@@ -58,6 +57,14 @@ def pairs(settings: list[str]) -> dict[str, str]:
     return found
 
 
+def _array_size(typed: str) -> str:
+    if found := re.fullmatch(r"([0-9]{1,9})-([0-9]{1,9})(?:%([0-9]+))?", typed):
+        size = abs(int(found[2]) - int(found[1])) + 1
+        flags = f"--array {size}" + (f" --max-parallel {found[3]}" if found[3] else "")
+        raise ValueError(f"give the number of elements, as in `{flags}`; {{index}} counts from 0")
+    return typed
+
+
 def _absolute(path: str) -> str:
     return path if path.startswith("/") else os.path.normpath(os.path.join(current_directory(), path))
 
@@ -73,7 +80,7 @@ FLAGS = [
     Flag("vram", "SIZE", "Share GPUs: book this much memory on each."),
     Flag("cpus", "X", "CPUs to book, and the cap. Default: one is booked, with no cap."),
     Flag("cpu_mode", "MODE", "reserve CPU time (default), pin cores, or burst: book memory only."),
-    Flag("memory", "SIZE", "Host memory, such as 16G.", aliases=("--mem",)),
+    Flag("memory", "SIZE", "Host memory for each instance, such as 16G.", aliases=("--mem",)),
     Flag("port", "auto|N", "Book a port, which replaces {port}."),
     Flag("nodes", "N", "A gang: N machines, one instance on each, all or nothing."),
     Flag("span", None, "A gang: --gpus is a total, on as few machines as possible."),
@@ -81,7 +88,7 @@ FLAGS = [
     Flag("strategy", "NAME", "How --count is spread: pack (tasks), auto (services), each or fill."),
     Flag("max_machines", "N", "With --count: use at most this many machines."),
     Flag("max_per_machine", "N", "With --count: put at most this many on one."),
-    Flag("array", "N", "Independent elements, numbered by {index}."),
+    Flag("array", "N", "Independent elements, numbered from 0 by {index}.", convert=_array_size),
     Flag("grid", "K=V1,V2", "An element for each value of {K}. Repeatable.", repeatable=True, convert=pairs),
     Flag("max_parallel", "N", "Run at most this many elements at once."),
     Flag("pool", "POOL", "Only in this pool."),

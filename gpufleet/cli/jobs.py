@@ -8,21 +8,34 @@ from typing import Annotated
 import typer
 
 from bus.calling import Fleet, new_request_id
+from bus.connection import Unreachable
 from gpufleet.cli.connecting import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.describing import (
     exit_status,
     gpus_asked,
     is_array,
     outcome,
+    progress,
     resources,
     size_of,
     tally,
     totals,
+    waits,
 )
-from gpufleet.cli.printing import Document, hardware, moment, print_fields, print_json, print_table
+from gpufleet.cli.exits import BadUsage, raise_last
+from gpufleet.cli.printing import (
+    Document,
+    hardware,
+    moment,
+    print_fields,
+    print_json,
+    print_sentence,
+    print_table,
+)
 from gpufleet.cli.service_words import condition, service_fields
-from gpufleet.cli.terminal import plain, say
+from gpufleet.cli.terminal import say
 from gpufleet.cli.watching import until_ended
+from schemas.errors import FleetError
 from schemas.units import format_duration
 from schemas.wire import ENDED
 
@@ -40,7 +53,7 @@ async def jobs(
             return
     now = time.time()
     rows = [_job_row(job, now) for job in listed]
-    print_table(["ID", "NAME", "USER", "STATE", "GPUS", "TIME", "WHERE OR WHY"], rows)
+    print_table(["ID", "NAME", "USER", "STATE", "GPUS", "TIME", "WHERE OR WHY"], rows, ["WHERE OR WHY"])
 
 
 async def job(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
@@ -60,7 +73,7 @@ async def job(reference: JobArgument, context: ContextFlag = None, as_json: Json
             ("reason", found["reason"]),
             ("exit code", found["exit_code"]),
             ("command", shlex.join(request.get("command", ()))),
-            ("directory", request.get("workdir")),
+            ("directory", "a copy of its upload" if request.get("upload") else request.get("workdir")),
             ("resources", resources(request)),
             ("in all", totals(found) if size_of(found) > 1 else None),
             ("progress", tally(found) if is_array(found) else None),
@@ -68,7 +81,8 @@ async def job(reference: JobArgument, context: ContextFlag = None, as_json: Json
             ("priority", found["priority"] or None),
             ("submitted", moment(found["submitted_at"])),
             ("ended", found["ended_at"] and moment(found["ended_at"])),
-        ]
+        ],
+        prose=["reason"],
     )
     print()
     _print_instances(found["instances"], found["kind"])
@@ -97,7 +111,10 @@ async def instances(
 async def wait(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
     """Wait for a job to end, and end with its exit code."""
     async with connected(context) as fleet:
-        ended = await until_ended(fleet, reference)
+        found = await fleet.call("job", {"job": reference})
+        if found["state"] not in ENDED and not as_json:
+            say(progress(found) if waits(found) else f"waiting for job {found['id']} to end")
+        ended = await until_ended(fleet, found["id"])
     if as_json:
         print_json(ended)
     else:
@@ -106,7 +123,7 @@ async def wait(reference: JobArgument, context: ContextFlag = None, as_json: Jso
 
 
 async def stop(
-    reference: JobArgument,
+    references: Annotated[list[str], typer.Argument(metavar="JOB", help="A job's id or name, or several.")],
     succeeded: Annotated[
         bool, typer.Option("--succeeded", help="Declare it finished: it ends as succeeded.")
     ] = False,
@@ -115,14 +132,26 @@ async def stop(
 ) -> None:
     """Stop a job: SIGTERM, then SIGKILL after its grace.
 
-    It returns once the request is recorded. `gpufleet wait` waits for the end.
+    It returns once the request is recorded. `gpufleet wait` waits for the end. Of several jobs, one that
+    is refused does not keep the others running.
     """
+    if as_json and len(references) > 1:
+        raise BadUsage("--json gives one job, so name one")
+    stopped, refusals = [], []
     async with connected(context) as fleet:
-        stopped = await request_stop(fleet, reference, succeeded=succeeded)
-    if as_json:
-        print_json(stopped)
-    else:
-        print(plain(outcome(stopped)) if stopped["state"] in ENDED else f"job {stopped['id']} is stopping")
+        for reference in references:  # all before any output, which a closed pipe would cut short
+            try:
+                stopped.append(await request_stop(fleet, reference, succeeded=succeeded))
+            except FleetError as error:
+                refusals.append(error)
+                if isinstance(error, Unreachable):
+                    break
+    for each in stopped:
+        if as_json:
+            print_json(each)
+        else:
+            print_sentence(outcome(each) if each["state"] in ENDED else f"job {each['id']} is stopping")
+    raise_last(refusals)
 
 
 async def request_stop(fleet: Fleet, reference: str, *, succeeded: bool = False) -> Document:
@@ -162,7 +191,7 @@ def _print_instances(listed: list[Document], kind: str) -> None:
             ",".join(map(str, each["gpus"])),
             each["started_at"] and format_duration((each["ended_at"] or now) - each["started_at"]),
             each["exit_code"],
-            each["reason"],
+            None if each["reason"] == f"exited with code {each['exit_code']}" else each["reason"],
         ]
         for each in listed
     ]
@@ -175,4 +204,4 @@ def _print_instances(listed: list[Document], kind: str) -> None:
         headings[3:3] = ["READY", "VERSION", "ADDRESS"]
         for row, each in zip(rows, listed, strict=True):
             row[3:3] = ["yes" if each["ready"] else "no", each["version"], each["address"]]
-    print_table(headings, rows)
+    print_table(headings, rows, ["VALUES", "REASON"])

@@ -2,10 +2,16 @@
 
 import asyncio
 import concurrent.futures
+import fcntl
 import os
 import re
 import select
+import stat
 import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\n])", re.DOTALL)
 
@@ -17,6 +23,29 @@ def labelled_lines(data: bytes, label: bytes, open_line: bytes | None) -> bytes:
     """
     start = b"" if open_line == label else label if open_line is None else b"\n" + label
     return start + _LINE_START.sub(lambda _: label, data)
+
+
+async def while_read(work: Coroutine[Any, Any, T]) -> T:
+    """Ends the work once our output's pipe has no reader. Else only a write would tell, maybe hours later."""
+    if not stat.S_ISFIFO(os.fstat(1).st_mode) or fcntl.fcntl(1, fcntl.F_GETFL) & os.O_RDWR:
+        return await work
+    loop, working, closed = asyncio.get_running_loop(), asyncio.create_task(work), False
+
+    def on_closed() -> None:
+        nonlocal closed
+        closed = True
+        loop.remove_reader(1)
+        working.cancel()
+
+    loop.add_reader(1, on_closed)  # the only event of a pipe's writing end is that error
+    try:
+        return await working
+    except asyncio.CancelledError:
+        if closed:
+            raise BrokenPipeError from None
+        raise
+    finally:
+        loop.remove_reader(1)
 
 
 class Outlet:

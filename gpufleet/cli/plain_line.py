@@ -8,7 +8,7 @@ import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import typer
 from typer.models import ArgumentInfo, ParameterInfo
@@ -83,11 +83,14 @@ def _split(
 
 def _value(parameter: _Parameter, words: list[str] | None) -> Any:
     kind, info = parameter.kind, parameter.info
+    choices = get_args(kind) if get_origin(kind) is Literal else ()
     if not words:
-        if parameter.default is None or type(parameter.default) is kind:
+        if parameter.default in (None, *choices) or type(parameter.default) is kind:
             return parameter.default
         raise _Declined
     word = words[-1]
+    if word in choices:
+        return word
     if kind is bool:
         return True
     if kind in (str, list[str]):

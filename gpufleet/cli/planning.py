@@ -7,11 +7,10 @@ import msgspec
 import typer
 
 from gpufleet.cli.connecting import ContextFlag, JobArgument, JsonFlag, connected
-from gpufleet.cli.describing import clock, skipped
+from gpufleet.cli.describing import clock, skipped, where_to_look
 from gpufleet.cli.flags import with_resource_flags
-from gpufleet.cli.printing import Document, hardware, print_json, print_table
+from gpufleet.cli.printing import Document, hardware, print_json, print_sentence, print_table
 from gpufleet.cli.requests import CommandArgument, FileFlag, asked
-from gpufleet.cli.terminal import plain
 from schemas import files
 from schemas.config import FleetFile
 from schemas.units import plural
@@ -50,10 +49,16 @@ async def plan(
 
 
 async def why(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
-    """Say what a job waits for, and who holds it."""
+    """Say what a job waits for and who holds that, or why it failed."""
     async with connected(context) as fleet:
         view = await fleet.call("why", {"job": reference})
-    (print_json if as_json else _print_why)(view)
+        if as_json:
+            print_json(view)
+            return
+        job = await fleet.call("job", {"job": reference})
+    _print_why(view)
+    if command := where_to_look(job):
+        print_sentence(f"for its last output, see `{command}`")
 
 
 def _print_plan(view: Document) -> None:
@@ -68,17 +73,17 @@ def _print_plan(view: Document) -> None:
     print_table(["MACHINE", "GPUS", "PINNED CORES"], rows)
     print(f"{plural(len(rows), 'instance')}; there is room for {view['capacity']}")
     for line in skipped(view):
-        print(plain(line))
+        print_sentence(line)
 
 
 def _print_why(view: Document) -> None:
-    print(plain(view["summary"]))
+    print_sentence(view["summary"])
     if view["starts_by"] is not None:
         print(f"time limits let it start by {clock(view['starts_by'])}")
     if view["machines"]:
         print()
         counts = sorted(view["machines"].items(), key=lambda item: -item[1])
-        print_table(["MACHINES", "REASON"], [[count, reason] for reason, count in counts])
+        print_table(["MACHINES", "REASON"], [[count, reason] for reason, count in counts], ["REASON"])
     if view["holders"]:
         print()
         rows = [

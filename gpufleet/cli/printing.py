@@ -1,14 +1,14 @@
 """Tables and JSON on standard output."""
 
-import shutil
+import itertools
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import orjson
 
-from gpufleet.cli.terminal import plain
+from gpufleet.cli.terminal import cells, columns, plain, wrapped
 from schemas.units import format_size
 
 Document = dict[str, Any]
@@ -53,30 +53,55 @@ def print_json(document: object) -> None:
     print(text)
 
 
-def print_fields(fields: Iterable[tuple[str, object]]) -> None:
-    """A label and a value on each line. Empty values are left out."""
+def print_sentence(text: str) -> None:
+    print(*wrapped(plain(text), columns(sys.stdout), GAP), sep="\n")
+
+
+def print_fields(fields: Iterable[tuple[str, object]], prose: Collection[str] = ()) -> None:
+    """A label and a value on each line. Empty values are left out, and those labelled in `prose` wrap."""
     shown = [(label, value) for label, value in fields if value not in (None, "")]
-    width = max(len(label) for label, _ in shown)
+    margin = max(len(label) for label, _ in shown) + len(GAP)
     for label, value in shown:
-        print(f"{label:{width}}{GAP}{plain(value)}")
+        width = columns(sys.stdout) if label in prose else None
+        print(*wrapped(f"{label:{margin}}{plain(value)}", width, " " * margin), sep="\n")
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-    print(*table(headings, rows, width), sep="\n")
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], prose: Collection[str] = ()
+) -> None:
+    print(*table(headings, rows, columns(sys.stdout), prose), sep="\n")
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None) -> list[str]:
-    """Lines of aligned cells. To fit in `width`, the widest columns give way first."""
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None, prose: Collection[str] = ()
+) -> list[str]:
+    """Lines of aligned cells. To fit in `width`, the widest columns give way first.
+
+    Their cells are cut, but for those under the headings in `prose`, which go on in further lines.
+    """
     rows = [headings, *rows]
-    cells = [[_cell(value) for value in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    texts = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(cells, column)) for column in zip(*texts, strict=True)]
     while width and sum(widths) + len(GAP) * (len(widths) - 1) > width and max(widths) > NARROWEST_CUT:
         widths[widths.index(max(widths))] -= 1
-    lines = [GAP.join(map(fit_name, row, widths)).rstrip() for row in cells]
+    limits = [room if heading in prose else None for heading, room in zip(headings, widths, strict=True)]
+    lines = [
+        GAP.join(map(fit_name, line, widths)).rstrip()
+        for row in texts
+        for line in itertools.zip_longest(*map(_prose_lines, row, limits), fillvalue="")
+    ]
     if any(isinstance(value, Simulated) for row in rows for value in row):
         lines.append("* simulated")
     return lines
+
+
+def _prose_lines(text: str, width: int | None) -> list[str]:
+    """Nothing is lost: what is too long for a line, such as a path, is broken too."""
+    if width is None or cells(text) <= width:
+        return [text]
+    from rich.cells import chop_cells  # here, because few tables need it
+
+    return [piece for line in wrapped(text, width) for piece in chop_cells(line, width)]
 
 
 def _cell(value: object) -> str:
@@ -85,18 +110,10 @@ def _cell(value: object) -> str:
     return plain(value) + ("*" if isinstance(value, Simulated) else "")
 
 
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    from rich.cells import cell_len  # here, because few tables need it
-
-    return cell_len(text)
-
-
 def fit_name(text: str, width: int) -> str:
     """Exactly `width` cells. The middle goes, as names tend to differ at their ends."""
     whole, kept = text, min(len(text), width)
-    while _width(text) > width:
+    while cells(text) > width:
         kept -= 1
         text = whole[: kept - kept // 2] + "…" + whole[len(whole) - kept // 2 :]
-    return text + " " * (width - _width(text))
+    return text + " " * (width - cells(text))

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -27,7 +28,7 @@ CommandArgument = Annotated[
 ]
 FileFlag = Annotated[
     Path | None,
-    typer.Option("--file", metavar="JOB.yaml", help="A job file, YAML or JSON. Flags override it."),
+    typer.Option("--file", "-f", metavar="JOB.yaml", help="A job file, YAML or JSON. Flags override it."),
 ]
 _RIVALS = {"upload": "workdir", "workdir": "upload"}  # giving one drops an earlier value of the other
 
@@ -73,6 +74,8 @@ class Asked(NamedTuple):
 
 def asked(command: list[str] | None, flags: Mapping[str, Any], file: Path | None) -> Asked:
     """What the file and the flags ask for."""
+    if command and command[0].endswith((".yaml", ".yml", ".json")) and not shutil.which(command[0]):
+        raise BadUsage(f"{command[0]} is not a program; for a job file, write `--file {command[0]}`")
     typed = given_keys(flags) | ({"command": command} if command else {})
     document = load_job_file(file) if file else files.Document("")
     keys = _overlaid(document.data, typed)
@@ -121,13 +124,25 @@ def build_request(command: list[str] | None, flags: Mapping[str, Any], file: Pat
     """The request of `submit`, with the caller's directory and environment."""
     request, inherits, directories = asked(command, flags, file)
     document = _runnable(request, file)
-    if request.image:  # it has an environment and a directory of its own
-        return document | directories
-    if inherits:
-        document["env"] = _inheritance(request) | request.env
-    if "upload" not in directories:
-        document["workdir"] = request.workdir or current_directory()
+    if not request.image:  # that has an environment and a directory of its own
+        if inherits:
+            document["env"] = _inheritance(request) | request.env
+        if "upload" not in directories:
+            document["workdir"] = request.workdir or current_directory()
+    for slip in _likely_slips(request, document.get("env", {})):
+        say(slip)
     return document | directories
+
+
+def _likely_slips(request: JobRequest, env: Mapping[str, str]) -> Iterator[str]:
+    """What is allowed, but would most often waste a run."""
+    texts = [*request.command, *env.values()]
+    marks = [f"{{{key}}}" for key in request.grid]
+    if unused := [mark for mark in marks if not any(mark in text for text in texts)]:
+        yield f"no argument or variable holds {', '.join(unused)}, so the elements do not get those values"
+    flags = {word.partition("=")[0] for word in request.command}
+    if "--gpus" in flags and not (request.gpus or request.vram):
+        yield f"no GPU is booked: a --gpus after {request.command[0]!r} goes to that program"
 
 
 def build_service(command: list[str] | None, flags: Mapping[str, Any], file: Path | None = None) -> Document:

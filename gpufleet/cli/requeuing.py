@@ -8,22 +8,26 @@ from bus.calling import new_request_id
 from gpufleet.cli.connecting import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.describing import progress
 from gpufleet.cli.flags import with_resource_flags
-from gpufleet.cli.printing import print_json
-from gpufleet.cli.requests import change, changes
-from gpufleet.cli.terminal import plain
+from gpufleet.cli.printing import print_json, print_sentence
+from gpufleet.cli.requests import CommandArgument, change, changes
 from gpufleet.cli.uploading import with_files_sent
 from schemas.request import KEYS_FIXED_IN_RETRY
 
 
 @with_resource_flags(without=["no_inherit_env", *KEYS_FIXED_IN_RETRY])
 async def retry(
-    reference: JobArgument, *, context: ContextFlag = None, as_json: JsonFlag = False, **flags: Any
+    reference: JobArgument,
+    command: CommandArgument = None,
+    *,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+    **flags: Any,
 ) -> None:
     """Run again what failed or was stopped.
 
-    Flags that are left out keep their values. --env adds to the job's environment.
+    Flags and a command that are left out keep their values. --env adds to the job's environment.
     """
-    keys = changes(flags)
+    keys = changes(flags) | ({"command": command} if command else {})
     request_id = keys.pop("request_id", None) or new_request_id()
     async with connected(context) as fleet:
         keys = await with_files_sent(fleet, keys, reference)
@@ -31,7 +35,7 @@ async def retry(
     if as_json:
         print_json(job)
     else:
-        print(plain(progress(job)))
+        print_sentence(progress(job))
 
 
 async def priority(

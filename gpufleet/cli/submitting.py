@@ -4,14 +4,14 @@ import asyncio
 import signal
 import time
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from bus.calling import Fleet
 from bus.connection import Unreachable
 from gpufleet.cli import exits
-from gpufleet.cli.attaching import LEAVING_SIGNALS, InputFlag, TerminalFlag, follow_terminal, with_terminal
+from gpufleet.cli.attaching import LEAVING_SIGNALS, TerminalFlag, follow_terminal, with_terminal
 from gpufleet.cli.connecting import ContextFlag, JsonErrorsFlag, JsonFlag, connected
 from gpufleet.cli.describing import Narrator, ending, exit_status, progress, receipt
 from gpufleet.cli.flags import with_resource_flags
@@ -51,7 +51,7 @@ async def run(
     command: CommandArgument = None,
     file: FileFlag = None,
     *,
-    interactive: InputFlag = False,
+    interactive: Annotated[bool, typer.Option("--interactive", "-i", help="Only as -it.")] = False,
     tty: TerminalFlag = False,
     context: ContextFlag = None,
     as_json: JsonErrorsFlag = False,
@@ -127,7 +127,8 @@ class _Attendance:
                 say(gap.message)
         except OSError as error:
             # As for a local program whose pipe has closed: nobody is left to read it or to stop it.
-            say(f"cannot write the output ({error.strerror}); stopping job {self._job['id']}")
+            cause = "its pipe has closed" if isinstance(error, BrokenPipeError) else error.strerror
+            say(f"cannot write the output: {cause}; stopping job {self._job['id']}")
             await request_stop(self._fleet, self._job["id"])
             await until_ended(self._fleet, self._job["id"])
             raise

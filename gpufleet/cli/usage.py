@@ -4,6 +4,7 @@ import csv
 import itertools
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -12,8 +13,18 @@ import msgspec
 import typer
 
 from gpufleet.cli.connecting import ContextFlag, JsonFlag, connected
+from gpufleet.cli.describing import outcome, progress
 from gpufleet.cli.exits import BadUsage
-from gpufleet.cli.printing import Document, labelled, moment, percent, print_json, print_table, size
+from gpufleet.cli.printing import (
+    Document,
+    labelled,
+    moment,
+    percent,
+    print_json,
+    print_sentence,
+    print_table,
+    size,
+)
 from gpufleet.cli.terminal import plain, say
 from schemas.api import AskUsage
 from schemas.history import parse_moment
@@ -50,7 +61,7 @@ async def usage(
     gpu: Annotated[str | None, _option("NAME:INDEX", "A GPU, and what runs on it now.")] = None,
     since: Annotated[
         str | None,
-        _option("WHEN", "A duration ago, or a time like 2026-03-01T14:30. Default: 1h before the end."),
+        _option("WHEN", "A duration ago, or a time like 2026-03-01T14:30. Default: 1h before --until."),
     ] = None,
     until: Annotated[str | None, _option("WHEN", "Like --since. Default: now.")] = None,
     step: Annotated[str | None, _option("DURATION", "One point for each. Default: as fine as fits.")] = None,
@@ -66,6 +77,8 @@ async def usage(
     if as_csv and as_json:
         raise BadUsage("give either --csv or --json")
     whose = {"job": job, "model_id": model_id, "machine": machine, "gpu": gpu}
+    if sum(value is not None for value in whose.values()) != 1:
+        raise BadUsage("give exactly one of JOB, --model-id, --machine and --gpu")
     when = {"since": read_moment("--since", since), "until": read_moment("--until", until), "step": step}
     try:
         asked = read(AskUsage, whose | when | {"max": maxima, "limit": STEPPED_PAGE if step else None})
@@ -80,6 +93,8 @@ async def usage(
             page = await fleet.call("usage", request | more, takes_s=QUERY_S)
             view["instances"] += page["instances"]
             view["next"] = page["next"]
+        if job and not as_json and not any(_sampled_at(entry) for _, _, entry in _entries(view)):
+            say(why_no_samples(await fleet.call("job", {"job": job}), view["since"]))
     given_s = max((entry["step"] or 0 for _, _, entry in _entries(view)), default=0)
     if asked.step and given_s > asked.step + 0.001:
         say(f"the step is {format_duration(given_s)}, to fit the answer; a shorter range allows a finer one")
@@ -105,6 +120,23 @@ def _entries(view: Document) -> Iterator[tuple[str, str, Document]]:
     yield from (("instance", each["id"], each) for each in view["instances"])
 
 
+def _sampled_at(entry: Document) -> list[float]:
+    return sorted({at for key in SERIES for at, value in entry.get(key, ()) if value is not None})
+
+
+def why_no_samples(job: Document, since: float) -> str:
+    starts = [each["started_at"] for each in job["instances"] if each["started_at"] is not None]
+    if not starts:
+        return outcome(job) if job["ended_at"] else progress(job)
+    if job["ended_at"] and job["ended_at"] < since:
+        start, end = (moment(at, "%Y-%m-%dT%H:%M") for at in (job["submitted_at"], job["ended_at"] + 60))
+        return f"job {job['id']} had ended by then; add `--since {start} --until {end}`"
+    ran = format_duration((job["ended_at"] or time.time()) - min(starts))
+    return (
+        f"job {job['id']} {'ran' if job['ended_at'] else 'has run'} for {ran}, with no sample in this range"
+    )
+
+
 def _print_csv(view: Document) -> None:
     keys = [key for key in SERIES if any(key in entry for _, _, entry in _entries(view))]
     writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -114,8 +146,8 @@ def _print_csv(view: Document) -> None:
         labels += [str(entry.get(key, False)).lower() for key in ("simulated", "gpu_device_wide")]
         values = {key: dict(entry[key]) for key in keys if key in entry}
         for at in next(iter(values.values())):
-            time = datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")
-            writer.writerow([time, *labels, *(values.get(key, {}).get(at) for key in keys)])
+            when = datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")
+            writer.writerow([when, *labels, *(values.get(key, {}).get(at) for key in keys)])
 
 
 def as_text(cell: str) -> str:
@@ -139,9 +171,8 @@ def _print_charts(view: Document) -> None:
 
 def _print_chart(name: str, entry: Document, nothing: str) -> None:
     keys = [key for key in SERIES if key in entry]
-    times = sorted({at for key in keys for at, value in entry[key] if value is not None})
-    if not times:
-        print(plain(f"{name} has {nothing}"))
+    if not (times := _sampled_at(entry)):
+        print_sentence(f"{name} has {nothing}")
         return
     print(plain(name))
     steps = f", in steps of {format_duration(entry['step'])}" if entry["step"] else ""
@@ -154,7 +185,7 @@ def _print_chart(name: str, entry: Document, nothing: str) -> None:
             rows.append([title, *figures, chart(entry[key], times, max(full, *values))])
     print_table(["SERIES", "LAST", "MEAN", "MAX", "HISTORY"], rows)
     if entry.get("gpu_device_wide"):
-        print("GPU readings are device-wide: the driver does not tell the card's sharers apart")
+        print_sentence("GPU readings are device-wide: the driver does not tell the card's sharers apart")
 
 
 def chart(series: Series, times: list[float], full: float) -> str:

@@ -80,6 +80,15 @@ def test_ctrl_c_in_logs_leaves_the_job_alone(fleet, start):
     assert fleet.job(job)["state"] == "running"
 
 
+def test_logs_follow_leaves_with_its_reader_though_the_job_is_silent(fleet, start):
+    job = fleet.submit("sh", "-c", "echo ready; exec sleep 600")
+    logs = start("logs", "--follow", job)
+    assert logs.stdout.readline() == "ready\n"
+    logs.stdout.close()
+    assert (logs.wait(60), logs.stderr.read()) == (141, "")
+    assert fleet.job(job)["state"] == "running"
+
+
 def test_usage_is_a_chart_or_the_series(fleet, start):
     job = fleet.submit("sleep", 600, gpus=1)
     until(lambda: any(each["gpu_utilization"] for each in fleet.call("usage", {"job": job})["instances"]))

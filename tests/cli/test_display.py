@@ -1,6 +1,7 @@
 """Tables, charts, labels and words."""
 
 import json
+import re
 
 import pytest
 from rich.cells import cell_len
@@ -9,7 +10,9 @@ from gpufleet.cli.describing import Narrator, ending, tally
 from gpufleet.cli.jobs import each_once
 from gpufleet.cli.outlet import labelled_lines
 from gpufleet.cli.printing import Simulated, print_json, table
-from gpufleet.cli.usage import chart
+from gpufleet.cli.terminal import wrapped
+from gpufleet.cli.usage import chart, why_no_samples
+from schemas.history import parse_moment
 
 
 def test_a_table_is_aligned_and_marks_what_is_simulated():
@@ -78,7 +81,8 @@ def test_a_job_on_two_pages_is_listed_once_in_order():
         ("succeeded", None, None),
         ("failed", "exit code 3", None),
         ("failed", "killed by SIGKILL", "job 1 failed: killed by SIGKILL"),
-        ("stopped", "stopped by ann", "job 1 was stopped: stopped by ann"),
+        ("stopped", "stopped by ann", "job 1 was stopped by ann"),
+        ("stopped", "its machine was drained", "job 1 was stopped: its machine was drained"),
     ],
 )
 def test_run_explains_any_end_but_the_tasks_own(state, reason, said):
@@ -125,3 +129,38 @@ def test_an_array_is_not_said_to_wait_between_its_elements():
 def test_an_arrays_progress_comes_from_its_counts():
     counts = {"succeeded": 38, "failed": 2, "starting": 1, "running": 7, "pending": 4952}
     assert tally(view(counts)) == "40/5000 done, 2 failed, 8 running"
+
+
+def test_prose_in_a_table_goes_on_in_further_lines_and_loses_nothing():
+    rows = [["1-0", "cannot run '/data/experiments/train.py': no such file"], ["1-1", None]]
+    assert table(["ID", "REASON"], rows, 25, ["REASON"]) == [
+        "ID   REASON",
+        "1-0  cannot run",
+        "     '/data/experiments/t",
+        "     rain.py':",
+        "     no such file",
+        "1-1  -",
+    ]
+    assert len(table(["ID", "REASON"], rows, None, ["REASON"])) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("no such job; see `gpufleet jobs --all`.", ["no such job; see", "  `gpufleet jobs --all`."]),
+        ("a stray ` mark and  two blanks", ["a stray ` mark and", "  two blanks"]),
+        ("名前名前 名前名前 名前名前", ["名前名前 名前名前", "  名前名前"]),
+        ("  " + "x" * 30, ["  " + "x" * 30]),
+    ],
+)
+def test_a_sentence_breaks_between_words_and_never_inside_a_command(text, lines):
+    assert wrapped(text, 20, "  ") == lines
+    assert wrapped(text, None) == [text]
+
+
+def test_usage_of_a_job_that_ended_before_the_range_names_a_range_that_holds_it():
+    start = 1_800_000_030
+    job = {"id": "1", "submitted_at": start, "ended_at": start + 500, "instances": [{"started_at": start}]}
+    typed = re.findall(r"--\w+ ([^ `]+)", why_no_samples(job, start + 9000))
+    assert [parse_moment(each, local=True) for each in typed] == [start - 30, start + 510]
+    assert "ran for 8m20s" in why_no_samples(job, start)

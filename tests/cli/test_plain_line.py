@@ -8,8 +8,7 @@ from typing import Annotated
 import pytest
 import typer
 
-from gpufleet.cli import plain_line
-from gpufleet.cli.app import read_with_typer
+from gpufleet.cli import full_line, plain_line
 from gpufleet.cli.commands import COMMANDS
 
 WORDS = ["12", "0", "007", "1_0", "\uff11", "", " a b ", "x=y", "~/f", "/", "-", "--", "-5", "--no", "-h"]
@@ -23,7 +22,7 @@ def plainly(command, args):
 @each_command
 def test_the_example_of_each_command_is_read_without_typer_and_as_typer_reads_it(command):
     args = shlex.split(command.example.partition("&&")[0].partition("<")[0].replace(" -5", " 5"))
-    assert plainly(command, args) == read_with_typer(command, args)
+    assert plainly(command, args) == full_line.read(command, args)
 
 
 @each_command
@@ -40,7 +39,7 @@ def test_whatever_is_read_without_typer_is_read_as_typer_reads_it(command):
     lines = ([word for _ in range(chance.randrange(6)) for word in piece()] for _ in range(600))
     read = ((args, values) for args in lines if (values := plainly(command, args)) is not None)
     compared = [
-        (values, read_with_typer(command, args)) for _, (args, values) in zip(range(6), read, strict=False)
+        (values, full_line.read(command, args)) for _, (args, values) in zip(range(6), read, strict=False)
     ]
     assert compared
     for ours, theirs in compared:

@@ -44,6 +44,7 @@ def test_flags_become_typed_keys(tmp_path, monkeypatch):
         ({"selector": ["site"]}, "--selector: 'site' is not KEY=VALUE"),
         ({"grid": ["lr=1", "lr=2"]}, "--grid: 'lr' is given twice"),
         ({"cpu_mode": "pinned"}, "--cpu-mode: 'pinned' is not one of"),
+        ({"array": "0-99%8"}, "--array: .*`--array 100 --max-parallel 8`"),
         ({"request_id": ""}, "--request-id: "),
     ],
 )
@@ -103,3 +104,19 @@ def test_an_inherited_variable_with_a_placeholder_is_pointed_out(monkeypatch, ca
     build_request(["true"], {"env": ["OUT=out-{index}"]})
     said = capsys.readouterr().err
     assert "TEMPLATE" in said and "OUT" not in said
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "warning"),
+    [
+        (["train", "{LR}", "{seed}"], {"grid": ["lr=1,2", "seed=1"]}, "holds {lr}, so"),
+        (["train"], {"grid": ["lr=1,2"], "env": ["LR={lr}"]}, None),
+        (["train", "--gpus=1"], {}, "no GPU is booked"),
+        (["train", "--gpus", "1"], {"gpus": ["1"]}, None),
+    ],
+    ids=["unused key", "key in a variable", "late --gpus", "the program's own --gpus"],
+)
+def test_a_slip_that_would_waste_a_run_is_pointed_out(command, flags, warning, capsys):
+    assert build_request(command, flags)["command"] == tuple(command)
+    said = capsys.readouterr().err
+    assert warning in said if warning else said == ""

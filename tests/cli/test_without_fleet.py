@@ -64,6 +64,7 @@ def test_a_commands_help_has_an_example_of_its_own_flags(command, capsys):
     assert Invocation([*command.name.split(), "--help"]).run() == 0
     explained, _, example = capsys.readouterr().out.partition("Example:")
     assert f"gpufleet {command.name}" in example
+    assert not re.search(r"<(str|int|list|path)|\[\[|\{[A-Z]+\}", explained.partition("Flags:")[0])
     assert set(re.findall(r"--\w[\w-]*", example)) <= set(re.findall(r"--\w[\w-]*", explained))
 
 
@@ -71,6 +72,11 @@ def test_a_commands_help_has_an_example_of_its_own_flags(command, capsys):
     ("args", "status", "message"),
     [
         (["jbos"], 2, "did you mean 'jobs'"),
+        (["squeue"], 2, "did you mean 'jobs'"),
+        (["submit", "job.yaml"], 2, "--file job.yaml"),
+        (["retry", "1", "python"], 2, "JOB [flags] -- CMD"),
+        (["stop", "1", "2"], 3, "gpufleet up"),
+        (["usage"], 2, "one of JOB, --model-id"),
         (["jobs", "--al"], 2, "--all"),
         (["job"], 2, "JOB"),
         (["job", os.fsdecode(b"\xff")], 2, "not UTF-8"),
@@ -146,13 +152,3 @@ def test_decode_refuses_what_is_not_msgpack(raw):
     done = gpufleet("decode", stdin=raw)
     assert (done.returncode, done.stdout) == (1, b"")
     assert b"msgpack" in done.stderr and b"Traceback" not in done.stderr
-
-
-def test_a_closed_pipe_ends_a_command_quietly():
-    reading, writing = os.pipe()
-    os.close(reading)
-    with open(writing, "wb") as pipe:
-        done = subprocess.run(
-            [sys.executable, "-m", "gpufleet", "--version"], stdout=pipe, stderr=subprocess.PIPE
-        )
-    assert (done.returncode, done.stderr) == (141, b"")
