@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from gpufleet.cli.connecting import ContextFlag, JsonFlag, connected
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.printing import ABSENT, hardware, moment, percent, print_json, print_table
-from gpufleet.cli.terminal import say
+from gpufleet.cli.terminal import plain, say
 from gpufleet.cli.usage import as_text, read_moment
 from gpufleet.live.report.accounting import (
     KEYS,
@@ -27,7 +27,7 @@ from gpufleet.live.report.accounting import (
 from gpufleet.live.report.ledger import Ledger
 
 DEFAULT_RANGE_S = 7 * 86400
-QUIET_S = 5.0
+QUIET_S, MOST_QUIET_S = 3.0, 30.0
 SORTS = {
     "booked": "booked_gpu_hours",
     "used": "used_gpu_hours",
@@ -73,9 +73,11 @@ async def report(
         period = Span(end - DEFAULT_RANGE_S if start is None else ledger.unix(start), end)
         if period.start >= period.end:
             raise BadUsage("--since must be earlier than --until, and in the past")
-        notice = asyncio.get_running_loop().call_later(QUIET_S, say, "reading the history of each job ...")
-        holdings = await ledger.holdings(period, user)
-        notice.cancel()
+        telling = asyncio.create_task(_tell_progress(ledger))
+        try:
+            holdings = await ledger.holdings(period, user)
+        finally:
+            telling.cancel()
 
     rows, total, idle = (
         rows_of(holdings, by, SORTS[sort]),
@@ -87,8 +89,22 @@ async def report(
         print_json(document | {"total": asdict(total), "idle_holders": _documents(idle)})
     elif as_csv:
         print_csv(by, rows)
-    else:
+    elif rows:
         print_tables(period, by, rows, total, idle)
+    else:
+        print(f"no GPU was booked{f' by {plain(user)}' if user else ''} {_when(period)}")
+
+
+async def _tell_progress(ledger: Ledger) -> None:
+    pause_s = QUIET_S
+    while True:
+        await asyncio.sleep(pause_s)
+        say(ledger.progress)
+        pause_s = min(2 * pause_s, MOST_QUIET_S)
+
+
+def _when(period: Span) -> str:
+    return f"from {moment(period.start)} to {moment(period.end)}"
 
 
 def _documents(rows: Sequence[Row]) -> list[dict[str, Any]]:
@@ -111,11 +127,7 @@ def print_csv(by: Grouping, rows: Sequence[Row]) -> None:
 def print_tables(
     period: Span, by: Grouping, rows: Sequence[Row], total: Figures, idle: Sequence[Row]
 ) -> None:
-    when = f"from {moment(period.start)} to {moment(period.end)}"
-    if not rows:
-        print(f"no GPU was booked {when}")
-        return
-    print(f"GPU-hours {when}\n")
+    print(f"GPU-hours {_when(period)}\n")
     padding = [" "] * (len(KEYS[by]) - 1)
     print_table(_headings(by), [*map(_cells, rows), ["total", *padding, *_figure_cells(total)]])
     if total.unmetered_gpu_hours > total.booked_gpu_hours / 100:

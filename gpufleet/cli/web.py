@@ -20,10 +20,11 @@ async def web(
 ) -> None:
     """Serve a read-only dashboard, and print its address.
 
-    The address holds a token. Whoever has it can read what you can, your logs included.
+    The address holds a token. Whoever has it and reaches the port can read what you can, your logs included.
+    This machine's other accounts are refused even so.
     """
     # Here, because `gpufleet --help` imports this module too, and aiohttp is slow to import.
-    from gpufleet.live.listening import Address, parse_listen, serving, until_stopped
+    from gpufleet.live.listening import Address, parse_listen, serving, stop_signals, until_stopped
     from gpufleet.live.watcher import Watcher
     from gpufleet.live.web.server import Dashboard
 
@@ -32,9 +33,10 @@ async def web(
     async with connected(context) as fleet, Watcher(fleet).running() as watcher:
         app = Dashboard(fleet, watcher.picture).application(token, {"localhost", host})
         async with serving(app, address) as bound:
-            url = f"http://{Address(host, bound.port)}/?token={token}"
-            print(json.dumps({"url": url}) if as_json else url, flush=True)
-            if not address.is_loopback:
-                say("this is plain HTTP, so the network can read the token; an ssh tunnel is safer")
-            say(f"whoever has this address can read what {fleet.user} can; Ctrl-C ends it")
-            await until_stopped()
+            url = f"http://{bound if bound.is_loopback else Address(host, bound.port)}/?token={token}"
+            with stop_signals() as stopped:
+                print(json.dumps({"url": url}) if as_json else url, flush=True)
+                if not address.is_loopback:
+                    say("this is plain HTTP, so the network can read the token; an ssh tunnel is safer")
+                say(f"this address shows what {fleet.user} can read, so keep it private; Ctrl-C ends it")
+                await until_stopped(stopped, fleet.client)

@@ -3,7 +3,7 @@
 import inspect
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args, get_origin
 
 from gpufleet.cli import commands
 from gpufleet.cli.commands import COMMANDS, Command
@@ -79,6 +79,8 @@ def _within(command: Command, before: list[str], current: str) -> Expected:
     arguments = [each for each in parameters if not each.flags]
     if current.startswith("-") or not arguments:
         return Expected((*(flag for flag in options if flag.startswith("--")), "--help"))
+    if get_origin(arguments[-1].kind) is list:
+        position = min(position, len(arguments) - 1)
     return _value(command, arguments[position]) if position < len(arguments) else Expected()
 
 
@@ -86,8 +88,10 @@ def _value(command: Command, parameter: _Parameter) -> Expected:
     metavar, flag = parameter.metavar.strip("[]."), next(iter(parameter.flags), None)
     if flag in CHOICES:
         return Expected(CHOICES[flag])
-    if "|" in metavar and metavar.islower():
-        return Expected(tuple(metavar.split("|")))
+    if get_origin(parameter.kind) is Literal:
+        return Expected(get_args(parameter.kind))
+    if "|" in metavar and (choices := tuple(filter(str.islower, metavar.split("|")))):
+        return Expected(choices)
     if parameter.kind is Path or (metavar == "-- CMD" and command.takes_command):
         return Expected(source=FILES)
     if flag == "--machine" or command.name == "top":

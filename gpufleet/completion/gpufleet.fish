@@ -2,7 +2,8 @@
 function __gpufleet_complete
     set -l answer (command gpufleet __complete fish (commandline -cp | string collect) 2>/dev/null)
     if test "$answer[1]" = files
-        __fish_complete_path (commandline -ct | string replace -r -- '^--[^=]*=' '')
+        # What fish offers for a command that it does not know, which also takes quotes and --flag=.
+        complete -C "'' "(commandline -ct | string collect)
     else
         string join \n -- $answer[2..]
     end

@@ -43,7 +43,9 @@ def job_words(jobs: list[Document], user: str, current: str) -> list[str]:
     for job in jobs:
         name = job["name"]
         findable = (job["user"] == user and live[name] <= 1) or job["kind"] == "service"
-        words.append(name if findable and typeable(name) and not name.startswith("-") else job["id"])
+        # It would be a flag, or in fish, which never quotes a leading ~, somebody's home.
+        is_text = typeable(name) and not name.startswith(("-", "~"))
+        words.append(name if findable and is_text else job["id"])
     return words
 
 

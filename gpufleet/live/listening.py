@@ -1,22 +1,28 @@
-"""Reads `--listen`, and serves an aiohttp application there."""
+"""Reads `--listen`, and serves an aiohttp application there until it is time to end."""
 
 import asyncio
 import contextlib
 import errno
 import ipaddress
+import logging
 import re
 import signal
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from nats.aio.client import Client
 
+from bus.connection import Unreachable
 from gpufleet.cli.exits import BadUsage
 from schemas.errors import FleetError
 
 LOOPBACK = "127.0.0.1"
 SHUTDOWN_S = 0.5
+CHECK_S = 0.5
+MAX_HEADER_BYTES = 256 * 1024  # a browser sends us the cookies of every other server on this host
 _FORM = re.compile(r"(?:(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[A-Za-z0-9_.-]*)):)?(?P<port>[0-9]{1,5})")
 _REMEDIES = {
     errno.EADDRINUSE: "the port is taken; stop what uses it, or choose another with --listen",
@@ -51,33 +57,61 @@ def parse_listen(text: str) -> Address:
 @contextlib.asynccontextmanager
 async def serving(app: web.Application, address: Address) -> AsyncIterator[Address]:
     """Gives the address with the port that it got. Requests are answered until the block ends."""
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     with _bind(address) as listener:
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=SHUTDOWN_S, handler_cancellation=True)
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            shutdown_timeout=SHUTDOWN_S,
+            handler_cancellation=True,
+            max_field_size=MAX_HEADER_BYTES,
+        )
         await runner.setup()
         try:
             await web.SockSite(runner, listener).start()
-            yield Address(address.host, listener.getsockname()[1])
+            host, port = listener.getsockname()[:2]
+            # Not `localhost`: a browser first tries that as ::1, where another account may have this port.
+            yield Address(host if address.is_loopback else address.host, port)
         finally:
             await runner.cleanup()
 
 
-async def until_stopped() -> None:
-    """Returns at SIGTERM or Ctrl-C, which are how a server is meant to end."""
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp would print a traceback for whatever is not HTTP, such as an address typed with https."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+@contextlib.contextmanager
+def stop_signals() -> Iterator[asyncio.Event]:
+    """Set at SIGTERM or Ctrl-C, by which a server is meant to end. Enter it before giving the address."""
     stopped, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopped.set)
     try:
-        await stopped.wait()
+        yield stopped
     finally:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.remove_signal_handler(number)
+
+
+async def until_stopped(stopped: asyncio.Event, client: Client) -> None:
+    """A lost link comes back by itself. This raises for one that never will."""
+    while not stopped.is_set():
+        if not client.is_connected and "authorization" in str(client.last_error).lower():
+            raise FleetError(
+                "forbidden", "NATS no longer takes the credentials; ask an admin for a new context"
+            )
+        if client.is_closed:
+            raise Unreachable(f"NATS closed the connection: {client.last_error or 'no reason given'}")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stopped.wait(), CHECK_S)
 
 
 def _bind(address: Address) -> socket.socket:
     try:
         # IPv4 first, where a name has both.
         family, _, _, _, place = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))
-        return socket.create_server(place, family=family)
+        return socket.create_server(place, family=family, dualstack_ipv6=address.host == "::")
     except (socket.gaierror, UnicodeError):
         why = f"no host is named {address.host!r}"
     except OSError as error:

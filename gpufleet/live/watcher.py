@@ -83,7 +83,7 @@ class Watcher:
     async def _refresh(self, *, first: bool = False) -> None:
         status = None
         try:
-            status = msgspec.convert(await self._fleet.call("status"), StatusView)
+            status = _read(await self._fleet.call("status"), StatusView)
             if status.leader is None:
                 raise FleetError("unavailable", status.problem or "no coordinator leads the fleet")
             machines, _ = await self._list("machines", MachineView)
@@ -109,6 +109,14 @@ class Watcher:
         page: dict[str, Any] = {"next": None}
         while True:
             page = await self._fleet.call(verb, {"cursor": page["next"], "limit": PAGE})
-            items += [msgspec.convert(item, kind) for item in page["items"]]
+            items += [_read(item, kind) for item in page["items"]]
             if page["next"] is None or (most is not None and len(items) >= most):
                 return items, page["next"] is not None
+
+
+def _read(document: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        problem = f"this gpufleet cannot read the leader's answer, and may be too old: {error}"
+        raise FleetError("internal", problem) from None

@@ -23,6 +23,7 @@ SHELLS = {
     "fish": (["fish", "--private"], "gpufleet completion fish | source"),
 }
 TABS = [("logs od", AWKWARD), ("run --on=g", "--on=gpu1.lab"), ("submit --file sw", "sweep.yaml")]
+TABS += [("submit --file=sw", "--file=sweep.yaml"), (r"submit --file my\ j", "my job.yaml")]
 # The other shells do the quoting themselves.
 BASH_TABS = [("logs 'od", AWKWARD), ('logs "od', AWKWARD), ("logs n:", "n:1 2")]
 
@@ -38,6 +39,8 @@ BASH_TABS = [("logs 'od", AWKWARD), ('logs "od', AWKWARD), ("logs n:", "n:1 2")]
         ("gpufleet cancel 12 --s", "--succeeded"),
         ("gpufleet submit --cpu-mode=p", "--cpu-mode=pin"),
         ("gpufleet top --view ma", "machines map"),
+        ("gpufleet report --by mo", "model model-id"),
+        ("gpufleet run --port ", "auto"),
         ("gpufleet completion ", "bash fish zsh"),
         ("gpufleet logs ", ""),  # no fleet
     ],
@@ -61,6 +64,7 @@ def test_commands_flags_and_choices_need_no_fleet(line, offered, capsys):
         ("submit --file", "files"),
         ("--context", "files"),
         ("nodes", "machines"),
+        ("top a100", "machines"),
         ("usage --machine", "machines"),
         ("gpu clear", "gpus"),
         ("service scale", "services"),
@@ -86,13 +90,14 @@ def test_a_job_is_offered_by_its_name_only_where_that_finds_it():
         ("twice", "me"),
         ("-x", "me"),
         ("a\x1b", "me"),
+        ("~root", "me"),
     ]
     jobs = [
         {"id": str(number), "name": name, "user": user, "state": "running", "kind": "task"}
         for number, (name, user) in enumerate(rows, 1)
     ]
-    jobs.append(jobs[1] | {"id": "7", "name": "chat", "kind": "service"})
-    assert job_words(jobs, "me", "") == ["mine", "2", "3", "4", "5", "6", "chat"]
+    jobs.append(jobs[1] | {"id": "8", "name": "chat", "kind": "service"})
+    assert job_words(jobs, "me", "") == ["mine", "2", "3", "4", "5", "6", "7", "chat"]
     assert "1" in job_words(jobs, "me", "1")
 
 
@@ -126,7 +131,8 @@ def test_tab_completes_and_names_stay_text(fleet, named, shell, tmp_path):
     program, setup = SHELLS[shell]
     path = f"{os.path.dirname(GPUFLEET)}:{os.environ['PATH']}"
     own = {"PATH": path, "HOME": str(tmp_path), "TERM": "xterm", "LC_ALL": "C.UTF-8"}
-    (tmp_path / "sweep.yaml").touch()
+    for name in ("sweep.yaml", "my job.yaml"):
+        (tmp_path / name).touch()
     # Fish would read every manual page in the background.
     (tmp_path / ".local/share/fish/generated_completions").mkdir(parents=True)
     (tmp_path / ".cache/fish/generated_completions").mkdir(parents=True)

@@ -6,6 +6,7 @@ import sys
 import pytest
 from msgspec.structs import asdict
 
+from coordinator.usage.series import Plan, shape
 from gpufleet.cli.report import print_csv, print_tables
 from gpufleet.live.report.accounting import (
     Span,
@@ -13,10 +14,12 @@ from gpufleet.live.report.accounting import (
     figures_of,
     holdings_of,
     idle_holders,
+    integrate,
     meter,
     rows_of,
     steps_of,
 )
+from schemas.history import Table
 from schemas.views import EarlierAttempt, InstanceUsage
 from tests.live.made_up import GIB, gpu, instance, job, machine
 
@@ -100,6 +103,16 @@ def test_only_the_part_within_the_range_counts(start, end, booked):
 def test_a_first_step_shown_at_the_ranges_start_ends_on_the_hour():
     holdings = held(job(), instance(0, None), {0.75: 100, 1: 0}, Span(0.75 * H, 2 * H))
     assert hours(holdings) == (1.25, 0.25, 1, 0)
+
+
+def test_minutes_that_stand_in_for_dropped_samples_count_whole():
+    """Three minutes at 100 W, and then half a minute of samples at 200 W, as the leader shapes them."""
+    plan = Plan(("gpu", "GPU-0"), ("gpu1",), ("power",), 0, 210_000, 10_000, False, 1000)
+    minutes = Table([0, 60_000, 120_000], {"power": [100] * 3})
+    samples = Table(list(range(180_000, 210_000, 2000)), {"power": [200] * 15})
+    table, step_ms, _ = shape(plan, minutes, samples)
+    series = [(at / 1000, watts) for at, watts in zip(table.times_ms, table.columns["power"], strict=True)]
+    assert integrate(steps_of(series, step_ms / 1000), [Span(0, 210)]) == (210, 180 * 100 + 30 * 200)
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,13 @@ def test_an_old_listing_is_not_given_as_new(problem, age_s):
     assert values(text, "gpu_state") == values(text, "jobs") == values(text, "queue_jobs") == []
 
 
+def test_the_gpus_of_a_silent_machine_are_not_free():
+    machines = [made_up.machine(), made_up.machine("gpu2", state="silent")]
+    text = text_of(replace(full_picture(), machines=machines))
+    assert values(text, "gpu_state", state="free") == [1, 1, 0, 0]
+    assert values(text, "gpu_state", state="silent") == [0, 0, 1, 1]
+
+
 def test_a_gpu_that_is_sent_twice_has_one_series():
     picture = full_picture()
     picture.samples["gpu1"].gpus.extend(picture.samples["gpu1"].gpus[:1])

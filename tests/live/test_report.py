@@ -1,12 +1,15 @@
 """`gpufleet report` on a real fleet, whose ended jobs go to the archive at once."""
 
 import csv
+import time
 from datetime import UTC, datetime
 
+import msgspec
 import pytest
 
-from gpufleet.live.report.ledger import FINE_STEP_S
-from schemas.views import ENDED
+from gpufleet.live.report.accounting import Span
+from gpufleet.live.report.ledger import FINE_STEP_S, Ledger
+from schemas.views import ENDED, MachineView
 from tests.support.fleet import Fleet, machine
 from tests.support.waiting import until
 
@@ -73,6 +76,30 @@ def test_csv_cuts_an_attempt_at_the_start_of_the_range(fleet, ran):
     [row] = csv.DictReader(done.stdout.splitlines())
     assert row["name"] == "'=idle"
     assert float(row["booked_gpu_hours"]) * HOUR_S == pytest.approx(2 * 1.5, abs=ROUNDING_S)
+
+
+def test_each_query_has_words_for_how_far_it_has_come(fleet, ran):
+    async def progress(link):
+        class Listening:
+            async def call(self, *args, **options):
+                heard.append(ledger.progress)
+                return await link.call(*args, **options)
+
+        heard, machines = [], msgspec.convert(await link.items("machines"), list[MachineView])
+        ledger = Ledger(Listening(), machines, time.time())
+        await ledger.holdings(Span(time.time() - HOUR_S, time.time()), "ana")
+        return list(dict.fromkeys(heard))
+
+    assert fleet.ask("admin", progress) == [
+        "listing the jobs",
+        "reading the history of jobs: 1 of 1",
+        "reading the power of GPUs: 1 of 2",
+        "reading the power of GPUs: 2 of 2",
+    ]
+
+
+def test_an_empty_report_names_the_user_that_was_asked_for(fleet):
+    assert fleet.cli("report", "--user", "anna").stdout.startswith("no GPU was booked by anna from ")
 
 
 def test_an_earlier_attempt_and_an_instance_that_a_service_lost_are_counted(fleet, ran):

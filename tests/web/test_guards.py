@@ -1,11 +1,17 @@
 """`gpufleet web` on a real fleet, with no browser: who is answered, and what can be asked."""
 
+import asyncio
 import base64
+import os
 import signal
+import socket
+import subprocess
 
 import psutil
 import pytest
 
+from gpufleet.live.watcher import Watcher
+from gpufleet.live.web.peers import account_at
 from gpufleet.live.web.server import STATIC
 from schemas import agent_api, api
 from tests.support.fleet import Fleet
@@ -48,6 +54,25 @@ def test_data_needs_the_token_in_its_header(web, path, body):
         assert web.ask(path, headers, body).status == 403
     assert web.ask(f"{path}?token={web.token}", {}, body).status == 403
     assert web.ask(f"/static/..{path}", {}, body).status == 404
+
+
+@pytest.mark.parametrize("dialled", ["127.0.0.1", "::ffff:127.0.0.1"])
+def test_the_account_at_the_far_end_is_known_only_on_this_machine(dialled):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        near = server.getsockname()
+        with socket.create_connection((dialled, near[1])) as client:
+            assert account_at(("127.0.0.1", client.getsockname()[1]), near) == os.geteuid()
+        # A remote port may have the number of one that listens here.
+        assert account_at(near, ("127.0.0.1", 1)) is account_at(("192.0.2.1", 1), near) is None
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can connect as another account")
+@pytest.mark.parametrize(("uid", "status"), [(0, "200"), (65534, "403")])
+def test_another_account_is_refused_even_with_the_token(web, uid, status):
+    request = f"GET /api/fleet HTTP/1.0\r\nHost: localhost\r\nAuthorization: Bearer {web.token}\r\n\r\n"
+    script = f"exec 3<>/dev/tcp/127.0.0.1/{web.place.port}; cat >&3; cat <&3"
+    done = subprocess.run(["bash", "-c", script], input=request, user=uid, capture_output=True, text=True)
+    assert (done.stdout.split()[1], "train" in done.stdout) == (status, status == "200")
 
 
 def test_the_page_needs_the_token_and_sets_no_cookie(web):
@@ -95,6 +120,56 @@ def test_a_bad_request_is_told_so(web, body):
     response = web.ask("/api/read/logs", web.bearer, body)
     assert response.status == 400
     assert "invalid_request" in response.body
+
+
+@pytest.mark.parametrize("value", ["9" * 30, "[" * 400 + "]" * 400], ids=["large", "deep"])
+def test_a_request_that_the_bus_cannot_carry_is_a_bad_one(web, value):
+    assert web.ask("/api/read/job", web.bearer, f'{{"job": {value}}}').status == 400
+
+
+def test_other_servers_cookies_do_not_lock_the_browser_out(web):
+    assert web.ask("/api/fleet", web.bearer | {"Cookie": "a=" + "b" * 20_000}).status == 200
+
+
+def test_localhost_is_given_as_an_address_and_what_is_not_http_is_refused_quietly(fleet):
+    with running(fleet, "--listen", "localhost:0") as web:
+        assert web.place.hostname == "127.0.0.1"
+        with socket.create_connection((web.place.hostname, web.place.port)) as link:
+            link.sendall(b"not \x01 http\r\n\r\n")
+            assert b" 400 " in link.recv(100)
+        web.process.terminate()
+        assert (web.process.wait(30), len(web.process.stderr.readlines())) == (0, 1)
+
+
+def test_it_ends_when_its_user_is_removed(fleet):
+    with running(fleet, "--context", fleet.user_file("leaver")) as web:
+        fleet.cli("user", "remove", "leaver", "--dir", fleet.dir)
+        assert web.process.wait(30) == 1
+        assert "no longer takes the credentials" in web.process.stderr.read()
+
+
+def test_an_answer_of_a_later_version_is_a_problem_and_the_watcher_goes_on(fleet):
+    class Upgraded:
+        def __init__(self, link):
+            self.client, self.link, self.state = link.client, link, "ready"
+
+        async def call(self, verb, request=None):
+            answer = await self.link.call(verb, request)
+            if verb == "machines":
+                answer["items"][0]["state"] = self.state
+            return answer
+
+    async def problems(link):
+        seen, leader = [None], Upgraded(link)
+        async with asyncio.timeout(60), Watcher(leader, 0.01).running() as watcher:
+            for leader.state in ("asleep", "ready"):
+                while watcher.picture().problem == seen[-1]:
+                    await asyncio.sleep(0.01)
+                seen.append(watcher.picture().problem)
+        return seen[1:]
+
+    during, after = fleet.ask("admin", problems)
+    assert "may be too old" in during and after is None
 
 
 def test_logs_are_read_with_the_callers_own_rights(fleet, web, job):

@@ -56,6 +56,14 @@ def test_telemetry_overrides_the_listing_and_a_silent_machine_has_no_readings():
     assert [totals["states"][state] for state in ("silent", "quarantined", "foreign")] == [8, 1, 1]
 
 
+def test_absurd_readings_do_not_take_the_overview_down():
+    picture = crowd(1)
+    name, gpus = picture.machines[0].name, picture.machines[0].gpus
+    readings = [GpuReading(index=gpu.index, uuid=gpu.uuid, model="", utilization=1e308) for gpu in gpus]
+    picture.samples = {name: Sample(machine=name, time=0, seq=0, boot_id="", gpus=readings)}
+    assert msgspec.json.decode(msgspec.json.encode(overview(picture)))["totals"]["load"] is None
+
+
 def test_the_trend_is_bounded_ends_with_the_latest_and_has_gaps():
     seen, picture = recent.Recent(), crowd(1)
     for now in range(2000):

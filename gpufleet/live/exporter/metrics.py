@@ -18,6 +18,7 @@ from schemas.views import ENDED, GpuState, InstanceState, JobView, MachineView, 
 PREFIX = "gpufleet_"
 MAX_LISTING_AGE_S = 120.0
 LIVE_STATES = [state for state in get_args(InstanceState) if state not in ENDED]
+GPU_STATES = [*get_args(GpuState), "silent"]  # so that the cards of a silent machine do not count as free
 HELP = {
     "up": "1 if a leader answers. Without one, only what telemetry tells is given.",
     "coordinators": "Coordinators that lead or stand by.",
@@ -194,8 +195,8 @@ def _machine(machine: MachineView, users: dict[str, str]) -> Iterator[Point]:
     yield "machine_memory_booked_bytes", on, machine.memory_booked
     for gpu in machine.gpus:
         labels = _gpu_labels(on, gpu.index, gpu.uuid, gpu.model)
-        for state in get_args(GpuState):
-            yield "gpu_state", labels | {"state": state}, state == gpu.state
+        for state in GPU_STATES:
+            yield "gpu_state", labels | {"state": state}, state == (gpu.state if is_ready else "silent")
         yield "gpu_outside_processes", labels, len(gpu.outsiders) if is_ready else None
         for job in gpu.jobs:
             yield "gpu_holder_info", labels | {"job_id": job, "user": users.get(job, "")}, 1

@@ -5,6 +5,7 @@ Time without a reading is booked, but neither used nor idle.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
@@ -12,7 +13,7 @@ from msgspec import Struct
 
 from schemas.views import ENDED, InstanceUsage, InstanceView, JobView, MachineView, Series
 
-HOUR_S = 3600.0
+MINUTE_S, HOUR_S = 60.0, 3600.0
 JOULES_PER_KWH = 3.6e6
 
 Grouping = Literal["user", "job", "pool", "model", "model-id"]
@@ -78,8 +79,16 @@ class Row(NamedTuple):
 
 
 def steps_of(series: Series, step_s: float) -> list[Step]:
-    """Steps count from the Unix epoch, though the first may be shown at the start of the range."""
-    return [Step(at, (at // step_s + 1) * step_s, value) for at, value in series]
+    """Steps count from the Unix epoch, though the first may be shown at the start of the range.
+
+    Where a full stream has dropped the samples, there is a point for each minute, whatever the step.
+    """
+    times = [at for at, _ in series]
+    steps = []
+    for (at, value), following in zip_longest(series, times[1:]):
+        is_minute = at % MINUTE_S == 0 and following == at + MINUTE_S
+        steps.append(Step(at, following if is_minute else (at // step_s + 1) * step_s, value))
+    return steps
 
 
 def integrate(steps: Sequence[Step], spans: Iterable[Span]) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import Any, TypeVar
 
 import msgspec
@@ -29,6 +29,7 @@ class Ledger:
         self._fleet = fleet
         self._machines = {machine.name: machine for machine in machines}
         self._now = now
+        self.progress = "listing the jobs"  # in words, for whoever waits
 
     @classmethod
     async def open(cls, fleet: Fleet) -> "Ledger":
@@ -45,7 +46,10 @@ class Ledger:
 
     async def holdings(self, period: Span, user: str | None) -> list[Holding]:
         jobs = {}  # by id, as one that moves to the archive meanwhile is listed twice
+        listed = 0
         async for item in self._listed("jobs", {"all": True, "user": user}):
+            listed += 1
+            self.progress = f"listing the jobs: {listed} so far"
             job = msgspec.convert(item, JobView)
             may_hold = job.request.gpus or job.request.vram or job.kind == "service"
             if may_hold and within(period, job.submitted_at, job.ended_at):
@@ -56,12 +60,12 @@ class Ledger:
         async def add(job: JobView) -> None:
             holdings.extend(await self._of_job(job, period))
 
-        await _each(jobs.values(), add)
+        await self._each(jobs.values(), add, "the history of jobs")
         by_card: dict[str, list[Holding]] = {}
         for holding in holdings:
             if holding.index is not None and holding.model is not None:
                 by_card.setdefault(f"{holding.machine}:{holding.index}", []).append(holding)
-        await _each(by_card, lambda card: self._meter(card, by_card[card]))
+        await self._each(by_card, lambda card: self._meter(card, by_card[card]), "the power of GPUs")
         return holdings
 
     async def _listed(self, verb: str, request: dict[str, Any]) -> AsyncIterator[Any]:
@@ -124,23 +128,23 @@ class Ledger:
         step_s = FINE_STEP_S if self._now - since < FINE_FOR_S else COARSE_STEP_S
         return {"since": since, "until": until, "step": step_s}
 
+    async def _each(self, items: Collection[T], work: Callable[[T], Awaitable[None]], what: str) -> None:
+        """A few at a time. What has left the fleet since it was listed is passed over."""
+        rest = enumerate(items, 1)
 
-async def _each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
-    """A few at a time. What has left the fleet since it was listed is passed over."""
-    rest = iter(items)
+        async def worker() -> None:
+            for number, item in rest:
+                self.progress = f"reading {what}: {number} of {len(items)}"
+                try:
+                    await work(item)
+                except FleetError as error:
+                    if error.code != "not_found":
+                        raise
 
-    async def worker() -> None:
-        for item in rest:
-            try:
-                await work(item)
-            except FleetError as error:
-                if error.code != "not_found":
-                    raise
-
-    workers = [asyncio.create_task(worker()) for _ in range(AT_ONCE)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for task in workers:
-            task.cancel()
-        await asyncio.gather(*workers, return_exceptions=True)
+        workers = [asyncio.create_task(worker()) for _ in range(AT_ONCE)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for task in workers:
+                task.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)

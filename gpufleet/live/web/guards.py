@@ -1,15 +1,19 @@
 """Who may read through the dashboard, and what a browser may do with its answers.
 
 The token is never a cookie: a browser sends those to every port of a host, and so to other users' servers.
+Nor is it enough here: a click on the address puts it on the browser's command line, which all accounts read.
 """
 
 import hmac
 import ipaddress
+import os
 import re
 from collections.abc import Collection
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
+
+from gpufleet.live.web.peers import account_at
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -39,6 +43,10 @@ def guard(token: str, names: Collection[str]) -> Middleware:
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not is_own_host(request.headers.get("Host", ""), names):
             raise web.HTTPForbidden(text="Use this machine's IP address, or give this name to --listen.\n")
+        if _is_from_another_account(request):
+            raise web.HTTPForbidden(
+                text="This is another account's dashboard. Run `gpufleet web` yourself.\n"
+            )
         if not request.path.startswith("/static/") and not hmac.compare_digest(
             _token_in(request).encode(errors="replace"), token.encode()
         ):
@@ -46,6 +54,12 @@ def guard(token: str, names: Collection[str]) -> Middleware:
         return await handler(request)
 
     return check
+
+
+def _is_from_another_account(request: web.Request) -> bool:
+    """Root can read everything anyway, and often runs what forwards ports."""
+    far, near = request.get_extra_info("peername"), request.get_extra_info("sockname")
+    return not (far and near) or account_at(far, near) not in (None, 0, os.geteuid())
 
 
 def _token_in(request: web.Request) -> str:

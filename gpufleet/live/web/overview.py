@@ -1,7 +1,6 @@
 """Turns a picture of the fleet into the one document that the page asks for again and again."""
 
 from collections import Counter
-from statistics import fmean
 
 import msgspec
 
@@ -119,4 +118,4 @@ def _gpu_row(gpu: GpuView, reading: GpuReading | None, silent: bool) -> Document
 
 
 def _mean(values: list[float]) -> float | None:
-    return fmean(values) if values else None
+    return sum(values) / len(values) if values else None  # fmean would raise at an absurd reading

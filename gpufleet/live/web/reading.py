@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import orjson
 from msgspec import Struct
 
 from bus.calling import Fleet
@@ -41,4 +42,8 @@ READS: dict[str, Callable[[Fleet, Document], Awaitable[Any]]] = {
 async def answer(fleet: Fleet, verb: str, request: Document) -> Any:
     if verb not in READS:
         raise FleetError("forbidden", f"the dashboard does not pass on {verb!r}; {suggest(verb, READS)}")
+    try:
+        orjson.dumps(request)  # as the bus will, which takes smaller numbers and less nesting than were read
+    except orjson.JSONEncodeError as error:
+        raise FleetError("invalid_request", f"the request cannot be sent: {error}") from None
     return await READS[verb](fleet, request)
