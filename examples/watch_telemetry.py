@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 import ssl
 import sys
 import time
@@ -89,6 +90,8 @@ def main():
     try:
         with contextlib.suppress(KeyboardInterrupt):
             asyncio.run(watch(arguments.context, arguments.replay, arguments.count))
+    except BrokenPipeError:  # as with `| head`
+        os._exit(141)  # at once, or Python would flush again and complain
     except KeyError as key:
         sys.exit(f"the context {arguments.context} has no {key}")
     except (OSError, ValueError, nats.errors.Error) as error:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from bus.streams import STREAMS
 from gpufleet.checks.findings import Finding, failure, ok, warning
-from gpufleet.checks.members import some
+from gpufleet.naming import some
 from schemas.checkup import Certificate, Checkup, EtcdEndpoint, StreamState
-from schemas.units import format_size
+from schemas.units import format_size, plural
 
 ETCD_TIGHT = 0.6
 ETCD_REFUSING = 0.8  # from here on the leader takes no job
@@ -86,7 +86,7 @@ def _check_stream(stream: StreamState, replicas: int) -> Finding:
     if 0 < stream.limit * STREAM_TIGHT < stream.size:
         then = "drops its oldest" if stream.name in STREAMS else "refuses uploads"
         return warning("streams", f"{held}; when full it {then}", "raise its size under `streams`")
-    return ok("streams", f"{held}, in {stream.replicas} replica(s)")
+    return ok("streams", f"{held}, in {plural(stream.replicas, 'replica')}")
 
 
 def check_certificates(certificates: Sequence[Certificate], now: float) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ from bus.context import Context
 from coordinator import certificates
 from gpufleet.checks import control, members
 from gpufleet.checks.findings import Finding, failure, ok, warning
+from gpufleet.naming import some
 from schemas.checkup import Certificate, Checkup
 from schemas.config import CoordinatorConfig
 from schemas.errors import FleetError
@@ -95,9 +96,7 @@ async def _ask_fleet(fleet: Fleet, checkups: list[Checkup]) -> list[Finding]:
         checkups.append(checkup)
         offsets_s[checkup.coordinator] = offset_s
     if mute := [each.name for each in status.coordinators if each.name not in offsets_s]:
-        found.append(
-            warning("coordinators", f"no answer on NATS from {members.some(mute)}", FIND_COORDINATORS)
-        )
+        found.append(warning("coordinators", f"no answer on NATS from {some(mute)}", FIND_COORDINATORS))
     machines = []
     if status.leader is not None:
         try:
@@ -123,7 +122,7 @@ def _check_leader(status: StatusView) -> Iterator[Finding]:
         return
     yield ok("leader", f"{status.leader}, in epoch {status.epoch}")
     if standbys := [each.name for each in status.coordinators if each.name != status.leader]:
-        yield ok("standbys", members.some(standbys))
+        yield ok("standbys", some(standbys))
     else:
         yield warning("standbys", "there is none to take over", "run a coordinator on another host")
 

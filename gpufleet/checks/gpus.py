@@ -9,7 +9,7 @@ from edge_agent.observe.cards import Card, Look, Sight, throttle_names
 from edge_agent.observe.outsiders import MPS_SERVER, identify
 from gpufleet.checks.findings import Finding, failure, ok, warning
 from schemas.link import Gpu
-from schemas.units import format_size
+from schemas.units import format_size, plural
 
 NVIDIA_MAJOR = 195
 CONTROL_MINOR = 255
@@ -28,7 +28,7 @@ def check_driver(look: Look, sight: Sight) -> Finding:
         return failure("driver", look.error, "reboot, so that the kernel loads the upgraded driver")
     if look.error:
         return failure("driver", look.error, f"run `nvidia-smi` and {_KERNEL_LOG}; a hang takes a reboot")
-    found = f"version {look.driver_version or 'unknown'}; NVML lists {len(look.cards)} GPU(s)"
+    found = f"version {look.driver_version or 'unknown'}; NVML lists {plural(len(look.cards), 'GPU')}"
     if not look.cards:
         return warning("driver", found, f"if it has GPUs, {_KERNEL_LOG}")
     if (unnamed := len(look.cards) - len(sight.known)) > 0:
@@ -52,7 +52,7 @@ def check_gpu(gpu: Gpu, card: Card) -> Iterator[Finding]:
     if card.ecc is False:
         yield warning(check, "ECC is off, so memory errors go unseen", f"run `{target} -e 1`, and reboot")
     if card.ecc_uncorrected:
-        problem = f"{card.ecc_uncorrected} uncorrectable ECC error(s) since the driver started"
+        problem = f"{plural(card.ecc_uncorrected, 'uncorrectable ECC error')} since the driver started"
         yield failure(check, problem, f"{_RESET.format(gpu.uuid)}; replace the card if they return")
     if slowed := [name for name in throttle_names(card.throttle or 0) if name in HARMFUL_THROTTLES]:
         yield warning(check, f"it is slowed down: {', '.join(slowed)}", "check its cooling and its power")

@@ -5,18 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpufleet.checks.findings import Finding, failure, ok, warning
+from gpufleet.naming import some
 from schemas.version import __version__
 
 Machine = Mapping[str, Any]
 
-MAX_NAMED = 10
 MAX_SKEW_S = 2.0
 SET_CLOCK = "run a time service there, such as chrony or systemd-timesyncd"
-
-
-def some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
-    return ", ".join(names[:MAX_NAMED]) + more
 
 
 def check_machines(machines: Sequence[Machine]) -> Iterator[Finding]:

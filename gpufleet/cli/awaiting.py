@@ -5,9 +5,10 @@ import time
 
 from bus.calling import Fleet
 from gpufleet.cli.printing import Document
-from gpufleet.cli.service_words import condition, some, under_way, update_line, update_news
+from gpufleet.cli.service_words import condition, under_way, update_line, update_news
 from gpufleet.cli.terminal import say
 from gpufleet.cli.watching import glimpses
+from gpufleet.naming import some
 from schemas.errors import FleetError
 from schemas.request import DEFAULT_READY_TIMEOUT_S
 from schemas.units import format_duration

@@ -9,11 +9,12 @@ import typer
 from bus.calling import new_request_id
 from gpufleet.cli.connecting import ContextFlag, JsonFlag, connected
 from gpufleet.cli.exits import BadUsage
-from gpufleet.cli.printing import moment, print_json, print_table, size
-from gpufleet.cli.terminal import plain
+from gpufleet.cli.printing import moment, print_json, print_sentence, print_table, size
 from gpufleet.local import current
+from gpufleet.naming import some
 from schemas.config import CoordinatorConfig
 from schemas.errors import FleetError
+from schemas.units import plural
 
 USUAL_CONFIG = Path("/etc/gpufleet/coordinator.yaml")
 
@@ -46,6 +47,8 @@ async def backup(
     """
     from coordinator.backup.procedures import back_up
 
+    if path.is_dir():
+        raise BadUsage(f"{path} is a directory; name a file, such as {path / 'fleet.backup'}")
     manifest = await back_up(_settings(config, directory), path, force)
     streams = [{"stream": saved.name, "messages": saved.state["messages"]} for saved in manifest.streams]
     written = path.stat().st_size
@@ -53,7 +56,8 @@ async def backup(
         about = {"fleet": manifest.fleet, "taken_at": manifest.taken_at, "jobs": manifest.jobs}
         print_json({"file": os.path.abspath(path), "size": written, **about, "streams": streams})
     else:
-        print(plain(f"wrote {path} ({size(written)}): {manifest.jobs} job(s) and {len(streams)} streams"))
+        held = f"{plural(manifest.jobs, 'job')} and {plural(len(streams), 'stream')}"
+        print_sentence(f"wrote {path} ({size(written)}): {held}")
 
 
 async def restore(
@@ -74,10 +78,10 @@ async def restore(
         about = {"fleet": manifest.fleet, "taken_at": manifest.taken_at, "jobs": manifest.jobs}
         print_json({**about, "live_jobs": live_jobs, "streams": [each._asdict() for each in streams]})
         return
-    print(f"restored {manifest.jobs} job(s), {live_jobs} of them live, as of {moment(manifest.taken_at)}\n")
+    print(f"restored {plural(manifest.jobs, 'job')}, {live_jobs} live, as of {moment(manifest.taken_at)}\n")
     print_table(["STREAM", "ACTION", "MESSAGES", "NEWER KEPT", "DROPPED"], streams)
     print(
-        "\nA coordinator now adopts what the machines run; what none of them reports is lost.\n"
+        "\nA coordinator now adopts what the machines run; what none reports is lost.\n"
         "Live jobs are held, since what waited at the backup may have run after it.\n"
         "  1. `gpufleet doctor` shows whether every machine is back.\n"
         "  2. Look through `gpufleet jobs`, and stop those that must not run.\n"
@@ -100,7 +104,8 @@ async def release(
     if as_json:
         print_json(reply)
     else:
-        print(f"released {', '.join(map(str, reply['released'])) or 'nothing, as nothing was held'}")
+        ids = [str(each) for each in reply["released"]]
+        print_sentence(f"released {plural(len(ids), 'job')}: {some(ids)}" if ids else "nothing was held")
 
 
 def _settings(config: Path | None, directory: Path | None) -> CoordinatorConfig:
@@ -111,10 +116,7 @@ def _settings(config: Path | None, directory: Path | None) -> CoordinatorConfig:
         raise BadUsage("give --config or --dir, not both")
     if not config and (directory := directory or current.running_dir()):
         local = Directory(directory)
-        if not local.holds_fleet():
-            raise FleetError(
-                "not_found", f"{local.path} holds no local fleet; give --dir what `up` was given"
-            )
+        local.require_fleet()
         folder = local.folder("coordinator", local.record().coordinator_names()[0])
         return read_settings(CoordinatorConfig, "coordinator", folder / "settings.json", {})
     if not config and not os.path.exists(USUAL_CONFIG):

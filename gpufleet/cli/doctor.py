@@ -1,6 +1,7 @@
 """`gpufleet doctor`: runs checks, and prints each finding with its remedy."""
 
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -8,11 +9,15 @@ from typing import Annotated
 import msgspec
 import typer
 
+from bus.connection import Unreachable
 from gpufleet.checks.findings import Finding
 from gpufleet.cli import exits
 from gpufleet.cli.connecting import ContextFlag, JsonFlag, find_context
 from gpufleet.cli.printing import GAP, print_json
-from gpufleet.cli.terminal import plain
+from gpufleet.cli.terminal import columns, plain, wrapped
+from gpufleet.local import current
+from schemas.errors import FleetError
+from schemas.units import plural
 
 USUAL_CONFIG = Path("/etc/gpufleet/agent.yaml")
 
@@ -49,11 +54,23 @@ async def doctor(
 async def _check_fleet(context: str | None, config: Path | None) -> list[Finding]:
     from bus.context import load_context
     from gpufleet.checks.fleet import check_fleet
+    from gpufleet.checks.local import check_processes
     from gpufleet.daemon import read_settings
     from schemas.config import CoordinatorConfig
 
-    settings = read_settings(CoordinatorConfig, "coordinator", config, os.environ) if config else None
-    return await check_fleet(load_context(find_context(context)), settings)
+    try:
+        settings = read_settings(CoordinatorConfig, "coordinator", config, os.environ) if config else None
+    except FleetError as error:
+        hint = "--config takes a coordinator's settings; for an agent's, add --local"
+        raise FleetError(error.code, f"{error.message}\n{hint}") from None
+    try:
+        path = find_context(context)
+    except Unreachable:
+        # A local fleet whose NATS has died counts as no fleet, and is just what needs a doctor.
+        if found := check_processes(current.latest_dir() or current.default_dir()):
+            return found
+        raise
+    return check_processes(path.parent) + await check_fleet(load_context(path), settings)
 
 
 def conclude(findings: list[Finding], as_json: bool) -> None:
@@ -62,11 +79,19 @@ def conclude(findings: list[Finding], as_json: bool) -> None:
     if as_json:
         print_json({"ok": not levels["failure"], "findings": msgspec.to_builtins(findings)})
     else:
-        width = max(len(plain(finding.check)) for finding in findings)
-        for finding in findings:
-            print(f"{finding.level:7}", f"{plain(finding.check):{width}}", plain(finding.message), sep=GAP)
-            if finding.remedy:
-                print(" " * 7, " " * width, f"remedy: {plain(finding.remedy)}", sep=GAP)
-        print(f"\n{levels['failure']} failure(s), {levels['warning']} warning(s)")
+        print(*finding_lines(findings, columns(sys.stdout)), sep="\n")
+        print(f"\n{plural(levels['failure'], 'failure')}, {plural(levels['warning'], 'warning')}")
     if levels["failure"]:
         raise typer.Exit(exits.FAILED)
+
+
+def finding_lines(findings: list[Finding], width: int | None) -> list[str]:
+    check_width = max(len(plain(finding.check)) for finding in findings)
+    lines = []
+    for finding in findings:
+        head = f"{finding.level:7}{GAP}{plain(finding.check):{check_width}}{GAP}"
+        margin = " " * len(head)
+        lines += wrapped(head + plain(finding.message), width, margin)
+        if finding.remedy:
+            lines += wrapped(f"{margin}remedy: {plain(finding.remedy)}", width, margin + GAP)
+    return lines

@@ -1,15 +1,17 @@
 """`gpufleet machine drain`, `resume` and `remove`."""
 
 import asyncio
+import shlex
 from typing import Annotated
 
 import typer
 
 from bus.calling import Fleet
 from gpufleet.cli.connecting import ContextFlag, JsonFlag, connected
-from gpufleet.cli.printing import Document, labelled, print_json
+from gpufleet.cli.printing import Document, labelled, print_json, print_sentence
 from gpufleet.cli.requests import change
-from gpufleet.cli.terminal import plain, say
+from gpufleet.cli.terminal import say
+from gpufleet.naming import some
 from schemas.errors import FleetError
 from schemas.units import plural
 
@@ -27,12 +29,22 @@ async def machine_drain(
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Give a machine no new work, move its services and let its tasks finish."""
+    """Give a machine no new work, move its services and let its tasks finish.
+
+    A service's instance leaves once another is ready elsewhere. Without room for that, or if each, fill or
+    --standing placed it, it stays until --deadline. `machine resume` ends the drain.
+    """
     request = change("machine-drain", machine=name, deadline=deadline)
     async with connected(context) as fleet:
         machine = await fleet.call("machine-drain", request)
+        if deadline is None and machine["instance_count"]:
+            await _tell_of_services(fleet, machine["name"])
         if wait:
-            machine = await _until_empty(fleet, machine)
+            try:
+                machine = await _until_empty(fleet, machine)
+            except asyncio.CancelledError:
+                say(f"the drain goes on; to end it, use `gpufleet machine resume {shlex.quote(name)}`")
+                raise
     left = machine["instance_count"]
     _report(machine, f"is draining, with {plural(left, 'instance')} left" if left else "is drained", as_json)
 
@@ -40,7 +52,7 @@ async def machine_drain(
 async def machine_resume(
     name: MachineArgument, context: ContextFlag = None, as_json: JsonFlag = False
 ) -> None:
-    """End a drain."""
+    """End a drain, so that the machine takes work again."""
     request = change("machine-resume", machine=name)
     async with connected(context) as fleet:
         machine = await fleet.call("machine-resume", request)
@@ -50,10 +62,25 @@ async def machine_resume(
 async def machine_remove(
     name: MachineArgument, context: ContextFlag = None, as_json: JsonFlag = False
 ) -> None:
-    """Forget a machine."""
+    """Forget a machine.
+
+    One that answers must be drained first. A silent one's instances are given up as lost. It joins again if
+    its agent is restarted, so turn that off.
+    """
     request = change("machine-remove", machine=name)
     async with connected(context) as fleet:
-        _report(await fleet.call("machine-remove", request), "is removed", as_json)
+        machine = await fleet.call("machine-remove", request)
+    _report(machine, "is removed; it joins again if its agent is restarted", as_json)
+
+
+async def _tell_of_services(fleet: Fleet, machine: str) -> None:
+    """Unlike a task, a service's instance may never end, and nor would the drain."""
+    endpoints = await fleet.items("service-endpoints")
+    if here := [f"{each['id']} of {each['service']}" for each in endpoints if each["machine"] == machine]:
+        say(
+            f"still serving there: {some(here)}. Each stays until another is ready elsewhere, which takes "
+            "room, and for good if each, fill or --standing placed it; --deadline stops them"
+        )
 
 
 async def _until_empty(fleet: Fleet, machine: Document) -> Document:
@@ -74,4 +101,4 @@ def _report(machine: Document, news: str, as_json: bool) -> None:
     if as_json:
         print_json(machine)
     else:
-        print(plain(f"{labelled(machine['name'], machine['simulated'])} {news}"))
+        print_sentence(f"{labelled(machine['name'], machine['simulated'])} {news}")

@@ -1,7 +1,6 @@
-"""The commands that show the fleet: its leader, its machines and its GPUs."""
+"""The commands that show the fleet: its leader and its machines."""
 
 import collections
-import textwrap
 from typing import Annotated
 
 import msgspec
@@ -15,15 +14,15 @@ from gpufleet.cli.printing import (
     Document,
     hardware,
     labelled,
-    percent,
     print_fields,
     print_json,
     print_table,
     size,
 )
-from gpufleet.cli.terminal import plain, say
+from gpufleet.cli.terminal import say
 from schemas.errors import FleetError, suggest
 from schemas.gpu_names import model_of
+from schemas.units import plural
 from schemas.views import StatusView
 
 # These commands are for finding out what is wrong, so they do not sit out an election.
@@ -49,7 +48,8 @@ async def status(context: ContextFlag = None, as_json: JsonFlag = False) -> None
                 ("epoch", view["epoch"]),
                 ("coordinators", ", ".join(each["name"] for each in view["coordinators"])),
                 ("problem", view.get("problem")),
-            ]
+            ],
+            prose=["coordinators", "problem"],
         )
     raise typer.Exit(exit_status)
 
@@ -58,6 +58,9 @@ async def machines(
     name: Annotated[
         str | None, typer.Argument(metavar="[NAME]", help="Ask this machine's agent, which needs no leader.")
     ] = None,
+    labels: Annotated[
+        bool, typer.Option("--labels", help="List their addresses and labels, which -l selects by.")
+    ] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -65,48 +68,14 @@ async def machines(
 
     CPUS, MEMORY and GPUS are what is booked, out of what there is. `machines NAME` spells out ISOLATION.
     """
+    if labels and name is not None:
+        raise exits.BadUsage("--labels lists every machine; leave out the name")
     async with connected(context) as fleet:
         if name is not None:
             (print_json if as_json else _print_agent)(await _ask_agent(fleet, name))
         else:
-            (print_json if as_json else _print_machines)(await fleet.items("machines"))
-
-
-async def gpus(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
-    """List the GPUs, their load, and the jobs and outsiders that hold them."""
-    async with connected(context) as fleet:
-        (print_json if as_json else print_gpus)(await fleet.items("gpus"))
-
-
-def print_gpus(listed: list[Document]) -> None:
-    """Notes go below the table, where a narrow terminal does not cut them."""
-    rows = [
-        [
-            hardware(gpu["machine"], gpu["simulated"]),
-            gpu["index"],
-            hardware(gpu["model"].removeprefix("NVIDIA "), gpu["simulated"]),
-            f"{size(gpu['memory_used'])}/{size(gpu['memory_total'])}",
-            percent(gpu["utilization"]),
-            gpu["state"] + (",mig" if gpu["mig"] else ""),
-            ",".join(gpu["jobs"]),
-        ]
-        for gpu in listed
-    ]
-    print_table(["MACHINE", "GPU", "MODEL", "MEMORY", "UTIL", "STATE", "JOBS"], rows)
-    for gpu in listed:
-        for note in _gpu_notes(gpu):
-            print(plain(f"{labelled(gpu['machine'] + ':' + str(gpu['index']), gpu['simulated'])}: {note}"))
-
-
-def _gpu_notes(gpu: Document) -> list[str]:
-    reason_is_outsiders = gpu["state"] == "foreign" and not gpu["mig"]
-    notes = [gpu["reason"]] if gpu["reason"] and not reason_is_outsiders else []
-    for each in gpu["outsiders"]:
-        who = f"pid {each['pid']} of {each['user'] or 'an unknown user'}"
-        name = f" ({each['name']})" if each["name"] else ""
-        memory = f", holding {size(each['memory'])}" if each["memory"] else ""
-        notes.append(f"in use outside the fleet by {who}{name}{memory}")
-    return notes
+            show = _print_labels if labels else _print_machines
+            (print_json if as_json else show)(await fleet.items("machines"))
 
 
 async def _ask_agent(fleet: Fleet, name: str) -> Document:
@@ -141,8 +110,29 @@ def _print_machines(listed: list[Document]) -> None:
     ]
     print_table(["NAME", "STATE", "POOL", "CPUS", "MEMORY", "GPUS", "ISOLATION"], rows)
     for machine in listed:
-        for problem in machine["problems"]:
+        for problem in [*machine["problems"], *_withheld(machine["gpus"])]:
             say(f"{labelled(machine['name'], machine['simulated'])}: {problem}")
+
+
+def _withheld(cards: list[Document]) -> list[str]:
+    """Else a GPU that is neither booked nor to be had would pass for a free one."""
+    counts = collections.Counter(gpu["state"] for gpu in cards)
+    parts = [
+        f"{plural(counts[state], 'GPU')} {state}" for state in ("quarantined", "foreign") if counts[state]
+    ]
+    return [f"{', '.join(parts)}; see `gpufleet gpus`"] if parts else []
+
+
+def _print_labels(listed: list[Document]) -> None:
+    rows = [
+        [
+            hardware(machine["name"], machine["simulated"]),
+            machine["address"],
+            " ".join(f"{key}={value}" for key, value in sorted(machine["labels"].items())),
+        ]
+        for machine in listed
+    ]
+    print_table(["NAME", "ADDRESS", "LABELS"], rows, prose=["LABELS"])
 
 
 def _isolation_summary(isolation: Document) -> str:
@@ -157,8 +147,7 @@ def _isolation_fields(isolation: Document | None) -> list[tuple[str, str]]:
     enforced = ", ".join(isolation["enforced"]) or "nothing"
     fields = [("isolation", f"{isolation['mechanism']}; enforces {enforced}")]
     reasons = (isolation["lacking"] or "").split("; ")
-    lines = [line for reason in reasons for line in textwrap.wrap(reason, 66)]
-    return fields + [("" if number else "lacking", line) for number, line in enumerate(lines)]
+    return fields + [("" if number else "lacking", reason) for number, reason in enumerate(reasons)]
 
 
 def _gpu_summary(cards: list[Document]) -> str:
@@ -175,7 +164,8 @@ def _print_agent(view: Document) -> None:
             ("registered", "yes" if view["registered"] else "no"),
             *_isolation_fields(view.get("isolation")),
             *(("problem", problem) for problem in view["problems"]),
-        ]
+        ],
+        prose=["isolation", "lacking", "", "problem"],
     )
     if cards := [
         [gpu["index"], hardware(gpu["model"], view["simulated"]), size(gpu["memory_total"]), gpu["uuid"]]

@@ -1,4 +1,4 @@
-"""The commands that take a GPU out of use and put it back, and that list jobs which misuse theirs."""
+"""The commands about GPUs: their states, quarantine, and the jobs that misuse theirs."""
 
 import re
 from typing import Annotated
@@ -7,11 +7,35 @@ import typer
 
 from gpufleet.cli.connecting import ContextFlag, JsonFlag, connected
 from gpufleet.cli.exits import BadUsage
-from gpufleet.cli.fleet import print_gpus
-from gpufleet.cli.printing import hardware, print_json, print_table
+from gpufleet.cli.printing import (
+    Document,
+    hardware,
+    labelled,
+    percent,
+    print_json,
+    print_sentence,
+    print_table,
+    size,
+)
 from gpufleet.cli.requests import change
 
 GpuArgument = Annotated[str, typer.Argument(metavar="NAME:INDEX", help="A machine and its GPU's index.")]
+
+
+async def gpus(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+    """List the GPUs, their load, and the jobs and outsiders that hold them."""
+    async with connected(context) as fleet:
+        if as_json:
+            print_json(await fleet.items("gpus"))
+            return
+        machines = await fleet.items("machines")
+    _print_gpus([gpu for machine in machines for gpu in machine["gpus"]])
+    for machine in machines:
+        if machine["gpus"] and (machine["state"] == "silent" or machine["draining"]):
+            how = "is silent" if machine["state"] == "silent" else "drains"
+            print_sentence(
+                f"{labelled(machine['name'], machine['simulated'])} {how}, so its GPUs take no work"
+            )
 
 
 async def gpu_quarantine(
@@ -55,7 +79,7 @@ async def warnings(context: ContextFlag = None, as_json: JsonFlag = False) -> No
         ]
         for each in listed
     ]
-    print_table(["INSTANCE", "USER", "MACHINE", "GPUS", "KIND", "WARNING"], rows)
+    print_table(["INSTANCE", "USER", "MACHINE", "GPUS", "KIND", "WARNING"], rows, prose=["WARNING"])
 
 
 async def _change(verb: str, gpu: str, context: str | None, as_json: bool, **more: str) -> None:
@@ -67,4 +91,35 @@ async def _change(verb: str, gpu: str, context: str | None, as_json: bool, **mor
     if as_json:
         print_json(view)
     else:
-        print_gpus([view])
+        _print_gpus([view])
+
+
+def _print_gpus(listed: list[Document]) -> None:
+    """Notes go below the table, where a narrow terminal does not cut them."""
+    rows = [
+        [
+            hardware(gpu["machine"], gpu["simulated"]),
+            gpu["index"],
+            hardware(gpu["model"].removeprefix("NVIDIA "), gpu["simulated"]),
+            f"{size(gpu['memory_used'])}/{size(gpu['memory_total'])}",
+            percent(gpu["utilization"]),
+            gpu["state"] + (",mig" if gpu["mig"] else ""),
+            ",".join(gpu["jobs"]),
+        ]
+        for gpu in listed
+    ]
+    print_table(["MACHINE", "GPU", "MODEL", "MEMORY", "UTIL", "STATE", "JOBS"], rows)
+    for gpu in listed:
+        for note in _gpu_notes(gpu):
+            print_sentence(f"{labelled(gpu['machine'] + ':' + str(gpu['index']), gpu['simulated'])}: {note}")
+
+
+def _gpu_notes(gpu: Document) -> list[str]:
+    reason_is_outsiders = gpu["state"] == "foreign" and not gpu["mig"]
+    notes = [gpu["reason"]] if gpu["reason"] and not reason_is_outsiders else []
+    for each in gpu["outsiders"]:
+        who = f"pid {each['pid']} of {each['user'] or 'an unknown user'}"
+        name = f" ({each['name']})" if each["name"] else ""
+        memory = f", holding {size(each['memory'])}" if each["memory"] else ""
+        notes.append(f"in use outside the fleet by {who}{name}{memory}")
+    return notes

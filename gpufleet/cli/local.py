@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import shlex
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,7 @@ from typing import Annotated
 import typer
 
 from gpufleet.cli import exits
+from gpufleet.cli.printing import print_sentence
 from gpufleet.cli.terminal import is_utf8, plain, say
 from gpufleet.daemon import STOP_SIGNALS, run_until_signalled
 from gpufleet.local import current, processes, starting, stopping
@@ -79,14 +79,14 @@ def down(path: DirFlag = None) -> None:
     Jobs, the queue and usage history stay in its directory for the next `up`.
     """
     directory = Directory(path or current.default_dir())
+    if path:
+        directory.require_fleet()
     if directory.holds_fleet():
         _stop(directory)
-    elif path:
-        raise FleetError("not_found", f"{directory.path} holds no fleet; give --dir what `up` was given")
     else:
-        print(f"No fleet runs in {plain(directory.path)}.")
+        print_sentence(f"No fleet runs in {directory.path}.")
     if not path and (other := current.running_dir()):
-        print(plain(f"Another one runs, which this ends: gpufleet down --dir {shlex.quote(str(other))}"))
+        print_sentence(f"Another one runs, which this ends: `{Directory(other).command('down')}`")
 
 
 def demo() -> None:
@@ -121,13 +121,11 @@ def _announce(directory: Directory, record: Record, detach: bool) -> None:
         say(f"other commands will need --context {directory.context} ({error})")
     simulated = sum(declared is not None for declared in record.machines.values())
     machines = plural(len(record.machines), "machine") + (f" ({simulated} simulated)" if simulated else "")
-    default = directory.path == Directory(current.default_dir()).path
-    down_command = "gpufleet down" + ("" if default else f" --dir {shlex.quote(str(directory.path))}")
     lines = [
         f"The fleet is up: {plural(record.coordinators, 'coordinator')} and {machines}.",
         f"  context  {directory.context}",
         "  try      gpufleet machines",
-        f"  end it   {down_command if detach else 'Ctrl-C'}",
+        f"  end it   {directory.command('down') if detach else 'Ctrl-C'}",
     ]
     print("\n".join(map(plain, lines)), flush=True)
 
@@ -140,11 +138,13 @@ async def _watch(directory: Directory) -> None:
             if process not in mourned and not process.alive():
                 mourned.add(process)
                 processes.reap(process)
-                say(f"{process.title} has ended")
+                say(f"{process.title} has ended; `{directory.command('up --detach')}` starts it again")
         await asyncio.sleep(WATCH_S)
 
 
 def _stop(directory: Directory) -> None:
     with locked(directory.path):
         ran = stopping.stop(directory)
-    print(plain(f"The fleet in {directory.path} is down." if ran else f"No fleet runs in {directory.path}."))
+    print_sentence(
+        f"The fleet in {directory.path} is down." if ran else f"No fleet runs in {directory.path}."
+    )

@@ -9,9 +9,9 @@ from gpufleet.cli.connecting import ContextFlag, JsonFlag, connected
 from gpufleet.cli.describing import gpus_asked
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.flags import pairs
-from gpufleet.cli.printing import Document, print_json, print_table, size
+from gpufleet.cli.printing import Document, print_json, print_sentence, print_table, size
 from gpufleet.cli.requests import change
-from gpufleet.cli.terminal import plain
+from gpufleet.cli.terminal import say
 from schemas.units import format_duration
 
 Show = Callable[[list[Document]], None]
@@ -19,7 +19,7 @@ AliasArgument = Annotated[str, typer.Argument(metavar="NAME", help="The name, as
 
 
 async def pool_set(
-    pool: Annotated[str, typer.Argument(metavar="POOL")],
+    pool: Annotated[str, typer.Argument(metavar="POOL", help="As `gpufleet machines` shows it.")],
     settings: Annotated[
         list[str], typer.Argument(metavar="KEY=VALUE...", help="`KEY=` restores the default.")
     ],
@@ -40,12 +40,15 @@ async def pool_set(
 
 
 async def pool_list(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
-    """List the pools and their settings."""
+    """List the pools and their settings.
+
+    JOBS/GPU is max_jobs_per_gpu, and MEMORY is default_memory.
+    """
     await _list("pool-list", _print_pools, context, as_json)
 
 
 async def quota_set(
-    user: Annotated[str, typer.Argument(metavar="USER")],
+    user: Annotated[str, typer.Argument(metavar="USER", help="Any name is taken, so check its spelling.")],
     gpus: Annotated[
         list[str] | None,
         typer.Option(metavar="MODEL:N", help="At most this many at once: 8 or a100:4. Repeatable."),
@@ -81,7 +84,9 @@ async def alias_set(
 async def alias_remove(name: AliasArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
     """Remove a GPU model's other name."""
     request = change("alias-set", name=name)
-    await _set("alias-set", request, lambda _: print(plain(f"the alias {name} is removed")), context, as_json)
+    await _set(
+        "alias-set", request, lambda _: print_sentence(f"the alias {name} is removed"), context, as_json
+    )
 
 
 async def alias_list(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
@@ -113,9 +118,10 @@ def _print_pools(pools: list[Document]) -> None:
             settings["on_overdraft"],
         ]
         rows.append([pool["name"], pool["machines"], *sharing, size(settings["default_memory"]), *conduct])
-    print_table(
-        ["POOL", "MACHINES", "POLICY", "MAX JOBS PER GPU", "DEFAULT MEMORY", "IDLE", "OVERDRAFT"], rows
-    )
+    print_table(["POOL", "MACHINES", "POLICY", "JOBS/GPU", "MEMORY", "IDLE", "OVERDRAFT"], rows)
+    for pool in pools:
+        if not pool["machines"]:
+            say(f"no machine is in the pool {pool['name']!r}; an agent's `pool` setting puts one there")
 
 
 def _print_quotas(quotas: list[Document]) -> None:

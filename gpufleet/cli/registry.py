@@ -1,5 +1,6 @@
 """`gpufleet service list` and `service endpoints`: which models run, and where."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -7,9 +8,12 @@ import typer
 from bus.calling import Fleet
 from gpufleet.cli.connecting import ContextFlag, JsonFlag, connected
 from gpufleet.cli.describing import gpus_asked
-from gpufleet.cli.printing import Document, hardware, print_json, print_table
+from gpufleet.cli.printing import Document, hardware, print_json, print_sentence, print_table, table
 from gpufleet.cli.service_words import readiness, remarks
+from gpufleet.cli.terminal import columns
 from schemas.errors import FleetError
+
+ENDPOINT_HEADINGS = ["ID", "SERVICE", "MODEL", "ADDRESS", "READY", "STATE", "VERSION", "MACHINE"]
 
 ModelFlag = Annotated[str | None, typer.Option("--model-id", metavar="ID", help="Only this model.")]
 
@@ -17,7 +21,7 @@ ModelFlag = Annotated[str | None, typer.Option("--model-id", metavar="ID", help=
 async def service_list(
     model_id: ModelFlag = None, context: ContextFlag = None, as_json: JsonFlag = False
 ) -> None:
-    """List the services."""
+    """List the services, and what is amiss with any."""
     async with connected(context) as fleet:
         listed = await fleet.items("service-list", {"model_id": model_id})
     if as_json:
@@ -32,11 +36,13 @@ async def service_list(
             readiness(job),
             job["service"]["version"],
             hardware(gpus_asked(job["request"]), any(each["simulated"] for each in job["instances"])),
-            ", ".join(remarks(job)),
         ]
         for job in listed
     ]
-    print_table(["ID", "NAME", "USER", "MODEL", "READY", "VERSION", "GPUS", "NOTES"], rows)
+    print_table(["ID", "NAME", "USER", "MODEL", "READY", "VERSION", "GPUS"], rows)
+    for job in listed:
+        if found := remarks(job):
+            print_sentence(f"{job['name']}: {', '.join(found)}")
 
 
 async def service_endpoints(
@@ -53,9 +59,11 @@ async def service_endpoints(
         else:
             listed = await fleet.items("service-endpoints", {"job": name, "model_id": model_id})
     listed = [each for each in listed if each["ready"] or not ready]
-    if as_json:
-        print_json(listed)
-        return
+    (print_json if as_json else _print_endpoints)(listed)
+
+
+def _print_endpoints(listed: list[Document]) -> None:
+    """An address is of no use unless it is whole, so a narrow terminal gets service and model as titles."""
     rows = [
         [
             each["id"],
@@ -69,7 +77,19 @@ async def service_endpoints(
         ]
         for each in listed
     ]
-    print_table(["ID", "SERVICE", "MODEL", "ADDRESS", "READY", "STATE", "VERSION", "MACHINE"], rows)
+    if not rows or table(ENDPOINT_HEADINGS, rows, columns(sys.stdout)) == table(
+        ENDPOINT_HEADINGS, rows, None
+    ):
+        print_table(ENDPOINT_HEADINGS, rows)
+        return
+    titled: dict[str, list[list[object]]] = {}
+    for instance, service, model, *rest in rows:
+        titled.setdefault(f"{service} serves {model}" if model else service, []).append([instance, *rest])
+    for number, (title, its_rows) in enumerate(titled.items()):
+        if number:
+            print()
+        print_sentence(title)
+        print_table(["ID", *ENDPOINT_HEADINGS[3:]], its_rows, prose=["ADDRESS"])
 
 
 async def _of_service_or_model(fleet: Fleet, name: str) -> list[Document]:

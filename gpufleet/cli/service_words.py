@@ -1,17 +1,9 @@
 """Services and their updates in words."""
 
-from collections.abc import Sequence
-
 from gpufleet.cli.printing import Document
+from gpufleet.naming import some
 from schemas.units import format_duration, plural
 from schemas.wire import ENDED
-
-MAX_NAMED = 8
-
-
-def some(names: Sequence[str]) -> str:
-    more = len(names) - MAX_NAMED
-    return ", ".join(names[:MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def under_way(update: Document) -> bool:
@@ -34,7 +26,23 @@ def remarks(job: Document) -> list[str]:
         found.append(f"{unknown} on silent machines")
     if service["short_machines"]:
         found.append(f"short on {plural(len(service['short_machines']), 'machine')}")
+    if why := hindrance(job):
+        found.append(why)
     return found
+
+
+def hindrance(job: Document) -> str | None:
+    """Why an instance that is needed does not serve, such as its check's answer or a crash.
+
+    One that is being retired is not ready either, so this takes the newest, and none if enough serve.
+    """
+    service = job["service"]
+    is_short, is_updating = service["ready"] < service["size"], any(map(under_way, service["updates"]))
+    for each in reversed(job["instances"]):
+        is_needed = is_short or (is_updating and each["version"] == service["version"])
+        if is_needed and each["state"] in ("starting", "running") and not each["ready"]:
+            return None if each["reason"] in (None, "starting") else f"{each['id']}: {each['reason']}"
+    return None
 
 
 def condition(job: Document) -> str:

@@ -9,13 +9,16 @@ from gpufleet.cli.connecting import ContextFlag, JsonFlag, ServiceArgument, conn
 from gpufleet.cli.describing import skipped
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.flags import with_flags, with_service_flags
-from gpufleet.cli.printing import Document, print_json
+from gpufleet.cli.printing import Document, print_json, print_sentence
 from gpufleet.cli.requests import CommandArgument, FileFlag, build_service, change, changes
-from gpufleet.cli.service_words import autoscaling, condition, some
-from gpufleet.cli.terminal import plain, say
+from gpufleet.cli.service_words import autoscaling, condition
+from gpufleet.cli.terminal import say
 from gpufleet.cli.uploading import with_files_sent
+from gpufleet.naming import some
 from schemas.units import plural
 from schemas.wire import ENDED
+
+RESIZING = ("service-add", "service-scale", "service-remove-instance")
 
 WaitFlag = Annotated[bool, typer.Option("--wait", help="Return only once every instance is ready.")]
 
@@ -139,6 +142,8 @@ async def _send(context: str | None, verb: str, request: Document, wait: bool = 
         job = await call_in_turn(fleet, verb, request)
         for line in skipped(job):
             say(line)
+        if verb in RESIZING and job["service"]["autoscale"]:
+            say(f"autoscaling may undo this; `gpufleet service autoscale {job['id']} --off` ends it")
         return await until_ready(fleet, job) if wait else job
 
 
@@ -146,4 +151,4 @@ def _report(job: Document, news: str, as_json: bool) -> None:
     if as_json:
         print_json(job)
     else:
-        print(plain(f"{job['name']} {news}"))
+        print_sentence(f"{job['name']} {news}")

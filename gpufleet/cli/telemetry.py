@@ -1,5 +1,6 @@
 """`gpufleet telemetry`: the agents' samples, as they arrive."""
 
+import contextlib
 import itertools
 from typing import Annotated
 
@@ -8,12 +9,13 @@ import typer
 from nats.aio.subscription import Subscription
 
 from bus import subjects
+from bus.calling import Fleet
 from gpufleet.cli.connecting import ContextFlag, connected
 from gpufleet.cli.decode import json_lines
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.printing import ABSENT, labelled, moment, percent, size
 from gpufleet.cli.terminal import plain, say
-from schemas.errors import FleetError
+from schemas.errors import FleetError, suggest
 from schemas.telemetry import GpuReading, Sample
 
 QUIET_S = 6.0  # three samples at the default interval
@@ -32,10 +34,10 @@ async def telemetry(
         subject = subjects.telemetry(machine) if machine else f"{subjects.TELEMETRY}.*"
         subscription = await fleet.client.subscribe(subject)
         for _ in range(count) if count else itertools.count():
-            print(await _next_text(subscription, machine, as_json), flush=True)
+            print(await _next_text(fleet, subscription, machine, as_json), flush=True)
 
 
-async def _next_text(subscription: Subscription, machine: str | None, as_json: bool) -> str:
+async def _next_text(fleet: Fleet, subscription: Subscription, machine: str | None, as_json: bool) -> str:
     timeout_s: float | None = QUIET_S
     while True:
         try:
@@ -44,15 +46,26 @@ async def _next_text(subscription: Subscription, machine: str | None, as_json: b
             if message.subject != subjects.telemetry(sample.machine):
                 raise FleetError("forbidden", "it names another machine")
             # JSON comes from the message itself, which may have keys that this version does not know.
-            return next(json_lines(message.data)) if as_json else "\n".join(map(plain, sample_lines(sample)))
+            return next(json_lines(message.data)) if as_json else "\n".join(map(plain, _sample_lines(sample)))
         except TimeoutError:
-            say(f"waiting for a sample from {machine or 'any machine'}; see `gpufleet machines`")
+            say(
+                f"waiting for a sample from {machine or 'any machine'}; {await _likely_cause(fleet, machine)}"
+            )
             timeout_s = None
         except (msgspec.DecodeError, UnicodeError, FleetError) as error:
             say(f"skipping a message on {message.subject} that is not a sample: {error}")
 
 
-def sample_lines(sample: Sample) -> list[str]:
+async def _likely_cause(fleet: Fleet, machine: str | None) -> str:
+    fleet.patience_s = 0
+    with contextlib.suppress(FleetError):  # telemetry needs no leader, and a reader may not ask one
+        known = [each["name"] for each in await fleet.items("machines")]
+        if machine and machine not in known:
+            return f"no machine has that name yet; {suggest(machine, known)}"
+    return "see `gpufleet machines`"
+
+
+def _sample_lines(sample: Sample) -> list[str]:
     machine, cpu = labelled(sample.machine, sample.simulated), percent(sample.cpu_utilization)
     lines = [f"{moment(sample.time, '%H:%M:%S')} {machine}  CPU {cpu}  memory {_memory(sample)}"]
     for gpu in sample.gpus:

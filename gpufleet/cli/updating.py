@@ -8,10 +8,9 @@ from gpufleet.cli.awaiting import call_in_turn, until_updated
 from gpufleet.cli.connecting import ContextFlag, JsonFlag, ServiceArgument, connected
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.flags import with_service_flags
-from gpufleet.cli.printing import Document, print_json
+from gpufleet.cli.printing import Document, print_json, print_sentence
 from gpufleet.cli.requests import CommandArgument, FileFlag, change, changes
 from gpufleet.cli.service_words import condition, update_line
-from gpufleet.cli.terminal import plain
 from gpufleet.cli.uploading import with_files_sent
 
 NoWaitFlag = Annotated[bool, typer.Option("--no-wait", help="Return once it has begun.")]
@@ -41,7 +40,7 @@ async def service_update(
     as_json: JsonFlag = False,
     **flags: Any,
 ) -> None:
-    """Replace the instances with a new version, or roll back if it fails.
+    """Replace the instances with a new version, and go back if it fails.
 
     Flags that are left out keep their values, and --env adds to the environment. It waits for the
     outcome; Ctrl-C leaves the update running.
@@ -65,7 +64,8 @@ async def service_rollback(
 ) -> None:
     """Return to the version before.
 
-    It cancels an update that is under way.
+    It cancels an update that is under way. An update that failed has gone back by itself, so a rollback
+    after it goes one version further. A second rollback undoes the first.
     """
     await _begin(context, "service-rollback", change("service-rollback", job=name), no_wait, as_json)
 
@@ -88,4 +88,4 @@ async def _begin(context: str | None, verb: str, request: Document, no_wait: boo
     if as_json:
         print_json(job)
     else:
-        print(plain(f"{update_line(update)}; {job['name']} has {condition(job)}"))
+        print_sentence(f"{update_line(update)}; {job['name']} has {condition(job)}")

@@ -9,12 +9,10 @@ from msgspec import Struct
 
 from gpufleet.cli.connecting import JsonFlag
 from gpufleet.cli.exits import BadUsage
-from gpufleet.cli.printing import print_json
-from gpufleet.cli.terminal import plain
+from gpufleet.cli.printing import print_json, print_sentence
 from gpufleet.local import current, users
 from gpufleet.local.directory import Directory
 from schemas.config import Role
-from schemas.errors import FleetError
 from schemas.fields import Name
 from schemas.reading import InputError, read
 
@@ -49,7 +47,7 @@ async def user_add(
     if as_json:
         print_json({"name": name, "role": role, "context": os.path.abspath(output)})
     else:
-        print(plain(f"added {name} as {role}; their context is {output}"))
+        print_sentence(f"added {name} as {role}; their context is {output}")
 
 
 async def user_remove(name: NameArgument, path: DirFlag = None, as_json: JsonFlag = False) -> None:
@@ -61,12 +59,10 @@ async def user_remove(name: NameArgument, path: DirFlag = None, as_json: JsonFla
     if as_json:
         print_json({"name": name})
     else:
-        print(plain(f"removed {name}"))
+        print_sentence(f"removed {name}")
 
 
 def _directory(path: Path | None) -> Directory:
     directory = Directory(path or current.running_dir() or current.default_dir())
-    if not directory.holds_fleet():
-        remedy = "give --dir what `up` was given. On hosts, the inventory lists the users"
-        raise FleetError("not_found", f"{directory.path} holds no local fleet; {remedy}")
+    directory.require_fleet(or_else=". On hosts, the inventory lists the users")
     return directory

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import shutil
 import socket
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from bus import subjects
-from gpufleet.local import servers
+from gpufleet.local import current, servers
 from gpufleet.local.disk import write_json
 from gpufleet.local.processes import Process, Role
 from gpufleet.local.roster import Roster, new_password
@@ -91,6 +92,16 @@ class Directory:
 
     def holds_fleet(self) -> bool:
         return (self.path / _RECORD).exists()
+
+    def require_fleet(self, or_else: str = "") -> None:
+        if not self.holds_fleet():
+            remedy = f"give --dir what `up` was given{or_else}"
+            raise FleetError("not_found", f"{self.path} holds no fleet; {remedy}")
+
+    def command(self, words: str) -> str:
+        """What to type for `up` or `down` to mean this fleet."""
+        is_default = self.path == Directory(current.default_dir()).path
+        return f"gpufleet {words}" + ("" if is_default else f" --dir {shlex.quote(str(self.path))}")
 
     def record(self) -> Record:
         if (found := _read(self.path / _RECORD, _Head).format) > FORMAT:

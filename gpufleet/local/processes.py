@@ -34,7 +34,7 @@ class Process(Struct, frozen=True):
 
     @property
     def title(self) -> str:
-        return self.name if self.name.startswith(self.role) else f"the {self.role} of {self.name}"
+        return f"the {self.role} of {self.name}" if self.role in ("agent", "keeper") else self.name
 
     def alive(self) -> bool:
         return birth(self.pid) == self.birth

@@ -16,12 +16,14 @@ from gpufleet.daemon import variable_for
 from gpufleet.local import binaries, processes, servers
 from gpufleet.local.directory import Directory, Record
 from gpufleet.local.processes import Process, Role
+from gpufleet.naming import some
 from schemas.config import DeclaredMachine
 from schemas.errors import FleetError
 
 PATIENCE_S = 60.0
 PATIENCE_PER_MACHINE_S = 2.0
 POLL_S = 0.05
+QUIET_S = 10.0
 
 # A variable meant for a daemon of a real fleet must not tie one of these to that fleet's state.
 _FIXED_SETTINGS = {
@@ -57,6 +59,8 @@ async def start(
     except BaseException:
         startup.undo()
         raise
+    if startup.mends and startup.started:
+        say(f"started {some([process.title for process in startup.started])}")
     for name in sorted(startup.awaiting_restore):
         say(f"{name} has work from a fleet that etcd has lost; bring it back with `gpufleet restore FILE`")
     return record
@@ -67,6 +71,7 @@ class _Startup:
         self.directory = directory
         self.record = record
         self.found = {(p.role, p.name): p for p in [*directory.processes(), *self._keepers()] if p.alive()}
+        self.mends = bool(self.found)  # some of the fleet runs already
         self.started: list[Process] = []
         self.awaiting_restore: set[str] = set()
         self.patience_s = PATIENCE_S + PATIENCE_PER_MACHINE_S * len(record.machines)
@@ -74,6 +79,7 @@ class _Startup:
     async def run(self) -> None:
         self._start_servers()
         await self._wait(self._unready_server)
+        self._end_surplus_coordinators()
         for name in self.record.coordinator_names():
             self._start_daemon("coordinator", name)
         for name in self.record.machines:
@@ -106,6 +112,18 @@ class _Startup:
         if ("etcd", "etcd") not in self.found:
             self._start("etcd", "etcd", servers.etcd_command(), servers.etcd_environment())
 
+    def _end_surplus_coordinators(self) -> None:
+        listed, wanted = self.directory.processes(), self.record.coordinator_names()
+        if surplus := [each for each in listed if each.role == "coordinator" and each.name not in wanted]:
+            processes.end(surplus)
+            self.directory.save_processes([each for each in listed if each not in surplus])
+
+    def _rejoin(self, machine: str) -> None:
+        """After `machine remove` the leader refuses that agent, and admits only a new one."""
+        if agent := self.found.pop(("agent", machine), None):
+            processes.end([agent])
+            self._start_daemon("agent", machine)
+
     def _start_daemon(self, role: Role, name: str) -> None:
         if (role, name) not in self.found:
             fixed = {variable_for(role, key) for key in _FIXED_SETTINGS[role]}
@@ -124,7 +142,7 @@ class _Startup:
         return [keeper for keeper in found if keeper]
 
     async def _wait(self, look: Callable[[], Awaitable[Missing | None]]) -> None:
-        deadline = time.monotonic() + self.patience_s
+        deadline, speak_at = time.monotonic() + self.patience_s, time.monotonic() + QUIET_S
         while True:
             missing = await look()
             for process in self.started:
@@ -135,6 +153,9 @@ class _Startup:
             if time.monotonic() >= deadline:
                 problem = f"after {self.patience_s:.0f} s, {missing.problem}"
                 raise self._failure(missing.role, missing.name, problem)
+            if time.monotonic() >= speak_at:
+                say(f"still starting: {missing.problem}")
+                speak_at = deadline
             await asyncio.sleep(POLL_S)
 
     def _failure(self, role: Role, name: str, problem: str) -> FleetError:
@@ -165,13 +186,16 @@ class _Startup:
     async def _unready_machine(self, fleet: Fleet) -> Missing | None:
         name = next(iter(self.record.machines))
         try:
-            ready = {m["name"] for m in await fleet.items("machines") if m["state"] == "ready"}
+            states = {machine["name"]: machine["state"] for machine in await fleet.items("machines")}
+            ready = {name for name, state in states.items() if state == "ready"}
             # The leader calls a machine ready for a while after its agent died, so ask the new agent too.
             for name in sorted(self.record.machines, key=ready.__contains__):
                 status = await fleet.call_agent(name, "status")
                 if status.get("awaits_restore"):  # which needs this fleet to stay up
                     self.awaiting_restore.add(name)
                 elif name not in ready or not status["registered"]:
+                    if name not in states and status["problems"]:
+                        self._rejoin(name)
                     return Missing("agent", name, "; ".join([f"{name} is not ready", *status["problems"]]))
                 if not processes.find_keeper(name, self.directory.state_dir(name)):
                     return Missing("keeper", name, f"{name} has no keeper")

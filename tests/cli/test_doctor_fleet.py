@@ -9,6 +9,8 @@ import pytest
 from bus.streams import STREAMS
 from coordinator import certificates
 from gpufleet.checks import control, members
+from gpufleet.checks.findings import ok, warning
+from gpufleet.cli.doctor import finding_lines
 from schemas.checkup import Checkup, EtcdEndpoint, EtcdState, JetStreamState, StreamState
 from tests.support.waiting import until
 
@@ -44,7 +46,8 @@ def test_it_says_what_is_wrong_as_one_part_after_another_fails(make_fleet):
     assert STREAMS[0] in said["ok"]
 
     fleet.up().kill("nats")
-    assert fleet.cli("doctor", check=False).returncode == 1
+    done = fleet.cli("doctor", check=False, env={"GPUFLEET_CONTEXT": None})
+    assert (done.returncode, "ended: nats\n" in done.stdout) == (1, True)
     said = doctor(fleet, "--config", fleet.dir / "coordinators/coordinator-1/settings.json")
     assert "cannot reach NATS" in said["failure"] and "it has a quorum" in said["ok"]
 
@@ -111,3 +114,18 @@ def test_silence_skew_and_mixed_versions_are_named():
         "c2 is 10 s behind c1"
     ]
     assert "0.0.1: a" in members.check_versions({}, [ready]).message
+
+
+def test_findings_wrap_under_their_column_and_keep_commands_whole():
+    findings = [
+        ok("etcd", "it has a quorum"),
+        warning("GPUs", "GPU 1 of gpu1 is quarantined: Xid 79", "reset it, then `gpufleet gpu clear a:1`"),
+    ]
+    assert finding_lines(findings, 44) == [
+        "ok       etcd  it has a quorum",
+        "warning  GPUs  GPU 1 of gpu1 is quarantined:",
+        "               Xid 79",
+        "               remedy: reset it, then",
+        "                 `gpufleet gpu clear a:1`",
+    ]
+    assert len(finding_lines(findings, None)) == 3

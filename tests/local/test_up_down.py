@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -14,7 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gpufleet.checks.local import check_processes
 from gpufleet.local import binaries
+from gpufleet.local.directory import Directory
 from tests.support.fleet import Fleet, machine, running
 from tests.support.waiting import until
 
@@ -70,9 +73,25 @@ def test_up_on_a_used_directory_starts_only_what_does_not_run(shared):
     killed = [("agent", "gpu1.lab"), ("coordinator", shared.leader())]
     for role, name in killed:
         shared.kill(role, name)
-    shared.cli("up", "--dir", shared.dir, "--detach")
+    # A killed process counts as alive until its last thread has gone.
+    until(lambda: sum(not process.alive() for process in Directory(shared.dir).processes()) == len(killed))
+    (found,) = check_processes(shared.dir)
+    assert "the agent of gpu1.lab" in found.message and killed[1][1] in found.message
+    assert f"gpufleet up --detach --dir {shlex.quote(str(shared.dir))}" in found.remedy
+    said = shared.cli("up", "--dir", shared.dir, "--detach").stderr
+    assert f"started {killed[1][1]}, the agent of gpu1.lab\n" in said
+    assert check_processes(shared.dir) == []
     assert {key for key, pid in pids(shared).items() if before[key] != pid} == set(killed)
     assert shared.task_pid(job) == task
+
+
+def test_up_brings_back_a_removed_machine_and_ends_surplus_coordinators(shared):
+    name, surplus = 'odd "$name"', shared.pid("coordinator", "coordinator-2")
+    shared.call("machine-remove", {"machine": name})
+    shared.cli("up", "--dir", shared.dir, "--detach", "--coordinators", 1)
+    assert {m["name"]: m["state"] for m in shared.items("machines")} == {"gpu1.lab": "ready", name: "ready"}
+    assert [c["name"] for c in shared.call("status")["coordinators"]] == ["coordinator-1"]
+    assert not running(surplus) and surplus not in pids(shared).values()
 
 
 def test_down_ends_tasks_and_keeps_the_queue_and_the_port(make_fleet, tmp_path):

@@ -1,6 +1,7 @@
 """A running observer on a real bus: what it publishes, and what the reader then finds."""
 
 import asyncio
+import os
 import sys
 import time
 from itertools import pairwise
@@ -188,3 +189,13 @@ async def test_the_example_reads_telemetry_with_only_a_readers_context(bus, flag
             example.kill()
     assert example.returncode == 0
     assert (await example.stdout.read()).decode().endswith(f"{MACHINE}  12-0 CPU {11 if flags else 22}%\n")
+
+
+async def test_the_example_ends_quietly_when_its_pipe_closes(bus):
+    await bus.retain(sample(time.time(), 11))
+    unread, pipe = os.pipe()
+    os.close(unread)
+    command = [sys.executable, EXAMPLE, bus.server.user_file("reader"), "--replay", "--count", "1"]
+    example = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=asyncio.subprocess.PIPE)
+    os.close(pipe)
+    assert ((await example.communicate())[1], example.returncode) == (b"", 141)
