@@ -103,7 +103,7 @@ class Ledger:
         return holdings
 
     async def _usage(self, job: JobView, lives: list[Span]) -> AsyncIterator[InstanceUsage]:
-        request = self._covering(lives) | {"job": job.id}
+        request: dict[str, Any] = self._covering(lives) | {"job": job.id}
         points = max(end - start for start, end in lives) / request["step"] + 1
         request["limit"] = max(FEWEST_PER_ANSWER, min(int(POINTS_PER_ANSWER / points), MOST_PER_ANSWER))
         while True:
