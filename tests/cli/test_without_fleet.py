@@ -87,7 +87,7 @@ def test_a_commands_help_has_an_example_of_its_own_flags(command, capsys):
         (["quota", "set", "ana"], 2, "--clear"),
         (["pool", "set", "default", "policy"], 2, "KEY=VALUE"),
         (["machine", "drian", "gpu1"], 2, "drain"),
-        (["user", "remove", "ana"], 1, "no local fleet"),
+        (["user", "remove", "ana"], 1, "holds no fleet; give --dir"),
         (["submit"], 2, "no command"),
         (["run", "--gpus", "4090", "true"], 125, "4090:1"),
         (["jobs"], 3, "gpufleet up"),
