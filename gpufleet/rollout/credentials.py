@@ -10,7 +10,6 @@ hosts/NAME/                   a host's contexts and certificates
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Any
 import msgspec
 
 from bus import accounts, identities
+from edge_agent.disk import write_atomically
 from gpufleet.rollout import certificates
 from gpufleet.rollout.certificates import CLIENT, PEER, SERVER, Authority
 from gpufleet.rollout.plan import Plan, exporter_user
@@ -45,12 +45,7 @@ class Folder:
         if path.exists() and path.read_bytes() == content:
             return
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.new")
-        with open(draft, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        write_atomically(path, content)
         self.changed = True
 
     def write_json(self, name: str, document: Any) -> None:
