@@ -123,7 +123,7 @@ SCENES = {
             "serve-2": "succeeded; chat has 2/2 ready",
         }
     ),
-    "docs/top.md": Scene(prints={"top": "gpu2", "h100 free": "H100"}),
+    "docs/top.md": Scene(prints={"top": "gpu2", "h100 free": r"HELD BY *\n edge1.*\n +0 .*/80G.* free\n\Z"}),
     "docs/usage.md": Scene(
         before={
             "usage train": f"gpufleet run --name train -- true && {CHAT}",
