@@ -27,8 +27,11 @@ def end(state: State, attempt: Attempt, ending: Ending) -> None:
     save(state, attempt)
     state.effects.report = True
     state.effects.sync |= attempt.service  # or a power cut would bring it back, beside its successor
+    key = attempt.assignment.key
+    if attempt.service or (attempt.started_at is None and key not in state.newcomers):
+        state.revivable.add(key)
     if not attempt.listed:
-        forget(state, attempt.assignment.key)
+        forget(state, key)
 
 
 def forget(state: State, key: str) -> None:

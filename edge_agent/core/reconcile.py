@@ -257,6 +257,7 @@ def _take_assignments(state: State, entries: Mapping[str, Raw]) -> None:
             continue
         if (attempt := state.attempts.get(key)) is None:
             attempt = state.attempts[key] = Attempt(assignment=assignment)
+            state.newcomers.add(key)
             save(state, attempt)
         elif not attempt.listed:
             attempt.listed = True

@@ -11,6 +11,7 @@ from schemas.agent_api import AgentAttempt
 from schemas.link import AttemptStatus, GpuLoad, Held, Inventory, Report, digest
 
 ConductOf = Callable[[str], tuple[float | None, int | None]]  # a run's `idle_since` and `vram_used`
+END_UNSAVED = "it has ended, but keeps its booking until its machine's disk has room to record that"
 
 
 def report(
@@ -52,11 +53,13 @@ def _status(
     unready = attempt.unready
     if attempt.service and not (unready or attempt.ready or attempt.ending):
         unready = "stopping" if attempt.stopping else "starting"
+    # An end frees the booking, so the leader must not hear of one that the next agent would undo.
+    withheld = state.behind and attempt.assignment.key in state.revivable
     return AttemptStatus(
         gpus=attempt.assignment.booking.gpus,
         started_at=attempt.started_at,
-        ending=attempt.ending,
-        note=attempt.holdup or state.fetching.get(attempt.run_key),
+        ending=None if withheld else attempt.ending,
+        note=END_UNSAVED if withheld else attempt.holdup or state.fetching.get(attempt.run_key),
         idle_since=idle_since,
         vram_used=vram_used,
         restarts=attempt.restarts,

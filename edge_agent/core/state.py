@@ -173,9 +173,11 @@ class State(Struct, kw_only=True):
     staged: dict[str, Staged] = field(default_factory=dict)  # by run key, until the start
     fetching: dict[str, str] = field(default_factory=dict)  # by run key: how far its files are
     datasets: tuple[str, ...] = ()  # those in the cache
-    behind: bool = False  # the last save failed; this and the next two are kept by `after_saving`
+    behind: bool = False  # the last save failed; this and the next four are kept by `after_saving`
     saved_stamp: Stamp = Stamp()
     postponed: list[Forget] = field(default_factory=list)
+    newcomers: set[str] = field(default_factory=set)  # attempts of which nothing is saved
+    revivable: set[str] = field(default_factory=set)  # ended, but what is saved would start them again
     effects: Effects = field(default_factory=Effects)
 
 
@@ -185,6 +187,7 @@ def save(state: State, attempt: Attempt) -> None:
 
 def take_effects(state: State) -> Effects:
     effects, state.effects = state.effects, Effects()
+    effects.sync |= state.behind  # a save that failed may have needed it
     return effects
 
 
@@ -193,6 +196,8 @@ def after_saving(state: State, orders: list[Order], *, saved: bool) -> list[Orde
     state.behind = not saved
     if saved:
         state.saved_stamp = state.membership.stamp
+        state.newcomers.clear()
+        state.revivable.clear()
         postponed, state.postponed = state.postponed, []
         return [*postponed, *orders]
     state.postponed += [order for order in orders if isinstance(order, Forget) and order.ran]

@@ -2,6 +2,7 @@
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from edge_agent.core import reconcile, reporting
 from edge_agent.core.state import (
@@ -288,6 +289,18 @@ def test_the_keeper_forgets_a_result_only_once_a_full_disk_has_room_again(machin
     assert after_saving(machine.state, [], saved=False) == []
     assert after_saving(machine.state, [Stop(TWO)], saved=True) == [Forget(ONE), Stop(TWO)]
     assert after_saving(machine.state, [], saved=True) == []
+
+
+def test_a_full_disk_withholds_only_the_end_of_a_task_that_is_saved_as_waiting(busy):
+    waiting, new = (replace(entry(job), spec="absent") for job in (2, 3))
+    busy.apply(6, entry(1, "A"), waiting)
+    after_saving(busy.state, [], saved=True)
+    busy.see(ONE, EXITED)
+    busy.apply(7, entry(1, "A"), replace(waiting, stop=True), replace(new, stop=True))
+    after_saving(busy.state, [], saved=False)
+    assert busy.causes == {ONE: "exited", TWO: None, "3-0.1": "cancelled"}
+    after_saving(busy.state, [], saved=True)
+    assert busy.causes[TWO] == "cancelled"
 
 
 def test_a_stamp_that_could_not_be_saved_is_not_reported(busy):

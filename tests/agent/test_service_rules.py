@@ -5,7 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from edge_agent.core import reconcile, services
-from edge_agent.core.state import Forget, Start, Stop
+from edge_agent.core.reporting import END_UNSAVED
+from edge_agent.core.state import Forget, Start, Stop, after_saving
 from schemas.link import Ending
 from tests.agent.leader import raw
 from tests.agent.test_reconcile import EXITED, GPUS, ONE, SPEC, TWO, Machine, entry
@@ -198,3 +199,15 @@ def test_a_services_end_is_safe_from_a_power_cut_before_the_leader_hears_of_it(h
     assert not host.synced
     host.see(ONE, EXITED)
     assert host.causes[ONE] == "exited" and host.synced
+
+
+def test_a_services_end_is_withheld_while_a_full_disk_would_bring_it_back(host):
+    after_saving(host.state, [], saved=True)
+    host.apply(2, service(1, vram=1, stop=True))
+    host.see(ONE, EXITED)
+    after_saving(host.state, [], saved=False)
+    assert (host.status().ending, host.status().note) == (None, END_UNSAVED)
+    host.wait(1)
+    assert host.synced
+    after_saving(host.state, [], saved=True)
+    assert (host.status().ending, host.status().note) == (EXITED, None)

@@ -106,7 +106,7 @@ class Agent(Process):
             with contextlib.suppress(OSError):
                 self.machine.agent_disk.append(self._unsaved)
                 self._unsaved = {}
-        if effects.sync:
+        if effects.sync and not self._unsaved:
             self.machine.agent_disk.sync()
         if orders := after_saving(self.state, effects.orders, saved=not self._unsaved):
             if self._crashes("between saving and giving orders"):
