@@ -23,7 +23,7 @@ from edge_agent.core import reconcile, reporting, services
 from edge_agent.core.state import Note, Start, after_saving, load, records, take_effects
 from edge_agent.files.supply import Supply
 from edge_agent.inventory import take_inventory
-from edge_agent.journal import Journal
+from edge_agent.journal import NO_ROOM, Journal
 from edge_agent.keeper.protocol import Task
 from edge_agent.keeper_link import KeeperLink, sighting, sightings_on_disk
 from edge_agent.log_cleaning import Cleaner
@@ -54,7 +54,7 @@ async def run_agent(config: AgentConfig) -> None:
             directory = files.prepare(config.state_dir)
             stack.enter_context(files.locked(directory / files.AGENT_PID))
             journal = stack.enter_context(contextlib.closing(Journal(directory / files.AGENT_JOURNAL)))
-            journal.write({})
+            _check_writable(journal)
             agent = _Agent(config, address, directory, journal)
         except files.NewerFormat as error:
             raise FleetError("invalid_request", str(error)) from None
@@ -70,6 +70,15 @@ async def run_agent(config: AgentConfig) -> None:
             await agent.run(context)
         except* FleetError as errors:
             raise errors.exceptions[0] from None
+
+
+def _check_writable(journal: Journal) -> None:
+    """A full disk is no reason to give up: tasks need their agent, and it may free some room."""
+    try:
+        journal.write({})
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
 
 
 class _Agent:

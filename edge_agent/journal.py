@@ -22,6 +22,7 @@ SYNC_DELAY_S = 0.2
 MIN_COMPACT_BYTES = 2**20
 RESERVE_BYTES = 2**21
 RETRY_COMPACT_BYTES = 2**16
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 def read_table(path: Path) -> tuple[dict[str, bytes], int]:
@@ -61,7 +62,7 @@ class Journal:
             try:
                 self._rewrite()
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                if error.errno not in NO_ROOM:
                     raise
                 self._resume()
         elif changes:

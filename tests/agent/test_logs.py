@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from edge_agent import log_files, logs
+from edge_agent.core.reporting import END_UNSAVED
 from edge_agent.journal import Journal, read_table
 from edge_agent.keeper.protocol import EXEC_JOURNAL, exec_dir
 from edge_agent.log_cleaning import Kept, removals
@@ -188,6 +189,26 @@ async def test_a_full_disk_costs_a_flood_its_output_and_nobody_their_result(
         assert (await leader.ending(quiet)).exit_code == 7
         assert (await leader.output(quiet)).split() == ["before", *map(str, range(1, 20001))]
         assert not any("cannot write" in each for each in (await leader.ask("status"))["problems"])
+
+
+async def test_an_agent_whose_journal_has_no_room_starts_and_withholds_a_services_end(
+    nats_server, tmp_path, small_disk
+):
+    leader = Leader(nats_server, tmp_path)
+    leader.state_dir = small_disk / "state"
+    async with leader:
+        key = await leader.shell("sleep 600", service=True)
+        await eventually(lambda: (status := leader.report.attempts.get(key)) and status.ready)
+        leader.kill_agent()
+        with (leader.state_dir / "agent.journal").open("ab", buffering=0) as journal:
+            journal.write(bytes(4 * MIB - journal.tell()))  # past its reserve, to the end of a block
+        fill(small_disk)
+        await leader.start_agent()
+        await leader.stop(key)
+        await eventually(lambda: leader.report.attempts[key].note == END_UNSAVED)
+        assert leader.report.attempts[key].ending is None
+        (small_disk / "filler").unlink()
+        assert (await leader.ending(key)).cause == "signalled"
 
 
 @pytest.mark.parametrize("free_mib, left", [(10, [3, 0]), (1, [0])])
