@@ -194,8 +194,7 @@ class Saboteur:
     @contextlib.asynccontextmanager
     async def _fill(self, fault):
         (host,) = fault.targets
-        site, filler = self._site, self._site.data(host) / f"filler-{fault.at_s}"
-        site.full_disks.add(host)
+        filler = self._site.data(host) / f"filler-{fault.at_s}"
         with self._harming("start_failed", [host]):
             filling = asyncio.create_task(_keep_full(filler))
             try:
@@ -206,8 +205,6 @@ class Saboteur:
         if host in NATS_SERVERS:  # it has turned JetStream off until an admin restarts it
             async with self._down([host], signal.SIGTERM):
                 pass
-        await asyncio.sleep(2)  # for the supervisor to find whatever could not start meanwhile
-        site.full_disks.discard(host)
 
 
 async def _keep_full(filler):

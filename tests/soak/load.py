@@ -176,6 +176,8 @@ class Load:
             name,
             instances=request.get("array") or request.get("nodes") or 1,
             attempts=1 + request.get("retries", 0),
+            gpus=request.get("gpus", 0),
+            due="succeeded" if codes.endswith("0") else "failed",
             gang="nodes" in request,
         )
         self.jobs.append(job)

@@ -96,7 +96,6 @@ class Site:
         self.network = Network(folder / "namespaces", HOSTS)
         self.daemons = {}
         self.mishaps = []  # what the fleet's own daemons did that no fault asked for
-        self.full_disks = set()
         self._calm = calm
         self._roster = Roster(
             port=4222,
@@ -149,7 +148,7 @@ class Site:
         while True:
             for daemon in self.daemons.values():
                 if not (daemon.runs or daemon.claim.locked()):
-                    if daemon.role not in ("etcd", "nats") and daemon.host not in self.full_disks:
+                    if daemon.role not in ("etcd", "nats"):
                         self.mishaps.append(f"{daemon.name} ended by itself with {daemon.process.returncode}")
                     daemon.start()
             await asyncio.sleep(1)

@@ -21,6 +21,7 @@ START = Line(100.0, "started", "a", "7-0", 1, "gpu1", 50, "GPU-0")
 FINISH = START._replace(at=105.0, event="finished", detail="0")
 STOP = START._replace(at=103.0, event="stopped", detail="-")
 SUCCESS = End("7-0", 1, "gpu1", "succeeded", "exited", 0, 100.0, 105.0)
+FAILURE = SUCCESS._replace(state="failed", exit_code=3)
 UNSEEN = SUCCESS._replace(state="failed", cause="unknown", exit_code=None)
 UNSTARTED = UNSEEN._replace(cause="start_failed", started_at=None)
 FULL_DISK = Harm("start_failed", "gpu1", 101.0, 106.0)
@@ -48,7 +49,7 @@ def broken(job, lines, harms=()):
         (job(), [START, FINISH], set()),
         (job(missing="there is no job 7"), [START, FINISH], {LOST}),
         (job(state=None, ends=[]), [], {LOST}),
-        (job(UNSTARTED), [], {LOST}),
+        (job(UNSTARTED), [], {LOST, TRUE}),
         (job(), [], {LOST, TRUE}),
         (job(instances=2), [START, FINISH], {LOST, TRUE}),
         (job(), again(), {TWICE}),
@@ -58,14 +59,21 @@ def broken(job, lines, harms=()):
         (job(attempts=2), again(attempt=2), set()),
         (job(service=True), again(), {TWICE}),
         (job(), [START, START._replace(event="clashed"), FINISH], {OWNERS}),
-        (job(UNSEEN), [START], {STOPPED}),
-        (job(UNSEEN), [START, FINISH._replace(pid=51)], {STOPPED}),
-        (stopped_job(), [START, STOP], {STOPPED}),
+        (job(UNSEEN), [START], {STOPPED, TRUE}),
+        (job(UNSEEN), [START, FINISH._replace(pid=51)], {STOPPED, TRUE}),
+        (stopped_job(), [START, STOP], {STOPPED, TRUE}),
         (stopped_job(stop_asked_at=104.0), [START, STOP], {STOPPED}),
         (stopped_job(stop_asked_at=102.0), [START, STOP], set()),
         (stopped_job(stop_asked_at=99.0), [], set()),
         (job(), [START, FINISH._replace(detail="3")], {TRUE}),
-        (job(SUCCESS._replace(state="failed", exit_code=1)), [START, FINISH._replace(detail="3")], {TRUE}),
+        (job(FAILURE, due="failed"), [START, FINISH._replace(detail="3")], set()),
+        (job(FAILURE, due="failed"), [START, FINISH._replace(detail="1")], {TRUE}),
+        (job(FAILURE._replace(exit_code=0), due="failed"), [START, FINISH], {TRUE}),
+        (job(FAILURE, attempts=2), [START, FINISH._replace(detail="3")], {TRUE}),
+        (job(state="failed"), [START, FINISH], {TRUE}),
+        (stopped_job(), [START, FINISH], {TRUE}),
+        (job(), [START._replace(detail="-"), FINISH], {OWNERS}),
+        (job(gpus=0), [START._replace(detail="-"), FINISH], set()),
     ],
 )
 def test_the_record_of_a_job_is_judged(job, lines, expected):
@@ -83,7 +91,7 @@ def test_the_record_of_a_job_is_judged(job, lines, expected):
     ],
 )
 def test_only_a_fault_of_that_kind_there_and_then_excuses_a_failure(harm, excused):
-    assert broken(job(UNSTARTED), [], [harm]) == (set() if excused else {LOST})
+    assert broken(job(UNSTARTED), [], [harm]) == (set() if excused else {LOST, TRUE})
     assert bool(verdicts.unexplained_failures([job(UNSTARTED)], [harm])) != excused
 
 
@@ -188,4 +196,4 @@ def test_a_real_witness_notices_another_owner_of_its_gpu(tmp_path, first_shares,
             witnesses.open_gate()
     until(lambda: not witnesses.locked())
     assert broken(job(name="a"), witnesses.lines()) == set()
-    assert broken(job(name="b"), witnesses.lines()) == ({OWNERS} if clashes else set())
+    assert broken(job(name="b", gpus=2), witnesses.lines()) == ({OWNERS} if clashes else set())

@@ -53,6 +53,8 @@ class Job:
     name: str
     instances: int = 1
     attempts: int = 1  # that each instance may take
+    gpus: int = 1  # of each instance
+    due: str = "succeeded"  # its end, if nobody stops it and no fault excuses another
     gang: bool = False
     service: bool = False
     id: str | None = None  # once it is acknowledged
@@ -79,7 +81,7 @@ def judge(jobs, lines, harms):
         "nothing runs twice": _repeated,
         "no GPU has two owners": _clashes,
         "no fault stops running work": lambda job, its: _interrupted(job, its, harms),
-        "results are true": _untrue,
+        "results are true": lambda job, its: [*_untrue(job, its), *_undue(job, harms)],
     }
     return {
         promise: [
@@ -131,7 +133,10 @@ def _repeated(job, lines):
             yield f"{instance} ran as {count} attempts, and was allowed {job.attempts}"
 
 
-def _clashes(_job, lines):
+def _clashes(job, lines):
+    for line in _of(lines, "started"):
+        if (count := len(set(line.detail.split(",")) - {"-"})) != job.gpus:
+            yield f"{line.instance} had {count} GPUs to lock, and asked for {job.gpus}"
     for line in _of(lines, "clashed"):
         yield f"{line.instance} was given {line.detail} on {line.machine} while another held it"
 
@@ -158,10 +163,16 @@ def _untrue(job, lines):
         code = codes.get((end.instance, end.attempt))
         if end.state == "succeeded" and code != 0:
             yield f"{end.instance} is said to have succeeded, but its own record says {code}"
-        elif end.state == "failed" and end.cause == "exited" and end.exit_code != code:
+        elif end.state == "failed" and end.cause == "exited" and (end.exit_code != code or code == 0):
             yield f"{end.instance} is said to have exited with {end.exit_code}, but it wrote {code}"
     if job.state == "succeeded" and len({key[0] for key, code in codes.items() if code == 0}) < job.instances:
         yield "it is said to have succeeded, but not all of its instances did"
+
+
+def _undue(job, harms):
+    excused = job.stop_asked_at is not None or any(_explained(end, harms) for end in job.ends)
+    if job.state not in (None, job.due) and not excused:
+        yield f"it ended as {job.state}, and was due to end as {job.due}"
 
 
 def unexplained_failures(jobs, harms):

@@ -240,9 +240,8 @@ async def test_the_messages_are_found_under_their_subjects(nats_server):
     machines = {name: await connect(nats_server.machine(name), name) for name in ("gpu1", "gpu2", "gone")}
     for path in FIRST.glob("GPUFLEET_*.jsonl"):
         for subject, body in pairs(path):
-            assert (
-                b"seq" in (await machines.get(subject.split(".")[2], client).request(subject, body, 10)).data
-            )
+            answer = await machines.get(subject.split(".")[2], client).request(subject, body, 10)
+            assert "error" not in json.loads(answer.data)
 
     await check_archive_and_tails(client)
     stored, around = Stored(client), (int(SAVED_AT - 60) * 1000, int(SAVED_AT + 60) * 1000)
