@@ -4,9 +4,14 @@ import functools
 import re
 
 
-@functools.lru_cache(maxsize=16384)
 def token(name: str) -> str:
     """Letters, digits and hyphens stand for themselves; any other byte is `_` and two hex digits."""
+    # The ids of jobs and instances go this way. They never recur, and would only fill the cache.
+    return name if name.isascii() and name.replace("-", "").isalnum() else _escaped(name)
+
+
+@functools.lru_cache(maxsize=16384)
+def _escaped(name: str) -> str:
     return re.sub(rb"[^A-Za-z0-9-]", lambda match: b"_%02x" % match[0][0], name.encode()).decode()
 
 
