@@ -241,7 +241,8 @@ async def test_the_messages_are_found_under_their_subjects(nats_server):
     for path in FIRST.glob("GPUFLEET_*.jsonl"):
         for subject, body in pairs(path):
             answer = await machines.get(subject.split(".")[2], client).request(subject, body, 10)
-            assert "error" not in json.loads(answer.data)
+            ack = json.loads(answer.data)
+            assert "error" not in ack and ack["seq"] > 0
 
     await check_archive_and_tails(client)
     stored, around = Stored(client), (int(SAVED_AT - 60) * 1000, int(SAVED_AT + 60) * 1000)
