@@ -14,9 +14,9 @@ def check_processes(path: Path) -> list[Finding]:
     directory, ended = Directory(path), []
     with contextlib.suppress(FleetError, OSError):
         if directory.holds_fleet():
-            ended = [process for process in directory.processes() if not process.alive()]
-    # An agent starts its keeper again by itself.
-    if not (ended := [process for process in ended if process.role != "keeper"]):
+            # An agent starts its keeper again by itself.
+            ended = [each for each in directory.processes() if each.role != "keeper" and not each.alive()]
+    if not ended:
         return []
     level = failure if any(process.role in ("nats", "etcd") for process in ended) else warning
     remedy = f"run `{directory.command('up --detach')}`; the logs are in {directory.path}"
