@@ -6,7 +6,6 @@ import errno
 import ipaddress
 import logging
 import re
-import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from nats.aio.client import Client
 
 from bus.connection import Unreachable
 from gpufleet.cli.exits import BadUsage
+from gpufleet.daemon import STOP_SIGNALS
 from schemas.errors import FleetError
 
 LOOPBACK = "127.0.0.1"
@@ -85,12 +85,12 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 def stop_signals() -> Iterator[asyncio.Event]:
     """Set at SIGTERM or Ctrl-C, by which a server is meant to end. Enter it before giving the address."""
     stopped, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in STOP_SIGNALS:
         loop.add_signal_handler(number, stopped.set)
     try:
         yield stopped
     finally:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in STOP_SIGNALS:
             loop.remove_signal_handler(number)
 
 
