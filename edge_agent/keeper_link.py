@@ -174,6 +174,8 @@ def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
         log_dir=str(instance_dir(directory, start.note.fleet, start.note.instance)),
         attempt=start.note.number,
         owner=spec.user,
+        notice=start.files.notice,
+        handed_over=[start.files.workdir] if start.files.is_new and start.files.workdir else [],
         port=assignment.booking.port,
         fixed_port=spec.fixed_port,
         window=first_window(spec),

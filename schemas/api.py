@@ -68,6 +68,7 @@ class Change(Struct, frozen=True, kw_only=True):
 class StopJob(Change, frozen=True, kw_only=True):
     job: JobRef
     succeeded: bool = False
+    hung_up: bool = False  # nobody chose to stop it: the terminal of its `run -it` was closed
 
 
 class RetryJob(Change, frozen=True, kw_only=True):

@@ -97,12 +97,29 @@ class Booking(Struct, frozen=True, kw_only=True, omit_defaults=True):
     port: int | None = None
 
 
+Ulimit = Literal["nofile", "memlock", "stack"]  # open files; bytes of locked memory; bytes of stack
+UNLIMITED = -1
+
+
+class Script(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The script that a command runs, as it was when the job was submitted."""
+
+    argument: Annotated[int, Meta(ge=0)]  # the word of the command that is its path
+    sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}", max_length=64)]
+    content: bytes | None = None  # None if it is too large to send: then it can only run unchanged
+
+
 class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How to run a job's attempts."""
 
     user: str
     command: tuple[str, ...]
     env: dict[str, str] = {}
+    inherited: tuple[str, ...] = ()  # the names in `env` that came from the caller's shell
+    umask: int | None = None
+    ulimits: dict[Ulimit, int] = {}
+    script: Script | None = None
+    single: bool = False  # the job has one instance by its nature, so `{index}` is no placeholder
     workdir: str | None = None
     upload: str | None = None  # this and the next name an object of the user's by its content
     dataset: str | None = None
@@ -138,6 +155,10 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop: bool = False
     values: dict[str, str] = {}  # its element of the job's grid
     rendezvous: Rendezvous | None = None
+    # Set if the attempt's working directory is its own, and is kept. A machine that holds the files of an
+    # earlier attempt gives them to whoever knows this secret.
+    results_key: str = ""
+    earlier: tuple[tuple[int, str], ...] = ()  # with a `results_key`: attempt and machine, the latest first
 
     @property
     def key(self) -> str:
@@ -266,3 +287,4 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     faults: Annotated[tuple[GpuFault, ...], Meta(max_length=MAX_GPUS)] = ()
     datasets: tuple[Short, ...] = ()  # the latest few that it has cached
     gpu_problem: str | None = None  # why no GPU work can start here, such as a driver that hangs
+    disk_problem: str | None = None  # why it should get no new work: its disk is nearly full

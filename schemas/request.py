@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from schemas.errors import FleetError
 from schemas.fields import Duration, JobRef, Name, Period, Size, parsed
 from schemas.gpu_names import ANY, squash
+from schemas.link import UNLIMITED, Script, Ulimit
 
 # Card numbers start above this, so a larger bare number is a model that was taken for a count.
 MAX_BARE_GPU_COUNT = 512
@@ -156,6 +157,11 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     after_ok: Annotated[tuple[JobRef, ...], Meta(max_length=1000)] = ()
     after_any: Annotated[tuple[JobRef, ...], Meta(max_length=1000)] = ()
     env: dict[str, str] = {}
+    # The next four describe the caller's shell, and the command line fills them in.
+    inherited: tuple[str, ...] = ()  # the names in `env` whose values hold no placeholders
+    umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
+    ulimits: dict[Ulimit, Annotated[int, Meta(ge=UNLIMITED, lt=2**62)]] = {}
+    script: Script | None = None
     workdir: str | None = None
     upload: ObjectName | None = None  # becomes the working directory
     dataset: ObjectName | None = None
@@ -184,6 +190,17 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_gang(self) -> bool:
         return self.span or self.nodes is not None
+
+    @property
+    def has_several(self) -> bool:
+        """Whether it numbers its instances, as `--array 1` and `--count 1` do too."""
+        spreads = self.strategy in ("each", "fill")
+        return self.is_gang or self.elements is not None or self.count is not None or spreads
+
+    @property
+    def keeps_results(self) -> bool:
+        """Whether a task works in a directory of its own: a copy of its upload, or an empty one."""
+        return self.upload is not None or not (self.workdir or self.image)
 
     @property
     def elements(self) -> int | None:

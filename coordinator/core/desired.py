@@ -10,7 +10,7 @@ from coordinator.core.fleet import Fleet
 from schemas.link import MAX_SPEC_BYTES_PER_SET, Assignment, DesiredSet, Report, Spec, Stamp, digest
 from schemas.records import Instance
 from schemas.request import grid_values
-from schemas.uploads import bucket_of
+from schemas.uploads import bucket_of, secret_of
 
 # A report that lags by less than this has probably crossed the set on the wire.
 RESEND_AFTER_S = 0.5
@@ -82,7 +82,8 @@ def _encode_specs(fleet: Fleet, name: str, wanted: set[str]) -> dict[str, Raw]:
 
 def _assign(fleet: Fleet, instance: Instance) -> Assignment:
     job = fleet.state.jobs[instance.job]
-    grid = fleet.state.request(job).grid
+    request = fleet.state.templates(job.id)[instance.version].request
+    keeps = job.service is None and request.keeps_results
     return Assignment(
         job=instance.job,
         index=instance.index,
@@ -90,8 +91,10 @@ def _assign(fleet: Fleet, instance: Instance) -> Assignment:
         spec=_spec(fleet, instance)[0],
         booking=instance.booking,
         stop=instance.phase == "stopping",
-        values=grid_values(grid, instance.index) if grid else {},
+        values=grid_values(request.grid, instance.index) if request.grid else {},
         rendezvous=job.rendezvous,
+        results_key=secret_of(fleet.state.identity.archive_key, "results", str(job.id)) if keeps else "",
+        earlier=tuple((each.attempt, each.machine) for each in reversed(instance.earlier)) if keeps else (),
     )
 
 
@@ -106,6 +109,11 @@ def _spec(fleet: Fleet, instance: Instance) -> tuple[str, Spec]:
             user=job.user,
             command=request.command,
             env=request.env | instance.env,
+            inherited=request.inherited,
+            umask=request.umask,
+            ulimits=request.ulimits,
+            script=request.script,
+            single=job.service is None and not request.has_several,
             workdir=request.workdir,
             upload=request.upload,
             dataset=instance.dataset or request.dataset,

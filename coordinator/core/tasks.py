@@ -68,6 +68,8 @@ def stop(fleet: Fleet, call: Call, request: StopJob) -> JobView:
         return job_view(fleet, dossier)
     if request.succeeded:
         lifecycle.stop_job(fleet, dossier.job, "succeeded", f"declared finished by {call.user}")
+    elif request.hung_up:
+        lifecycle.stop_job(fleet, dossier.job, "stopped", "its terminal was closed")
     else:
         lifecycle.stop_job(fleet, dossier.job, "stopped", f"stopped by {call.user}")
     return settled_view(fleet, dossier.job)

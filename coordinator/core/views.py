@@ -29,7 +29,7 @@ def job_view(fleet: Fleet, dossier: Dossier, *, with_env: bool = False) -> JobVi
         kind="task" if job.service is None else "service",
         user=job.user,
         model_id=request.model_id,
-        request=request if with_env else replace(request, env={}),
+        request=request if with_env else replace(request, env={}, inherited=(), script=None),
         submitted_at=job.submitted_at,
         ended_at=job.ended_at,
         state=job.state,

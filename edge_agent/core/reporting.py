@@ -76,8 +76,8 @@ def _held(state: State) -> dict[str, Held]:
     for key, each in state.attempts.items():
         if spec := state.specs.get(each.assignment.spec):
             stop = each.stopping or not each.listed
-            assignment = replace(each.assignment, stop=stop, values={}, rendezvous=None)
-            held[key] = Held(assignment=assignment, spec=replace(spec, env={}))
+            assignment = replace(each.assignment, stop=stop, values={}, rendezvous=None, earlier=())
+            held[key] = Held(assignment=assignment, spec=replace(spec, env={}, inherited=(), script=None))
     return held
 
 

@@ -31,6 +31,8 @@ class Staged(Struct, frozen=True):
 
     workdir: str | None = None
     dataset: str | None = None
+    is_new: bool = False  # the working directory is empty, and is not yet the account's
+    notice: str | None = None  # for its user, such as why it starts without the last attempt's files
 
 
 class _Named:

@@ -34,6 +34,7 @@ class Launch(TypedDict):
     log_dir: str
     attempt: int
     owner: str  # who may read the logs
+    notice: NotRequired[str | None]  # a line of ours that opens its standard error
     port: NotRequired[int | None]  # must be free
     fixed_port: NotRequired[bool]  # another port would not do
     container: NotRequired[Container | None]
@@ -41,7 +42,9 @@ class Launch(TypedDict):
     piped: NotRequired[bool]  # gives it a pipe as its standard input
     input_fd: NotRequired[int]  # the command's end of either; the keeper adds it for the spawn
     cgroup_doors: NotRequired[list[str]]  # the keeper adds them: see `cgroups.enter`
-    handed_over: NotRequired[list[str]]  # paths that the keeper made, and that become the account's, in order
+    handed_over: NotRequired[
+        list[str]
+    ]  # paths that were made for it, and that become the account's, in order
 
 
 class Limits(TypedDict):

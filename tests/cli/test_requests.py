@@ -86,7 +86,8 @@ def test_a_deleted_directory_needs_a_workdir(tmp_path, monkeypatch):
 
 def test_every_key_of_a_request_has_a_flag():
     unmatched = {flag.key for flag in FLAGS} ^ set(JobRequest.__struct_fields__)
-    assert unmatched == {"command", "no_inherit_env", "terminal"}  # the last is `run -it`
+    from_the_shell = {"inherited", "umask", "ulimits", "script"}
+    assert unmatched - from_the_shell == {"command", "no_inherit_env", "terminal"}  # the last is `run -it`
 
 
 def test_flags_that_exclude_each_other_are_bad_usage():
