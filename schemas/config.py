@@ -104,6 +104,8 @@ class AgentConfig(Struct, frozen=True, kw_only=True):
     files_dir: str | None = None  # for uploads and datasets; default: `<state_dir>-files`
     cache_size: Size = 50 * 2**30  # beyond this, or after `cache_age`, unused ones are deleted
     cache_age: Period = 7 * 86400.0
+    results_age: Period = 14 * 86400.0  # how long a task's files stay after its end
+    min_free_disk: Size = 2 * 2**30  # with less free, or less than a quarter of a small disk: no new work
     simulate: Hardware | None = None
     log_level: LogLevel = "info"
 
