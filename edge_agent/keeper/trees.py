@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from edge_agent.disk import read_small
+from edge_agent.keeper import pidfds
 
 _PR_SET_CHILD_SUBREAPER = 36
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -136,11 +137,11 @@ def with_descendants(roots: Iterable[int]) -> list[Process]:
 def send(process: Process, *signals: signal.Signals) -> None:
     """Signals that very process, and never a later one with its pid."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        pidfd = os.pidfd_open(process.pid)
+        pidfd = pidfds.open_for(process.pid)
         try:
             if is_running(process.pid, process.start_ticks):
                 for number in signals:
-                    signal.pidfd_send_signal(pidfd, number)
+                    pidfds.send_signal(pidfd, number)
         finally:
             os.close(pidfd)
 
