@@ -1,15 +1,24 @@
 """What a task sees: its arguments and its variables."""
 
 import re
+import zlib
 from collections.abc import Mapping
 
 import msgspec
 
 from edge_agent.core.state import Start
-from schemas.link import Rendezvous
+from schemas.link import PIECES_PER_CORE, Rendezvous
 
-_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+# The shell's `${name}` comes first, so that nothing inside it is taken for ours.
+_BRACES = re.compile(r"\$\{+[^{}]*\}|\{(?P<escaped>\{[^{}]+\})\}|\{(?P<name>[^{}]+)\}")
 _FRACTION_STEPS = 10_000
+_LAUNCHER = re.compile(
+    r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate[ -]launch)\s|(^|[\s/])deepspeed\s"
+)
+_PYTHON = re.compile(rb"(?m)^(import|from) \w")  # such a script names a launcher only to say how it is run
+_WORKERS_FLAG = re.compile(r"--nproc[-_]per[-_]node[= ]([1-9][0-9]{0,5})\b")
+# Above the ports that Linux hands out, with room after the last for a GPU's index.
+_TORCHRUN_PORTS = range(61_000, 65_000)
 
 
 def arguments(start: Start, machine_memory: int) -> list[str]:
@@ -18,29 +27,80 @@ def arguments(start: Start, machine_memory: int) -> list[str]:
 
 
 def variables(start: Start, machine: str, machine_memory: int) -> dict[str, str]:
-    """The job's own win over those for a rendezvous, and lose to those that say what is booked."""
+    """The job's own win over our defaults, and lose to those that say what is booked."""
+    values, inherited = _placeholders(start, machine_memory), set(start.spec.inherited)
+    own = {name: text if name in inherited else _fill(text, values) for name, text in start.spec.env.items()}
+    defaults = {name: text for name, text in _defaults(start, machine, own).items() if name not in own}
+    ours = defaults | _booked(start, machine, values)
+    # A job that this task submits leaves these out. The command line knows the other names by heart.
+    added = {name: ours[name] for name in ours if not name.startswith(("GPUFLEET_", "CUDA_", "PET_"))}
+    return own | ours | {"GPUFLEET_ADDED": msgspec.json.encode(added).decode()}
+
+
+def _booked(start: Start, machine: str, values: Mapping[str, str]) -> dict[str, str]:
     assignment, booking = start.note.assignment, start.note.assignment.booking
-    values = _placeholders(start, machine_memory)
-    env = {name: _fill(value, values) for name, value in start.spec.env.items()}
-    if assignment.rendezvous:
-        env = _for_rank(start, assignment.rendezvous, env) | env
-    elif booking.port is not None:
-        env["PORT"] = str(booking.port)
-    if start.files.dataset:
-        env["GPUFLEET_DATASET"] = start.files.dataset
-    if "vram_fraction" in values:
-        env["GPUFLEET_VRAM_BYTES"] = str(booking.vram)
-        env["GPUFLEET_VRAM_FRACTION"] = values["vram_fraction"]
-    return env | {
+    env = {
         "CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in start.gpus),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GPUFLEET_GPU_UUIDS": ",".join(booking.gpus),
+        "GPUFLEET_CPUS": f"{_cpus(start):g}",
+        "GPUFLEET_USER": start.spec.user,
         "GPUFLEET_JOB": str(assignment.job),
         "GPUFLEET_INSTANCE": start.note.instance,
         "GPUFLEET_ATTEMPT": str(start.note.number),
         "GPUFLEET_MACHINE": machine,
         "GPUFLEET_INDEX": str(assignment.index),
     }
+    if booking.port is not None and not assignment.rendezvous:
+        env["PORT"] = str(booking.port)
+    if start.files.workdir:
+        env["GPUFLEET_OWN_DIR"] = start.files.workdir
+    if start.files.dataset:
+        env["GPUFLEET_DATASET"] = start.files.dataset
+    if "vram_fraction" in values:
+        env["GPUFLEET_VRAM_BYTES"] = str(booking.vram)
+        env["GPUFLEET_VRAM_FRACTION"] = values["vram_fraction"]
+    return env
+
+
+def _defaults(start: Start, machine: str, own: Mapping[str, str]) -> dict[str, str]:
+    assignment = start.note.assignment
+    # Python holds back what it prints to anything but a terminal, and a signal then loses it.
+    env = {"PYTHONUNBUFFERED": "1"}
+    # Without a cap a task may use idle cores, so libraries choose as they would in a shell.
+    if start.spec.cpu_limit or assignment.booking.cores:
+        env["OMP_NUM_THREADS"] = str(max(int(_cpus(start) / _workers(start)), 1))
+    if assignment.rendezvous:
+        return env | _for_rank(start, assignment.rendezvous, own)
+    if start.gpus:
+        env["PET_NPROC_PER_NODE"] = str(len(start.gpus))
+    if start.gpus and not assignment.booking.vram:
+        env["PET_MASTER_PORT"] = own.get("MASTER_PORT", str(_torchrun_port(start, machine)))
+    return env
+
+
+def _cpus(start: Start) -> float:
+    return start.spec.cpu_limit or start.note.assignment.booking.pieces / PIECES_PER_CORE or 1
+
+
+def _workers(start: Start) -> int:
+    """How many processes share the CPUs: one, unless the command or its shell script names a launcher."""
+    text = " ".join(start.spec.command)
+    if (script := start.spec.script) and script.content and not _PYTHON.search(script.content):
+        text += "\n" + re.sub(r"(?m)^[ \t]*#.*", "", script.content.decode(errors="replace"))
+    if not _LAUNCHER.search(text):
+        return 1
+    return int(flag[1]) if (flag := _WORKERS_FLAG.search(text)) else max(len(start.gpus), 1)
+
+
+def _torchrun_port(start: Start, machine: str) -> int:
+    """In place of 29500, which older versions of torchrun use for every run.
+
+    No other task has this one's first GPU, so none has its port. Each machine counts from a port of its
+    own, since simulated ones share a host.
+    """
+    first = _TORCHRUN_PORTS[zlib.crc32(f"{start.note.fleet}/{machine}".encode()) % len(_TORCHRUN_PORTS)]
+    return first + start.gpus[0].index
 
 
 def _for_rank(start: Start, rendezvous: Rendezvous, own: Mapping[str, str]) -> dict[str, str]:
@@ -61,10 +121,18 @@ def _for_rank(start: Start, rendezvous: Rendezvous, own: Mapping[str, str]) -> d
 
 def _placeholders(start: Start, machine_memory: int) -> dict[str, str]:
     assignment, booking = start.note.assignment, start.note.assignment.booking
-    values = assignment.values | {"index": str(assignment.index)}
-    port = assignment.rendezvous.port if assignment.rendezvous else booking.port
-    if port is not None:
-        values["port"] = str(port)
+    values = dict(assignment.values)
+    if not start.spec.single:
+        values["index"] = str(assignment.index)
+    if meeting := assignment.rendezvous:
+        values |= {"nodes": str(len(meeting.peers)), "rank": str(assignment.index)}
+        values |= {
+            "master_addr": meeting.address,
+            "master_port": str(meeting.port),
+            "port": str(meeting.port),
+        }
+    elif booking.port is not None:
+        values["port"] = str(booking.port)
     if booking.vram and start.gpus:
         # Of the largest card, so that it is within the share on each. Unified memory gives no total.
         total = max(gpu.memory_total or machine_memory for gpu in start.gpus)
@@ -73,4 +141,9 @@ def _placeholders(start: Start, machine_memory: int) -> dict[str, str]:
 
 
 def _fill(text: str, values: Mapping[str, str]) -> str:
-    return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)
+    def replacement(found: re.Match[str]) -> str:
+        if (escaped := found["escaped"]) and escaped[1:-1] in values:
+            return escaped
+        return values.get(found["name"], found[0])
+
+    return _BRACES.sub(replacement, text)
