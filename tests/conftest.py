@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.fleet import Fleet
 from tests.support.servers import EtcdServer, NatsServer
+from tests.support.tools import pytest_runtest_makereport, pytest_terminal_summary  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,7 @@ from gpufleet.completion.answering import answer
 from gpufleet.completion.expecting import context_in, expected
 from gpufleet.completion.names import job_words
 from tests.support.fleet import GPUFLEET
+from tests.support.tools import require
 from tests.support.window import Window
 
 AWKWARD = "odd $(touch ran) `touch ran`;'q\" *:=!x\\ é"
@@ -128,6 +129,7 @@ def named(fleet):
 
 @pytest.mark.parametrize("shell", SHELLS)
 def test_tab_completes_and_names_stay_text(fleet, named, shell, tmp_path):
+    require(shell)
     program, setup = SHELLS[shell]
     path = f"{os.path.dirname(GPUFLEET)}:{os.environ['PATH']}"
     own = {"PATH": path, "HOME": str(tmp_path), "TERM": "xterm", "LC_ALL": "C.UTF-8"}

@@ -1,6 +1,5 @@
 """`gpufleet doctor` on a real fleet whose parts fail one after another, and its judgement of the rest."""
 
-import shutil
 import subprocess
 import time
 
@@ -12,6 +11,7 @@ from gpufleet.checks import control, members
 from gpufleet.checks.findings import ok, warning
 from gpufleet.cli.doctor import finding_lines
 from schemas.checkup import Checkup, EtcdEndpoint, EtcdState, JetStreamState, StreamState
+from tests.support.tools import needs
 from tests.support.waiting import until
 
 DAY_S = 86400
@@ -52,7 +52,7 @@ def test_it_says_what_is_wrong_as_one_part_after_another_fails(make_fleet):
     assert "cannot reach NATS" in said["failure"] and "it has a quorum" in said["ok"]
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="making a certificate takes openssl")
+@needs("openssl")
 @pytest.mark.parametrize("days", [40, 20_000])  # from 2050 on, X.509 writes its times differently
 def test_a_certificate_warns_before_it_expires_and_fails_after(tmp_path, days):
     command = f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -days {days} -keyout key -out cert"

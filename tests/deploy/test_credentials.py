@@ -17,7 +17,10 @@ from gpufleet.rollout import certificates, credentials, release
 from gpufleet.rollout.plan import Plan
 from schemas.config import EtcdTls
 from schemas.errors import FleetError
+from tests.support.tools import needs
 from tests.support.waiting import eventually
+
+pytestmark = needs("openssl")
 
 HOST = {"name": "c1", "address": "127.0.0.1"}
 ADMIN = {"name": "admin", "role": "admin"}

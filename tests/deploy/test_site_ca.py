@@ -11,6 +11,9 @@ from gpufleet.rollout.__main__ import prepare
 from gpufleet.rollout.plan import Plan
 from schemas.errors import FleetError
 from tests.support.servers import NatsServer
+from tests.support.tools import needs
+
+pytestmark = needs("openssl")
 
 HOST = {"name": "c1.lab", "address": "127.0.0.1"}
 

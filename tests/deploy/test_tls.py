@@ -10,6 +10,9 @@ from msgspec.structs import replace
 from bus import connection, pacing, subjects
 from gpufleet.rollout import certificates
 from tests.support.servers import NatsServer
+from tests.support.tools import needs
+
+pytestmark = needs("openssl")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The hooks of examples/virtual-ip, on real coordinators. Two network devices stand for two hosts."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,14 +12,16 @@ import pytest
 from gpufleet.local import servers
 from gpufleet.local.disk import write_json
 from gpufleet.local.roster import Roster
+from tests.support.tools import require
 
 HOOKS = Path(__file__).parents[2] / "examples/virtual-ip"
 ADDRESS = "192.0.2.10/32"
 
 
 def test_the_address_leaves_a_killed_leader_before_its_successor_takes_it(tmp_path):
-    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
-        pytest.skip("needs iproute2, and root for a network namespace")
+    require("ip")
+    if subprocess.run(["unshare", "--net", "true"]).returncode:
+        pytest.skip("needs root for a network namespace")
     # In a pid namespace too, so that nothing outlives the scenario.
     unshare = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     done = subprocess.run([*unshare, sys.executable, __file__, tmp_path], stdout=subprocess.PIPE, timeout=120)

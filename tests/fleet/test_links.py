@@ -14,6 +14,7 @@ from edge_agent.observe.spool import Message
 from schemas.history import Chunk
 from tests.support.fleet import Fleet, machine, running
 from tests.support.link import Link
+from tests.support.tools import require
 from tests.support.waiting import until
 from tests.support.witness import Witness
 
@@ -113,6 +114,7 @@ def test_a_bus_that_is_frozen_past_the_silence_limit_reschedules_nothing(fleet, 
 def test_a_machine_with_a_wrong_clock_is_alive_and_its_history_is_found(
     fleet, witness, tmp_path, wrong, direction
 ):
+    require("cc")
     shift_s = 600 if wrong == "ten minutes" else 100 - int(time.time())
     source, library = Path(__file__).parents[1] / "support/clock.c", tmp_path / "clock.so"
     subprocess.run(["cc", "-shared", "-fPIC", f"-DSHIFT_S={shift_s}", "-o", library, source], check=True)

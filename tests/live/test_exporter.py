@@ -1,7 +1,6 @@
 """The exporter's metrics, from made-up pictures and from a real fleet, and the alerts on them."""
 
 import re
-import shutil
 import signal
 import subprocess
 import urllib.error
@@ -19,13 +18,14 @@ from schemas.telemetry import GpuReading, InstanceReading, Sample
 from schemas.views import CoordinatorView, ServiceView, StatusView, WarningView
 from tests.live import made_up
 from tests.support.fleet import machine
+from tests.support.tools import needs
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 RULES = ROOT / "deploy/prometheus"
 NOW = 1_800_000_000.0
 ODD = 'a"b\\c\nü} 1'
-needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
+needs_promtool = needs("promtool")
 
 
 def promtool(*args, text=None):

@@ -15,6 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support.fleet import Fleet
+from tests.support.tools import require
 
 CHECKOUT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
@@ -29,6 +30,7 @@ def run(*command, **options):
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """The working tree's source as it is now, committed or not."""
+    require("git")
     folder = tmp_path_factory.mktemp("repository")
     for package in PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]:
         shutil.copytree(CHECKOUT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))

@@ -1,15 +1,14 @@
 """The example's bare `torchrun`, with real PyTorch on two agents. `./run test-torch` installs it."""
 
-import os
 import re
 from pathlib import Path
 
 import pytest
 
 from tests.support.fleet import machine
+from tests.support.pytorch import torch_env
 
 ROOT = Path(__file__).parents[2]
-TORCH = ROOT / ".venv-torch" / "bin"
 
 
 @pytest.mark.parametrize(
@@ -21,9 +20,8 @@ TORCH = ROOT / ".venv-torch" / "bin"
     ids=["nodes", "uneven span"],
 )
 def test_a_bare_torchrun_sums_across_two_machines(make_fleet, gpus, flags, machines):
-    assert (TORCH / "torchrun").exists(), "PyTorch is missing; use ./run test-torch"
     fleet = make_fleet([machine("gpu1", gpus[0]), machine("gpu2", gpus[1])], coordinators=1).up()
-    options = {"cwd": ROOT / "examples" / "torchrun", "env": {"PATH": f"{TORCH}:{os.environ['PATH']}"}}
+    options = {"cwd": ROOT / "examples" / "torchrun", "env": torch_env()}
     output = fleet.cli("run", *flags, "--", "torchrun", "train.py", **options).stdout
     lines = re.findall(r"rank (\d+) of (\d+) on (\w+): the sum is (\d+)", output)
     size = len(machines)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from schemas.units import GIB, MIB
+from tests.support.tools import require
 
 HANG = "hang"
 CRASH = "crash"
@@ -101,6 +102,7 @@ class Nvml:
 
     def install(self, old=False):
         """Puts a new file in the library's place, as an upgrade does. An `old` one lacks newer functions."""
+        require("cc")
         draft, flags = self._library.with_suffix(".new"), ["-DOLD_DRIVER"] if old else []
         flags += ["-shared", "-fPIC", f'-DSTEERING="{self._seen_at}/{self._steering.name}"']
         subprocess.run(["cc", *flags, "-o", draft, Path(__file__).with_suffix(".c")], check=True)

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 from edge_agent.keeper.podman import PODMAN
+from tests.support.tools import why_missing
 
 IMAGE = "localhost/tools:1"
 ACCOUNT, UID = "boxed", 60123
@@ -35,8 +36,7 @@ exec cat
 def why_not():
     if os.geteuid() != 0:
         return "only root can make a mount namespace"
-    missing = [tool for tool in ("podman", "crun", "catatonit", "newuidmap") if not shutil.which(tool)]
-    return f"not installed: {', '.join(missing)}" if missing else None
+    return why_missing("podman", "crun", "catatonit", "newuidmap")
 
 
 def image_tar(root):
