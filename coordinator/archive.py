@@ -13,7 +13,7 @@ from bus import subjects
 from bus.streams import ARCHIVE_STREAM
 from coordinator.core.lookup import job_id_in
 from schemas.formats import too_new
-from schemas.records import FORMAT, ArchivedJob, Identity, Instance
+from schemas.records import FORMAT, ArchivedJob, Identity, Instance, Template
 
 INSTANCES_PER_MESSAGE = 250
 
@@ -49,7 +49,16 @@ class Archive:
         further = [instances[start : start + step] for start in range(step, len(instances), step)]
         for number, page in enumerate(further):
             await self._jetstream.publish(self._page_subject(job.id, number), msgspec.json.encode(page))
-        return replace(archived, instances=instances[:step], further_pages=len(further))
+        for template in archived.other_templates:
+            subject = self._template_subject(job.id, template.version)
+            await self._jetstream.publish(subject, msgspec.json.encode(template))
+        return replace(
+            archived,
+            instances=instances[:step],
+            further_pages=len(further),
+            other_versions=tuple(template.version for template in archived.other_templates),
+            other_templates=(),
+        )
 
     async def _file_head(self, head: ArchivedJob) -> Filed:
         job = head.job
@@ -61,7 +70,7 @@ class Archive:
         return message is not None and message.subject == filed.subject
 
     async def recall(self, user: str, reference: str) -> ArchivedJob | None:
-        """A job by id, or that user's latest of that name, with all its instances."""
+        """A job by id, or that user's latest of that name, with all its instances and versions."""
         job_id = job_id_in(reference)
         which = f"{subjects.token(user)}.{subjects.token(reference)}.*" if job_id is None else f"*.*.{job_id}"
         if (message := await self._get(subject=f"{self._root}.job.{which}")) is None:
@@ -72,7 +81,12 @@ class Archive:
             if (page := await self._get(subject=self._page_subject(archived.job.id, number))) is None:
                 return None  # the stream is at its limit, and has begun to drop this job
             instances += msgspec.json.decode(page.data or b"", type=list[Instance])
-        return replace(archived, instances=tuple(instances))
+        templates = []
+        for version in archived.other_versions:
+            if (kept := await self._get(subject=self._template_subject(archived.job.id, version))) is None:
+                return None
+            templates.append(msgspec.json.decode(kept.data or b"", type=Template))
+        return replace(archived, instances=tuple(instances), other_templates=tuple(templates))
 
     async def scan(
         self, user: str | None, sequence: int, limit: int
@@ -90,6 +104,9 @@ class Archive:
 
     def _page_subject(self, job: int, number: int) -> str:
         return f"{self._root}.page.{job}.{number}"
+
+    def _template_subject(self, job: int, version: int) -> str:
+        return f"{self._root}.template.{job}.{version}"
 
     async def _get(
         self, seq: int | None = None, subject: str | None = None, next: bool = False

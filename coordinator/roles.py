@@ -31,7 +31,9 @@ class Roles:
         return True
 
     def _read(self) -> Mapping[str, Role]:
-        return files.load(Path(self._path)).read(UsersFile).users if self._path else {"admin": "admin"}
+        return (
+            files.load_settings(Path(self._path)).read(UsersFile).users if self._path else {"admin": "admin"}
+        )
 
     def _fingerprint(self) -> tuple[int, int, int] | None:
         try:

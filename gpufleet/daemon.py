@@ -32,7 +32,7 @@ def read_settings(
     kind: type[T], role: str, path: Path | None, environment: Mapping[str, str], **flags: str | None
 ) -> T:
     """Flags override variables, and variables the file. A key is replaced whole."""
-    document = files.load(path) if path else files.Document("the settings")
+    document = files.load_settings(path) if path else files.Document("the settings")
     keys = {variable_for(role, key): key for key in kind.__struct_fields__}
     overrides, origins = {}, {}
     for variable, text in environment.items():

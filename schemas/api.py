@@ -72,7 +72,9 @@ class StopJob(Change, frozen=True, kw_only=True):
 
 
 class RetryJob(Change, frozen=True, kw_only=True):
-    """Runs again what failed or was stopped. `changes` are keys of `submit`; `env` adds to the job's."""
+    """Runs again what failed or was stopped. `changes` are keys of `submit`, for those instances only;
+    `env` adds to theirs.
+    """
 
     job: JobRef
     changes: dict[str, Any] = field(default_factory=dict)

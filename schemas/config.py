@@ -11,7 +11,13 @@ from schemas.link import DEFAULT_PORTS
 from schemas.units import parse_duration
 
 Role = Literal["admin", "user", "reader"]
-LogLevel = Literal["debug", "info", "warning", "error"]
+
+
+def _parse_log_level(value: Any) -> Any:
+    return "warning" if isinstance(value, str) and value.strip().lower() == "warn" else value
+
+
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], parsed(_parse_log_level)]
 
 
 class DeclaredGpus(Struct, frozen=True, kw_only=True):

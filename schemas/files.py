@@ -74,6 +74,14 @@ def load(path: Path) -> Document:
         raise FleetError("invalid_request", f"cannot read {path}: {error.strerror}") from None
 
 
+def load_settings(path: Path) -> Document:
+    """An empty file is far more often a failed copy than a wish for every default."""
+    document = load(path)
+    if not document.lines:
+        raise document.error(None, "it is empty; write the settings into it, or `{}` for the defaults")
+    return document
+
+
 def parse(raw: bytes, name: str) -> Document:
     document = Document(name)
     text = _decode(raw, document)

@@ -109,6 +109,8 @@ def _fields_of(struct: type) -> tuple[dict[str, inspect.Type], list[str]]:
 
 
 def _prepare_scalar(kind: inspect.Type, value: Any, path: KeyPath) -> Any:
+    if isinstance(kind, inspect.LiteralType) and isinstance(value, Text):  # people type choices in any case
+        value = next((each for each in kind.values if str(each).lower() == value.strip().lower()), value)
     if isinstance(kind, inspect.LiteralType) and isinstance(value, str) and value not in kind.values:
         choices = ", ".join(map(str, kind.values))
         raise InputError(path, f"{str(value)!r} is not one of {choices}")

@@ -55,13 +55,22 @@ class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):
     scaled_at: float = 0.0
 
 
+class Streak(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The failures of a job's elements on one machine, since its last success there."""
+
+    failures: int = 0
+    index: int = 0  # of the element that failed last
+    rests_until: float | None = None  # the job avoids the machine until then
+    long_rests: int = 0  # above 0, the machine is suspect
+
+
 class Job(Stored, frozen=True, kw_only=True):
     id: int
     name: str
     user: str
     submitted_at: float
     service: Service | None = None
-    version: int = 1  # of its template
+    version: int = 1  # of its template; a retry may give some instances later ones
     size: int = 1  # a task's instances, which get records as they are placed; a service's next index
     priority: int = 0
     held: bool = False  # after a restore: nothing more is placed until an admin releases it
@@ -69,6 +78,8 @@ class Job(Stored, frozen=True, kw_only=True):
     after_ok: tuple[int, ...] = ()  # this and the next hold only the jobs that it still waits for
     after_any: tuple[int, ...] = ()
     rendezvous: Rendezvous | None = None
+    streaks: dict[str, Streak] = field(default_factory=dict)  # by machine
+    forgiven: int = 0  # the failures of streaks that a success has ended
     state: JobState = "pending"
     verdict: JobState | None = None  # how it will end, once its last instance has stopped
     reason: str | None = None
@@ -119,6 +130,8 @@ class Instance(Stored, frozen=True, kw_only=True):
     ended_at: float | None = None
     due_at: float | None = None  # when its time limit and its grace will have run out
     retries_used: int = 0
+    not_before: float | None = None  # the end of its pause before a retry
+    failed_on: tuple[str, ...] = ()  # the last few machines, the latest last; it goes elsewhere if it can
     earlier: tuple[EarlierAttempt, ...] = ()  # the last few that ran, with their logs and their history
     first_started_at: float | None = None  # set once there is an earlier attempt
     # The rest is for services.
@@ -208,6 +221,7 @@ class Receipt(Stored, frozen=True, kw_only=True):
     user: str
     request_id: str
     verb: str
+    fingerprint: str = ""  # of the request; without one, any request with this verb is a repeat
     at: float
     answer: Raw
 
@@ -225,7 +239,10 @@ Record = Identity | Job | Template | Instance | Machine | Removal | Pool | Alias
 
 
 class ArchivedJob(Struct, frozen=True, kw_only=True):
-    """An ended job with its first instances. Further pages of instances are messages of their own."""
+    """An ended job with its first instances. Further pages of instances are messages of their own.
+
+    So are the templates of other versions, which are in `other_templates` only in memory.
+    """
 
     format: int = FORMAT
     job: Job
@@ -233,3 +250,5 @@ class ArchivedJob(Struct, frozen=True, kw_only=True):
     counts: dict[str, int]
     instances: tuple[Instance, ...]
     further_pages: int = 0
+    other_versions: tuple[int, ...] = ()
+    other_templates: tuple[Template, ...] = ()

@@ -25,13 +25,14 @@ class EarlierAttempt(Struct, frozen=True, kw_only=True):
     machine: str
     exit_code: int | None
     reason: str | None
+    version: int | None = None  # of the job's request, which it ran with; null if that was not recorded
 
 
 class Skipped(Struct, kw_only=True):
     """A machine that matches a request, but takes no work."""
 
     machine: str
-    reason: Literal["silent", "draining"]
+    reason: Literal["silent", "draining", "short of disk"]
 
 
 class Totals(Struct, kw_only=True):
@@ -91,7 +92,9 @@ class Endpoint(Struct, kw_only=True):
 
 
 class JobView(Struct, kw_only=True):
-    """A job with its first 100 instances. Only `job` gives `request.env`, to its owner and admins."""
+    """A job with its first 100 instances. Only `job` gives `request.env` and `other_requests`, to its owner
+    and admins.
+    """
 
     id: str
     name: str
@@ -108,6 +111,8 @@ class JobView(Struct, kw_only=True):
     instances: list[InstanceView]
     priority: int
     totals: Totals
+    version: int = 1  # of `request`
+    other_requests: dict[str, JobRequest] = {}  # by version: what other attempts ran with, or will
     skipped: list[Skipped] = []  # only in the reply to a request that places something
     service: ServiceView | None = None  # a live service's `counts` and `instances` omit those that ended
     added: list[str] = []  # only in the reply to a request that adds instances to a service
@@ -213,9 +218,9 @@ class MachineView(Struct, kw_only=True):
 
 
 class WarningView(Struct, kw_only=True):
-    """An instance that leaves its GPUs idle, or uses more than its share of one."""
+    """An instance that leaves GPUs idle or overdraws its share, or a machine where a job keeps failing."""
 
-    kind: Literal["idle", "overdrawn"]
+    kind: Literal["idle", "overdrawn", "failing"]
     instance: str
     job: str
     user: str

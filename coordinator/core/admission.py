@@ -154,7 +154,9 @@ def plan_verb(fleet: Fleet, call: Call, request: JobRequest) -> PlanView:
 
 def plan_view(fleet: Fleet, lane: Lane) -> PlanView:
     want = lane.want
-    check_possible(fleet, lane.user, want._replace(existing=()))
+    # The instances that exist may make a plan possible. If they are what is in its way, it only has no room.
+    helped = plan(fleet.offers.empty, want.demand, want.shape, dict(want.existing)) is not None
+    check_possible(fleet, lane.user, want if helped else want._replace(existing=()))
     if not (placements := plan_now(fleet, lane)):
         raise explain.already_filled(want)
     ahead = scheduler.ahead_of(fleet, Contender(fleet.state.identity.next_job, lane))
@@ -175,10 +177,13 @@ def plan_view(fleet: Fleet, lane: Lane) -> PlanView:
 
 def skipped(fleet: Fleet, demand: Demand) -> list[Skipped]:
     silent, rooms = fleet.attendance.silent, fleet.offers.empty.by_machine
-    if not (silent or fleet.draining):
+    if not (absent := silent | fleet.draining | fleet.short_of_disk):
         return []
-    matching = (name for name in sorted(silent | fleet.draining) if matches_conditions(rooms[name], demand))
+    matching = (name for name in sorted(absent) if matches_conditions(rooms[name], demand))
     return [
-        Skipped(machine=name, reason="silent" if name in silent else "draining")
+        Skipped(
+            machine=name,
+            reason="silent" if name in silent else "draining" if name in fleet.draining else "short of disk",
+        )
         for name in islice(matching, MAX_SKIPPED)
     ]

@@ -4,12 +4,16 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from coordinator.core import streaks
 from coordinator.core.fleet import Fleet
+from coordinator.core.versions import request_for
 from schemas.link import Cause, Ending
-from schemas.records import Instance, Outcome
+from schemas.records import Instance, Job, Outcome
 from schemas.views import EarlierAttempt
 
 MAX_EARLIER = 10
+FIRST_PAUSE_S = 1.0  # before a retry; it doubles with each
+MAX_PAUSE_S = 60.0
 
 
 def stop_instance(
@@ -17,7 +21,7 @@ def stop_instance(
 ) -> None:
     """With `pending` it starts again afterwards."""
     if instance.phase == "pending":
-        fleet.put(replace(instance, phase=outcome, reason=reason, ended_at=fleet.now.wall))
+        fleet.put(replace(instance, phase=outcome, reason=reason, ended_at=fleet.now.wall, not_before=None))
     else:
         fleet.put(replace(instance, phase="stopping", stop_as=outcome, reason=reason))
 
@@ -62,9 +66,39 @@ def end_attempt(fleet: Fleet, instance: Instance, ending: Ending) -> None:
         ended = replace(ended, phase="failed", reason=f"{instance.machine} refused it: {ending.reason}")
     else:
         ended = replace(ended, phase="failed", reason=ending.reason or f"exit code {ending.exit_code}")
+    if instance.stop_as is None and fleet.state.request(job).elements:
+        _count_for_machine(fleet, job, ended)
     # A gang goes again as a whole, once all of its ranks have ended.
     goes_again = may_retry(fleet, ended) and not (job.verdict or fleet.state.request(job).is_gang)
-    fleet.put(next_attempt(ended, costs_retry(ended)) if ended.phase == "failed" and goes_again else ended)
+    fleet.put(retried(ended, ended, fleet.now.wall) if ended.phase == "failed" and goes_again else ended)
+
+
+def _count_for_machine(fleet: Fleet, job: Job, ended: Instance) -> None:
+    if ended.phase == "succeeded":
+        if (counted := streaks.after_success(job, ended.machine or "")) is not job:
+            fleet.put(counted)
+    elif ended.cause in streaks.COUNTED_CAUSES:
+        succeeded = fleet.state.members(job.id).count("succeeded")
+        fleet.put(streaks.after_failure(job, ended, succeeded, fleet.now.wall))
+
+
+def retried(ended: Instance, culprit: Instance, now: float) -> Instance:
+    """The pending instance after a failure: its own, or in a gang that of the rank which failed first."""
+    if not costs_retry(culprit):
+        return next_attempt(ended, as_retry=False)
+    pending = away_from(culprit, next_attempt(ended, as_retry=True))
+    if culprit.stop_as or culprit.cause == "lost":  # it was interrupted, so there is nothing to wait out
+        return pending
+    return replace(
+        pending, not_before=now + min(FIRST_PAUSE_S * 2 ** min(ended.retries_used, 16), MAX_PAUSE_S)
+    )
+
+
+def away_from(culprit: Instance, pending: Instance) -> Instance:
+    if culprit.phase != "failed" or culprit.machine is None:
+        return pending
+    others = [name for name in pending.failed_on if name != culprit.machine]
+    return replace(pending, failed_on=(*others, culprit.machine)[-MAX_EARLIER:])
 
 
 def lose(fleet: Fleet, instance: Instance, why: str) -> None:
@@ -76,7 +110,7 @@ def costs_retry(ended: Instance) -> bool:
 
 
 def may_retry(fleet: Fleet, instance: Instance) -> bool:
-    allowed = fleet.state.request(fleet.state.jobs[instance.job]).retries
+    allowed = request_for(fleet.state, fleet.state.jobs[instance.job], instance).retries
     return not costs_retry(instance) or instance.retries_used < allowed
 
 
@@ -89,6 +123,7 @@ def next_attempt(ended: Instance, as_retry: bool) -> Instance:
             machine=ended.machine,
             exit_code=ended.exit_code,
             reason=ended.reason,
+            version=ended.version,
         )
         earlier = (*earlier, past)[-MAX_EARLIER:]
     return Instance(
@@ -102,6 +137,7 @@ def next_attempt(ended: Instance, as_retry: bool) -> Instance:
         replaces=ended.replaces,
         reason=ended.reason,
         retries_used=ended.retries_used + as_retry,
+        failed_on=ended.failed_on,
         earlier=earlier,
         first_started_at=ended.first_started_at or ended.started_at,
     )

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from coordinator.core import streaks
 from coordinator.core.fleet import Fleet
 from coordinator.core.placement.model import Placement
+from coordinator.core.versions import next_version, request_for
 from coordinator.core.wants import Want, next_pending
 from schemas.link import Booking, Inventory, Rendezvous
 from schemas.records import Instance, Job
@@ -18,7 +20,7 @@ def book(fleet: Fleet, job: Job, want: Want, placements: Sequence[Placement]) ->
     if request.is_gang:
         instances = _ranks(fleet, job, len(placements))
     elif pending := next_pending(fleet.state, job):
-        instances = [pending]
+        instances, request = [pending], request_for(fleet.state, job, pending)
     else:
         instances = [Instance(job=job.id, index=len(members.by_index) + i) for i in range(len(placements))]
     whole_job = request.is_gang or not (members.by_index or request.elements)
@@ -28,8 +30,10 @@ def book(fleet: Fleet, job: Job, want: Want, placements: Sequence[Placement]) ->
         needs_port = instance.index == 0 if request.is_gang else request.port == AUTO_PORT
         home = placement.machine if want.shape.strategy in ("each", "fill") else instance.home
         due_at = None if want.holds_s is None else fleet.now.wall + want.holds_s
-        instance = replace(instance, version=job.version, home=home, due_at=due_at)
+        instance = replace(instance, version=next_version(job, instance), home=home, due_at=due_at)
         booked.append(start(fleet, instance, placement, needs_port))
+    if (on_trial := streaks.after_placement(job, placements[0].machine, fleet.now.wall)) is not job:
+        fleet.put(job := on_trial)
     if request.is_gang:
         job = replace(job, rendezvous=_rendezvous(fleet, placements, booked[0]))
     if whole_job and (job := replace(job, size=len(booked))) != fleet.state.jobs[job.id]:

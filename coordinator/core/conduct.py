@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Raw
 from msgspec.structs import asdict
 
+from coordinator.core import streaks
 from coordinator.core.attempts import stop_instance
 from coordinator.core.effects import Call
 from coordinator.core.fleet import Fleet
@@ -77,4 +78,7 @@ def list_warnings(fleet: Fleet, _call: Call, request: Listing) -> Page[Raw]:
         for key, warning in warnings.items()
         if fleet.attendance.is_ready(name) and key in fleet.state.booked_on(name)
     }
+    for job in fleet.state.with_streaks:
+        for warning in streaks.warnings(fleet.state, fleet.offers.empty, fleet.state.jobs[job]):
+            current[f"{job} {warning.machine}"] = warning
     return page_by_name(current, request, current.get)

@@ -16,10 +16,12 @@ from coordinator.core import (
     desired,
     health,
     machines,
+    pauses,
     policies,
     queries,
     reports,
     restoring,
+    retries,
     silence,
     tails,
     tasks,
@@ -27,11 +29,13 @@ from coordinator.core import (
     views,
     why,
 )
+from coordinator.core.deriving import derive_machines
 from coordinator.core.effects import Answer, Call, Effect, ListArchive, ReadTail, ReadUsage, Recall
+from coordinator.core.fingerprint import fingerprint
 from coordinator.core.fleet import Fleet, Now, Settings
 from coordinator.core.lookup import NotInStore, dossier_of, find_job
 from coordinator.core.machine_views import capacity_view
-from coordinator.core.receipts import Receipts
+from coordinator.core.receipts import Receipts, reuse_of
 from coordinator.core.services import verbs as services
 from coordinator.core.settle import is_settled, refresh, settle
 from coordinator.core.state import Changes, State
@@ -61,7 +65,7 @@ _ADMIN_CHANGES: dict[str, Handler] = {
 _CHANGES: dict[str, Handler] = _ADMIN_CHANGES | {
     "submit": tasks.submit,
     "stop": tasks.stop,
-    "retry": tasks.retry,
+    "retry": retries.retry,
     "priority": tasks.set_priority,
     "service-create": services.create,
     "service-add": services.add,
@@ -110,6 +114,7 @@ class Core:
         self._receipts = Receipts(self.fleet)
         self._waiters = Waiters(settings.limits)
         self._capacity_due = now.mono + CAPACITY_INTERVAL_S
+        derive_machines(self.fleet)  # what a job avoids depends on the machines that there are
         refresh(self.fleet)
 
     def begin(self, now: Now) -> None:
@@ -141,6 +146,7 @@ class Core:
         self.fleet.now = now
         silence.notice_silence(self.fleet)
         silence.end_rests(self.fleet)
+        pauses.end_pauses(self.fleet)
         self.fleet.services.due |= self.fleet.services.restless
         machines.enforce_deadlines(self.fleet)
         accounts.accrue(self.fleet)
@@ -190,14 +196,16 @@ class Core:
         if call.verb in _ADMIN_CHANGES and not self.fleet.is_admin(call.user):
             raise FleetError("forbidden", f"{call.verb} needs an admin, and {call.user} is not one")
         settle(self.fleet)  # a call sees the consequences of all that came before it
-        if call.verb in _CHANGES:
-            return self._change_once(call)
         if call.verb == "wait":
             return self._wait(call, call.request)
-        # `why` and `plan` work out reservations, which must not change whose turn it is.
+        # Planning works out reservations. A query or a refusal must not change whose turn it is.
         reservations = dict(self.fleet.reservations)
         try:
-            return _QUERIES[call.verb](self.fleet, call, call.request)
+            if call.verb not in _CHANGES:
+                return _QUERIES[call.verb](self.fleet, call, call.request)
+            answer = self._change_once(call)
+            reservations = self.fleet.reservations
+            return answer
         finally:
             self.fleet.reservations = reservations
 
@@ -205,15 +213,23 @@ class Core:
         fleet, request_id = self.fleet, call.request.request_id
         if request_id is None:
             return _CHANGES[call.verb](fleet, call, call.request)
-        receipt = fleet.state.records.get(receipt_key(call.user, request_id))
+        receipt, asked = (
+            fleet.state.records.get(receipt_key(call.user, request_id)),
+            fingerprint(call.request),
+        )
         if not isinstance(receipt, Receipt):
             answer = msgspec.Raw(msgspec.json.encode(_CHANGES[call.verb](fleet, call, call.request)))
             receipt = Receipt(
-                user=call.user, request_id=request_id, verb=call.verb, at=fleet.now.wall, answer=answer
+                user=call.user,
+                request_id=request_id,
+                verb=call.verb,
+                fingerprint=asked,
+                at=fleet.now.wall,
+                answer=answer,
             )
             self._receipts.add(receipt)
-        if receipt.verb != call.verb:
-            raise FleetError("already_exists", f"the request_id {request_id!r} was used for {receipt.verb}")
+        if receipt.verb != call.verb or receipt.fingerprint not in ("", asked):
+            raise reuse_of(receipt)
         return receipt.answer
 
     def _wait(self, call: Call, request: WaitForJob) -> JobView | None:

@@ -18,6 +18,10 @@ def derive_machines(fleet: Fleet) -> None:
             fleet.draining.add(name)
         else:
             fleet.draining.discard(name)
+        if machine is not None and fleet.attendance[name].disk_problem:
+            fleet.short_of_disk.add(name)
+        else:
+            fleet.short_of_disk.discard(name)
         if machine is None:
             fleet.offers.remove(name)
             fleet.holdings.set(name, {})
@@ -43,11 +47,12 @@ def _derive(fleet: Fleet, machine: Machine) -> None:
             if gpu := gpus.get(uuid):
                 key = job.user, (gpu.model, gpu.memory_total)
                 held[key] = held.get(key, 0) + part_of(gpu, booking, inventory)
+    is_closed = machine.draining or name in fleet.resting or name in fleet.short_of_disk
     site = Site(
         name,
         inventory,
         fleet.state.pool_settings(inventory.pool),
-        takes_work=fleet.attendance.is_ready(name) and not machine.draining and name not in fleet.resting,
+        takes_work=fleet.attendance.is_ready(name) and not is_closed,
         unusable=_unusable(machine, presence),
         foreign=presence.foreign,
         lasting=tuple(lasting),

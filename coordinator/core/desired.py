@@ -109,7 +109,7 @@ def _spec(fleet: Fleet, instance: Instance) -> tuple[str, Spec]:
             user=job.user,
             command=request.command,
             env=request.env | instance.env,
-            inherited=request.inherited,
+            inherited=tuple(name for name in request.inherited if name not in instance.env),
             umask=request.umask,
             ulimits=request.ulimits,
             script=request.script,

@@ -95,6 +95,7 @@ class Fleet:
         self.adopting_until = 0.0  # a machine that is adopted over several reports still counts as at it
         self.warnings: dict[str, dict[str, WarningView]] = {}  # by machine and attempt key
         self.draining: set[str] = set()
+        self.short_of_disk: set[str] = set()
         self.unsaved_gpu_hours: dict[str, float] = {}
         self.overdue_turn_at = self.accrued_at = self.accounts_saved_at = now.mono
         self.resting: dict[str, float] = {}  # machines that get no new work until then

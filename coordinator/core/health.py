@@ -55,7 +55,8 @@ def clear(fleet: Fleet, _call: Call, request: ChangeGpu) -> GpuView:
 
 
 def note_start(fleet: Fleet, name: str) -> None:
-    fleet.attendance[name].failed_starts = 0
+    presence = fleet.attendance[name]
+    presence.failed_starts, presence.start_problem = 0, ""
 
 
 def note_ending(fleet: Fleet, name: str, instance: Instance, ending: Ending) -> None:
@@ -65,11 +66,11 @@ def note_ending(fleet: Fleet, name: str, instance: Instance, ending: Ending) -> 
         _rest(fleet, name, REST_S)
     elif ending.cause == "start_failed":
         presence.failed_starts += 1
-        presence.start_problem = ending.reason
         beyond = presence.failed_starts - FAILED_STARTS_ALLOWED
         if beyond >= 0 and _others_start(fleet, name):
             rest_s = min(REST_S * 2 ** min(beyond, 16), MAX_BACKOFF_S)
             _rest(fleet, name, rest_s)
+            presence.start_problem = ending.reason
             fleet.announce(
                 "machine", name, "backed-off", seconds=rest_s, reason=ending.reason, instance=instance.id
             )

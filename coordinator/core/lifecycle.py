@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from coordinator.core.attempts import costs_retry, may_retry, next_attempt, stop_instance
+from coordinator.core.attempts import costs_retry, may_retry, retried, stop_instance
 from coordinator.core.fleet import Fleet
 from coordinator.core.queue import Lane
 from coordinator.core.state import Members
@@ -36,7 +36,7 @@ def advance(fleet: Fleet, job_id: int) -> None:
         job = fleet.state.jobs[job_id]
         if job.service is not None:
             fleet.services.due[job_id] = None
-    want = None if job is None or job.ended else next_want(fleet.state, job)
+    want = None if job is None or job.ended else next_want(fleet.state, fleet.offers.empty, job)
     fleet.worth_a_pass |= fleet.queue.set(
         job_id, Lane(job.priority, job.user, want) if job and want else None
     )
@@ -75,16 +75,16 @@ def _advance_live(fleet: Fleet, job: Job) -> None:
 
 def _keep_gang_whole(fleet: Fleet, job: Job) -> None:
     members = fleet.state.members(job.id)
-    if (culprit := _first_unsuccessful(members)) is None:
+    if (culprit := first_unsuccessful(members)) is None:
         return
     for rank in members.having("starting", "running"):
         stop_instance(fleet, rank, "stopped", f"{_WITH_PEER} {culprit.index} on {culprit.machine}")
     if not members.count(*BOOKED) and culprit.phase == "failed" and may_retry(fleet, culprit):
         for rank in list(members.in_order()):
-            fleet.put(next_attempt(rank, costs_retry(culprit)))
+            fleet.put(retried(rank, culprit, fleet.now.wall))
 
 
-def _first_unsuccessful(members: Members) -> Instance | None:
+def first_unsuccessful(members: Members) -> Instance | None:
     """Its peers often fail because of it, so the first is the one to name."""
 
     def order(each: Instance) -> tuple[bool, bool, bool, float]:
@@ -95,7 +95,7 @@ def _first_unsuccessful(members: Members) -> Instance | None:
 
 
 def _finish(fleet: Fleet, job: Job) -> None:
-    first = _first_unsuccessful(fleet.state.members(job.id))
+    first = first_unsuccessful(fleet.state.members(job.id))
     state = job.verdict or (
         "succeeded" if first is None else "failed" if first.phase == "failed" else "stopped"
     )

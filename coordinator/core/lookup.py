@@ -7,7 +7,7 @@ from coordinator.core.effects import Call
 from coordinator.core.fleet import Fleet
 from coordinator.core.state import Members
 from schemas.errors import FleetError, suggest
-from schemas.records import ArchivedJob, Job, Machine
+from schemas.records import ArchivedJob, Job, Machine, Template
 from schemas.request import JobRequest
 
 
@@ -17,6 +17,7 @@ class Dossier(NamedTuple):
     job: Job
     request: JobRequest
     members: Members
+    templates: dict[int, Template]  # by version
 
 
 class NotInStore(Exception):
@@ -28,14 +29,15 @@ class NotInStore(Exception):
 
 def dossier_of(fleet: Fleet, job_id: int) -> Dossier:
     job = fleet.state.jobs[job_id]
-    return Dossier(job, fleet.state.request(job), fleet.state.members(job_id))
+    return Dossier(job, fleet.state.request(job), fleet.state.members(job_id), fleet.state.templates(job_id))
 
 
 def unpack(archived: ArchivedJob) -> Dossier:
     members = Members()
     for instance in archived.instances:
         members.add(instance)
-    return Dossier(archived.job, archived.template.request, members)
+    templates = {each.version: each for each in (archived.template, *archived.other_templates)}
+    return Dossier(archived.job, archived.template.request, members, templates)
 
 
 def job_id_in(reference: str) -> int | None:

@@ -15,7 +15,9 @@ def machine_view(fleet: Fleet, machine: Machine) -> MachineView:
     inventory, presence = machine.inventory, fleet.attendance[machine.name]
     bookings = [instance.booking for instance in fleet.state.booked_on(machine.name).values()]
     problems = [presence.gpu_problem] if presence.gpu_problem else []
-    if presence.failed_starts and machine.name in fleet.resting:
+    if presence.disk_problem:
+        problems.append(f"takes no new work: {presence.disk_problem}")
+    if presence.start_problem:
         problems.append(
             f"backed off after {plural(presence.failed_starts, 'failed start')}: {presence.start_problem}"
         )

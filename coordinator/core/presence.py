@@ -28,9 +28,10 @@ class Presence:
     # What it last said of its attempts, for as long as hearing that again would change nothing.
     known_attempts: dict[str, AttemptStatus] | None = None
     failed_starts: int = 0  # in a row
-    start_problem: str = ""
+    start_problem: str = ""  # set from its first back-off until something starts
     datasets: tuple[str, ...] = ()
     gpu_problem: str | None = None
+    disk_problem: str | None = None
     stray_gpus: frozenset[str] = frozenset()  # held by attempts that have no booking here
     must_send: bool = True  # a desired set, even if no assignment has changed
     wanted_specs: frozenset[str] = frozenset()

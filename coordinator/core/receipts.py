@@ -2,11 +2,24 @@
 
 from collections import Counter, deque
 
+import msgspec
+
 from coordinator.core.fleet import Fleet
+from schemas.errors import FleetError
 from schemas.records import Receipt
 
 MAX_EXPIRED_PER_TICK = 100
 OVERHEAD_BYTES = 256
+
+
+def reuse_of(receipt: Receipt) -> FleetError:
+    """The refusal of another request under a receipt's id."""
+    job = msgspec.json.decode(receipt.answer).get("id")
+    used_for = f"another request ({receipt.verb}{f' of job {job}' if job else ''})"
+    return FleetError(
+        "already_exists",
+        f"the request_id {receipt.request_id!r} was used for {used_for}; give this one a new id",
+    )
 
 
 class Receipts:

@@ -114,6 +114,9 @@ def _hear(fleet: Fleet, name: str, report: Report) -> None:
         fleet.touch_with_jobs(name)
     if not fleet.attendance.is_ready(name) or presence.gpu_problem != report.gpu_problem:
         fleet.touched_machines[name] = None
+    if bool(presence.disk_problem) != bool(report.disk_problem):
+        fleet.touched_machines[name] = None
+    presence.disk_problem = report.disk_problem
     fleet.attendance.hear(name, fleet.now.mono)
     presence.must_send |= report.process != presence.process
     presence.stamp = report.stamp
@@ -191,6 +194,7 @@ def _take_service_status(fleet: Fleet, instance: Instance, status: AttemptStatus
             machine=instance.machine or "",
             exit_code=last.exit_code if last else None,
             reason=(last.reason or f"exited with code {last.exit_code}") if last else None,
+            version=instance.version,
         )
         instance = replace(
             instance,

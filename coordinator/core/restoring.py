@@ -14,6 +14,7 @@ from coordinator.core.effects import Call
 from coordinator.core.fleet import Fleet
 from coordinator.core.lookup import find_job
 from coordinator.core.state import State
+from coordinator.core.versions import next_version
 from schemas.api import ReleaseJobs
 from schemas.errors import FleetError
 from schemas.link import Held, Report
@@ -129,7 +130,7 @@ def _adopt_attempt(fleet: Fleet, name: str, held: Held) -> None:
     fleet.put(
         replace(
             next_attempt(instance, as_retry=False),
-            version=job.version,
+            version=job.version if job.service else next_version(job, instance),
             attempt=assignment.attempt,
             phase="stopping" if assignment.stop else "starting",
             stop_as="stopped" if assignment.stop else None,

@@ -18,7 +18,8 @@ def bundle(fleet: Fleet, job: Job) -> ArchivedJob:
     dossier = dossier_of(fleet, job.id)
     return ArchivedJob(
         job=job,
-        template=fleet.state.templates(job.id)[job.version],
+        template=dossier.templates[job.version],
+        other_templates=tuple(each for each in dossier.templates.values() if each.version != job.version),
         counts=instance_counts(fleet, dossier),
         instances=tuple(dossier.members.in_order()),
     )

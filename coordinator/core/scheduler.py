@@ -9,11 +9,12 @@ from coordinator.core.accounts import plan_within_quota, recent_gpu_hours
 from coordinator.core.booking import book
 from coordinator.core.fleet import Fleet
 from coordinator.core.placement.fit import capacity
-from coordinator.core.placement.model import Placement, Shape
+from coordinator.core.placement.model import Placement, Room, Shape
 from coordinator.core.placement.plan import unit_demand
 from coordinator.core.queue import Contender, Lane
 from coordinator.core.reservations import Blocked
-from coordinator.core.wants import Want
+from coordinator.core.wants import Want, shunned
+from schemas.records import Job
 
 # Fair share alone could hold a heavy user's job back for ever, while their smaller ones keep them heavy.
 # So the oldest job gets a turn once it has waited this long, but not so often as to undo fair share.
@@ -36,15 +37,37 @@ def place_next(fleet: Fleet) -> bool:
         has_quota = user in accounts and accounts[user].quota
         if has_quota or want not in hopeless:
             if placements := find_room(fleet, contender.lane, blocked):
+                job = fleet.state.jobs[contender.job]
+                placements = _elsewhere(fleet, job, contender.lane, blocked, placements)
                 fleet.reservations.pop(contender.job, None)
                 if contender.job == _overdue(fleet, heads):
                     fleet.overdue_turn_at = fleet.now.mono + OVERDUE_TURN_S
-                book(fleet, fleet.state.jobs[contender.job], want, placements)
+                book(fleet, job, want, placements)
                 return True
             if not has_quota:
                 hopeless.add(want)
         blocked.contenders.append(contender)
     return False
+
+
+def _elsewhere(
+    fleet: Fleet, job: Job, lane: Lane, blocked: Blocked, found: list[Placement]
+) -> list[Placement]:
+    """A plan without the machines on which it has failed, or else without the latest, or else `found`."""
+    names, free = shunned(fleet.state, job), fleet.offers.free
+    for left_out in (names, names[-1:]):
+        if not any(placement.machine in left_out for placement in found):
+            break
+        held_back = _held_back(fleet, lane.want, blocked) if blocked.contenders else {}
+        with free.overridden({**held_back, **dict.fromkeys(left_out)}):
+            if other := plan_within_quota(fleet, free, lane.user, lane.want):
+                return other[1]
+    return found
+
+
+def _held_back(fleet: Fleet, want: Want, blocked: Blocked) -> dict[str, Room]:
+    due_at = math.inf if want.holds_s is None else fleet.now.wall + want.holds_s
+    return reservations.held_back(blocked.reserve(), due_at)
 
 
 def in_order(fleet: Fleet, contenders: list[Contender]) -> list[Contender]:
@@ -97,8 +120,7 @@ def _find_room(fleet: Fleet, lane: Lane, blocked: Blocked) -> list[Placement] | 
     free, want = fleet.offers.free, lane.want
     found = plan_within_quota(fleet, free, lane.user, want)
     if found and blocked.contenders:
-        due_at = math.inf if want.holds_s is None else fleet.now.wall + want.holds_s
-        held_back = reservations.held_back(blocked.reserve(), due_at)
+        held_back = _held_back(fleet, want, blocked)
         if any(placement.machine in held_back for placement in found[1]):
             # Mostly the only room is the one that is being gathered, and that is quick to see.
             unit = unit_demand(want.demand, want.shape)

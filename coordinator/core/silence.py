@@ -2,6 +2,7 @@
 
 from coordinator.core.attempts import end_attempt
 from coordinator.core.fleet import Fleet
+from coordinator.core.versions import request_for
 from schemas.link import Ending
 
 # When most machines fall silent together, it is more likely the bus that has failed.
@@ -35,7 +36,7 @@ def _replace_tasks(fleet: Fleet, name: str) -> None:
     """If the machine returns, it finds them gone from its set and stops them."""
     for instance in list(fleet.state.booked_on(name).values()):
         job = fleet.state.jobs[instance.job]
-        if job.service is None and fleet.state.request(job).on_silence == "replace":
+        if job.service is None and request_for(fleet.state, job, instance).on_silence == "replace":
             end_attempt(
                 fleet, instance, Ending(cause="replaced", at=fleet.now.wall, reason=f"{name} stayed silent")
             )

@@ -42,13 +42,17 @@ class Members:
 
     by_index: dict[int, Instance] = field(default_factory=dict)  # in no order
     by_phase: dict[Phase, dict[int, Instance]] = field(default_factory=dict)
+    due: dict[int, Instance] = field(default_factory=dict)  # pending, and not in a pause
 
     def add(self, instance: Instance) -> None:
+        if instance.phase == "pending" and instance.not_before is None:
+            self.due[instance.index] = instance
         self.by_index[instance.index] = instance
         self.by_phase.setdefault(instance.phase, {})[instance.index] = instance
 
     def discard(self, instance: Instance) -> None:
         del self.by_index[instance.index]
+        self.due.pop(instance.index, None)
         _discard(self.by_phase, instance.phase, instance.index)
 
     def in_order(self, first: int = 0) -> Iterator[Instance]:
@@ -90,6 +94,8 @@ class State:
         self.jobs: SortedDict[int, Job] = SortedDict()
         self.live_jobs: SortedList[int] = SortedList()
         self.ended_jobs: SortedList[tuple[float, int]] = SortedList()  # see `archive_order`
+        self.with_streaks: SortedList[int] = SortedList()  # jobs
+        self.paused: SortedList[tuple[float, int, int]] = SortedList()  # `not_before`, job and index
         self.live_services: dict[str, int] = {}  # by name
         self.live_by_user: Counter[str] = Counter()
         self.dependencies_by_user: Counter[str] = Counter()
@@ -114,6 +120,8 @@ class State:
                 if record.job not in self._members:
                     self._members[record.job] = Members()
                 self._members[record.job].add(record)
+                if record.not_before is not None:
+                    self.paused.add((record.not_before, record.job, record.index))
                 if record.machine is not None and record.phase in BOOKED:
                     self._booked.setdefault(record.machine, {})[record.attempt_key] = record
             case Job():
@@ -128,6 +136,8 @@ class State:
         match record := self.records.pop(key, None):
             case Instance():
                 self._members[record.job].discard(record)
+                if record.not_before is not None:
+                    self.paused.remove((record.not_before, record.job, record.index))
                 if record.machine is not None and record.phase in BOOKED:
                     _discard(self._booked, record.machine, record.attempt_key)
                 if not self._members[record.job].by_index and record.job not in self.jobs:
@@ -151,6 +161,8 @@ class State:
         self.jobs[job.id] = job
         self.bytes_by_user[job.user] += self._bytes_by_job.get(job.id, 0)
         self._named.add(_name_entry(job))
+        if job.streaks:
+            self.with_streaks.add(job.id)
         if job.ended:
             self.ended_jobs.add(archive_order(job))
         else:
@@ -167,6 +179,8 @@ class State:
         del self.jobs[job.id]
         self.bytes_by_user[job.user] -= self._bytes_by_job.get(job.id, 0)
         self._named.remove(_name_entry(job))
+        if job.streaks:
+            self.with_streaks.remove(job.id)
         if job.ended:
             self.ended_jobs.remove(archive_order(job))
         else:
@@ -219,8 +233,8 @@ def archive_order(job: Job) -> tuple[float, int]:
 
 def _indexed(job: Job) -> tuple[object, ...]:
     """All that `_add_job` reads, apart from the id."""
-    is_task = job.service is None
-    return job.user, job.name, job.ended, job.ended_at, job.after_ok, job.after_any, job.verdict, is_task
+    kind = job.service is None, not job.streaks
+    return job.user, job.name, job.ended, job.ended_at, job.after_ok, job.after_any, job.verdict, kind
 
 
 def _name_entry(job: Job) -> tuple[str, str, float, int]:

@@ -6,21 +6,18 @@ import msgspec
 from msgspec.structs import replace
 
 from coordinator.core import admission, lifecycle
-from coordinator.core.attempts import next_attempt
 from coordinator.core.effects import Call
 from coordinator.core.fleet import Fleet
-from coordinator.core.lookup import Dossier, dossier_of, find_job, find_own_job
-from coordinator.core.placement.fit import capacity
-from coordinator.core.placement.model import Shape
+from coordinator.core.lookup import dossier_of, find_job, find_own_job
 from coordinator.core.queue import Lane
 from coordinator.core.settle import settle
 from coordinator.core.views import job_view
 from coordinator.core.wants import first_want
-from schemas.api import RetryJob, SetPriority, StopJob
+from schemas.api import SetPriority, StopJob
 from schemas.errors import FleetError
 from schemas.reading import read
-from schemas.records import BOOKED, Job, Template
-from schemas.request import KEYS_FIXED_IN_RETRY, SERVICE_KEYS, JobRequest, check_absent
+from schemas.records import Job, Template
+from schemas.request import SERVICE_KEYS, JobRequest, check_absent
 from schemas.views import JobView
 
 
@@ -39,7 +36,7 @@ def submit(fleet: Fleet, call: Call, request: JobRequest) -> JobView:
         size=request.elements or size,
         priority=request.priority,
     )
-    job, request = _with_dependencies(fleet, call, job, request)
+    job, request = with_dependencies(fleet, call, job, request)
     if request.no_queue:
         if job.after_ok or job.after_any:
             raise FleetError(
@@ -86,53 +83,16 @@ def set_priority(fleet: Fleet, call: Call, request: SetPriority) -> JobView:
     return settled_view(fleet, job)
 
 
-def retry(fleet: Fleet, call: Call, asked: RetryJob) -> JobView:
-    """The same job goes on, with new attempts for the instances that did not succeed."""
-    old, old_request, members = dossier = find_own_job(fleet, call, asked.job)
-    _check_retryable(dossier)
-    if fixed := [key for key in KEYS_FIXED_IN_RETRY if key in asked.changes]:
-        raise FleetError("invalid_request", f"a retry cannot change {fixed[0]}; submit a new job")
-    request = changed_request(fleet, call, old_request, asked.changes)
-    check_new_job(fleet, request)
-    if old.ended:
-        admission.check_room(fleet, old.user, request)
-    want = first_want(request)
-    whole = request.is_gang or not members.by_index
-    admission.check_possible(fleet, old.user, want if whole else want._replace(shape=Shape()))
-    job = Job(id=old.id, name=old.name, user=old.user, submitted_at=old.submitted_at, size=old.size)
-    job, request = _with_dependencies(fleet, call, job, request)
-    if job.verdict or (not old.ended and (job.after_ok or job.after_any)):
-        raise FleetError(
-            "invalid_request", f"job {job.id} cannot go again yet: {job.reason or 'it still runs'}"
-        )
-    job = replace(
-        job,
-        version=old.version + (request != old_request),
-        priority=request.priority if "priority" in asked.changes else old.priority,
-        state="pending" if old.ended else old.state,
-    )
-
-    archived = old.id not in fleet.state.jobs
-    again = list(members.in_order()) if request.is_gang else members.having("failed", "stopped")
-    for instance in members.in_order() if archived else ():
-        fleet.put(instance)
-    if archived or job.version != old.version:
-        fleet.put(Template(job=job.id, version=job.version, request=request))
-    fleet.put(job)
-    for instance in again:
-        room = fleet.offers.empty.by_machine.get(instance.home or "")
-        home = instance.home if room and capacity(room, want.demand) else None
-        fleet.put(replace(next_attempt(instance, as_retry=False), retries_used=0, home=home))
-    lifecycle.announce_job(fleet, job, "retried")
-    return settled_view(fleet, job)
-
-
 def changed_request(fleet: Fleet, call: Call, old: JobRequest, changes: dict[str, object]) -> JobRequest:
     """Keys that are left out keep their values, a null restores the default, and `env` adds to the old."""
-    new = read(JobRequest, msgspec.to_builtins(old) | changes)
+    new = read(JobRequest, msgspec.to_builtins(replace(old, env={}, inherited=())) | changes)
+    if new.command != old.command and "script" not in changes:
+        new = replace(new, script=None)  # it was the old command's
     # An admin may have given it a priority that its owner could not.
     checked = admission.admit(fleet, call, new if "priority" in changes else replace(new, priority=0))
-    return replace(checked, priority=new.priority, env=old.env | new.env)
+    inherited = [name for name in old.inherited if name not in new.env]
+    inherited += [name for name in new.inherited if name in new.env]
+    return replace(checked, priority=new.priority, env=old.env | new.env, inherited=tuple(inherited))
 
 
 def settled_view(fleet: Fleet, job: Job) -> JobView:
@@ -140,25 +100,7 @@ def settled_view(fleet: Fleet, job: Job) -> JobView:
     return job_view(fleet, dossier_of(fleet, job.id))
 
 
-def _check_retryable(dossier: Dossier) -> None:
-    job, request, members = dossier
-    if job.adopted:
-        raise FleetError(
-            "invalid_request", f"job {job.id} was adopted without its environment; submit it anew"
-        )
-    if job.service is not None:
-        raise FleetError(
-            "invalid_request", f"{job.name} is a service; use `service restart` or `service create`"
-        )
-    if not job.ended and (job.verdict or (request.is_gang and members.count(*BOOKED))):
-        raise FleetError("invalid_request", f"job {job.id} still runs; wait for its end, or stop it first")
-    if job.state == "succeeded" or not (job.ended or members.count("failed", "stopped")):
-        raise FleetError(
-            "invalid_request", f"nothing of job {job.id} has failed; submit it again to repeat it"
-        )
-
-
-def _with_dependencies(fleet: Fleet, call: Call, job: Job, request: JobRequest) -> tuple[Job, JobRequest]:
+def with_dependencies(fleet: Fleet, call: Call, job: Job, request: JobRequest) -> tuple[Job, JobRequest]:
     """The job with those that it must still wait for, and the request with ids in place of names."""
     if not (request.after_ok or request.after_any):
         return job, request

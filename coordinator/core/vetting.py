@@ -142,6 +142,7 @@ def _with_short_texts(report: Report) -> Report:
     return replace(
         report,
         gpu_problem=_cut(report.gpu_problem),
+        disk_problem=_cut(report.disk_problem),
         faults=tuple(replace(fault, reason=fault.reason[:MAX_TEXT_CHARS]) for fault in report.faults),
         loads=tuple(_short_load(load) if load.outsiders else load for load in report.loads),
         attempts={key: _short_status(status) for key, status in report.attempts.items()},

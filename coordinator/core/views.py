@@ -1,6 +1,7 @@
 """Turns jobs and their instances into the documents that users see."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from msgspec.structs import replace
@@ -9,11 +10,13 @@ from coordinator.core.explain import describe
 from coordinator.core.fleet import Fleet
 from coordinator.core.lookup import Dossier
 from coordinator.core.placement.model import demand_of
+from coordinator.core.placement.plan import candidates
 from coordinator.core.services.roster import roster_of, serves
-from coordinator.core.wants import has_unplaced
+from coordinator.core.versions import next_version, other_requests, request_for
+from coordinator.core.wants import Want, has_unplaced, is_paused, next_pending
 from schemas.records import BOOKED, Instance, Job, Phase, Service
 from schemas.request import grid_values
-from schemas.units import plural
+from schemas.units import format_duration, plural
 from schemas.views import Endpoint, InstanceState, InstanceView, JobView, ServiceView, Totals
 from schemas.wire import ENDED
 
@@ -22,7 +25,7 @@ MAX_SHORT_MACHINES = 100
 
 
 def job_view(fleet: Fleet, dossier: Dossier, *, with_env: bool = False) -> JobView:
-    job, request, _ = dossier
+    job, request = dossier.job, dossier.request
     return JobView(
         id=str(job.id),
         name=job.name,
@@ -41,13 +44,15 @@ def job_view(fleet: Fleet, dossier: Dossier, *, with_env: bool = False) -> JobVi
         ],
         priority=job.priority,
         totals=_totals(dossier),
+        version=job.version,
+        other_requests=other_requests(job, dossier.templates) if with_env else {},
         service=_service_view(fleet, dossier, job.service) if job.service else None,
     )
 
 
 def waiting_reason(fleet: Fleet, dossier: Dossier) -> str | None:
     """Cheap enough for a list. `why` says more."""
-    job, request, _ = dossier
+    job, request = dossier.job, dossier.request
     if job.held and not job.ended and (job.service or has_unplaced(fleet.state, job)):
         return f"held since a restore, until an admin runs `gpufleet release {job.id}`"
     if job.service and not job.ended:
@@ -64,12 +69,43 @@ def waiting_reason(fleet: Fleet, dossier: Dossier) -> str | None:
     if others := (*job.after_ok, *job.after_any):
         return f"waiting for job {', '.join(map(str, others[:10]))} to end"
     if (lane := fleet.queue.lane_of.get(job.id)) is None:
+        if is_paused(fleet.state, job):
+            return _pause(fleet, dossier)
+        if due := next_pending(fleet.state, job):
+            request = request_for(fleet.state, job, due)
         return f"at its max_parallel of {request.max_parallel}"
-    return f"waiting for {describe(lane.want)}"
+    return "; ".join(
+        [f"waiting for {describe(lane.want)}", *avoidance(lane.want), *_full_disks(fleet, lane.want)]
+    )
+
+
+def _pause(fleet: Fleet, dossier: Dossier) -> str:
+    """Of the instance that has been pausing for longest."""
+    first = next(each for each in dossier.members.by_phase["pending"].values() if each.not_before is not None)
+    left_s = max(math.ceil((first.not_before or 0.0) - fleet.now.wall), 1)
+    allowed = request_for(fleet.state, dossier.job, first).retries
+    where = f", after a failure on {first.failed_on[-1]}" if first.failed_on else ""
+    return f"pausing for {format_duration(left_s)} before retry {first.retries_used} of {allowed}{where}"
+
+
+def avoidance(want: Want) -> list[str]:
+    names = want.demand.avoided
+    return [f"it avoids {_some(names)}, where its elements failed"] if names else []
+
+
+def _full_disks(fleet: Fleet, want: Want) -> list[str]:
+    if not fleet.short_of_disk:
+        return []
+    names = sorted(fleet.short_of_disk.intersection(candidates(fleet.offers.empty, want.demand, want.shape)))
+    return [f"{_some(names)} {'is' if len(names) == 1 else 'are'} short of disk"] if names else []
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _totals(dossier: Dossier) -> Totals:
-    job, request, _ = dossier
+    job, request = dossier.job, dossier.request
     size = job.size if job.service is None else dossier.members.count("pending", *BOOKED)
     gpus = sum(ask.count for ask in request.gpus) or int(request.vram is not None)
     return Totals(
@@ -81,7 +117,7 @@ def _totals(dossier: Dossier) -> Totals:
 
 
 def _service_view(fleet: Fleet, dossier: Dossier, service: Service) -> ServiceView:
-    job, request, _ = dossier
+    job, request = dossier.job, dossier.request
     roster = None if job.ended else roster_of(fleet, job.id)
     short = []
     if roster and request.standing:
@@ -143,7 +179,7 @@ def instances_of(dossier: Dossier, start: int = 0, *, past: bool = False) -> Ite
 
 
 def instance_counts(fleet: Fleet, dossier: Dossier) -> dict[str, int]:
-    job, _, members = dossier
+    job, members = dossier.job, dossier.members
     counts: dict[str, int] = {phase: len(group) for phase, group in members.by_phase.items()}
     if job.service is None:
         unplaced = _unplaced_phase(job)
@@ -163,7 +199,7 @@ def _unplaced_phase(job: Job) -> Phase:
 
 
 def instance_view(fleet: Fleet, dossier: Dossier, instance: Instance) -> InstanceView:
-    state = _state(fleet, instance)
+    state, is_placed = _state(fleet, instance), dossier.job.service or instance.machine
     return InstanceView(
         id=instance.id,
         attempt=instance.attempt + instance.restarts,
@@ -173,7 +209,7 @@ def instance_view(fleet: Fleet, dossier: Dossier, instance: Instance) -> Instanc
         cause=instance.cause,
         address=instance.address,
         ready=serves(fleet, instance) if dossier.job.service else state == "running",
-        version=instance.version,
+        version=instance.version if is_placed else next_version(dossier.job, instance),
         state=state,
         exit_code=instance.exit_code,
         reason=f"{instance.machine} is silent"

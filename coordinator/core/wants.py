@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from coordinator.core import streaks
 from coordinator.core.placement.model import Demand, Shape, demand_of, shape_of
+from coordinator.core.placement.ranking import Rooms
 from coordinator.core.state import State
+from coordinator.core.versions import request_for
 from schemas.records import BOOKED, Instance, Job
 from schemas.request import JobRequest
 
@@ -26,17 +29,28 @@ def first_want(request: JobRequest) -> Want:
     return Want(demand_of(request), shape_of(request), holds_s, dataset=request.dataset)
 
 
-def next_want(state: State, job: Job) -> Want | None:
-    request, members = state.request(job), state.members(job.id)
+def next_want(state: State, empty: Rooms, job: Job) -> Want | None:
+    """`empty` has the machines' rooms if nothing ran."""
     if job.verdict or job.held or job.after_ok or job.after_any or not has_unplaced(state, job):
         return None
-    if request.max_parallel and members.count(*BOOKED) >= request.max_parallel:
+    if is_paused(state, job):
         return None
-    want = first_want(request)
+    instance = next_pending(state, job)
+    request = state.request(job) if instance is None else request_for(state, job, instance)
+    if request.max_parallel and state.members(job.id).count(*BOOKED) >= request.max_parallel:
+        return None
+    want = _want_of(state, job, request, instance)
+    if job.streaks and (avoided := streaks.avoided(state, empty, job, want.demand, instance)):
+        return want._replace(demand=replace(want.demand, avoided=avoided))
+    return want
+
+
+def _want_of(state: State, job: Job, request: JobRequest, instance: Instance | None) -> Want:
+    want, members = first_want(request), state.members(job.id)
     if want.shape.strategy in ("each", "fill") and not members.by_index:
         # A machine that joins while it waits, and could never take it, must not keep it waiting.
         return want._replace(shape=replace(want.shape, all_means=job.size // want.shape.count))
-    if request.is_gang or not members.by_index or (instance := next_pending(state, job)) is None:
+    if request.is_gang or instance is None:
         return want
     # One instance of several goes again by itself, within the limits that held for them all.
     if instance.home is not None and instance.home in state.machines:
@@ -58,5 +72,24 @@ def has_unplaced(state: State, job: Job) -> bool:
     )
 
 
+def is_paused(state: State, job: Job) -> bool:
+    """Whether all that a job with unplaced instances could place is in its pause before a retry."""
+    members = state.members(job.id)
+    if len(members.due) == members.count("pending"):
+        return False
+    return state.request(job).is_gang or not (members.due or len(members.by_index) < job.size)
+
+
 def next_pending(state: State, job: Job) -> Instance | None:
-    return next(iter(state.members(job.id).by_phase.get("pending", {}).values()), None)
+    """The instance to place next, or None if that is one which has no record yet."""
+    members = state.members(job.id)
+    first = next(iter(members.due.values()), None)
+    if first and len(members.by_index) < job.size and streaks.is_better_last(job, first):
+        return None
+    return first
+
+
+def shunned(state: State, job: Job) -> list[str]:
+    """The machines that the next placement leaves out if others have room now. The worst comes last."""
+    failed_on = pending.failed_on if (pending := next_pending(state, job)) else ()
+    return [*(name for name, streak in job.streaks.items() if streak.rests_until is not None), *failed_on]

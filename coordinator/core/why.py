@@ -13,12 +13,12 @@ from coordinator.core.lookup import Dossier, find_job
 from coordinator.core.machine_views import gpu_views
 from coordinator.core.placement.plan import candidates, plan
 from coordinator.core.queue import Contender
-from coordinator.core.views import waiting_reason
+from coordinator.core.views import avoidance, waiting_reason
 from coordinator.core.wants import Want
 from schemas.api import ShowJob
 from schemas.records import BOOKED
 from schemas.units import format_duration, plural
-from schemas.views import Holder, WhyView
+from schemas.views import Holder, Skipped, WhyView
 
 MAX_HOLDERS = 20
 
@@ -48,10 +48,18 @@ def why(fleet: Fleet, call: Call, request: ShowJob) -> WhyView:
 
     parts = [f"needs {explain.describe(want)}", _obstacle(fleet, contender, ahead, counts[None])]
     parts += [_holding(fleet, holder) for holder in view.holders[:2]]
-    parts += [f"{each.machine} is {each.reason}" for each in absent[:2]]
+    parts += [_absence(fleet, each) for each in absent[:2]]
+    parts += avoidance(want)
     parts += islice(_withheld_gpus(fleet, want), 2)
     view.summary = "; ".join(parts)
     return view
+
+
+def _absence(fleet: Fleet, absent: Skipped) -> str:
+    problem = fleet.attendance[absent.machine].disk_problem
+    return f"{absent.machine} is {absent.reason}" + (
+        f" ({problem})" if absent.reason == "short of disk" else ""
+    )
 
 
 def _not_queued(fleet: Fleet, dossier: Dossier) -> str:

@@ -62,7 +62,7 @@ async def gpu_clear(gpu: GpuArgument, context: ContextFlag = None, as_json: Json
 
 
 async def warnings(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
-    """List the jobs that leave GPUs idle or overdraw a share."""
+    """List the jobs that leave GPUs idle, overdraw a share, or keep failing on one machine."""
     async with connected(context) as fleet:
         listed = await fleet.items("warnings")
     if as_json:

@@ -58,6 +58,7 @@ def test_a_gang_retries_whole_and_only_when_its_last_rank_is_gone(rig, hosts):
     rig.beat()
     assert rig.job(job)["counts"] == {"failed": 1, "stopping": 1}
     rig.exit(f"{job}-1", 143, "signalled")
+    rig.advance(1)
     assert (rig.job(job)["counts"], attempts(rig, job)) == ({"running": 2}, [2, 2])
     rig.exit(job, 1)
     assert rig.states(job) == ["failed"]
@@ -71,6 +72,7 @@ def test_a_span_takes_mixed_models_and_may_change_size_when_it_goes_again(rig):
     assert rig.where(job) == [("a", [0, 1, 2]), ("b", [0, 1, 2])]
     rig.add("c", [old] + [new] * 5)
     rig.exit(f"{job}-1", 1)
+    rig.advance(1)
     assert (rig.where(job), attempts(rig, job)) == ([("c", [0, 1, 2, 3, 4, 5])], [2])
 
 
@@ -81,6 +83,7 @@ def test_a_count_is_placed_together_and_each_instance_retries_alone(rig, hosts):
     rig.exit(blocker)
     rig.exit(f"{job}-0")
     rig.exit(f"{job}-2", 1)
+    rig.advance(1)
     assert [machine for machine, _ in rig.where(job)] == list("abcd")
     assert attempts(rig, job) == [1, 1, 2, 1]
 
@@ -119,9 +122,11 @@ def test_retries_are_counted_and_a_time_limit_ends_with_124(rig):
     job = rig.submit(retries=2, time="1h")
     assert [spec["time_limit_s"] for spec in agent.specs.values()] == [3600]
     rig.exit(job, 1)
+    rig.advance(1)
     rig.exit(job, None, "refused")
     rig.advance(2)
     rig.exit(job, 2)
+    rig.advance(2)
     rig.exit(job, 0, "time_limit", "passed its time limit")
     view = rig.job(job)
     assert (view["state"], view["exit_code"]) == ("failed", 124)

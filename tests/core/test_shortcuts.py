@@ -22,6 +22,8 @@ SHAPES = [
     {"gpus": 2, "nodes": 2},
     {"gpus": 6, "span": True},
     {"gpus": 1, "array": 4, "max_parallel": 2},
+    {"gpus": 1, "array": 12, "retries": 2},
+    {"gpus": 1, "nodes": 2, "retries": 2},
 ]
 
 
@@ -33,7 +35,12 @@ def submit(rig, rng, _agent):
 def change_a_job(rig, rng, _agent):
     job = rng.choice(list(rig.core.fleet.state.live_jobs) or [1])
     verb, request = rng.choice(
-        [("stop", {}), ("priority", {"priority": rng.randint(-1, 1)}), ("service-restart", {})]
+        [
+            ("stop", {}),
+            ("priority", {"priority": rng.randint(-1, 1)}),
+            ("service-restart", {}),
+            ("retry", {"changes": {"cpus": 2}}),
+        ]
     )
     rig.call(verb, "admin", job=job, **request)
 
@@ -79,6 +86,10 @@ def change_the_loads(_rig, rng, agent):
     )
 
 
+def fill_or_free_the_disk(_rig, rng, agent):
+    agent.more["disk_problem"] = rng.choice([None, None, "1G is free"])
+
+
 def let_time_pass(rig, rng, agent):
     agent.connected = rng.random() < 0.7
     rig.advance(rng.choice([1, 3, 12]), step=3)
@@ -91,6 +102,7 @@ EVENTS = {
     administer: 2,
     change_an_attempt: 2,
     change_the_loads: 2,
+    fill_or_free_the_disk: 1,
     let_time_pass: 2,
 }
 
@@ -109,6 +121,7 @@ def assert_nothing_was_missed(rig):
     core = pickle.loads(pickle.dumps(rig.core))
     fleet = core.fleet
     fleet.touched_machines = dict.fromkeys(fleet.state.machines)
+    fleet.touched_jobs = dict.fromkeys(fleet.state.live_jobs)
     for agent in rig.agents:
         fleet.attendance[agent.name]._measured = None
         if agent.connected:

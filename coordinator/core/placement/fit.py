@@ -26,6 +26,7 @@ class Rejection(StrEnum):
     OTHER_POOL = "other pool"
     LABELS = "labels do not match"
     NOT_NAMED = "not named"
+    AVOIDED = "its elements failed there"
     UNABLE = "cannot run this kind of job"
     NO_SUCH_GPU = "no such GPU"
     TOO_FEW_GPUS = "too few such GPUs"
@@ -52,6 +53,8 @@ def _unmet_condition(room: Room, demand: Demand) -> Rejection | None:
         return Rejection.LABELS
     if demand.on and room.name not in demand.on:
         return Rejection.NOT_NAMED
+    if room.name in demand.avoided:
+        return Rejection.AVOIDED
     if demand.abilities and any(ability not in inventory.abilities for ability in demand.abilities):
         return Rejection.UNABLE
     return None

@@ -24,6 +24,7 @@ class Demand(Struct, frozen=True, cache_hash=True):
     pool: str | None = None
     selector: tuple[tuple[str, str], ...] = ()
     on: tuple[str, ...] = ()
+    avoided: tuple[str, ...] = ()  # machines on which the job keeps failing
     port: int | None = None  # only a fixed one
     any_port: bool = False  # it takes one from the machine's range
     excluded: tuple[str, ...] = ()  # GPU models, as typed, that it must not get

@@ -56,7 +56,7 @@ HELP = {
     "instance_gpu_utilization_ratio": "The instance's utilization, as the mean over its GPUs.",
     "instance_gpu_memory_used_bytes": "The instance's GPU memory, as the sum over its GPUs.",
     "instance_gpu_device_wide": "1 if the instance's GPU readings are those of a whole card that it shares.",
-    "instance_warning_info": "An instance that leaves its GPUs idle, or overdraws its share.",
+    "instance_warning_info": "An instance that idles, overdraws its share, or failed on an avoided machine.",
     "job_info": "The name of a running job.",
     "jobs": "Jobs that have not ended.",
     "jobs_truncated": "1 if only the oldest live jobs are counted, as there are too many.",
