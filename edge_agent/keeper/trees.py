@@ -75,7 +75,7 @@ def marking(mark: int, slot: Slot = ATTEMPT) -> Iterator[None]:
 
 
 def mark_of(pid: int, slot: Slot = ATTEMPT) -> int | None:
-    found = re.search(slot.title + rb" +(\d+)", _read(f"/proc/{pid}/limits"))
+    found = re.search(slot.title + rb" +(\d+)", read(f"/proc/{pid}/limits"))
     return int(found[1]) if found else None
 
 
@@ -88,7 +88,7 @@ def by_mark(pids: Iterable[int], slot: Slot = ATTEMPT) -> dict[int | None, list[
 
 def look_at(pid: int) -> Process | None:
     # The command's name comes first, in brackets, and may hold anything.
-    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     if not fields:
         return None
     return Process(
@@ -118,9 +118,7 @@ def children_of(pid: int) -> list[int]:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
         return []
-    return [
-        int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()
-    ]
+    return [int(child) for thread in threads for child in read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
 def with_descendants(roots: Iterable[int]) -> list[Process]:
@@ -146,7 +144,7 @@ def send(process: Process, *signals: signal.Signals) -> None:
             os.close(pidfd)
 
 
-def _read(path: str) -> bytes:
+def read(path: str) -> bytes:
     """Empty if the process is gone."""
     try:
         return read_small(path)

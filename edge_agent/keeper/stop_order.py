@@ -1,0 +1,135 @@
+"""Which processes of a stopping task get SIGTERM now, and which must wait so that another one can save.
+
+Everyone gets it at once, except:
+
+- a pipe's reader, such as `tee`, since its death would kill the writer with SIGPIPE;
+- the data loaders and other helpers of a program that handles SIGTERM, since their death makes it raise;
+- a launcher such as `torchrun`, which would signal its workers again, and kill them after its own timeout;
+- what was started after the stop began, such as the `cp` of a handler, while its parent lives.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
+
+Kind = Literal[
+    "shell",
+    "filter",  # copies its input to its output, and ends when the input does
+    "forwarder",  # runs one command, passes signals on to it, and ends when it does
+    "loader",  # a worker of a PyTorch DataLoader, or a process that those need
+    "fork",  # a copy of its parent
+    "spawn",  # a new interpreter from Python's multiprocessing
+    "program",
+]
+
+
+class Member(NamedTuple):
+    """A process of the task. All but `alive` and `joining` are as they were when the stop first saw it."""
+
+    pid: int
+    parent: int
+    kind: Kind = "program"
+    handles: bool = False  # SIGTERM does not simply kill it
+    is_rank: bool = False  # torchrun started it, or one of its ancestors
+    is_late: bool = False  # it was started after the stop began
+    can_pause: bool = True
+    stdin: str | None = None  # this and the next three name pipes
+    reads: frozenset[str] = frozenset()
+    prints_to: frozenset[str] = frozenset()  # its stdout and stderr
+    writes: frozenset[str] = frozenset()
+    alive: bool = True
+    joining: bool = False  # it is blocked until a child ends, and has started none since the stop began
+
+
+class Turn(NamedTuple):
+    terminate: list[int]
+    readers: set[int]  # they wait for the end of their input
+    paused: set[int]  # launchers that must not see a worker end
+    serving: set[int]  # those of `paused` that have lost no worker yet, and so may run for a moment
+
+
+def next_turn(tree: Mapping[int, Member], warned: Collection[int], *, half_over: bool = False) -> Turn:
+    """`tree` has parents before their children. `warned` have had their SIGTERM, and get no other."""
+    due = [member for member in tree.values() if member.alive and member.pid not in warned]
+    workers = _workers_by_launcher(tree)
+    launchers = {each.pid for each in due if any(worker.alive for worker in workers.get(each.pid, ()))}
+    waiting = launchers | _dependants(tree, due, warned, half_over)
+    readers = _readers(tree, [member for member in due if member.pid not in waiting], waiting)
+    now = [member for member in due if member.pid not in waiting and member.pid not in readers]
+    now = [member for member in now if not (member.is_late and member.parent in readers)]
+    # Shells first, or one could start its next command. Then those that save, before their input ends.
+    now.sort(key=lambda member: (member.kind != "shell", not member.handles))
+    paused = {pid for pid in launchers if tree[pid].kind != "forwarder" and tree[pid].can_pause}
+    serving = {pid for pid in paused if all(each.alive for each in workers[pid] if each.parent == pid)}
+    return Turn([member.pid for member in now], readers, paused, serving)
+
+
+def _workers_by_launcher(tree: Mapping[int, Member]) -> dict[int, list[Member]]:
+    launcher_of: dict[int, int] = {}
+    workers = defaultdict(list)
+    for member in tree.values():
+        if (parent := tree.get(member.parent)) is None:
+            continue
+        if member.is_rank and parent.is_rank:
+            # Also what a rank's script started, since the script's shell dies first.
+            if parent.kind == "shell" and parent.pid in launcher_of:
+                launcher_of[member.pid] = launcher_of[parent.pid]
+        elif not member.is_late and (member.is_rank or _launches(parent, member)):
+            launcher_of[member.pid] = parent.pid
+        if member.pid in launcher_of:
+            workers[launcher_of[member.pid]].append(member)
+    return workers
+
+
+def _launches(parent: Member, child: Member) -> bool:
+    """The children of `torch.multiprocessing.spawn` get SIGINT when their parent dies."""
+    saves_alone = child.kind == "spawn" and child.handles and not parent.handles
+    return parent.kind == "forwarder" or (parent.kind == "program" and saves_alone)
+
+
+def _dependants(
+    tree: Mapping[int, Member], due: list[Member], warned: Collection[int], half_over: bool
+) -> set[int]:
+    """Those that are left to their parent.
+
+    A fork may be a helper, or do the real work under a parent that only waits. So it gets its SIGTERM
+    when the parent waits for it, or else after half of the grace.
+    """
+    found: set[int] = set()
+    for member in due:
+        parent = tree.get(member.parent)
+        if parent is None or not parent.alive:
+            continue
+        saves = parent.pid in found or (parent.handles and parent.kind != "shell")
+        if member.is_late:
+            waits = parent.pid in warned or parent.pid in found
+        elif member.kind == "fork" or (member.kind == "spawn" and not member.handles):
+            waits = saves and not (parent.joining or half_over)
+        else:
+            waits = saves and member.kind == "loader"
+        if waits:
+            found.add(member.pid)
+    return found
+
+
+def _readers(tree: Mapping[int, Member], due: list[Member], waiting: set[int]) -> set[int]:
+    """A reader with a handler of its own may be the one that saves, so it waits only if it is a filter."""
+    writers, printers = defaultdict(set), defaultdict(set)
+    for member in tree.values():
+        if member.alive:
+            for pipe in member.writes:
+                writers[pipe].add(member.pid)
+            for pipe in member.prints_to:
+                printers[pipe].add(member.pid)
+    feeders = {}
+    for member in due:
+        if member.kind == "filter" or not member.handles:
+            # A shell that waited for the output of `$(...)` would go on to its next command.
+            relayed = [] if member.kind == "shell" else [printers[pipe] for pipe in member.reads]
+            feeders[member.pid] = writers[member.stdin or ""].union(*relayed) - {member.pid}
+    found = {pid for pid, others in feeders.items() if others and tree[pid].kind == "filter"}
+    lasting = waiting | found | {member.pid for member in tree.values() if member.handles}
+    while more := {pid for pid, others in feeders.items() if pid not in found and others & lasting}:
+        found |= more
+        lasting |= more
+    return found
