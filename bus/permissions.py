@@ -47,9 +47,12 @@ def for_machine(name: str) -> Permissions:
             f"{s.USAGE}.{token}.>",
             f"{s.TAIL}.{token}.>",
             f"{s.USER_INBOX}.>",
+            f"{s.HANDOVER}.*.{token}.>",
+            f"{s.MACHINE_INBOX}.>",  # to answer a handover; the rest of a reply's subject cannot be guessed
         ],
         subscribe=[
             s.placement(name),
+            f"{s.HANDOVER}.{token}.>",
             f"{s.AGENT}.{token}.>",
             f"{s.EVENT}.leader.>",
             f"{s.machine_inbox(name)}.>",

@@ -36,6 +36,18 @@ def caller_of(message: Msg, prefix: str) -> Caller | None:
     return Caller(user, verb, message.reply)
 
 
+def heir_of(message: Msg, holder: str) -> tuple[Caller, str] | None:
+    """Like `caller_of`, for a machine that asks for an earlier attempt's results. Also gives its key."""
+    prefix = f"{subjects.HANDOVER}.{subjects.token(holder)}."
+    if not message.subject.startswith(prefix) or len(parts := message.subject[len(prefix) :].split(".")) != 3:
+        return None
+    token, key, verb = parts
+    machine = subjects.name_of(token)
+    if machine is None or not message.reply.startswith(subjects.machine_inbox(machine) + "."):
+        return None
+    return Caller(f"the machine {machine}", verb, message.reply), key
+
+
 def read_request(verbs: Mapping[str, Verb], verb: str, body: bytes) -> Any:
     if verb not in verbs:
         raise FleetError("invalid_request", f"unknown verb {verb!r}; {suggest(verb, verbs)}")

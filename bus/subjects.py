@@ -5,6 +5,7 @@ from schemas.names import token as token
 
 API = "gpufleet.api"
 AGENT = "gpufleet.agent"
+HANDOVER = "gpufleet.handover"  # one agent asks another for an earlier attempt's results
 TELEMETRY = "gpufleet.telemetry"
 EVENT = "gpufleet.event"
 CAPACITY = "gpufleet.capacity"
@@ -27,6 +28,10 @@ def api(user: str, verb: str) -> str:
 
 def agent(machine: str, user: str, verb: str) -> str:
     return f"{AGENT}.{token(machine)}.{token(user)}.{verb}"
+
+
+def handover(holder: str, asker: str, key: str, verb: str) -> str:
+    return f"{HANDOVER}.{token(holder)}.{token(asker)}.{token(key)}.{verb}"
 
 
 def telemetry(machine: str) -> str:

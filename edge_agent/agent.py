@@ -20,6 +20,7 @@ from edge_agent import state_dir as files
 from edge_agent.api import Api
 from edge_agent.boot_clock import since_boot_s
 from edge_agent.core import reconcile, reporting, services
+from edge_agent.core.places import place_of
 from edge_agent.core.state import Note, Start, after_saving, load, records, take_effects
 from edge_agent.files.supply import Supply
 from edge_agent.inventory import take_inventory
@@ -31,6 +32,8 @@ from edge_agent.log_tails import Tails
 from edge_agent.measuring import measure
 from edge_agent.observe.observer import Observer
 from edge_agent.observe.readings import Measured
+from edge_agent.results.store import Store
+from edge_agent.results.verbs import Verbs
 from schemas.agent_api import AgentStatus
 from schemas.config import AgentConfig
 from schemas.errors import FleetError
@@ -91,10 +94,11 @@ class _Agent:
         self._process = os.urandom(8).hex()
         self._keeper = KeeperLink(config, directory, self._on_keeper, self._on_keeper_lost)
         self._observer = Observer(config, files.boot_id(), self._measure, self._on_gpus, self._booked_gpus)
-        self._api = Api(config.name, directory, self._state, self._status)
+        self._results = Store(config, directory, self._state)
+        self._api = Api(config.name, directory, self._state, self._status, Verbs(config.name, self._results))
         self._cleaner = Cleaner(config, directory, self._state)
         self._tails = Tails(config.name, directory, self._state)
-        self._supply = Supply(config, directory, self._state, self._settle)
+        self._supply = Supply(config, directory, self._state, self._results, self._settle)
         self._measured: dict[str, Measured] = {}
         self._report_due = asyncio.Event()
         self._keeper_heard = asyncio.Event()
@@ -115,6 +119,7 @@ class _Agent:
             group.create_task(self._keeper.run())
             group.create_task(self._observer.run())
             group.create_task(self._supply.run())
+            group.create_task(self._results.run())
             group.create_task(self._cleaner.run())
             group.create_task(self._tails.run())
             group.create_task(self._tend_services(group))
@@ -253,7 +258,9 @@ class _Agent:
         orders = after_saving(self._state, effects.orders, saved=self._disk_problem is None)
         for order in orders:
             if isinstance(order, Start):
-                self._tend_logs(order.note)
+                self._tend_logs(note := order.note)
+                if order.files.is_new and (place := place_of(note.fleet, note.assignment, note.user)):
+                    self._results.make_empty(place)
         if orders:
             self._keeper.send(orders, self._observer.minors)
         if effects.report:

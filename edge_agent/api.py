@@ -1,7 +1,8 @@
-"""The agent's own verbs, `status`, `logs` and those of `exec`, which work with no leader."""
+"""The agent's own verbs, `status`, `logs`, and those of `exec` and of results, which work with no leader."""
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -13,11 +14,12 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from bus import subjects
-from bus.serving import Caller, answer, caller_of, read_request
+from bus.serving import Caller, answer, caller_of, heir_of, read_request
 from edge_agent import executing, logs, terminals
 from edge_agent.core.reporting import is_over, name_taken
 from edge_agent.core.state import State
 from edge_agent.keeper.protocol import Exec, exec_dir
+from edge_agent.results import verbs as results
 from edge_agent.state_dir import log_file
 from schemas.agent_api import (
     VERBS,
@@ -33,6 +35,7 @@ from schemas.agent_api import (
     WriteTerminal,
 )
 from schemas.errors import FleetError
+from schemas.results import CleanResults
 
 MAX_REQUESTS_PER_USER = 512
 MAX_WAIT_S = 300.0
@@ -40,16 +43,24 @@ MAX_WAIT_S = 300.0
 FIRST_POLL_S = 0.005
 MAX_POLL_S = 0.1
 
+_Serve = Callable[[object], Awaitable[object]]
+
 
 class Api:
     def __init__(
-        self, machine: str, directory: Path, state: State, status: Callable[[], AgentStatus]
+        self,
+        machine: str,
+        directory: Path,
+        state: State,
+        status: Callable[[], AgentStatus],
+        files: results.Verbs,
     ) -> None:
         self._machine = machine
         self._prefix = f"{subjects.AGENT}.{subjects.token(machine)}"
         self._directory = directory
         self._state = state
         self._status = status
+        self._results = files
         self._change = asyncio.Event()
         self._answering: set[asyncio.Task[None]] = set()
         self._open: Counter[str] = Counter()
@@ -59,32 +70,40 @@ class Api:
         self._change = asyncio.Event()
 
     async def subscribe(self, client: Client) -> None:
-        async def on_request(message: Msg) -> None:
-            caller = caller_of(message, self._prefix)
-            # The rightful owner of the name answers on this subject too.
-            if caller is None or name_taken(self._state):
-                return
-            if self._open[caller.user] >= MAX_REQUESTS_PER_USER:
-                busy = f"{caller.user} already has {MAX_REQUESTS_PER_USER} requests open on {self._machine}"
-                await answer(client, caller.reply, FleetError("unavailable", busy))
-                return
-            self._open[caller.user] += 1
-            task = asyncio.create_task(self._answer(client, caller, message.data))
-            self._answering.add(task)
-            task.add_done_callback(self._answering.discard)
+        async def from_user(message: Msg) -> None:
+            if caller := caller_of(message, self._prefix):
+                await self._take(client, caller, message.data, functools.partial(self._serve, caller.user))
 
-        await client.subscribe(f"{self._prefix}.>", cb=on_request)
+        async def from_machine(message: Msg) -> None:
+            if found := heir_of(message, self._machine):
+                caller, key = found
+                await self._take(client, caller, message.data, functools.partial(self._hand_over, key))
+
+        await client.subscribe(f"{self._prefix}.>", cb=from_user)
+        await client.subscribe(f"{subjects.HANDOVER}.{subjects.token(self._machine)}.>", cb=from_machine)
+
+    async def _take(self, client: Client, caller: Caller, body: bytes, serve: _Serve) -> None:
+        if name_taken(self._state):  # the rightful owner of the name answers on these subjects too
+            return
+        if self._open[caller.user] >= MAX_REQUESTS_PER_USER:
+            busy = f"{caller.user} already has {MAX_REQUESTS_PER_USER} requests open on {self._machine}"
+            await answer(client, caller.reply, FleetError("unavailable", busy))
+            return
+        self._open[caller.user] += 1
+        task = asyncio.create_task(self._answer(client, caller, body, serve))
+        self._answering.add(task)
+        task.add_done_callback(self._answering.discard)
 
     def drop_requests(self) -> None:
         for task in self._answering:
             task.cancel()
         self._open = Counter()
 
-    async def _answer(self, client: Client, caller: Caller, body: bytes) -> None:
+    async def _answer(self, client: Client, caller: Caller, body: bytes, serve: _Serve) -> None:
         document: Any
         try:
             request = read_request(VERBS, caller.verb, body)
-            document = await self._serve(caller.user, request)
+            document = await serve(request)
         except FleetError as error:
             document = error
         except OSError as error:
@@ -95,7 +114,14 @@ class Api:
             with contextlib.suppress(nats.errors.Error):
                 await answer(client, caller.reply, document)
 
+    async def _hand_over(self, key: str, request: object) -> object:
+        if not isinstance(request, results.Request) or isinstance(request, CleanResults):
+            raise FleetError("forbidden", "a machine may only read results")
+        return await self._results.serve(request, results.for_key(key))
+
     async def _serve(self, user: str, request: object) -> object:
+        if isinstance(request, results.Request):
+            return await self._results.serve(request, results.for_user(user, self._state.membership.admins))
         match request:
             case ReadLog():
                 return await self._logs(user, request)

@@ -4,9 +4,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from schemas import results
 from schemas.api import Nothing, Verb
 from schemas.fields import Duration, Name, Period
 from schemas.link import Gpu, Isolation
+from schemas.views import Page
 
 MAX_LOG_CHUNK_BYTES = 256 * 1024
 DEFAULT_EXEC_TIME_S = 600.0
@@ -146,6 +148,8 @@ class AgentStatus(Struct, kw_only=True):
 
 
 _EXEC = {"instance": "12-0", "request_id": "look-1"}
+_ATTEMPT = {"instance": "12-0", "attempt": 1}
+_FILE = _ATTEMPT | {"path": "model.pt"}
 VERBS = {
     "status": Verb(Nothing, AgentStatus, "Show what this machine has and runs", {}),
     "logs": Verb(ReadLog, LogChunk, "Read an instance's output", {"instance": "12-0", "tail": 20}),
@@ -155,4 +159,11 @@ VERBS = {
     "terminal-read": Verb(ReadTerminal, LogChunk, "Read what a terminal shows", _EXEC),
     "terminal-write": Verb(WriteTerminal, InputTaken, "Type, or resize", _EXEC | {"data": "bHMK"}),
     "terminal-hang-up": Verb(HangUp, InputTaken, "Close a terminal", _EXEC),
+    "results": Verb(
+        results.ListResults, Page[results.ResultsView], "Say which attempts left files", {"job": "12"}
+    ),
+    "results-list": Verb(results.ListFiles, Page[results.FileEntry], "List an attempt's files", _ATTEMPT),
+    "results-read": Verb(results.ReadFile, results.FilePart, "Read part of a file", _FILE),
+    "results-digest": Verb(results.DigestFile, results.FilePart, "Hash part of a file", _FILE),
+    "results-clean": Verb(results.CleanResults, results.Cleaned, "Delete files", {"instances": ["12-0"]}),
 }

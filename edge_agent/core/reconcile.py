@@ -144,6 +144,10 @@ def on_gpus(
     advance(state, now)
 
 
+def on_disk(state: State, problem: str | None) -> None:
+    state.disk_problem, state.effects.report = problem, True
+
+
 def on_interface(state: State, interface: str, now: float) -> None:
     state.interface = interface
     advance(state, now)

@@ -43,6 +43,7 @@ def report(
         datasets=state.datasets,
         faults=state.gpu_faults,
         gpu_problem=state.gpu_problem,
+        disk_problem=state.disk_problem,
     )
 
 
@@ -55,11 +56,12 @@ def _status(
         unready = "stopping" if attempt.stopping else "starting"
     # An end frees the booking, so the leader must not hear of one that the next agent would undo.
     withheld = state.behind and attempt.assignment.key in state.revivable
+    notice = attempt.files.notice if attempt.files and not attempt.ending else None
     return AttemptStatus(
         gpus=attempt.assignment.booking.gpus,
         started_at=attempt.started_at,
         ending=None if withheld else attempt.ending,
-        note=END_UNSAVED if withheld else attempt.holdup or state.fetching.get(attempt.run_key),
+        note=END_UNSAVED if withheld else attempt.holdup or state.fetching.get(attempt.run_key) or notice,
         idle_since=idle_since,
         vram_used=vram_used,
         restarts=attempt.restarts,
@@ -117,8 +119,7 @@ def problems(state: State) -> list[str]:
     if state.unreadable or state.unreadable_specs:
         names = ", ".join(sorted([*state.unreadable, *state.unreadable_specs])[:10])
         found.append(f"cannot read part of the desired set ({names}); upgrade this agent")
-    if state.gpu_problem:
-        found.append(state.gpu_problem)
+    found += filter(None, (state.gpu_problem, state.disk_problem))
     indexes = {gpu.uuid: gpu.index for gpu in state.gpus or ()}
     for fault in state.gpu_faults:
         if fault.ongoing and fault.uuid in indexes:

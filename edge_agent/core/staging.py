@@ -1,8 +1,10 @@
-"""Which attempts wait for an upload or a dataset, and which files must stay on the machine."""
+"""Which attempts wait for an upload, a dataset or earlier results, and which files must stay."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from edge_agent.core.state import Attempt, State
+from edge_agent.core.places import WORK, Place, place_of
+from edge_agent.core.state import Attempt, Staged, State
 from schemas.link import Spec
 
 
@@ -15,16 +17,29 @@ class Need(Struct, frozen=True):
     bucket: str
     upload: str | None
     dataset: str | None
+    place: Place | None  # of its working directory, if that is kept
+    results_key: str
+    earlier: tuple[tuple[int, str], ...]
 
 
 def lacks_files(state: State, attempt: Attempt, spec: Spec) -> bool:
-    return bool(spec.upload or spec.dataset) and attempt.run_key not in state.staged
+    wants_some = spec.upload or spec.dataset or attempt.assignment.earlier
+    return bool(wants_some) and attempt.run_key not in state.staged
+
+
+def take_files(state: State, attempt: Attempt, spec: Spec) -> Staged | None:
+    """What it starts with. An empty working directory needs no wait: it is made as the attempt starts."""
+    files = state.staged.pop(attempt.run_key, None)
+    place = place_of(state.membership.fleet, attempt.assignment, spec.user)
+    if place is None or (files and files.workdir):
+        return files
+    return replace(files or Staged(), workdir=f"{state.results_dir}/{place.path}/{WORK}", is_new=True)
 
 
 def needs(state: State) -> set[Need]:
     return {
-        Need(key, attempt.run_key, spec.user, spec.bucket, spec.upload, spec.dataset)
-        for key, attempt in state.attempts.items()
+        _need(state, attempt, spec)
+        for attempt in state.attempts.values()
         if _is_due(attempt)
         and (spec := state.specs.get(attempt.assignment.spec))
         and lacks_files(state, attempt, spec)
@@ -63,6 +78,13 @@ def objects_in_use(state: State) -> set[tuple[str, str]] | None:
             return None
         held |= {(spec.user, name) for name in (spec.upload, spec.dataset) if name}
     return held
+
+
+def _need(state: State, attempt: Attempt, spec: Spec) -> Need:
+    assignment = attempt.assignment
+    place = place_of(state.membership.fleet, assignment, spec.user)
+    sent = spec.user, spec.bucket, spec.upload, spec.dataset
+    return Need(assignment.key, attempt.run_key, *sent, place, assignment.results_key, assignment.earlier)
 
 
 def _is_due(attempt: Attempt) -> bool:

@@ -53,7 +53,7 @@ def _launch(state: State, attempt: Attempt, spec: Spec) -> None:
     services.set_unready(state, attempt, None)
     by_uuid = {gpu.uuid: gpu for gpu in state.gpus or ()}
     attempt.gpus = tuple(by_uuid[uuid] for uuid in attempt.assignment.booking.gpus)
-    attempt.interface, attempt.files = state.interface or "", state.staged.pop(attempt.run_key, None)
+    attempt.interface, attempt.files = state.interface or "", staging.take_files(state, attempt, spec)
     save(state, attempt)
     # No leader knows this number, so after a power cut only our own record keeps it from being used again.
     state.effects.sync |= attempt.restarts > 0

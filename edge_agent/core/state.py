@@ -175,6 +175,8 @@ class State(Struct, kw_only=True):
     staged: dict[str, Staged] = field(default_factory=dict)  # by run key, until the start
     fetching: dict[str, str] = field(default_factory=dict)  # by run key: how far its files are
     datasets: tuple[str, ...] = ()  # those in the cache
+    results_dir: str = ""  # see `places`
+    disk_problem: str | None = None  # why the machine should get no new work
     behind: bool = False  # the last save failed; this and the next four are kept by `after_saving`
     saved_stamp: Stamp = Stamp()
     postponed: list[Forget] = field(default_factory=list)

@@ -2,7 +2,8 @@
 
     cache/<user>.<name>.<size>.tar      an upload's archive, which only the agent reads
     cache/<user>.<name>.<size>.<uid>/   a gate that only that account passes, around a dataset's `data/`
-    work/<attempt>.<random>/            one attempt's copy of its upload
+    work/<attempt>.<random>/            a service's copy of its upload, for one attempt
+    results/<fleet>/<place>/            a task's own directory, which outlives it: see `core.places`
     drafts/                             closed to all: what is being made, or deleted
 
 Things enter and leave `cache` and `work` by a rename, so what is there is whole.
@@ -22,7 +23,7 @@ from edge_agent.disk import remove_tree
 from edge_agent.files.unpacking import Owner, Unusable, unpack
 from schemas.config import AgentConfig
 
-CACHE, WORK, DRAFTS = "cache", "work", "drafts"
+CACHE, WORK, RESULTS, DRAFTS = "cache", "work", "results", "drafts"
 DATA = "data"
 ARCHIVE = "tar"
 
@@ -68,7 +69,8 @@ def _runs_as_agent(config: AgentConfig) -> bool:
 
 
 def prepare(root: Path) -> None:
-    for path, mode in [(root, 0o711), (root / CACHE, 0o711), (root / WORK, 0o711), (root / DRAFTS, 0o700)]:
+    for name, mode in [("", 0o711), (CACHE, 0o711), (WORK, 0o711), (RESULTS, 0o711), (DRAFTS, 0o700)]:
+        path = root / name
         path.mkdir(0o700, exist_ok=True)
         if (found := path.lstat()).st_uid != os.geteuid() or path.stat().st_mode & 0o022:
             raise Unusable(f"{path} is not the agent's alone; set files_dir to a folder that is")

@@ -14,11 +14,15 @@ import structlog
 from nats.aio.client import Client
 
 from edge_agent.core import reconcile, staging
+from edge_agent.core.places import WORK
 from edge_agent.core.state import Staged, State
-from edge_agent.files import cache
+from edge_agent.files import cache, room
 from edge_agent.files.cache import Cached, Key
 from edge_agent.files.fetching import fetch
 from edge_agent.files.unpacking import Owner, Unusable, unpack
+from edge_agent.results import workspace
+from edge_agent.results.handover import Handover
+from edge_agent.results.store import Store
 from schemas.config import AgentConfig
 from schemas.link import MAX_DATASETS_REPORTED
 
@@ -32,12 +36,14 @@ log = structlog.get_logger()
 
 class Supply:
     def __init__(
-        self, config: AgentConfig, state_dir: Path, state: State, settle: Callable[[], None]
+        self, config: AgentConfig, state_dir: Path, state: State, results: Store, settle: Callable[[], None]
     ) -> None:
         self.client: Client | None = None
         self._config = config
         self._root = cache.root_of(config, state_dir)
+        self._state_dir = state_dir
         self._state = state
+        self._results = results
         self._settle = settle
         self._changed = asyncio.Event()
         self._cached: dict[Key, Cached] = {}
@@ -68,7 +74,7 @@ class Supply:
                 await self._changed.wait()
 
     async def _stage(self, need: staging.Need) -> None:
-        what, workdir, dataset = "its files", None, None
+        what, workdir, dataset, archive, notice = "its files", None, None, None, None
 
         def tell(progress: str) -> None:
             staging.take_progress(self._state, need, f"fetching {what}: {progress}")
@@ -85,9 +91,19 @@ class Supply:
             if need.upload:
                 what = f"the upload {need.upload[:19]}"
                 archive = await self._obtain(need, need.upload, None, tell)
+            if need.place and (archive or need.earlier):
+                handover = Handover(self._results, self._config.name, lambda: self.client, need, tell)
+                while need.run_key not in await self._results.of_job(need.place.job):
+                    with self._draft() as draft:
+                        await self._in_thread(_begin_workspace, archive, draft, owner)
+                        what = "the last attempt's files" if need.earlier else what
+                        await handover.complete(draft, owner)
+                folder = self._results.folder(need.place)
+                workdir, notice = str(folder / WORK), workspace.notice_of(folder)
+            elif archive:
                 self._discard_copies(need)
                 workdir = str(await self._copy(archive, need.run_key, owner))
-            outcome = Staged(workdir, dataset)
+            outcome = Staged(workdir, dataset, notice=notice)
         except Unusable as error:
             outcome = f"cannot use {what}: {error}"
         except OSError as error:
@@ -164,15 +180,28 @@ class Supply:
         while True:
             await asyncio.sleep(SWEEP_INTERVAL_S)
             try:
+                shortfall = self._look_at_disks()
                 # Until the keeper has spoken, there may be attempts that we do not know of.
                 if self._state.keeper_up and self._root.exists():
                     cache.prepare(self._root)
-                    await self._sweep()
+                    await self._sweep(shortfall)
             except (OSError, Unusable) as error:
                 if failure != str(error):
                     log.warning("cannot clear away unused files", cause=(failure := str(error)))
 
-    async def _sweep(self) -> None:
+    def _look_at_disks(self) -> int:
+        """Has the leader told if one is nearly full. Returns how much room the one with our files lacks."""
+        lacking = {
+            path: room.shortfall_bytes(path, self._config.min_free_disk)
+            for path in (self._state_dir, self._root if self._root.exists() else self._state_dir)
+        }
+        problem = next((room.problem(path) for path, shortfall in lacking.items() if shortfall), None)
+        if problem != self._state.disk_problem:
+            reconcile.on_disk(self._state, problem)
+            self._settle()
+        return lacking.get(self._root, 0)
+
+    async def _sweep(self, shortfall: int) -> None:
         root, now = self._root, time.time()
         going = []
         if (held := staging.objects_in_use(self._state)) is not None:
@@ -181,9 +210,9 @@ class Supply:
             for key in in_use:
                 if self._cached[key].used_at < now - min(TOUCH_INTERVAL_S, self._config.cache_age / 2):
                     self._touch(key)
-            for key in cache.surplus(
-                self._cached, in_use, now - self._config.cache_age, self._config.cache_size
-            ):
+            # What is cached can be fetched again, so it gives way to results.
+            limit = min(self._config.cache_size, sum(each.size for each in self._cached.values()) - shortfall)
+            for key in cache.surplus(self._cached, in_use, now - self._config.cache_age, limit):
                 going.append(self._cached.pop(key).path)
             self._list_datasets()
         for path in going:  # at once, since an attempt may want the same name again
@@ -194,3 +223,13 @@ class Supply:
         drafts = set(cache.names_in(root / cache.DRAFTS)) - self._drafts
         for path in [*(root / cache.WORK / n for n in copies), *(root / cache.DRAFTS / n for n in drafts)]:
             await asyncio.to_thread(cache.remove, path)
+
+
+def _begin_workspace(archive: Path | None, draft: Path, owner: Owner, stop: threading.Event) -> None:
+    workspace.make(draft)
+    if archive:
+        unpack(archive, draft / WORK, owner, stop)
+        workspace.record_upload(draft)
+    else:
+        (draft / WORK).mkdir(0o700)
+        os.chown(draft / WORK, *owner)

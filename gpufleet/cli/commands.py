@@ -41,6 +41,8 @@ COMMANDS = [
     Command("retry", "requeuing", JOBS, "train --memory 32G", needs_dashes=True),
     Command("priority", "requeuing", JOBS, "train -5", takes_negative=True),
     Command("logs", "logs", JOBS, "train --tail 20 --follow"),
+    Command("fetch", "fetch", JOBS, "train model.pt --into results"),
+    Command("clean", "fetch", JOBS, "train"),
     Command("exec", "executing", JOBS, "train --time 30s -- nvidia-smi", ends_as_job=True),
     Command("usage", "usage", JOBS, "train --since 15m"),
     Command(

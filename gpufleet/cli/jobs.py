@@ -32,6 +32,7 @@ from gpufleet.cli.printing import (
     print_sentence,
     print_table,
 )
+from gpufleet.cli.results import told_results
 from gpufleet.cli.service_words import condition, service_fields
 from gpufleet.cli.terminal import say
 from gpufleet.cli.watching import until_ended
@@ -59,7 +60,7 @@ async def jobs(
 async def job(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
     """Show a job and its instances."""
     async with connected(context) as fleet:
-        found = await fleet.call("job", {"job": reference})
+        found, about_files = await told_results(fleet, await fleet.call("job", {"job": reference}))
         if as_json:
             print_json(found)
             return
@@ -81,8 +82,9 @@ async def job(reference: JobArgument, context: ContextFlag = None, as_json: Json
             ("priority", found["priority"] or None),
             ("submitted", moment(found["submitted_at"])),
             ("ended", found["ended_at"] and moment(found["ended_at"])),
+            *(("files", line) for line in about_files),
         ],
-        prose=["reason"],
+        prose=["reason", "files"],
     )
     print()
     _print_instances(found["instances"], found["kind"])
@@ -114,11 +116,12 @@ async def wait(reference: JobArgument, context: ContextFlag = None, as_json: Jso
         found = await fleet.call("job", {"job": reference})
         if found["state"] not in ENDED and not as_json:
             say(progress(found) if waits(found) else f"waiting for job {found['id']} to end")
-        ended = await until_ended(fleet, found["id"])
+        ended, about_files = await told_results(fleet, await until_ended(fleet, found["id"]))
     if as_json:
         print_json(ended)
     else:
-        say(outcome(ended))
+        for line in [outcome(ended), *about_files]:
+            say(line)
     raise typer.Exit(exit_status(ended))
 
 
@@ -154,8 +157,12 @@ async def stop(
     raise_last(refusals)
 
 
-async def request_stop(fleet: Fleet, reference: str, *, succeeded: bool = False) -> Document:
+async def request_stop(
+    fleet: Fleet, reference: str, *, succeeded: bool = False, hung_up: bool = False
+) -> Document:
     request = {"job": reference, "succeeded": succeeded, "request_id": new_request_id()}
+    if hung_up:
+        request["hung_up"] = True
     stopped: Document = await fleet.call("stop", request)
     return stopped
 

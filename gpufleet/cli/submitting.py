@@ -19,6 +19,7 @@ from gpufleet.cli.following import follow_output
 from gpufleet.cli.jobs import request_stop
 from gpufleet.cli.printing import Document, print_json
 from gpufleet.cli.requests import CommandArgument, FileFlag, build_request
+from gpufleet.cli.results import told_results
 from gpufleet.cli.terminal import say
 from gpufleet.cli.uploading import with_files_sent
 from gpufleet.cli.watching import until_ended, watch
@@ -65,9 +66,9 @@ async def run(
     request = with_terminal(build_request(command, flags, file), interactive, tty)
     async with connected(context) as fleet:
         request = await with_files_sent(fleet, request)
-        job = await _Attendance(fleet).attend(request)
-    if message := ending(job):
-        say(message)
+        job, about_files = await told_results(fleet, await _Attendance(fleet).attend(request))
+    for line in filter(None, [ending(job), *about_files]):
+        say(line)
     raise typer.Exit(exit_status(job))
 
 
@@ -92,6 +93,7 @@ class _Attendance:
         self._fleet = fleet
         self._job: Document = {}
         self._interrupted = asyncio.Event()
+        self._hung_up = False
         self._leaving: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     async def attend(self, request: Document) -> Document:
@@ -112,6 +114,7 @@ class _Attendance:
     def _on_signal(self, number: int) -> None:
         if self._interrupted.is_set() and not self._leaving.done():
             self._leaving.set_result(number)
+        self._hung_up |= number == signal.SIGHUP
         self._interrupted.set()
 
     async def _stay(self, request: Document) -> None:
@@ -140,7 +143,7 @@ class _Attendance:
         say(f"stopping job {self._job['id']}; interrupt again to leave without waiting")
         while True:
             try:
-                await request_stop(self._fleet, self._job["id"])
+                await request_stop(self._fleet, self._job["id"], hung_up=self._hung_up)
                 return
             except FleetError as error:
                 say(f"could not stop job {self._job['id']}: {error.message}")

@@ -131,7 +131,7 @@ def test_closing_the_terminal_ends_the_job(fleet, screen):
     shell = screen("run", "-it", "--name", "closed", "--gpus", "1", *SHELL)
     pid = shell.shell_pid()
     shell.close()
-    fleet.wait("closed")
+    assert fleet.wait("closed")["reason"] == "its terminal was closed"
     assert not running(pid) and shell.process.wait(30) == 125
 
 

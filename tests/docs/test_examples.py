@@ -94,6 +94,7 @@ SCENES = {
     "docs/files.md": Scene(
         before={"service update": CHAT}, prints={"run": "train.py on", "service update": "succeeded"}
     ),
+    "docs/results.md": Scene(prints={"--list": "model.pt", "clean": r"deleted 1 file \(8B\)"}),
     "docs/gpu-health.md": Scene(prints={"quarantine": "the fan is loud", "clear": "free", "pool set": "2h"}),
     "docs/jobs.md": Scene(
         prints={"--nodes 2": r"-1.* torchrun train.py on \[0,1,2,3,4,5,6,7\]", "plan": "2 instances"}

@@ -7,7 +7,6 @@ import signal
 import socket
 import sys
 import tempfile
-from pathlib import Path
 
 import orjson
 import pytest
@@ -87,7 +86,7 @@ def test_each_attempt_gets_its_own_copy_and_nothing_is_sent_twice(fleet, tmp_pat
     assert first[1:] == second[1:] == ["go", "1,2"]
     assert first[0] != second[0]
     assert before and buckets(fleet) == before
-    until(lambda: not (Path(first[0]).exists() or Path(second[0]).exists()))
+    until(lambda: os.listdir(first[0]) == os.listdir(second[0]) == ["made"])
 
 
 def test_a_terminal_sees_a_progress_bar(fleet, tmp_path):

@@ -65,7 +65,8 @@ def agent_requests(verb):
     """They never wait, and whatever the words of a command are, they are given to `true`."""
 
     def harmless(keys):
-        request = agent_api.VERBS[verb].example | ({} if verb == "status" else {"instance": "2-0"}) | keys
+        example = agent_api.VERBS[verb].example
+        request = example | ({"instance": "2-0"} if "instance" in example else {}) | keys
         if "command" in request:
             words = request["command"]
             request["command"] = ["true", *(words if isinstance(words, list) else [words])]

@@ -4,8 +4,8 @@ import contextlib
 
 import msgspec
 
-from edge_agent.core import reconcile, reporting, services
-from edge_agent.core.state import after_saving, load, records, take_effects
+from edge_agent.core import reconcile, reporting, services, staging
+from edge_agent.core.state import Staged, after_saving, load, records, take_effects
 from schemas.link import REPORT_INTERVAL_S, DesiredSet, Refusal
 from tests.simulation.clock import Process
 from tests.simulation.keeper import SOCKET_DELAY_S
@@ -21,7 +21,7 @@ class Agent(Process):
         self.machine, self.world = machine, machine.world
         self.process = f"process-{next(self.world.serials)}"
         self.state = self._keeper = None
-        self._unsaved = {}
+        self._unsaved, self._staging = {}, set()
         self._online = self._report_due = False
         self.after(after_s, self._start_up)
 
@@ -112,9 +112,17 @@ class Agent(Process):
             if self._crashes("between saving and giving orders"):
                 return
             self._keeper.after(SOCKET_DELAY_S, self._keeper.receive, self, orders)
+        for need in sorted(staging.needs(self.state) - self._staging, key=lambda need: need.key):
+            self._staging.add(need)
+            self.after(0.05, self._staged, need)
         if effects.report and not self._report_due:
             self._report_due = True
             self.after(0.0005, self._report)
+
+    def _staged(self, need):
+        self._staging.remove(need)
+        reconcile.on_staged(self.state, need, Staged(), self.machine.time())
+        self._settle()
 
     def _crashes(self, when):
         if crashes := self.world.chance.random() < self.world.crashes / 4:

@@ -1,0 +1,224 @@
+"""Gives an attempt the files of the one before it, from this machine or from the agent of another.
+
+The other machine keeps its copy until that expires, so there is one to go back to if this machine is lost.
+"""
+
+import asyncio
+import functools
+import os
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import nats.errors
+import orjson
+from nats.aio.client import Client
+
+from bus import subjects
+from bus.connection import Unreachable
+from bus.folder import Folder, look_at
+from bus.transfer import Transfer, entries_of
+from edge_agent.core.places import WORK, Place
+from edge_agent.core.staging import Need
+from edge_agent.files import cache
+from edge_agent.files.unpacking import Owner
+from edge_agent.results import workspace
+from edge_agent.results.store import Store
+from schemas.errors import FleetError
+from schemas.results import FileEntry, from_wire
+from schemas.units import format_size
+
+FIRST_PATIENCE_S = 10.0  # longer than an agent takes to restart
+PATIENCE_S = 120.0  # once the other machine has answered
+FIRST_TIMEOUT_S = 3.0
+RETRY_PAUSE_S = 0.25
+MAX_NAMED = 3
+
+Link = Callable[[], Client | None]
+
+
+class _Source(NamedTuple):
+    attempt: int
+    machine: str
+    bytes: int = 0
+
+
+class Handover:
+    """For one attempt."""
+
+    def __init__(
+        self, store: Store, machine: str, link: Link, need: Need, tell: Callable[[str], None]
+    ) -> None:
+        assert need.place is not None
+        self._store = store
+        self._machine = machine
+        self._link = link
+        self._need = need
+        self._place = need.place
+        self._tell = tell
+        self._uploaded: dict[bytes, workspace.Uploaded] = {}
+        self._superseded: list[str] = []  # paths at which a new upload brings another file
+        self._broke_off: dict[str, FleetError] = {}  # by machine
+
+    async def complete(self, draft: Path, owner: Owner) -> None:
+        """Fills the attempt's folder, which holds only its upload so far, and puts it in its place.
+
+        Half of a checkpoint is worse than none. So if the other machine breaks off, the place stays empty,
+        and the caller must begin again with a new draft. Raises OSError.
+        """
+        self._superseded = []
+        self._uploaded = await asyncio.to_thread(workspace.upload_of, draft)
+        work = Folder(draft / WORK, owner)
+        source, remarks = await self._find_source()
+        if source and source.machine != self._machine:
+            try:
+                remarks += await self._copy(source, work)
+            except FleetError as error:
+                self._broke_off[source.machine] = error
+                return
+        taken = None
+        async with self._store.changing:
+            old = await self._latest_here()
+            if old and source and source.machine == self._machine:
+                failed = await asyncio.to_thread(self._link_in, self._store.folder(old), work)
+                remarks += (gaps := self._gaps(source, failed))
+                taken = None if gaps or old in self._store.in_use() else old
+            if remarks:
+                (draft / workspace.NOTICE).write_text("; ".join(remarks), "utf-8", "backslashreplace")
+            self._store.install(draft, self._place)
+            spent = self._store.give_up(taken) if taken else None
+        if spent:
+            await asyncio.to_thread(cache.remove, spent)
+
+    async def _latest_here(self) -> Place | None:
+        here = (await self._store.of_job(self._place.job)).values()
+        before = [each for each in here if each.instance == self._place.instance and each < self._place]
+        return max((each for each in before if each.key == self._place.key), default=None)
+
+    async def _find_source(self) -> tuple[_Source | None, list[str]]:
+        """The latest attempt that left files, and a remark if a later one may have, for all we can tell."""
+        here = await self._latest_here()
+        best, silent = _Source(here.attempt, self._machine) if here else None, []
+        latest_on = {machine: attempt for attempt, machine in reversed(self._need.earlier)}
+        asking = {
+            _Source(attempt, machine): asyncio.create_task(self._latest_on(machine))
+            for machine, attempt in sorted(latest_on.items(), key=lambda item: -item[1])
+            if machine != self._machine
+        }
+        try:
+            for ran, answer in asking.items():
+                if best and best.attempt >= ran.attempt:
+                    break
+                self._tell(f"asking {ran.machine}")
+                if isinstance(found := await answer, FleetError):
+                    silent.append(self._without(ran, f"any files of attempt {ran.attempt}", found.message))
+                elif found and (best is None or found.attempt > best.attempt):
+                    best = found
+        finally:
+            for answer in asking.values():
+                answer.cancel()
+        return best, silent[:1]
+
+    async def _latest_on(self, machine: str) -> _Source | FleetError | None:
+        if machine in self._broke_off:
+            return self._broke_off[machine]
+        request = {"job": str(self._place.job), "instance": self._place.instance}
+        try:
+            page = await self._ask(machine, FIRST_PATIENCE_S, {}, "results", request)
+        except FleetError as error:
+            return error
+        found = (_Source(each["attempt"], machine, each["bytes"]) for each in page["items"])
+        return max((each for each in found if each.attempt < self._place.attempt), default=None)
+
+    async def _copy(self, source: _Source, work: Folder) -> list[str]:
+        which = {"instance": self._place.instance, "attempt": source.attempt}
+        ask, done = functools.partial(self._ask, source.machine, PATIENCE_S, which), 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            tenths = min(10 * done // max(source.bytes, 1), 10)  # the leader commits each change of a note
+            self._tell(f"{10 * tenths}% of {format_size(source.bytes)} from {source.machine}")
+
+        async def wanted() -> AsyncIterator[FileEntry]:
+            async for entry in entries_of(ask):
+                if self._wants(entry):
+                    yield entry
+
+        copied = await Transfer(ask, work, advance, force=True).copy(wanted())
+        return self._gaps(source, [*copied.in_the_way, *copied.failed])
+
+    def _link_in(self, old: Path, work: Folder) -> list[str]:
+        """By hard links, which take no room. Returns the paths that it could not take."""
+        failed = []
+        for entry in filter(self._wants, workspace.entries(old)):
+            try:
+                _link(entry, Folder(old / WORK), work)
+            except OSError:
+                failed.append(from_wire(entry.path))
+        return failed
+
+    def _wants(self, entry: FileEntry) -> bool:
+        """The task's version of a file wins over the upload's, unless the user has since uploaded another."""
+        uploaded = self._uploaded.get(os.fsencode(from_wire(entry.path)))
+        if entry.kind in ("file", "link") and uploaded and uploaded.crc != entry.uploaded_crc:
+            self._superseded.append(from_wire(entry.path))
+            return False
+        return True
+
+    def _gaps(self, source: _Source, failed: list[str]) -> list[str]:
+        return [
+            self._without(source, f"attempt {source.attempt}'s {_some(paths)}", why)
+            for paths, why in [(self._superseded, "the new upload has its own"), (failed, "cannot be copied")]
+            if paths
+        ]
+
+    def _without(self, source: _Source, what: str, why: str) -> str:
+        command = f"gpufleet fetch {self._place.instance} --attempt {source.attempt}"
+        return f"attempt {self._place.attempt} starts without {what} ({why}); see `{command}`"
+
+    async def _ask(
+        self, machine: str, patience_s: float, which: dict[str, Any], verb: str, request: dict[str, Any]
+    ) -> Any:
+        """Time in which our own link is down does not count against the other machine."""
+        subject = subjects.handover(machine, self._machine, self._need.results_key, verb)
+        deadline, timeout_s = time.monotonic() + patience_s, FIRST_TIMEOUT_S
+        while time.monotonic() < deadline:
+            if (client := self._link()) is None or not client.is_connected:
+                deadline = time.monotonic() + patience_s
+            else:
+                try:
+                    reply = await client.request(subject, orjson.dumps(which | request), timeout_s)
+                except (nats.errors.Error, TimeoutError) as error:
+                    timeout_s *= 2 if isinstance(error, TimeoutError) else 1
+                else:
+                    if not (refusal := (answer := orjson.loads(reply.data)).get("error")):
+                        return answer
+                    if refusal["code"] != "unavailable":
+                        raise FleetError(**refusal)
+            await asyncio.sleep(RETRY_PAUSE_S)
+        raise Unreachable(f"{machine} does not answer")
+
+
+def _link(entry: FileEntry, old: Folder, new: Folder) -> None:
+    path = from_wire(entry.path)
+    if entry.kind == "unreadable":
+        raise PermissionError
+    with new.parent_of(path, make=True, force=True) as (parent, name):
+        if entry.kind == "folder":
+            new.make_folder(parent, name, entry.mode | 0o700, force=True)
+            return
+        if look_at(parent, name):
+            os.unlink(name, dir_fd=parent)
+        if entry.kind == "link":
+            os.symlink(from_wire(entry.target), name, dir_fd=parent)
+            new.hand_over(parent, name)
+            return
+        with old.parent_of(path) as (old_parent, _):
+            os.link(name, name, src_dir_fd=old_parent, dst_dir_fd=parent, follow_symlinks=False)
+
+
+def _some(paths: list[str]) -> str:
+    more = f" and {len(paths) - MAX_NAMED} more" if len(paths) > MAX_NAMED else ""
+    return ", ".join(repr(path[:60]) for path in paths[:MAX_NAMED]) + more

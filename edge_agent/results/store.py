@@ -1,0 +1,152 @@
+"""The results on this machine: which there are, and how they are closed, cleaned and expire.
+
+Nothing here deletes results to make room. They go when their user says so, or when their time is up.
+"""
+
+import asyncio
+import contextlib
+import time
+from pathlib import Path
+
+import structlog
+
+from edge_agent.core import places, staging
+from edge_agent.core.places import Place
+from edge_agent.core.state import State
+from edge_agent.files import cache
+from edge_agent.files.unpacking import Unusable
+from edge_agent.results import workspace
+from edge_agent.results.workspace import Tally
+from schemas.config import AgentConfig
+from schemas.names import token
+
+SWEEP_INTERVAL_S = 1.0
+MAX_EXPIRY_INTERVAL_S = 60.0
+
+log = structlog.get_logger()
+
+
+class Store:
+    def __init__(self, config: AgentConfig, state_dir: Path, state: State) -> None:
+        self._age_s = config.results_age
+        self.ends: dict[Place, Tally] = {}
+        # Held while a folder is closed, given up, or taken over by the next attempt.
+        self.changing = asyncio.Lock()
+        self._files_root = cache.root_of(config, state_dir)
+        self._state = state
+        self._by_job: dict[tuple[str, int], dict[str, Place]] = {}  # by fleet and job, then by run key
+        self._open: set[Place] = set()
+        self._fleets: set[str] = set()  # those whose folders have been made
+        self._surveyed = asyncio.Event()
+        state.results_dir = str(self._files_root / cache.RESULTS)
+
+    def folder(self, place: Place) -> Path:
+        return Path(self._state.results_dir, place.path)
+
+    async def of_job(self, job: int) -> dict[str, Place]:
+        """By run key."""
+        await self._surveyed.wait()
+        return self._by_job.get((token(self._state.membership.fleet), job), {})
+
+    def in_use(self) -> set[Place]:
+        fleet, unfinished = token(self._state.membership.fleet), staging.unfinished(self._state)
+        return {place for place in self._open if place.fleet == fleet and place.run_key in unfinished}
+
+    def expiry_of(self, tally: Tally) -> float:
+        """An attempt whose folder is yet to be closed has only just ended."""
+        return (tally.ended_at or time.time()) + self._age_s
+
+    def make_empty(self, place: Place) -> None:
+        """For a first attempt with no upload. If this fails, so does its start."""
+        try:
+            workspace.make(self._prepared(place))
+            (self.folder(place) / places.WORK).mkdir(0o700, exist_ok=True)
+        except (OSError, Unusable) as error:
+            self._fleets.clear()
+            log.warning("cannot make a working directory", attempt=place.run_key, cause=str(error))
+        else:
+            self._add(place)
+
+    def install(self, draft: Path, place: Place) -> None:
+        self._fleets.clear()
+        draft.rename(self._prepared(place))
+        self._add(place)
+
+    def give_up(self, place: Place) -> Path:
+        """Forgets a place, and returns the folder that the caller must delete."""
+        self.ends.pop(place, None)
+        self._open.discard(place)
+        of_job = self._by_job.get((place.fleet, place.job), {})
+        of_job.pop(place.run_key, None)
+        if not of_job:
+            self._by_job.pop((place.fleet, place.job), None)
+        return self.folder(place)
+
+    async def delete(self, doomed: list[Place]) -> None:
+        async with self.changing:
+            folders = [self.give_up(place) for place in doomed]
+        await asyncio.to_thread(lambda: list(map(cache.remove, folders)))
+
+    async def run(self) -> None:
+        for place, end in await asyncio.to_thread(_survey, Path(self._state.results_dir)):
+            self._add(place, end)
+        self._surveyed.set()
+        expire_at = 0.0
+        while True:
+            await asyncio.sleep(SWEEP_INTERVAL_S)
+            # Until the keeper has spoken, there may be attempts that we do not know of.
+            if self._state.keeper_up and self._open:
+                await self._close_ended()
+            if time.monotonic() >= expire_at:
+                expire_at = time.monotonic() + min(self._age_s / 10, MAX_EXPIRY_INTERVAL_S)
+                now = time.time()
+                await self.delete([place for place, end in self.ends.items() if self.expiry_of(end) < now])
+
+    async def _close_ended(self) -> None:
+        async with self.changing:
+            if not (ended := {place: self.folder(place) for place in self._open - self.in_use()}):
+                return
+            ends = await asyncio.to_thread(lambda: {place: _close(folder) for place, folder in ended.items()})
+            for place, end in ends.items():
+                if end is None:
+                    self.give_up(place)
+                else:
+                    self._add(place, end)
+
+    def _add(self, place: Place, end: Tally | None = None) -> None:
+        self._by_job.setdefault((place.fleet, place.job), {})[place.run_key] = place
+        if end is None:
+            self._open.add(place)
+        else:
+            self._open.discard(place)
+            self.ends[place] = end
+
+    def _prepared(self, place: Place) -> Path:
+        if place.fleet not in self._fleets:
+            cache.prepare(self._files_root)
+            workspace.make(self.folder(place).parent)
+            self._fleets.add(place.fleet)
+        return self.folder(place)
+
+
+def _survey(root: Path) -> list[tuple[Place, Tally | None]]:
+    found = []
+    for folder in root.glob("*/*"):
+        with contextlib.suppress(ValueError):
+            found.append((places.parse(folder.parent.name, folder.name), workspace.end_of(folder)))
+    return found
+
+
+def _close(folder: Path) -> Tally | None:
+    """None if the attempt left nothing, and its folder is gone."""
+    if workspace.remove_if_empty(folder):
+        return None
+    try:
+        end = workspace.close(folder, time.time())
+    except (OSError, ValueError) as error:  # it may hold results all the same
+        log.warning("cannot look through a working directory", folder=str(folder), cause=str(error))
+        return Tally(ended_at=time.time())
+    if end.files:
+        return end
+    cache.remove(folder)
+    return None

@@ -1,0 +1,271 @@
+"""One attempt's folder on disk. Its functions block, so most belong in a thread.
+
+    work/       the task's working directory, which is its account's
+    uploaded    what the upload put there, so that the task's own changes can be told from it
+    notice      why the attempt did not start with all the files of the one before
+    end         when it ended and what it left; by then, what is unchanged since the upload has been removed
+
+The agent may be root, and the task chooses what is in `work/`. So no link in there is ever followed.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+import stat
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from bus.folder import Folder, digest_of, look_at, open_file
+from edge_agent.core.places import WORK
+from edge_agent.disk import write_atomically
+from schemas.errors import FleetError
+from schemas.results import MAX_PATH_BYTES, DigestFile, FileEntry, FilePart, ReadFile, from_wire, to_wire
+from schemas.uploads import MAX_DEPTH
+
+UPLOADED, NOTICE, END = "uploaded", "notice", "end"
+BYTECODE = "__pycache__"  # Python fills it wherever it imports from, and it is nobody's result
+_BLOCK_BYTES = 2**20
+_NOT_THE_TASKS = "it belongs to another account than the task's"
+
+
+class Uploaded(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+    crc: int
+
+
+class Tally(msgspec.Struct, frozen=True):
+    files: int = 0
+    bytes: int = 0
+    ended_at: float | None = None
+
+
+class _Found(NamedTuple):
+    path: str
+    parent: int  # a descriptor, open until the walk goes on
+    name: str
+    status: os.stat_result
+    problem: str = ""  # why a folder cannot be entered
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.status.st_mode)
+
+
+def make(folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    folder.chmod(0o711)
+
+
+def record_upload(folder: Path) -> None:
+    """Its files get a time in the past, or a change in the same tick of the clock would not show."""
+    uploaded, then_ns = {}, time.time_ns() - 2 * 10**9
+    for found in _walk(folder):
+        os.utime(found.name, ns=(then_ns, then_ns), dir_fd=found.parent, follow_symlinks=False)
+        status = os.lstat(found.name, dir_fd=found.parent)
+        uploaded[os.fsencode(found.path)] = Uploaded(*_signature(status), _crc(found))
+    write_atomically(folder / UPLOADED, msgspec.msgpack.encode(uploaded))
+
+
+def upload_of(folder: Path) -> dict[bytes, Uploaded]:
+    try:
+        return _read_upload(folder / UPLOADED, (folder / UPLOADED).stat().st_ctime_ns)
+    except FileNotFoundError:
+        return {}
+
+
+@functools.lru_cache(maxsize=1)  # each page of a listing needs it again
+def _read_upload(path: Path, _version: int) -> dict[bytes, Uploaded]:
+    return msgspec.msgpack.decode(path.read_bytes(), type=dict[bytes, Uploaded])
+
+
+def entries(folder: Path, after: str | None = None) -> Iterator[FileEntry]:
+    """What the task made or changed, in a fixed order, from the first path after `after`."""
+    uploaded = upload_of(folder)
+    for found in _walk(folder, after):
+        before = uploaded.get(os.fsencode(found.path))
+        if _is_result(found, before):
+            with contextlib.suppress(FileNotFoundError):
+                yield _entry(folder, found, before)
+
+
+def tally(folder: Path) -> Tally:
+    files = size = 0
+    for entry in entries(folder):
+        files, size = files + (entry.kind != "folder"), size + entry.size
+    return Tally(files, size)
+
+
+def read(folder: Path, request: ReadFile | DigestFile) -> FilePart:
+    try:
+        with Folder(folder / WORK).parent_of(from_wire(request.path)) as (parent, name):
+            fd = open_file(parent, name)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO):
+            return FilePart(gone=True)
+        raise FleetError("forbidden", str(error.strerror)) from None
+    try:
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            return FilePart(gone=True)
+        if not _is_the_tasks(folder, os.fstat(fd)):
+            raise FleetError("forbidden", _NOT_THE_TASKS)
+        if isinstance(request, DigestFile):
+            data = digest_of(fd, request.offset, request.length)
+        else:
+            data = os.pread(fd, request.length, request.offset)
+        status = os.fstat(fd)  # after the read, so that it shows a change during it
+    finally:
+        os.close(fd)
+    return FilePart(data=data, size=status.st_size, version=_version(status))
+
+
+def remove_if_empty(folder: Path) -> bool:
+    """The quick way out for the many short tasks that write no file."""
+    try:
+        os.rmdir(folder / WORK)
+        os.rmdir(folder)
+    except OSError:
+        return False
+    return True
+
+
+def close(folder: Path, now: float) -> Tally:
+    """Once the attempt's last process is gone: removes the rest of its upload, and records its end."""
+    uploaded, folders = upload_of(folder), []
+    for found in _walk(folder):
+        if (before := uploaded.get(os.fsencode(found.path))) is None:
+            continue
+        if found.is_folder:
+            folders.append(found.path)
+        elif not _is_result(found, before):
+            with contextlib.suppress(OSError):
+                os.unlink(found.name, dir_fd=found.parent)
+    for path in reversed(folders):
+        with contextlib.suppress(OSError), Folder(folder / WORK).parent_of(path) as (parent, name):
+            os.rmdir(name, dir_fd=parent)
+    end = msgspec.structs.replace(tally(folder), ended_at=now)
+    with contextlib.suppress(OSError):  # on a full disk, the next agent closes it again
+        write_atomically(folder / END, msgspec.json.encode(end))
+    return end
+
+
+def end_of(folder: Path) -> Tally | None:
+    try:
+        return msgspec.json.decode((folder / END).read_bytes(), type=Tally)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def notice_of(folder: Path) -> str | None:
+    try:
+        return (folder / NOTICE).read_text("utf-8")
+    except FileNotFoundError:
+        return None
+
+
+def _walk(folder: Path, after: str | None = None) -> Iterator[_Found]:
+    """Everything in `work/`, each folder before its contents. Raises OSError if that cannot be read."""
+    try:
+        fd = os.open(folder / WORK, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except (FileNotFoundError, NotADirectoryError):  # the task has removed its own directory
+        return
+    try:
+        yield from _walk_inside(fd, "", after.split("/") if after else [])
+    finally:
+        os.close(fd)
+
+
+def _walk_inside(fd: int, prefix: str, after: list[str]) -> Iterator[_Found]:
+    """`after` is the rest of the path at which the last page stopped."""
+    for name in sorted(os.listdir(fd)):
+        if (after and name < after[0]) or name == BYTECODE or not (status := look_at(fd, name)):
+            continue
+        found, was_listed = _Found(prefix + name, fd, name, status), bool(after) and name == after[0]
+        try:
+            inner = _enter(found) if found.is_folder else None
+        except OSError as error:
+            inner, found = None, found._replace(problem=str(error.strerror))
+        try:
+            if not was_listed:
+                yield found
+            if inner is not None:
+                yield from _walk_inside(inner, found.path + "/", after[1:] if was_listed else [])
+        finally:
+            if inner is not None:
+                os.close(inner)
+
+
+def _enter(found: _Found) -> int:
+    if found.path.count("/") >= MAX_DEPTH or len(os.fsencode(found.path)) > MAX_PATH_BYTES - 256:
+        raise OSError(errno.ENAMETOOLONG, f"it is over {MAX_DEPTH} folders deep, or its path is too long")
+    if not os.access(found.name, os.X_OK, dir_fd=found.parent):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    return open_file(found.parent, found.name, os.O_RDONLY | os.O_DIRECTORY)
+
+
+def _is_result(found: _Found, before: Uploaded | None) -> bool:
+    """Sockets, pipes and devices mean nothing anywhere else."""
+    if found.is_folder:
+        return before is None or bool(found.problem)
+    is_data = stat.S_ISREG(found.status.st_mode) or stat.S_ISLNK(found.status.st_mode)
+    return is_data and (before is None or before[:3] != _signature(found.status))
+
+
+def _entry(folder: Path, found: _Found, before: Uploaded | None) -> FileEntry:
+    status, path, crc = found.status, to_wire(found.path), before.crc if before else None
+    if stat.S_ISLNK(status.st_mode):
+        target = os.readlink(found.name, dir_fd=found.parent)
+        return FileEntry(path=path, kind="link", target=_portable(folder, found, target), uploaded_crc=crc)
+    if problem := found.problem or ("" if _is_the_tasks(folder, status) else _NOT_THE_TASKS):
+        return FileEntry(path=path, kind="unreadable", problem=problem)
+    if found.is_folder:
+        return FileEntry(path=path, kind="folder", mode=stat.S_IMODE(status.st_mode))
+    return FileEntry(
+        path=path,
+        kind="file",
+        size=status.st_size,
+        mode=stat.S_IMODE(status.st_mode),
+        modified_ns=status.st_mtime_ns,
+        version=_version(status),
+        uploaded_crc=crc,
+    )
+
+
+def _portable(folder: Path, link: _Found, target: str) -> str:
+    """A link such as `latest`, made with a full path, must still work in a copy of the directory."""
+    for root in (os.path.realpath(folder / WORK), str(folder / WORK)):
+        if (target + "/").startswith(root + "/"):
+            return to_wire(os.path.relpath(target, os.path.dirname(f"{root}/{link.path}")))
+    return to_wire(target)
+
+
+def _is_the_tasks(folder: Path, status: os.stat_result) -> bool:
+    """A task can link or move in a file that it cannot read, and root must not read that for it."""
+    return bool(status.st_mode & stat.S_IROTH) or os.lstat(folder / WORK).st_uid in (0, status.st_uid)
+
+
+def _signature(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_ino:x}-{status.st_size:x}-{status.st_ctime_ns:x}"
+
+
+def _crc(found: _Found) -> int:
+    if found.is_folder:
+        return 0
+    if stat.S_ISLNK(found.status.st_mode):
+        return zlib.crc32(os.fsencode(os.readlink(found.name, dir_fd=found.parent)))
+    crc = 0
+    with open(open_file(found.parent, found.name), "rb", buffering=0) as file:
+        while block := file.read(_BLOCK_BYTES):
+            crc = zlib.crc32(block, crc)
+    return crc
