@@ -13,8 +13,8 @@ import yaml
 from msgspec import Struct
 
 from edge_agent.confining import renumbered
+from edge_agent.keeper.parent.child import STANDARD_PATH
 from edge_agent.keeper.protocol import Container
-from edge_agent.keeper.spawn import STANDARD_PATH
 from schemas.link import Gpu
 
 OLDEST_PODMAN = (4, 3)

@@ -1,6 +1,7 @@
 """The agent's end of the keeper's socket: orders become commands, and the keeper's records sightings."""
 
 import asyncio
+import base64
 import contextlib
 import os
 import socket
@@ -20,11 +21,11 @@ from edge_agent.inventory import machine_memory, real_cores
 from edge_agent.journal import read_table
 from edge_agent.keeper import isolation
 from edge_agent.keeper.command import keeper_command
-from edge_agent.keeper.protocol import MAX_LINE_BYTES, Command, Launch, Task
+from edge_agent.keeper.protocol import MAX_LINE_BYTES, Command, Launch, Script, Task
 from edge_agent.logs import instance_dir
 from edge_agent.terminals import first_window
 from schemas.config import AgentConfig
-from schemas.link import PIECES_PER_CORE, Ending
+from schemas.link import PIECES_PER_CORE, Ending, Spec
 
 FIRST_RETRY_S = 0.01
 MAX_RETRY_S = 1.0
@@ -174,6 +175,9 @@ def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
         log_dir=str(instance_dir(directory, start.note.fleet, start.note.instance)),
         attempt=start.note.number,
         owner=spec.user,
+        umask=spec.umask,
+        ulimits={str(name): limit for name, limit in spec.ulimits.items()},
+        script=_script(spec),
         notice=start.files.notice,
         handed_over=[start.files.workdir] if start.files.is_new and start.files.workdir else [],
         port=assignment.booking.port,
@@ -189,6 +193,13 @@ def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
         if spec.image
         else None,
     )
+
+
+def _script(spec: Spec) -> Script | None:
+    if (script := spec.script) is None:
+        return None
+    content = None if script.content is None else base64.b64encode(script.content).decode()
+    return Script(argument=script.argument, sha256=script.sha256, content=content)
 
 
 _ENCODER = msgspec.json.Encoder()

@@ -1,8 +1,11 @@
 """The CPU time and memory of each running attempt's whole process tree."""
 
-from collections.abc import Mapping
+import functools
+import os
+from collections.abc import Container, Mapping
 
 from edge_agent.core.state import Attempt
+from edge_agent.disk import read_small
 from edge_agent.keeper import cgroups, trees
 from edge_agent.keeper.protocol import Task
 from edge_agent.observe.readings import Measured
@@ -17,9 +20,8 @@ def measure(
     """Reads cgroups, or else looks below the keeper and the main processes, never at all of /proc."""
     if not tasks:
         return {}
-    mains = {task.pid for task in tasks.values() if task.outcome is None}
-    children = trees.children_of(keeper_pid) if keeper_pid else []
-    orphans = trees.by_mark(pid for pid in children if pid not in mains)
+    marks = {task.mark for task in tasks.values()}
+    marked = functools.cache(lambda: _marked_below(keeper_pid, marks))
     found = {}
     running = {attempt.run_key: attempt for attempt in attempts.values() if attempt.launched}
     for key, task in tasks.items():
@@ -29,10 +31,13 @@ def measure(
         pids = cgroups.members(task.cgroup)
         cpu_s, memory_bytes = cgroups.cpu_s(task.cgroup), cgroups.memory_bytes(task.cgroup)
         if cpu_s is None or memory_bytes is None:
-            tree = trees.with_descendants(pids + main + orphans.get(task.mark, []))
+            orphans = trees.children_of(task.parent_pid) if task.parent_pid else []
+            tree = trees.with_descendants(pids + main + orphans + marked().get(task.mark, []))
             pids = [process.pid for process in tree]
             if cpu_s is None:
-                cpu_s = task.reaped_cpu_s + sum(process.cpu_s for process in tree)
+                cpu_s = (
+                    task.reaped_cpu_s + _reaped_by(task.parent_pid) + sum(process.cpu_s for process in tree)
+                )
             if memory_bytes is None:
                 memory_bytes = sum(process.memory_bytes for process in tree)
         if not pids:
@@ -49,3 +54,25 @@ def measure(
             memory_bytes=memory_bytes,
         )
     return found
+
+
+def _marked_below(keeper_pid: int | None, marks: Container[int]) -> dict[int, list[int]]:
+    """The topmost processes with each mark. Above them are the fork server and the parents, with none."""
+    found: dict[int, list[int]] = {}
+    unmarked = [keeper_pid] if keeper_pid else []
+    for pid in unmarked:
+        for mark, children in trees.by_mark(trees.children_of(pid)).items():
+            if mark is not None and mark in marks:
+                found.setdefault(mark, []).extend(children)
+            else:
+                unmarked += children
+    return found
+
+
+def _reaped_by(parent_pid: int | None) -> float:
+    """The CPU time of a parent's children that have ended, without its own."""
+    try:
+        fields = read_small(f"/proc/{parent_pid}/stat").rpartition(b")")[2].split() if parent_pid else []
+    except OSError:
+        return 0.0
+    return sum(map(int, fields[13:15])) / os.sysconf("SC_CLK_TCK")

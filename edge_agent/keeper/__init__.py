@@ -1,1 +1,1 @@
-"""The keeper: the small parent of all tasks. It imports only the standard library, to stay small."""
+"""The keeper: it starts, stops and records all tasks. It imports only the standard library, to stay small."""

@@ -5,21 +5,20 @@ tells them from the attempt's own, so that they can be ended alone.
 """
 
 import contextlib
-import os
-import selectors
+import functools
 import shutil
 import time
 from pathlib import Path
 
 from edge_agent.boot_clock import since_boot_s
 from edge_agent.keeper import podman, trees
-from edge_agent.keeper.children import Children
-from edge_agent.keeper.outcomes import UNSEEN, outcome_of
+from edge_agent.keeper.outcomes import UNSEEN, failure
+from edge_agent.keeper.parent.failure import StartFailed
+from edge_agent.keeper.parents import POLL_INTERVAL_S, Notes, Parents
 from edge_agent.keeper.protocol import EXEC_JOURNAL, Exec, ExecOrder, ExecRefused, Outcome, Task, exec_dir
 from edge_agent.keeper.records import Records
-from edge_agent.keeper.spawn import StartFailed, failure, spawn
 from edge_agent.keeper.stopping import Stop, press
-from edge_agent.keeper.tasks import POLL_INTERVAL_S, Tasks
+from edge_agent.keeper.tasks import Tasks
 from edge_agent.log_trimming import LAST_READ_S, load_limits, shortfall_bytes
 from edge_agent.state_dir import same_boot
 from schemas.units import format_duration
@@ -34,9 +33,7 @@ MAX_RECORDS_PER_USER = 20_000
 
 
 class Execs:
-    def __init__(
-        self, directory: Path, incarnation: str, tasks: Tasks, selector: selectors.BaseSelector
-    ) -> None:
+    def __init__(self, directory: Path, incarnation: str, tasks: Tasks, parents: Parents) -> None:
         self.terminals = tasks.terminals
         self._directory = directory
         self._records = Records(directory / EXEC_JOURNAL, Exec)
@@ -44,8 +41,8 @@ class Execs:
         self._tasks = tasks
         self._known: dict[str, Exec] = {}
         self._live: dict[str, Exec] = {}
-        self._children: Children[Exec] = Children(selector)
-        self._adopted: set[str] = set()
+        self._parents = parents
+        self._adopted: set[str] = set()  # started by an earlier keeper, or its parent was killed
         self._stops: dict[str, Stop] = {}
         self._sweep_at = 0.0
         for run in self._records.load():
@@ -81,13 +78,9 @@ class Execs:
             raise ExecRefused("not_found", "it has had no command with this request_id")
         return run
 
-    def reaped(self, pid: int, wait_status: int) -> None:
-        if run := self._children.reaped(pid):
-            self._main_ended(run, run.outcome or outcome_of(wait_status))
-
     def advance(self) -> None:
         for run in list(self._live.values()):
-            unseen = run.key in self._adopted and run.outcome is None
+            unseen = run.key in self._adopted and run.outcome is None and run.mark not in self._parents
             if unseen and not (run.pid and trees.is_running(run.pid, run.start_ticks)):
                 self._main_ended(run, UNSEEN)
             if since_boot_s() >= run.began_s + run.time_limit_s and run.key not in self._stops:
@@ -96,7 +89,7 @@ class Execs:
             if stop := self._stops.get(run.key):
                 if tree := self._tree(run):
                     press(tree, stop)
-                elif run not in self._children:
+                elif run.mark not in self._parents:
                     self._end(run)
         self.terminals.advance()
         if time.monotonic() >= self._sweep_at:
@@ -134,6 +127,7 @@ class Execs:
         launch["argv"], launch["workdir"] = order["argv"], launch["workdir"] or task.scratch
         launch["log_dir"], launch["attempt"] = str(exec_dir(self._directory, run.key)), 0
         launch["owner"], launch["window"], launch["piped"] = run.user, order.get("window"), "piped" in order
+        launch["notice"], launch["handed_over"] = None, []
         if "term" in order:
             launch["env"] = launch["env"] | {"TERM": order["term"]}
         run.has_input = "window" in order or "piped" in order
@@ -141,15 +135,24 @@ class Execs:
             self._records.require(run)
             launch = podman.entering(task, launch)
             launch = self.terminals.connected(launch, lambda why: self._stop(run, _interruption(why)))
-            with self._tasks.inside(task), trees.marking(run.mark, trees.EXEC):
-                spawned = spawn(launch, None)
+            on_news = functools.partial(self._on_news, run)
+            self._parents.start(launch, [task.mark, run.mark], self._tasks.cores_of(task), on_news)
         except (StartFailed, OSError, ValueError) as error:
             run.outcome = failure(error)
             self._end(run)
-            return run
-        self._children.add(run, spawned)
-        self._records.save(run)
         return run
+
+    def _on_news(self, run: Exec, notes: Notes) -> None:
+        if notes.pid is not None:
+            run.pid, run.start_ticks = notes.pid, notes.start_ticks
+        if stop := self._stops.get(run.key):
+            stop.warn = True  # it may have been forked after the stop began
+        if notes.outcome and run.outcome is None:
+            self._main_ended(run, notes.outcome)
+        if notes.is_over and notes.finished_at is None:
+            self._adopted.add(run.key)
+        self._tasks.hear_of_command(run.inside, notes.cpu_s)
+        self._records.save(run)
 
     def _adopt(self, run: Exec) -> None:
         self._live[run.key] = run
@@ -160,6 +163,8 @@ class Execs:
             self._end(run)
             return
         self._adopted.add(run.key)
+        host = self._tasks.known.get(run.inside)
+        self._parents.adopt([host.mark if host else 0, run.mark], functools.partial(self._on_news, run))
         if run.outcome or run.stopped_as:
             self._stops[run.key] = Stop(time.monotonic() + GRACE_S)
         elif run.has_input:
@@ -183,9 +188,11 @@ class Execs:
 
     def _tree(self, run: Exec) -> list[trees.Process]:
         adopted = run.key in self._adopted
-        pids = trees.all_pids() if adopted else trees.children_of(os.getpid())
-        main = [run.pid] if run.pid and trees.is_running(run.pid, run.start_ticks) else []
-        tree = trees.with_descendants(main + trees.by_mark(pids, trees.EXEC).get(run.mark, []))
+        roots = [run.pid] if run.pid and trees.is_running(run.pid, run.start_ticks) else []
+        roots += self._parents.children(run.mark)
+        if adopted:
+            roots += trees.by_mark(trees.all_pids(), trees.EXEC).get(run.mark, [])
+        tree = trees.with_descendants(roots)
         return [process for process in tree if not (adopted and process.dead)]
 
     def _end(self, run: Exec) -> None:
@@ -197,6 +204,7 @@ class Execs:
         if run.discard:
             self._remove_output(run)
         self._records.save(run)
+        self._parents.forget(run.mark)
 
     def _sweep(self) -> None:
         for run in list(self._known.values()):

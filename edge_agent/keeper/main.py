@@ -16,8 +16,8 @@ from pathlib import Path
 from edge_agent import state_dir as files
 from edge_agent.keeper import exec_socket, isolation, trees
 from edge_agent.keeper.execs import Execs
+from edge_agent.keeper.parents import Parents
 from edge_agent.keeper.protocol import MAX_LINE_BYTES
-from edge_agent.keeper.spawn import own_account
 from edge_agent.keeper.tasks import Tasks
 from edge_agent.log_trimming import Trimmer
 
@@ -46,12 +46,13 @@ def main(state_dir: str) -> int:
 def _serve(directory: Path, signals: socket.socket, confinement: isolation.Confinement) -> None:
     os.chdir("/")
     _hide_inherited_files()
-    own_account()
     trees.collect_orphans()
     selector = selectors.DefaultSelector()
-    tasks = Tasks(directory / files.KEEPER_JOURNAL, files.incarnation(directory), selector, confinement)
-    execs = Execs(directory, files.incarnation(directory), tasks, selector)
-    tasks.on_reaped = execs.reaped
+    parents = Parents(directory, selector)
+    incarnation = files.incarnation(directory)
+    tasks = Tasks(directory / files.KEEPER_JOURNAL, incarnation, selector, confinement, parents)
+    execs = Execs(directory, incarnation, tasks, parents)
+    parents.forget_unclaimed()
     tasks.advance()
     exec_socket.listen(directory, selector, execs)
     link = _AgentLink(directory, selector, tasks)
@@ -74,7 +75,7 @@ def _serve(directory: Path, signals: socket.socket, confinement: isolation.Confi
         tasks.advance()
         execs.advance()
         link.flush()
-    tasks.close()
+    parents.close()
 
 
 class _AgentLink:

@@ -4,12 +4,18 @@ import os
 import signal
 
 from edge_agent.keeper import cgroups, isolation, podman
+from edge_agent.keeper.parent.failure import StartFailed
 from edge_agent.keeper.protocol import Outcome, Task
 from schemas.units import format_duration
 
 UNSEEN = Outcome(
-    cause="unknown", exit_code=None, reason="its keeper was restarted, so nobody saw how it ended"
+    cause="unknown", exit_code=None, reason="its parent process was gone, so nobody saw how it ended"
 )
+
+
+def failure(error: Exception) -> Outcome:
+    reason = error.reason if isinstance(error, StartFailed) else f"cannot start it: {error}"
+    return Outcome(cause="start_failed", exit_code=None, reason=reason)
 
 
 def outcome_of(wait_status: int) -> Outcome:

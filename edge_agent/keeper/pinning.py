@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from edge_agent.keeper import isolation
 from edge_agent.keeper.protocol import Task
@@ -36,6 +36,12 @@ class Cores:
         self.pins_changed = False
         unpinned = [task for task in tasks if not task.cores]
         self._restrict(unpinned)
+        self.move(unpinned, before, pids_of)
+
+    def move(
+        self, unpinned: list[Task], before: set[int], pids_of: Callable[[list[Task]], list[int]]
+    ) -> None:
+        """From the cores that were open to those that are."""
         # What is forked during one pass may inherit the old cores, and is found by the next.
         for _ in range(MAX_MOVE_PASSES):
             if not sum(_move(pid, before, self._open) for pid in pids_of(unpinned)):
@@ -50,19 +56,6 @@ class Cores:
 def open_cores(all_cores: set[int], live: Iterable[Task]) -> set[int]:
     """Where unpinned tasks run. If every core is pinned whole, they have to share them all."""
     return all_cores.difference(*(task.whole_cores for task in live)) or all_cores
-
-
-@contextlib.contextmanager
-def running_on(cores: set[int]) -> Iterator[None]:
-    """Processes that are started inside this block run on these cores from their first instruction."""
-    before = os.sched_getaffinity(0)
-    if cores != before:
-        os.sched_setaffinity(0, cores)
-    try:
-        yield
-    finally:
-        if os.sched_getaffinity(0) != before:  # before Linux 6.2, a visit to a cpuset changes it too
-            os.sched_setaffinity(0, before)
 
 
 def _move(pid: int, before: set[int], after: set[int]) -> bool:

@@ -1,7 +1,7 @@
 """Turns the launch of a container task into a launch of podman, which the keeper runs like any command.
 
 So podman has the task's account, cgroup and cores, and no more. It makes no cgroup of its own, and hands
-the task's log files to the container. The task's variables reach it in a file, as they must neither
+the task's output pipes to the container. The task's variables reach it in a file, as they must neither
 steer podman nor show in a process list.
 """
 
@@ -13,8 +13,9 @@ from pathlib import Path
 
 from edge_agent.disk import remove_tree
 from edge_agent.keeper import scratch
+from edge_agent.keeper.parent.child import ULIMITS, capped
+from edge_agent.keeper.parent.failure import StartFailed
 from edge_agent.keeper.protocol import Container, Launch, Outcome, Task
-from edge_agent.keeper.spawn import StartFailed, spawn
 from edge_agent.keeper.trees import Process
 from edge_agent.state_dir import log_file
 
@@ -46,7 +47,7 @@ def running(task: Task, launch: Launch) -> Launch:
     folder = _folder(task)
     options = [
         *_ALWAYS,
-        *_limits(container),
+        *_limits(launch, container),
         *_mounts(launch["workdir"], container.get("dataset")),
         f"--name={folder.name}",
     ]
@@ -56,7 +57,7 @@ def running(task: Task, launch: Launch) -> Launch:
     _write_variables(folder, launch["env"] | container["env"])
     podman = _podman(launch, "run", *options, "--", container["image"], *launch["argv"])
     # The folder last: from then on its paths are the user's.
-    podman["handed_over"] = [str(folder / "env"), str(folder)]
+    podman["handed_over"] = [*launch.get("handed_over", []), str(folder / "env"), str(folder)]
     return podman
 
 
@@ -88,24 +89,23 @@ def explain(task: Task, outcome: Outcome) -> Outcome:
     return Outcome(cause="start_failed", exit_code=None, reason=reason[:MAX_REASON_CHARS])
 
 
-def clean_up(task: Task) -> None:
-    """Once a task's processes are gone. podman has removed the container, unless it was killed first."""
+def clean_up(task: Task) -> Launch | None:
+    """Once a task's processes are gone. If podman was killed, returns what removes its container."""
     if not (task.launch and task.launch.get("container")):
-        return
+        return None
     folder = _folder(task)
     remove_tree(folder)
     cause = task.outcome["cause"] if task.outcome else None
     if cause == "exited" or (task.pid is None and cause != "unknown"):
-        return
+        return None
     remove = ["rm", "--force", "--time=0", "--ignore", "--volumes", folder.name]
     launch = _podman(task.launch, *remove)
     # podman can refuse while the dead processes of an earlier keeper's container wait for init to reap them.
     once = f'timeout {REMOVAL_LIMIT_S} "$@" && break; sleep 1'
     quietly = f"for _ in $(seq {REMOVAL_TRIES}); do {once}; done >/dev/null 2>&1"
     launch["argv"], launch["cgroup_doors"] = ["sh", "-c", quietly, "sh", *launch["argv"]], []
-    with contextlib.suppress(StartFailed, OSError):
-        if (verdict_fd := spawn(launch, None, []).verdict_fd) is not None:
-            os.close(verdict_fd)
+    launch["notice"], launch["handed_over"] = None, []
+    return launch
 
 
 def _podman(launch: Launch, *arguments: str) -> Launch:
@@ -113,6 +113,8 @@ def _podman(launch: Launch, *arguments: str) -> Launch:
     podman["argv"], podman["workdir"] = [*PODMAN, *arguments], "/"
     # If it found the account's own systemd, podman would have that take it out of the attempt's cgroup.
     podman["env"] = {"DBUS_SESSION_BUS_ADDRESS": "disabled:"}
+    # The caller's are for the container. Its script's path means nothing outside of that.
+    podman["umask"], podman["ulimits"], podman["script"] = None, {}, None
     return podman
 
 
@@ -145,14 +147,21 @@ def _write_variables(folder: Path, env: dict[str, str]) -> None:
     (folder / "env").write_bytes(b"".join(line + b"\n" for line in lines.values()))
 
 
-def _limits(container: Container) -> list[str]:
+def _limits(launch: Launch, container: Container) -> list[str]:
     """Those of any other task. podman's defaults may be more than it is allowed to set."""
     most = int(Path("/proc/sys/kernel/pid_max").read_text())  # podman lowers its own limit to this
     processes = resource.getrlimit(resource.RLIMIT_NPROC)[1]
     processes = most if processes == resource.RLIM_INFINITY else min(processes, most)
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    wanted = {"nofile": resource.RLIM_INFINITY} | launch.get("ulimits", {})
+    umask = launch.get("umask")
     return [
-        f"--ulimit=nofile={files}:{files}",
+        *(
+            "--ulimit={}={}:{}".format(name, *capped(name, wanted[name]))
+            for name in ULIMITS
+            if name in wanted
+        ),
+        *([] if umask is None else [f"--umask={umask:04o}"]),
+        f"--oom-score-adj={launch['oom_score_adj']}",
         f"--ulimit=nproc={processes}:{processes}",
         f"--shm-size={container['shared_memory_bytes']}b",  # only what is used counts, against its limit
     ]

@@ -26,6 +26,14 @@ class Container(TypedDict):
     dataset: NotRequired[str | None]  # where the agent has staged it
 
 
+class Script(TypedDict):
+    """See `schemas.link.Script`."""
+
+    argument: int
+    sha256: str
+    content: str | None  # base64
+
+
 class Launch(TypedDict):
     argv: list[str]
     env: dict[str, str]
@@ -40,11 +48,32 @@ class Launch(TypedDict):
     container: NotRequired[Container | None]
     window: NotRequired[list[int] | None]  # gives it a terminal with these rows and columns
     piped: NotRequired[bool]  # gives it a pipe as its standard input
-    input_fd: NotRequired[int]  # the command's end of either; the keeper adds it for the spawn
-    cgroup_doors: NotRequired[list[str]]  # the keeper adds them: see `cgroups.enter`
-    handed_over: NotRequired[
-        list[str]
-    ]  # paths that were made for it, and that become the account's, in order
+    umask: NotRequired[int | None]
+    ulimits: NotRequired[dict[str, int]]  # soft ones; -1 is unlimited
+    script: NotRequired[Script | None]
+    # Paths that were made for it, and that become the account's, in order.
+    handed_over: NotRequired[list[str]]
+    # The keeper adds the rest.
+    input_fd: NotRequired[int]  # the command's end of the terminal or the pipe
+    cgroup_doors: NotRequired[list[str]]  # see `cgroups.doors`
+    temporary: NotRequired[str]  # a private folder, for when its TMPDIR or its script's folder is no use
+    oom_score_adj: NotRequired[int]
+
+
+class Account(TypedDict):
+    name: str
+    uid: int
+    gid: int
+    home: str
+
+
+class Order(Launch):
+    """What the keeper gives a task's parent."""
+
+    mark: int
+    marks: list[tuple[int, str, int]]  # a resource limit, its flag in `ulimit`, and its value: see `trees`
+    cores: list[int]
+    own_account: Account  # the keeper's
 
 
 class Limits(TypedDict):
@@ -98,14 +127,16 @@ class Task:
     began_s: float = 0.0  # since boot, as is the next
     timed_out_s: float | None = None  # when it was told to stop for its time limit
     scratch: str | None = None
+    temporary: str | None = None
     limits: Limits | None = None
     cgroup: dict[str, str] = field(default_factory=dict)  # see `cgroups`; empty if it has none
     holdup: str | None = None  # what keeps it from starting, or from ending
     launch: Launch | None = None  # while it lives, for commands inside it; the agent is not sent this
     pid: int | None = None
     start_ticks: int = 0  # with the pid, names the main process for as long as the machine is up
+    parent_pid: int | None = None  # while its parent is there: see `parent/`
     started_at: float | None = None
-    reaped_cpu_s: float = 0.0  # used by those of its processes that the keeper has reaped
+    reaped_cpu_s: float = 0.0  # used by the commands inside it that have ended
     outcome: Outcome | None = None  # of the main process
     ended_at: float | None = None  # when the last process was gone
 

@@ -1,10 +1,10 @@
-"""The folder that a task works in if it names none."""
+"""The folders that last as long as an attempt: one to work in if it names none, and a temporary one."""
 
 import os
-import stat
 
 from edge_agent.disk import remove_tree
-from edge_agent.keeper.protocol import Task
+from edge_agent.keeper.parent.child import TEMPORARY_VARIABLES
+from edge_agent.keeper.protocol import Launch, Task
 
 _MODE = 0o700
 
@@ -13,34 +13,33 @@ def parent() -> str:
     return os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
 
 
-def path_for(task: Task) -> str:
+def path_for(task: Task, use: str = "scratch") -> str:
     """The mark is random, so nobody can be there first, and `find` brings it, so no record is needed."""
-    return os.path.join(parent(), f"gpufleet-{task.key}-scratch-{task.mark:x}")
+    return os.path.join(parent(), f"gpufleet-{task.key}-{use}-{task.mark:x}")
 
 
-def make(path: str) -> None:
-    os.mkdir(path, _MODE)
+def plan(task: Task, launch: Launch) -> None:
+    """Only the task's own account can tell whether it needs the temporary one, and by then it is too late."""
+    if launch["workdir"] is None:
+        task.scratch = path_for(task)
+    may_need = launch.get("script") or any(map(launch["env"].get, TEMPORARY_VARIABLES))
+    if may_need and not launch.get("container"):
+        task.temporary = launch["temporary"] = path_for(task, "tmp")
 
 
-def is_as_new(path: str) -> bool:
-    """One that was handed to another account is not: that account could swap it for a link."""
-    try:
-        found = os.lstat(path)
-        is_ours = (found.st_uid, found.st_mode) == (os.geteuid(), stat.S_IFDIR | _MODE)
-        if not is_ours or os.listxattr(path):
-            return False
-        with os.scandir(path) as entries:
-            return next(entries, None) is None
-    except OSError:
-        return False
+def make(task: Task) -> list[str]:
+    """Returns those that it has. Raises OSError."""
+    folders = [folder for folder in (task.scratch, task.temporary) if folder]
+    for folder in folders:
+        os.mkdir(folder, _MODE)
+    return folders
 
 
-def remove(path: str | None) -> None:
-    if path is None:
-        return
-    try:
-        os.rmdir(path)
-    except FileNotFoundError:
-        pass
-    except OSError:  # it may hold a million files, and other tasks are waiting
-        remove_tree(path, wait=False)
+def remove(task: Task) -> None:
+    for folder in filter(None, (task.scratch, task.temporary)):
+        try:
+            os.rmdir(folder)
+        except FileNotFoundError:
+            pass
+        except OSError:  # it may hold a million files, and other tasks are waiting
+            remove_tree(folder, wait=False)

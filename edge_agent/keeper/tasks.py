@@ -1,29 +1,31 @@
 """The life of each task in the keeper: recorded, started, stopped, reaped, and ended with its whole tree."""
 
 import contextlib
+import functools
 import math
 import os
 import selectors
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from edge_agent.boot_clock import since_boot_s
 from edge_agent.keeper import cgroups, isolation, pinning, podman, ports, scratch, trees
-from edge_agent.keeper.children import Children
-from edge_agent.keeper.outcomes import UNSEEN, explained, outcome_of
-from edge_agent.keeper.protocol import Command, Outcome, Task
+from edge_agent.keeper.outcomes import UNSEEN, explained, failure
+from edge_agent.keeper.parent.failure import StartFailed
+from edge_agent.keeper.parents import POLL_INTERVAL_S, Notes, Parents
+from edge_agent.keeper.protocol import Command, Launch, Outcome, Task
 from edge_agent.keeper.records import Records
-from edge_agent.keeper.spares import Spares
-from edge_agent.keeper.spawn import StartFailed, failure, spawn
 from edge_agent.keeper.stopping import Stop, lingering, press
 from edge_agent.keeper.terminals import Terminals
 from edge_agent.state_dir import same_boot
 
-# For what sends no SIGCHLD: the end of a grace, and the tasks of an earlier keeper.
-POLL_INTERVAL_S = 0.1
 MAX_REST_S = 10.0  # a wait does not count the time that a machine is suspended, but a time limit does
 HOLDUP_AFTER_S = 2.0
+# When memory runs out, the kernel kills the process with the most of it, after adding this many thousandths
+# of the machine's memory. So a task with no limit goes first, then one with a limit, and the daemons last.
+OOM_SCORE_UNLIMITED = 1000
+OOM_SCORE_LIMITED = 100
 SLOW_START = (
     "still starting: its directory or command may be on a mount that hangs, or its account be slow to look up"
 )
@@ -36,19 +38,20 @@ class Tasks:
         incarnation: str,
         selector: selectors.BaseSelector,
         confinement: isolation.Confinement,
+        parents: Parents,
     ) -> None:
         self.known: dict[str, Task] = {}
         self.changed: set[str] = set()  # and not yet told to the agent
-        self.on_reaped: Callable[[int, int], None] = lambda _pid, _wait_status: None
         self.terminals = Terminals(selector)
         self._records = Records(journal, Task)
         self._incarnation = incarnation
         self._confinement = confinement
-        self._children: Children[Task] = Children(selector, self._on_verdict)
+        self._parents = parents
+        self._own_oom_score = max(int(Path("/proc/self/oom_score_adj").read_text()), 0)
         self._cores = pinning.Cores()
-        self._spares = Spares(self._drop_if_forgotten)
         self._live: dict[int, Task] = {}  # by mark
-        self._adopted: set[str] = set()  # live, and started by an earlier keeper
+        self._starting: dict[str, set[int]] = {}  # with the cores that each was told to start on
+        self._adopted: set[str] = set()  # live, and started by an earlier keeper, or its parent was killed
         self._stops: dict[str, Stop] = {}
         self._shut_down: set[str] = set()
         self._poll_at = 0.0
@@ -64,10 +67,10 @@ class Tasks:
     @property
     def rest_s(self) -> float | None:
         """How long `advance` can wait if nothing happens."""
-        if self._stops or self._children.starting or self._adopted or self._spares.held:
+        if self._stops or self._starting or self._adopted:
             return POLL_INTERVAL_S
         if self._next_limit_s == math.inf:
-            return None
+            return self._parents.rest_s
         return min(max(self._next_limit_s - since_boot_s(), 0), MAX_REST_S)
 
     def log_writers(self) -> Iterator[tuple[str, int]]:
@@ -86,7 +89,7 @@ class Tasks:
             case "forget" if task and task.ended_at is not None:
                 del self.known[task.key]
                 self.changed.discard(task.key)
-                self._drop_if_forgotten(task)
+                self._records.drop(task.key)
 
     def running_in(self, log_dir: str) -> Task | None:
         """The attempt of the instance that has its logs there, if one runs and is not ending."""
@@ -99,12 +102,16 @@ class Tasks:
     def is_ending(self, key: str) -> bool:
         return key in self._stops or key not in self.known or self.known[key].outcome is not None
 
-    @contextlib.contextmanager
-    def inside(self, task: Task) -> Iterator[None]:
-        """Processes that are started inside this block are the task's."""
+    def cores_of(self, task: Task) -> set[int]:
         self._move_unpinned()
-        with trees.marking(task.mark), pinning.running_on(self._cores.of(task)):
-            yield
+        return self._cores.of(task)
+
+    def hear_of_command(self, key: str, cpu_s: float) -> None:
+        """A command inside this attempt has started or ended."""
+        if (task := self.known.get(key)) and task.ended_at is None:
+            task.reaped_cpu_s += cpu_s
+            self.changed.add(key)
+            self._warn_newcomers(task)
 
     def shut_down(self, max_grace_s: float) -> None:
         for task in self._own():
@@ -112,13 +119,10 @@ class Tasks:
                 self._shut_down.add(task.key)
             self._stop(task, min(task.grace_s, max_grace_s))
 
-    def close(self) -> None:
-        self._spares.expire(math.inf)
-
     def advance(self) -> None:
         """Reaps, signals and ends whatever is due."""
-        self._spares.expire(time.monotonic())
         due = self._reap()
+        due |= self._parents.advance()
         if time.monotonic() >= self._poll_at:
             self._poll_at = time.monotonic() + POLL_INTERVAL_S
             self._notice_adopted_exits()
@@ -165,11 +169,8 @@ class Tasks:
 
     def _start(self, command: Command) -> None:
         task = self._new_task(command, trees.new_mark())
-        launch = task.launch = command["launch"]
-        if launch["workdir"] is None:
-            task.scratch = scratch.path_for(task)
         task.cgroup = self._confinement.plan(task)
-        launch["cgroup_doors"] = cgroups.doors(task.cgroup)
+        launch = self._plan(task, command["launch"])
         self._admit(task)
         if (port := launch.get("port")) and (objection := ports.objection(port, launch["fixed_port"])):
             task.outcome = objection
@@ -177,46 +178,74 @@ class Tasks:
             return
         try:
             self._records.require(task)
-            self._move_unpinned()
-            self._spares.provide(task, self._cores.of(task))
+            cores = self.cores_of(task)
+            if task.limits:
+                isolation.build(task.cgroup, task.limits, cores)
+            launch["handed_over"] = [*launch.get("handed_over", []), *scratch.make(task)]
             launch = podman.running(task, launch)
+            launch["workdir"] = launch["workdir"] or task.scratch
             launch = self.terminals.connected(launch, lambda _why: self._stop(task, task.grace_s))
-            with self.inside(task):
-                spawned = spawn(launch, task.scratch, self._confinement.way_back(task))
+            self._parents.start(launch, [task.mark], cores, functools.partial(self._on_news, task))
         except (StartFailed, OSError, ValueError) as error:
             task.outcome = failure(error)
             cgroups.remove(task.cgroup)
             self._end(task)
             return
-        self._children.add(task, spawned)
-        if spawned.verdict_fd is None:
-            task.started_at = time.time()
-        self._save(task)
+        self._starting[task.key] = cores
 
-    def _on_verdict(self, task: Task) -> None:
-        task.holdup = None
-        if task.outcome is None:
-            task.started_at = time.time()
-        self._save(task)
+    def _plan(self, task: Task, launch: Launch) -> Launch:
+        """Completes the launch. The record gets what commands inside the task need of it."""
+        scratch.plan(task, launch)
+        launch["cgroup_doors"] = cgroups.doors(task.cgroup)
+        score = OOM_SCORE_LIMITED if task.limits and task.limits["memory"] else OOM_SCORE_UNLIMITED
+        launch["oom_score_adj"] = min(self._own_oom_score + score, OOM_SCORE_UNLIMITED)
+        task.launch = launch | {"script": None}
+        return launch
+
+    def _on_news(self, task: Task, notes: Notes) -> None:
+        if notes.pid is not None:
+            task.pid, task.start_ticks = notes.pid, notes.start_ticks
+        task.parent_pid, task.started_at = notes.parent_pid, task.started_at or notes.started_at
+        if task.key in self._starting and (notes.started_at or notes.outcome or notes.is_over):
+            task.holdup = None
+            if (told := self._starting.pop(task.key)) != self._cores.of(task):  # a pin came or went meanwhile
+                self._cores.move([task], told, self._pids)
+        self._warn_newcomers(task)
+        if notes.outcome and task.outcome is None:
+            self._main_ended(task, notes.outcome)
+        if notes.is_over and notes.finished_at is None:
+            self._adopted.add(task.key)
+        # Mostly nothing is left by now: no command inside it, and no orphan of a parent that was killed.
+        is_alone = notes.finished_at and not (self._parents.any_with(task.mark) or self._orphans())
+        if is_alone and task.outcome and cgroups.remove(task.cgroup):
+            self._end(task, notes.finished_at)
+        else:
+            self._save(task)
+
+    def _warn_newcomers(self, task: Task) -> None:
+        """Processes that were forked after its stop began have yet to get their SIGTERM."""
+        if stop := self._stops.get(task.key):
+            stop.warn = True
 
     def _find(self, command: Command) -> None:
         task = self._new_task(command, command["mark"])
         task.cgroup = self._confinement.find(task)
         if launch := command.get("launch"):
-            task.launch, launch["cgroup_doors"] = launch, cgroups.doors(task.cgroup)
-        if os.path.isdir(folder := scratch.path_for(task)):
-            task.scratch = folder
+            self._plan(task, launch)
+        task.scratch = folder if os.path.isdir(folder := scratch.path_for(task)) else None
+        task.temporary = scratch.path_for(task, "tmp")
         self._adopt(task)
 
     def _recover(self, task: Task) -> None:
         if task.ended_at is None and same_boot(task.incarnation, self._incarnation):
             self._adopt(task)
             return
-        # A reboot left them, or they were spares when the last keeper died.
+        # A reboot may have left them.
         cgroups.remove(task.cgroup)
-        scratch.remove(task.scratch)
+        scratch.remove(task)
+        self._parents.forget(task.mark)
         if task.ended_at is None:
-            podman.clean_up(task)
+            self._remove_container(task)
             self._records.drop(task.key)
         else:
             self.known[task.key] = task
@@ -230,6 +259,7 @@ class Tasks:
                 task.pid, task.start_ticks, task.began_s = first.pid, first.start_ticks, first.began_s
         self._admit(task)
         self._adopted.add(task.key)
+        self._parents.adopt([task.mark], functools.partial(self._on_news, task))
         if task.pid is not None:
             task.started_at = task.started_at or time.time()
         if task.timed_out_s is not None:
@@ -259,41 +289,26 @@ class Tasks:
             self._cores.move_unpinned(self._own(), self._pids)
 
     def _reap(self) -> bool:
-        reaped, exited = False, []
+        """The keeper's children are its chores, and the processes of a task whose parent was killed."""
+        reaped = False
         with contextlib.suppress(ChildProcessError):
-            # Look first: an orphan's mark can be read only until it is reaped.
+            # Look first: a mark can be read only until its process is reaped.
             while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if trees.mark_of(child.si_pid) in self._live:
+                    self._parents.sweep_soon()
+                os.waitpid(child.si_pid, 0)
                 reaped = True
-                main_of = self._children.reaped(child.si_pid)
-                task = main_of or self._live.get(trees.mark_of(child.si_pid) or 0)
-                _, status, usage = os.wait4(child.si_pid, 0)
-                if task:
-                    task.reaped_cpu_s += usage.ru_utime + usage.ru_stime
-                    self.changed.add(task.key)
-                self.on_reaped(child.si_pid, status)
-                if main_of:
-                    self._main_ended(main_of, main_of.outcome or outcome_of(status))
-                    exited.append(main_of)
-        self._end_or_save(exited)
         return reaped
-
-    def _end_or_save(self, exited: list[Task]) -> None:
-        """Whatever a task leaves behind has an ancestor among our children. Mostly there is none."""
-        alone = bool(exited) and not self._orphans()
-        for task in exited:
-            if alone and (self._spares.keep(task, self._cores.of(task)) or cgroups.remove(task.cgroup)):
-                self._end(task)
-            else:
-                self._save(task)
 
     def _notice_adopted_exits(self) -> None:
         for task in [self.known[key] for key in self._adopted]:
-            if task.outcome is None and not (task.pid and trees.is_running(task.pid, task.start_ticks)):
+            unwatched = task.outcome is None and task.mark not in self._parents
+            if unwatched and not (task.pid and trees.is_running(task.pid, task.start_ticks)):
                 self._main_ended(task, UNSEEN)
                 self._save(task)
 
     def _notice_slow_starts(self) -> None:
-        for task in [self.known[key] for key in self._children.starting if key not in self._stops]:
+        for task in [self.known[key] for key in self._starting if key not in self._stops]:
             if since_boot_s() >= task.began_s + HOLDUP_AFTER_S:
                 self._hold_up(task, SLOW_START)
 
@@ -306,11 +321,11 @@ class Tasks:
         shut_down, stopped = task.key in self._shut_down, task.key in self._stops
         task.outcome = explained(task, outcome, shut_down=shut_down, stopped=stopped)
         self._stop(task, task.grace_s)
-        self._stops[task.key].warn = True  # also those that were forked after a stop began
+        self._warn_newcomers(task)
 
     def _orphans(self) -> list[int]:
         """One that has died counts until it is reaped, for it may have left others since we listed them."""
-        return [pid for pid in trees.children_of(os.getpid()) if pid not in self._children.by_pid]
+        return [pid for pid in trees.children_of(os.getpid()) if pid != self._parents.server_pid]
 
     def _pids(self, tasks: list[Task]) -> list[int]:
         return [process.pid for _, tree in self._trees(tasks) for process in tree]
@@ -320,7 +335,7 @@ class Tasks:
         strays = trees.by_mark(trees.all_pids()) if any(task.key in self._adopted for task in tasks) else {}
         for task in tasks:
             roots = [task.pid] if task.pid and trees.is_running(task.pid, task.start_ticks) else []
-            roots += cgroups.members(task.cgroup)
+            roots += self._parents.children(task.mark) + cgroups.members(task.cgroup)
             if task.key in self._adopted:
                 tree = [p for p in trees.with_descendants(roots + strays.get(task.mark, [])) if not p.dead]
             else:
@@ -329,7 +344,7 @@ class Tasks:
 
     def _press_stops(self) -> None:
         for task, tree in self._trees([self.known[key] for key in self._stops]):
-            reaped = task.outcome is not None and task not in self._children
+            reaped = task.outcome is not None and not self._parents.any_with(task.mark)
             if not tree and reaped and cgroups.remove(task.cgroup):
                 self._end(task)
             elif self._owns(task):
@@ -340,27 +355,26 @@ class Tasks:
                 if overdue_s >= HOLDUP_AFTER_S:
                     self._hold_up(task, lingering(tree))
 
-    def _end(self, task: Task) -> None:
-        podman.clean_up(task)
+    def _remove_container(self, task: Task) -> None:
+        if removal := podman.clean_up(task):
+            self._parents.run_unwatched(removal)
+
+    def _end(self, task: Task, at: float | None = None) -> None:
+        self._remove_container(task)
         if task.launch:
             self.terminals.end(task.launch["log_dir"], task.launch["attempt"])
-        task.ended_at, task.launch, task.holdup = time.time(), None, None
+        task.ended_at, task.launch, task.holdup = at or time.time(), None, None
         del self._live[task.mark]
         self._cores.give_back(task)
         self._stops.pop(task.key, None)
         self._adopted.discard(task.key)
-        if task.mark not in self._spares.held:
-            scratch.remove(task.scratch)
+        scratch.remove(task)
         self._save(task)
+        self._parents.forget(task.mark)
 
     def _save(self, task: Task) -> None:
         self.changed.add(task.key)
         self._records.save(task)
-
-    def _drop_if_forgotten(self, task: Task) -> None:
-        """A record stays while it names a spare, so that the next keeper would remove that."""
-        if task.key not in self.known and task.mark not in self._spares.held:
-            self._records.drop(task.key)
 
 
 def _limit_s(task: Task) -> float:

@@ -18,8 +18,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from edge_agent.keeper.parent.failure import StartFailed
 from edge_agent.keeper.protocol import ExecRefused, Launch, TerminalOrder
-from edge_agent.keeper.spawn import StartFailed
 from edge_agent.state_dir import log_file
 from schemas.units import format_duration
 

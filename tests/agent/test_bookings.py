@@ -98,12 +98,6 @@ def test_unpinned_tasks_are_never_left_without_a_core():
     assert pinning.open_cores({0, 1}, [task]) == {0, 1}
 
 
-def test_the_keeper_gets_its_own_cores_back_whatever_changed_them():
-    with pinning.running_on(set(CORES)):
-        os.sched_setaffinity(0, CORES[:1])
-    assert os.sched_getaffinity(0) == set(CORES)
-
-
 async def test_a_time_limit_needs_no_agent_and_a_polite_exit_is_no_success(leader):
     polite = await leader.shell("trap 'exit 0' TERM; echo $$; sleep 600 & wait", time_limit_s=2)
     pid = int(await leader.output(polite))

@@ -161,7 +161,7 @@ def test_a_container_can_have_a_terminal(fleet, podman):
 
 def test_a_container_that_ignores_its_stop_is_killed_and_removed(fleet, podman):
     job = started(fleet, f"trap '' TERM; {WAIT}", stop_grace="1s")
-    tree = psutil.Process(fleet.pid("keeper")).children(recursive=True)
+    tree = psutil.Process(fleet.task_pid(job)).parent().children(recursive=True)
     fleet.call("stop", {"job": job})
     assert fleet.wait(job)["instances"][0]["exit_code"] == 137
     assert not any(process.is_running() for process in tree)
@@ -187,7 +187,15 @@ async def test_another_accounts_container_is_rootless(podman, nats_server, tmp_p
         second = await leader.shell(script, image=IMAGE, gpus=[1], workdir="/run/home")
         assert await leader.output(second) == "/dev/nvidia*\n"  # its GPU is simulated
         tree = psutil.Process(leader.keeper_pid()).children(recursive=True)
-        assert {process.uids().effective for process in tree} == {UID}
+        assert {each.uids().effective for each in tree if each.name() != "gpufleet-parent"} == {UID}
+        script = "echo 1 >&2; echo 2 > /dev/stderr; umask; ulimit -n; ulimit -s; cat /proc/self/oom_score_adj"
+        third = await leader.shell(script, image=IMAGE, umask=0o27, ulimits={"nofile": 333, "stack": 2**22})
+        await leader.ending(third)
+        assert (await leader.output(third)).split() == ["0027", "333", "4096", "1000"]
+        assert (await leader.output(third, stream="stderr")).endswith("1\n2\n")
+        inside = ["sh", "-c", "echo 1; echo 2 > /dev/stdout"]
+        await leader.ask("exec", {"instance": "2-0", "request_id": "a", "command": inside, "wait": 20})
+        assert (await leader.ask("exec-output", {"instance": "2-0", "request_id": "a"}))["size"] == 4
         await leader.stop(first)  # the process that holds the account's namespace ends with it
         assert (await leader.ending(first)).exit_code == 143
         request = {"instance": second.partition(".")[0], "command": ["sh", "-c", "exit 5"], "wait": 20}

@@ -202,6 +202,8 @@ async def test_an_agent_whose_journal_has_no_room_starts_and_withholds_a_service
         leader.kill_agent()
         with (leader.state_dir / "agent.journal").open("ab", buffering=0) as journal:
             journal.write(bytes(4 * MIB - journal.tell()))  # past its reserve, to the end of a block
+        for notes in (leader.state_dir / "parents").iterdir():
+            os.link(notes, small_disk / notes.name)  # so that the task's end frees no block
         fill(small_disk)
         await leader.start_agent()
         await leader.stop(key)

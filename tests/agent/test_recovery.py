@@ -59,7 +59,7 @@ async def test_tasks_outlive_the_agent_and_keep_their_exit_codes(leader):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
-async def test_tasks_outlive_the_keeper_and_an_unseen_exit_is_unknown(leader, how):
+async def test_tasks_outlive_the_keeper_and_keep_their_exit_codes(leader, how):
     task = await Witness(leader, "task").start(gpus=[0])
     tree = await leader.shell("(setsid sleep 600 & echo $!); exec sleep 600")
     orphan = int(await leader.output(tree))
@@ -67,7 +67,7 @@ async def test_tasks_outlive_the_keeper_and_an_unseen_exit_is_unknown(leader, ho
     assert await leader.run("echo next") == "next\n"
     assert (await leader.ending(await leader.shell("true", gpus=[0]))).cause == "refused"
     await task.finish()
-    assert await task.result() == ("unknown", None)
+    assert await task.result() == ("exited", 7)
     assert running(orphan)
     await leader.stop(tree)
     await leader.ending(tree)
@@ -101,7 +101,7 @@ async def test_a_damaged_journal_neither_reruns_a_task_nor_frees_its_gpu(leader,
     assert (await leader.ending(await leader.shell("true", gpus=[0]))).cause == "refused"
     assert leader.report.attempts[task.key].ending is None
     await task.finish()
-    assert await task.result() == (("exited", 7) if journal == "agent" else ("unknown", None))
+    assert await task.result() == ("exited", 7)
 
 
 async def lose_the_keepers_records(leader):
@@ -122,7 +122,8 @@ async def test_a_found_attempt_keeps_its_log_cap_its_exec_and_its_scratch_folder
     script += f" && head -c 8M /dev/zero >> /proc/{pid}/fd/1"
     request = {"instance": "1-0", "command": ["sh", "-c", script], "wait": 20}
     assert (await leader.ask("exec", request))["exit_code"] == 0
-    await eventually(lambda: os.stat(f"/proc/{pid}/fd/1").st_blocks * 512 < 2**21, what="the log's trim")
+    log = leader.state_dir / "logs/first/1-0/1.stdout"
+    await eventually(lambda: log.stat().st_size > 2**23 > 2**21 > log.stat().st_blocks * 512, what="its trim")
     await leader.stop(key)
     await eventually(lambda: not os.path.exists(scratch), what="the scratch folder to go")
 

@@ -113,7 +113,8 @@ async def test_a_rootless_container_stays_in_its_attempts_cgroup(leader, tmp_pat
     subprocess.run([*sudo, *PODMAN, "import", "-q", "-", IMAGE], input=image_tar(tmp_path), check=True)
     key = await leader.shell("echo up; sleep 600", image=IMAGE, booking={"memory": 300 * MIB})
     assert await waiting.eventually(lambda: first_line(leader, key)) == "up\n"
-    (group,) = {cgroup_of(p.pid) for p in psutil.Process(leader.keeper_pid()).children(recursive=True)}
+    below = psutil.Process(leader.keeper_pid()).children(recursive=True)
+    (group,) = {cgroup_of(each.pid) for each in below if each.name() != "gpufleet-parent"}
     assert (group / "memory.max").read_text() == f"{300 * MIB}\n"
     await leader.stop(key)
     assert (await leader.ending(key)).exit_code == 143

@@ -1,0 +1,221 @@
+"""What a forked child does to become the task: its cgroup, account, directory, limits and command.
+
+Only this process drops privileges, meets a limit, or waits for a mount or for a directory service such as
+LDAP. So whatever hangs here holds up one attempt, and a stop ends it.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import contextlib
+import fcntl
+import marshal
+import os
+import pwd
+import resource
+import termios
+
+from edge_agent.keeper.parent.failure import NOT_EXECUTABLE, NOT_FOUND, StartFailed, quoted
+from edge_agent.keeper.parent.script import Submitted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+    from edge_agent.keeper.protocol import Account, Order
+
+STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+TEMPORARY_VARIABLES = ("TMPDIR", "TMP", "TEMP")
+ULIMITS = {
+    "nofile": resource.RLIMIT_NOFILE,
+    "memlock": resource.RLIMIT_MEMLOCK,
+    "stack": resource.RLIMIT_STACK,
+}
+
+
+class Report:
+    """What the child tells its parent before the command runs, on a pipe that closes when it does."""
+
+    def __init__(self) -> None:
+        self._data = b""
+
+    def read(self, fd: int) -> bool:
+        """False at the end."""
+        self._data += (more := os.read(fd, 2**16))
+        return bool(more)
+
+    @property
+    def failure(self) -> tuple[int, str] | None:
+        """An exit code or 0, and the reason."""
+        return self._told().get("failure")
+
+    def remove_copy(self) -> None:
+        """Of the script, if one was made. The path is a user's, so this gives up the caller's privileges."""
+        if copy := self._told().get("copy"):
+            path, uid, gid, groups = copy
+            if uid != os.geteuid():
+                os.setgroups(groups)
+                os.setgid(gid)
+                os.setuid(uid)
+            os.unlink(path)
+
+    def _told(self) -> dict[str, Any]:
+        lines = self._data.split(b"\n")[:-1]
+        return dict(marshal.loads(bytes.fromhex(line.decode())) for line in lines)
+
+
+def _tell(report_fd: int, kind: str, *values: object) -> None:
+    os.write(report_fd, marshal.dumps((kind, values)).hex().encode() + b"\n")  # type: ignore[arg-type]
+
+
+def become_task(order: Order, streams: list[int], report_fd: int) -> NoReturn:
+    try:
+        os.setsid()
+        for target, fd in enumerate(streams):
+            os.dup2(fd, target)
+        if os.isatty(0):
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        script = Submitted(sent) if (sent := order.get("script")) else None
+        _confine(order)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())  # before the lookups, so that a stop ends them
+        account = order["own_account"] if order["account"] is None else look_up(order["account"])
+        if account["uid"] != os.geteuid():
+            _become(account, order)
+        # From here on, paths are the user's.
+        workdir = order["workdir"] or "/"
+        _enter(workdir)
+        argv, env = order["argv"], _environment(order, account, workdir)
+        if script:
+            _use_submitted(script, order, env["PATH"], report_fd)
+        program = _find(argv[0], env["PATH"])
+        _take_callers_limits(order)
+        _execute(program, argv, env)
+    except StartFailed as error:
+        _tell(report_fd, "failure", error.exit_code or 0, error.reason)
+    except Exception as error:
+        name = order["account"] or order["own_account"]["name"]
+        _tell(report_fd, "failure", 0, f"cannot start as {name}: {error}")
+    finally:
+        os._exit(NOT_FOUND)
+
+
+def look_up(name: str) -> Account:
+    try:
+        entry = pwd.getpwnam(name)
+    except KeyError:
+        reason = f"this machine has no account {quoted(name)}; see `accounts` in its agent's settings"
+        raise StartFailed(reason) from None
+    return {"name": entry.pw_name, "uid": entry.pw_uid, "gid": entry.pw_gid, "home": entry.pw_dir}
+
+
+def capped(name: str, wanted: int) -> tuple[int, int]:
+    """The soft and the hard limit for a task that wants this soft one. -1 is unlimited, in all three."""
+    hard = resource.getrlimit(ULIMITS[name])[1]
+    return (wanted if hard < 0 or 0 <= wanted < hard else hard), hard
+
+
+def _confine(order: Order) -> None:
+    for limit, flag, mark in order["marks"]:
+        try:
+            resource.setrlimit(limit, (mark, resource.RLIM_INFINITY))
+        except ValueError:
+            raise StartFailed(f"cannot start it: the keeper needs an unlimited `ulimit -H{flag}`") from None
+    if order["cores"]:
+        os.sched_setaffinity(0, order["cores"])
+    if "oom_score_adj" in order:
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            _put("/proc/self/oom_score_adj", order["oom_score_adj"])
+    for door in order.get("cgroup_doors", []):
+        _put(door, 0)
+
+
+def _put(path: str, number: int) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    os.write(fd, b"%d" % number)
+    os.close(fd)
+
+
+def _become(account: Account, order: Order) -> None:
+    uid, gid = account["uid"], account["gid"]
+    os.setgroups(os.getgrouplist(account["name"], gid))
+    for fd in (0, 1, 2) if "input_fd" in order else (1, 2):  # so that it can open /dev/stdout
+        os.fchown(fd, uid, gid)
+    for path in order.get("handed_over", []):
+        os.chown(path, uid, gid, follow_symlinks=False)
+    os.setgid(gid)
+    os.setuid(uid)
+
+
+def _enter(workdir: str) -> None:
+    try:
+        os.chdir(workdir)
+    except FileNotFoundError:
+        raise StartFailed(f"the working directory {quoted(workdir)} does not exist on this machine") from None
+    except OSError as error:
+        raise StartFailed(f"cannot enter the working directory {quoted(workdir)}: {error.strerror}") from None
+
+
+def _environment(order: Order, account: Account, workdir: str) -> dict[str, str]:
+    name = account["name"]
+    env = {"PATH": STANDARD_PATH, "HOME": account["home"], "USER": name, "LOGNAME": name}
+    env |= order["env"] | {"PWD": workdir}
+    for variable in TEMPORARY_VARIABLES:
+        folder = env.get(variable)
+        if folder and "temporary" in order and not os.access(folder + "/", os.W_OK | os.X_OK):
+            env[variable] = order["temporary"]
+    return env
+
+
+def _use_submitted(script: Submitted, order: Order, search_path: str, report_fd: int) -> None:
+    def announce(copy: str) -> None:
+        _tell(report_fd, "copy", copy, os.getuid(), os.getgid(), os.getgroups())
+
+    argv = order["argv"]
+    if script.argument >= len(argv):
+        raise StartFailed(f"its script is word {script.argument} of a command that has {len(argv)}")
+    path = argv[script.argument]
+    if script.argument == 0:
+        with contextlib.suppress(StartFailed):  # it is gone
+            path = _find(path, search_path)
+    if not script.is_at(path):
+        argv[script.argument] = script.copy(path, order["mark"], order["temporary"], announce)
+
+
+def _find(command: str, search_path: str) -> str:
+    """As a shell does: the first executable file, else the first file, which then fails to run."""
+    if "/" in command:
+        if os.path.isdir(command):
+            raise StartFailed(f"cannot run {quoted(command)}: it is a directory", NOT_EXECUTABLE)
+        return command
+    fallback = None
+    for directory in search_path.split(":"):
+        if os.path.isfile(candidate := f"{directory or '.'}/{command}"):
+            if os.access(candidate, os.X_OK):
+                return candidate
+            fallback = fallback or candidate
+    if fallback is None:
+        hint = "; no shell splits a command into words" if " " in command else ""
+        raise StartFailed(f"command not found: {quoted(command)} is not on the task's PATH{hint}", NOT_FOUND)
+    return fallback
+
+
+def _take_callers_limits(order: Order) -> None:
+    if (umask := order.get("umask")) is not None:
+        os.umask(umask)
+    for name, wanted in order.get("ulimits", {}).items():
+        with contextlib.suppress(KeyError, ValueError, OSError):  # no limit is worth a failed start
+            resource.setrlimit(ULIMITS[name], capped(name, wanted))
+
+
+def _execute(program: str, argv: list[str], env: dict[str, str]) -> NoReturn:
+    try:
+        os.execve(program, argv, env)
+    except (FileNotFoundError, NotADirectoryError):
+        if os.path.exists(program):
+            reason = f"cannot run {quoted(program)}: the interpreter that it names does not exist"
+            raise StartFailed(reason, NOT_EXECUTABLE) from None
+        raise StartFailed(f"command not found: {quoted(program)} does not exist", NOT_FOUND) from None
+    except PermissionError:
+        raise StartFailed(f"cannot run {quoted(program)}: it is not executable", NOT_EXECUTABLE) from None
+    except OSError as error:
+        raise StartFailed(f"cannot run {quoted(program)}: {error.strerror}", NOT_EXECUTABLE) from None

@@ -1,0 +1,15 @@
+"""Why a task could not be started."""
+
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
+_MAX_NAME_CHARS = 160
+
+
+class StartFailed(Exception):
+    def __init__(self, reason: str, exit_code: int | None = None) -> None:
+        self.reason, self.exit_code = reason, exit_code
+
+
+def quoted(text: str) -> str:
+    """A user's text for a reason: short, and with control characters spelt out."""
+    return repr(text if len(text) <= _MAX_NAME_CHARS else text[:_MAX_NAME_CHARS] + "...")

@@ -1,0 +1,69 @@
+"""Runs a script as it was when its job was submitted: in place if it is unchanged, and else from a copy."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import os
+
+from edge_agent.keeper.parent.failure import StartFailed, quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from edge_agent.keeper.protocol import Script
+
+_MAX_NAME_CHARS = 50  # of the original's name in the copy's, which then fits in 255 bytes
+
+
+class Submitted:
+    """Made before privileges drop, since the task's account may be unable to read Python's own files."""
+
+    def __init__(self, script: Script) -> None:
+        self.argument, self._sha256 = script["argument"], script["sha256"]
+        self._content = None if script["content"] is None else binascii.a2b_base64(script["content"])
+        if self._content is None:
+            import hashlib  # it costs more than the rest of a start
+
+            self._digest = hashlib.sha256()
+
+    def is_at(self, path: str) -> bool:
+        if not os.path.isfile(path):
+            return False
+        try:
+            with open(path, "rb") as file:
+                if self._content is not None:
+                    return file.read(len(self._content) + 1) == self._content
+                while block := file.read(2**16):
+                    self._digest.update(block)
+                return self._digest.hexdigest() == self._sha256
+        except OSError:
+            return False
+
+    def copy(self, path: str, mark: int, temporary: str, announce: Callable[[str], None]) -> str:
+        """Beside the original if it can be, so that `dirname $0` and Python's imports find its neighbours."""
+        if self._content is None:
+            raise StartFailed(
+                f"the script {quoted(path)} has changed or gone since the job was submitted,"
+                " and was too large to be sent with it; submit it again"
+            )
+        folder, name = os.path.split(path)
+        name = f".gpufleet-{mark:x}-{name[-_MAX_NAME_CHARS:]}"
+        beside = os.path.join(folder or ".", name)
+        announce(os.path.join(os.getcwd(), beside))  # first, as a stop may come at any time
+        with contextlib.suppress(OSError):
+            return _write(beside, self._content)
+        try:
+            return _write(os.path.join(temporary, name), self._content)
+        except OSError as error:
+            raise StartFailed(
+                f"the script {quoted(path)} has changed or gone since the job was submitted,"
+                f" and the submitted text cannot be written to {quoted(temporary)}: {error.strerror}"
+            ) from None
+
+
+def _write(path: str, content: bytes) -> str:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700), "wb") as file:
+        file.write(content)
+    return path

@@ -1,0 +1,113 @@
+"""A parent's life, from its order until the last of its task's processes is gone."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import contextlib
+import marshal
+import os
+import resource
+import select
+import time
+
+from edge_agent.keeper.parent import child, notes
+from edge_agent.keeper.parent.capture import STDERR, Capture
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from edge_agent.keeper.protocol import Order
+
+
+def watch(
+    ring: Callable[[], None], notes_fd: int, input_fd: int, log_dir_fd: int, stdout_fd: int, stderr_fd: int
+) -> None:
+    """Raises OSError only if no process was started."""
+    order: Order = marshal.loads(os.pread(notes_fd, os.fstat(notes_fd).st_size, notes.ROOM_BYTES))
+    poller = select.epoll()
+    capture = Capture(poller, log_dir_fd, order["attempt"], [stdout_fd, stderr_fd])
+    on_terminal = os.isatty(input_fd)  # the keeper holds its other end, and writes its log
+    if notice := order.get("notice"):
+        line = f"gpufleet: {notice}\n".encode(errors="replace")
+        if on_terminal:
+            os.write(input_fd, line)
+        else:
+            capture.keep(STDERR, line)
+    exits_fd = _hear_of_exits(poller)
+    report_fd, childs_report_fd = os.pipe()
+    poller.register(report_fd, select.EPOLLIN)
+    streams = [input_fd] * 3 if on_terminal else [input_fd, *capture.inlets]
+    if (pid := os.fork()) == 0:
+        os.close(notes_fd)  # its lock stands for the parent alone
+        child.become_task(order, streams, childs_report_fd)
+    os.close(childs_report_fd)
+    os.close(input_fd)
+    notes.write(notes_fd, "forked", os.getpid(), pid, _start_ticks(pid))
+
+    report, is_starting, has_children = child.Report(), True, True
+    while has_children:
+        for fd, _ in poller.poll():
+            if fd == exits_fd:
+                os.read(exits_fd, 4096)
+                statuses, has_children = _reap()
+                if pid in statuses:
+                    if is_starting:
+                        _note_start(notes_fd, report, report_fd, poller)
+                        is_starting = False
+                    notes.write(notes_fd, "exited", statuses[pid])
+                    pid = 0  # a later orphan may have the same
+                    if has_children:
+                        ring()
+            elif fd != report_fd:
+                capture.copy(fd)
+            elif is_starting and not report.read(report_fd):
+                _note_start(notes_fd, report, report_fd, poller)
+                is_starting = False
+                ring()
+    capture.drain()
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    notes.write(notes_fd, "finished", time.time(), used.ru_utime + used.ru_stime)
+    ring()
+    with contextlib.suppress(OSError):
+        report.remove_copy()  # last, as its folder may be on a mount that hangs
+
+
+def _hear_of_exits(poller: select.epoll) -> int:
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    _signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    _signal.signal(_signal.SIGCHLD, lambda *_: None)
+    poller.register(reader, select.EPOLLIN)
+    return reader
+
+
+def _note_start(notes_fd: int, report: child.Report, report_fd: int, poller: select.epoll) -> None:
+    """Once the child has run the command, or has ended."""
+    while report.read(report_fd):
+        pass
+    poller.unregister(report_fd)
+    if failure := report.failure:
+        notes.write(notes_fd, "failed", *failure)
+    else:
+        notes.write(notes_fd, "started", time.time())
+
+
+def _reap() -> tuple[dict[int, int], bool]:
+    """The wait status of each child that has ended, and whether any is left. Orphans are children too."""
+    statuses = {}
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            statuses[ended[0]] = ended[1]
+    except ChildProcessError:
+        return statuses, False
+    return statuses, True
+
+
+def _start_ticks(pid: int) -> int:
+    try:
+        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+    except OSError:  # /proc may hide other accounts' processes
+        return 0
+    fields = os.read(fd, 4096).rpartition(b")")[2].split()
+    os.close(fd)
+    return int(fields[19])

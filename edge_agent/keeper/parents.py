@@ -1,0 +1,262 @@
+"""The keeper's side of its tasks' parents: it has them forked, and reads what they note. See `parent/`."""
+
+import contextlib
+import dataclasses
+import fcntl
+import marshal
+import os
+import pwd
+import selectors
+import socket
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from edge_agent.keeper import trees
+from edge_agent.keeper.command import fork_server_command
+from edge_agent.keeper.outcomes import outcome_of
+from edge_agent.keeper.parent.child import look_up
+from edge_agent.keeper.parent.notes import MARK_BYTES, ROOM_BYTES
+from edge_agent.keeper.protocol import Account, Launch, Outcome
+from edge_agent.state_dir import LOG_OWNER, PARENTS, STREAMS, log_name
+
+POLL_INTERVAL_S = 0.1
+SWEEP_INTERVAL_S = 10.0  # for a parent that was killed, and so rang no bell
+SERVER_PATIENCE_S = 10.0
+UNCLAIMED_S = 86400.0  # notes that no record names stay this long, as the agent may yet ask for their task
+_QUEUED_BYTES = 2**14  # a few dozen requests: the files in them count against the keeper's limit
+
+
+@dataclasses.dataclass
+class Notes:
+    """What a parent has said so far."""
+
+    parent_pid: int | None = None  # while it is there
+    pid: int | None = None
+    start_ticks: int = 0
+    started_at: float | None = None
+    outcome: Outcome | None = None
+    finished_at: float | None = None
+    cpu_s: float = 0.0  # of all its task's processes, once they have finished
+    is_over: bool = False  # it has finished, or was killed
+
+
+def parse(data: bytes, is_locked: bool) -> Notes:
+    notes = Notes()
+    for line in data.partition(b"\0")[0].decode(errors="replace").split("\n")[:-1]:
+        match line.split(" "):
+            case ["forked", parent_pid, pid, start_ticks]:
+                notes.parent_pid, notes.pid, notes.start_ticks = int(parent_pid), int(pid), int(start_ticks)
+            case ["started", at]:
+                notes.started_at = float(at)
+            case ["failed", code, *words]:
+                reason = " ".join(words)
+                notes.outcome = Outcome(cause="start_failed", exit_code=int(code) or None, reason=reason)
+            case ["exited", wait_status]:
+                notes.outcome = notes.outcome or outcome_of(int(wait_status))
+            case ["finished", at, cpu_s]:
+                notes.finished_at, notes.cpu_s = float(at), float(cpu_s)
+    if notes.finished_at is not None or not is_locked:
+        notes.is_over, notes.parent_pid = True, None
+    return notes
+
+
+@dataclasses.dataclass
+class _Watch:
+    attempt_mark: int
+    on_news: Callable[[Notes], None]
+    has_bell: bool  # one that an earlier keeper started has none
+    notes: Notes = dataclasses.field(default_factory=Notes)
+
+
+class Parents:
+    """Each is known by the mark of its task, or of its command inside a task."""
+
+    def __init__(self, state_dir: Path, selector: selectors.BaseSelector) -> None:
+        self._folder = state_dir / PARENTS
+        self._own_account = _own_account()
+        self._watches: dict[int, _Watch] = {}
+        self._polled: set[int] = set()
+        self._rung: set[int] = set()
+        self._poll_at = self._sweep_at = 0.0
+        self._bell, self._bell_pull = os.pipe()
+        selector.register(self._bell, selectors.EVENT_READ, self._hear_bell)
+        self._start_server()
+
+    def __contains__(self, mark: int) -> bool:
+        return mark in self._watches
+
+    @property
+    def rest_s(self) -> float | None:
+        """How long `advance` can wait if nothing happens."""
+        return POLL_INTERVAL_S if self._polled else SWEEP_INTERVAL_S if self._watches else None
+
+    def start(
+        self, launch: Launch, marks: list[int], cores: set[int], on_news: Callable[[Notes], None]
+    ) -> None:
+        """`marks` is the attempt's, and then that of the command inside it, if it is one. Raises OSError."""
+        with contextlib.ExitStack() as files:
+            self._request(launch, marks, cores, _open_logs(launch, files))
+        self._watches[marks[-1]] = _Watch(marks[0], on_news, has_bell=True)
+        self._polled.add(marks[-1])
+
+    def run_unwatched(self, launch: Launch) -> None:
+        """For a chore whose output and end nobody needs."""
+        mark = trees.new_mark()
+        with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+            self._request(launch, [mark], set(), [nowhere.fileno()] * 3)
+        self.forget(mark)
+
+    def adopt(self, marks: list[int], on_news: Callable[[Notes], None]) -> None:
+        """One that an earlier keeper started. If it has no parent, the first news is that it is over."""
+        self._watches[marks[-1]] = _Watch(marks[0], on_news, has_bell=False)
+        self._polled.add(marks[-1])
+        self._rung.add(marks[-1])
+
+    def forget(self, mark: int) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._path(mark))
+
+    def forget_unclaimed(self) -> None:
+        """Once all that the journals name have been adopted."""
+        with contextlib.suppress(OSError, ValueError):
+            for path in self._folder.iterdir():
+                mark, age_s = int(path.name, 16), time.time() - path.stat().st_mtime
+                if mark not in self._watches and age_s > UNCLAIMED_S and self._read(mark).is_over:
+                    self.forget(mark)
+
+    def any_with(self, mark: int) -> bool:
+        """Whether its parent is still at work, or for an attempt, that of a command inside it."""
+        return bool(self._with(mark))
+
+    def children(self, mark: int) -> list[int]:
+        """Of those same parents. Every process of a task descends from one."""
+        pids = [self._read(each).parent_pid for each in self._with(mark)]
+        return [child for pid in pids if pid for child in trees.children_of(pid)]
+
+    def sweep_soon(self) -> None:
+        self._sweep_at = 0.0
+
+    def advance(self) -> bool:
+        """Passes on the news, and returns whether there was any."""
+        due, self._rung = self._rung, set()
+        if (now := time.monotonic()) >= self._poll_at:
+            due, self._poll_at = due | self._polled, now + POLL_INTERVAL_S
+        if now >= self._sweep_at:
+            due, self._sweep_at = set(self._watches), now + SWEEP_INTERVAL_S
+        return sum(map(self._look, due & self._watches.keys())) > 0
+
+    def close(self) -> None:
+        """The server leaves the keeper's cgroup before the keeper tidies that up."""
+        self._requests.close()
+        deadline = time.monotonic() + 1
+        with contextlib.suppress(ChildProcessError):
+            while not os.waitpid(self.server_pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+    def _with(self, mark: int) -> list[int]:
+        return [own for own, watch in self._watches.items() if mark in (own, watch.attempt_mark)]
+
+    def _look(self, mark: int) -> bool:
+        watch, notes = self._watches[mark], self._read(mark)
+        if notes == watch.notes:
+            return False
+        watch.notes = notes
+        if notes.is_over:
+            del self._watches[mark]
+        is_running = notes.started_at is not None and notes.outcome is None
+        if notes.is_over or (watch.has_bell and is_running):
+            self._polled.discard(mark)
+        else:
+            self._polled.add(mark)
+        watch.on_news(notes)
+        return True
+
+    def _read(self, mark: int) -> Notes:
+        try:
+            fd = os.open(self._path(mark), os.O_RDONLY)
+        except FileNotFoundError:
+            return Notes(is_over=True)
+        except OSError:  # as when the keeper is short of files; the next look may do better
+            return self._watches[mark].notes
+        try:
+            is_locked = _is_locked(fd)  # first: a parent that is gone has nothing more to write
+            return parse(os.read(fd, ROOM_BYTES), is_locked)
+        finally:
+            os.close(fd)
+
+    def _path(self, mark: int) -> str:
+        return f"{self._folder}/{mark:x}"
+
+    def _hear_bell(self) -> None:
+        data = os.read(self._bell, 512 * MARK_BYTES)
+        self._rung.update(
+            int.from_bytes(data[at : at + MARK_BYTES]) for at in range(0, len(data), MARK_BYTES)
+        )
+
+    def _request(self, launch: Launch, marks: list[int], cores: set[int], log_fds: list[int]) -> None:
+        """The lock travels with the file, so the next keeper also waits for a request that is on its way."""
+        slots = zip((trees.ATTEMPT, trees.EXEC), marks, strict=False)
+        order = dict(launch) | {
+            "mark": marks[-1],
+            "marks": [(slot.limit, slot.ulimit_flag, mark) for slot, mark in slots],
+            "cores": sorted(cores),
+            "own_account": self._own_account,
+        }
+        self._folder.mkdir(exist_ok=True)
+        with open(self._path(marks[-1]), "x+b") as notes, open(os.devnull, "rb", buffering=0) as nothing:
+            fcntl.flock(notes, fcntl.LOCK_EX)
+            notes.write(bytes(ROOM_BYTES) + marshal.dumps(order))
+            notes.flush()
+            os.lseek(notes.fileno(), 0, os.SEEK_SET)
+            self._send(marks[-1], [notes.fileno(), launch.get("input_fd", nothing.fileno()), *log_fds])
+
+    def _send(self, mark: int, fds: Iterable[int]) -> None:
+        try:
+            socket.send_fds(self._requests, [mark.to_bytes(MARK_BYTES)], fds)
+        except ConnectionError:  # the server was killed
+            self._requests.close()
+            self._start_server()
+            socket.send_fds(self._requests, [mark.to_bytes(MARK_BYTES)], fds)
+
+    def _start_server(self) -> None:
+        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._requests.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _QUEUED_BYTES)
+        self._requests.settimeout(SERVER_PATIENCE_S)
+        with theirs:
+            files = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, self._bell_pull, 1)]
+            argv = fork_server_command()
+            self.server_pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=files)
+
+
+def _is_locked(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
+def _open_logs(launch: Launch, files: contextlib.ExitStack) -> list[int]:
+    """Their folder, and then each stream's."""
+
+    def opened(path: str, flags: int, mode: int = 0o600) -> int:
+        files.callback(os.close, fd := os.open(path, flags, mode))
+        return fd
+
+    folder, writing = launch["log_dir"], os.O_WRONLY | os.O_CREAT
+    os.makedirs(folder, exist_ok=True)
+    os.write(opened(f"{folder}/{LOG_OWNER}", writing | os.O_TRUNC, 0o666), launch["owner"].encode())
+    logs = [
+        opened(f"{folder}/{log_name(launch['attempt'], each)}", writing | os.O_APPEND) for each in STREAMS
+    ]
+    return [opened(folder, os.O_PATH | os.O_DIRECTORY), *logs]
+
+
+def _own_account() -> Account:
+    """The only one that the keeper looks up itself, once, before its loop begins."""
+    uid = os.geteuid()
+    try:
+        return look_up(pwd.getpwuid(uid).pw_name) | {"uid": uid}
+    except KeyError:  # as is common in a container
+        return Account(name=str(uid), uid=uid, gid=os.getegid(), home=os.environ.get("HOME", "/"))
