@@ -5,7 +5,6 @@ import os
 from collections.abc import Container, Mapping
 
 from edge_agent.core.state import Attempt
-from edge_agent.disk import read_small
 from edge_agent.keeper import cgroups, trees
 from edge_agent.keeper.protocol import Task
 from edge_agent.observe.readings import Measured
@@ -35,9 +34,7 @@ def measure(
             tree = trees.with_descendants(pids + main + orphans + marked().get(task.mark, []))
             pids = [process.pid for process in tree]
             if cpu_s is None:
-                cpu_s = (
-                    task.reaped_cpu_s + _reaped_by(task.parent_pid) + sum(process.cpu_s for process in tree)
-                )
+                cpu_s = task.reaped_cpu_s + _reaped_by_parent(task) + sum(process.cpu_s for process in tree)
             if memory_bytes is None:
                 memory_bytes = sum(process.memory_bytes for process in tree)
         if not pids:
@@ -69,10 +66,9 @@ def _marked_below(keeper_pid: int | None, marks: Container[int]) -> dict[int, li
     return found
 
 
-def _reaped_by(parent_pid: int | None) -> float:
-    """The CPU time of a parent's children that have ended, without its own."""
-    try:
-        fields = read_small(f"/proc/{parent_pid}/stat").rpartition(b")")[2].split() if parent_pid else []
-    except OSError:
-        return 0.0
-    return sum(map(int, fields[13:15])) / os.sysconf("SC_CLK_TCK")
+def _reaped_by_parent(task: Task) -> float:
+    """The CPU time of those of its processes that its parent has reaped, without the parent's own."""
+    fields = (
+        trees.read(f"/proc/{task.parent_pid}/stat").rpartition(b")")[2].split() if task.parent_pid else []
+    )
+    return max(sum(map(int, fields[13:15])) / os.sysconf("SC_CLK_TCK") - task.parent_cpu_before_s, 0.0)

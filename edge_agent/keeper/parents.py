@@ -9,7 +9,7 @@ import pwd
 import selectors
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from edge_agent.keeper import trees
@@ -17,6 +17,7 @@ from edge_agent.keeper.command import fork_server_command
 from edge_agent.keeper.outcomes import outcome_of
 from edge_agent.keeper.parent.child import look_up
 from edge_agent.keeper.parent.notes import MARK_BYTES, ROOM_BYTES
+from edge_agent.keeper.parent.server import BELL_FD, OFFERS_FD, REQUESTS_FD
 from edge_agent.keeper.protocol import Account, Launch, Outcome
 from edge_agent.state_dir import LOG_OWNER, PARENTS, STREAMS, log_name
 
@@ -24,7 +25,7 @@ POLL_INTERVAL_S = 0.1
 SWEEP_INTERVAL_S = 10.0  # for a parent that was killed, and so rang no bell
 SERVER_PATIENCE_S = 10.0
 UNCLAIMED_S = 86400.0  # notes that no record names stay this long, as the agent may yet ask for their task
-_QUEUED_BYTES = 2**14  # a few dozen requests: the files in them count against the keeper's limit
+_QUEUED_BYTES = 2**14  # a few dozen requests or offers: the files in them count against the keeper's limit
 
 
 @dataclasses.dataclass
@@ -32,6 +33,7 @@ class Notes:
     """What a parent has said so far."""
 
     parent_pid: int | None = None  # while it is there
+    cpu_before_s: float = 0.0  # of the tasks that the parent had before
     pid: int | None = None
     start_ticks: int = 0
     started_at: float | None = None
@@ -45,7 +47,8 @@ def parse(data: bytes, is_locked: bool) -> Notes:
     notes = Notes()
     for line in data.partition(b"\0")[0].decode(errors="replace").split("\n")[:-1]:
         match line.split(" "):
-            case ["forked", parent_pid, pid, start_ticks]:
+            case ["forked", parent_pid, pid, start_ticks, cpu_s]:
+                notes.cpu_before_s = float(cpu_s)
                 notes.parent_pid, notes.pid, notes.start_ticks = int(parent_pid), int(pid), int(start_ticks)
             case ["started", at]:
                 notes.started_at = float(at)
@@ -81,6 +84,9 @@ class Parents:
         self._poll_at = self._sweep_at = 0.0
         self._bell, self._bell_pull = os.pipe()
         selector.register(self._bell, selectors.EVENT_READ, self._hear_bell)
+        self._offers, self._offers_inlet = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._offers.setblocking(False)
+        self._offers_inlet.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _QUEUED_BYTES)
         self._start_server()
 
     def __contains__(self, mark: int) -> bool:
@@ -147,12 +153,14 @@ class Parents:
         return sum(map(self._look, due & self._watches.keys())) > 0
 
     def close(self) -> None:
-        """The server leaves the keeper's cgroup before the keeper tidies that up."""
-        self._requests.close()
+        """Idle parents and the server leave the keeper's cgroup, before the keeper tidies that up."""
+        self._offers.close()
         deadline = time.monotonic() + 1
-        with contextlib.suppress(ChildProcessError):
-            while not os.waitpid(self.server_pid, os.WNOHANG)[0] and time.monotonic() < deadline:
-                time.sleep(0.005)
+        while not self._watches and trees.children_of(self.server_pid) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        self._requests.close()
+        while trees.is_running(self.server_pid, self._server_ticks) and time.monotonic() < deadline:
+            time.sleep(0.005)
 
     def _with(self, mark: int) -> list[int]:
         return [own for own, watch in self._watches.items() if mark in (own, watch.attempt_mark)]
@@ -211,7 +219,11 @@ class Parents:
             os.lseek(notes.fileno(), 0, os.SEEK_SET)
             self._send(marks[-1], [notes.fileno(), launch.get("input_fd", nothing.fileno()), *log_fds])
 
-    def _send(self, mark: int, fds: Iterable[int]) -> None:
+    def _send(self, mark: int, fds: list[int]) -> None:
+        while offer := self._take_offer():
+            with offer, contextlib.suppress(ConnectionError):  # it has stopped waiting
+                socket.send_fds(offer, [mark.to_bytes(MARK_BYTES)], fds)
+                return
         try:
             socket.send_fds(self._requests, [mark.to_bytes(MARK_BYTES)], fds)
         except ConnectionError:  # the server was killed
@@ -219,14 +231,26 @@ class Parents:
             self._start_server()
             socket.send_fds(self._requests, [mark.to_bytes(MARK_BYTES)], fds)
 
+    def _take_offer(self) -> socket.socket | None:
+        """The channel to a parent whose task has just ended."""
+        try:
+            _, fds, _, _ = socket.recv_fds(self._offers, 1, 1)
+        except BlockingIOError:
+            return None
+        return socket.socket(fileno=fds[0]) if fds else None
+
     def _start_server(self) -> None:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._requests.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _QUEUED_BYTES)
         self._requests.settimeout(SERVER_PATIENCE_S)
         with theirs:
-            files = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, self._bell_pull, 1)]
+            places = {REQUESTS_FD: theirs.fileno(), BELL_FD: self._bell_pull}
+            places[OFFERS_FD] = self._offers_inlet.fileno()
+            files = [(os.POSIX_SPAWN_DUP2, fd, place) for place, fd in places.items()]
             argv = fork_server_command()
             self.server_pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=files)
+        server = trees.look_at(self.server_pid)
+        self._server_ticks = server.start_ticks if server else 0
 
 
 def _is_locked(fd: int) -> bool:

@@ -135,6 +135,7 @@ class Task:
     pid: int | None = None
     start_ticks: int = 0  # with the pid, names the main process for as long as the machine is up
     parent_pid: int | None = None  # while its parent is there: see `parent/`
+    parent_cpu_before_s: float = 0.0  # used by the tasks that its parent had before it
     started_at: float | None = None
     reaped_cpu_s: float = 0.0  # used by the commands inside it that have ended
     outcome: Outcome | None = None  # of the main process

@@ -205,6 +205,7 @@ class Tasks:
     def _on_news(self, task: Task, notes: Notes) -> None:
         if notes.pid is not None:
             task.pid, task.start_ticks = notes.pid, notes.start_ticks
+            task.parent_cpu_before_s = notes.cpu_before_s
         task.parent_pid, task.started_at = notes.parent_pid, task.started_at or notes.started_at
         if task.key in self._starting and (notes.started_at or notes.outcome or notes.is_over):
             task.holdup = None

@@ -138,6 +138,28 @@ async def test_a_killed_parent_costs_only_its_tasks_result_and_a_killed_server_n
     assert not any(running(orphan.pid) for orphan in orphans)
 
 
+async def test_a_parent_that_takes_another_task_keeps_nothing_of_the_last(leader):
+    script = "echo $PPID $(umask) $(ulimit -n) $(ls /proc/$$/fd/); echo err >&2"
+    first = (await leader.run(script)).split()
+    seen, files = [], set()
+
+    async def a_parent_came_back():
+        key = await leader.shell(script, umask=0o077, ulimits={"nofile": 333})
+        await leader.ending(key)
+        seen.append(merged(leader, key).split()[0])
+        settle = "echo >&2; echo >&2"  # these return once the parent has dealt with all before them
+        key = await leader.shell(f"{script}; {settle}; ls /proc/$PPID/fd | wc -l", user="bob")
+        await leader.ending(key)
+        parent, *shown, err, count = merged(leader, key).split()
+        assert (shown, err) == (first[1:], "err")
+        files.add(int(count))
+        return len(seen) > 1 and parent in seen
+
+    await eventually(a_parent_came_back)
+    assert len(files) == 1
+    await eventually(lambda: not any(running(int(pid)) for pid in seen), what="idle parents to leave")
+
+
 async def test_a_task_has_its_callers_umask_and_limits_up_to_the_hard_ones(leader):
     show = "umask; ulimit -Sn; ulimit -Sl; ulimit -Ss; cat /proc/self/oom_score_adj"
     asked = {"umask": 0o077, "ulimits": {"nofile": 333, "memlock": 16384, "stack": 4 * MIB}}
@@ -221,7 +243,7 @@ async def test_output_that_a_full_disk_drops_neither_ends_nor_stops_the_task(lea
 
 
 def test_half_a_note_and_a_kind_that_is_not_known_are_skipped():
-    data = b"forked 5 6 7\nstarted 1.5\nnovelty 1\nexited 25".ljust(ROOM_BYTES, b"\0")
+    data = b"forked 5 6 7 0.0\nstarted 1.5\nnovelty 1\nexited 25".ljust(ROOM_BYTES, b"\0")
     notes = parse(data, is_locked=True)
     assert (notes.parent_pid, notes.pid, notes.started_at, notes.outcome) == (5, 6, 1.5, None)
     assert not notes.is_over and parse(data, is_locked=False).is_over

@@ -23,7 +23,7 @@ _RECORD = struct.Struct("<QQ")
 
 
 class Capture:
-    def __init__(self, poller: select.epoll, log_dir_fd: int, attempt: int, log_fds: list[int]) -> None:
+    def __init__(self, poller: select.epoll, log_dir_fd: int, attempt: int, log_fds: tuple[int, ...]) -> None:
         self.inlets: list[int] = []  # the task's ends. They stay open here too, so no pipe ever hangs up
         self._poller = poller
         self._log_dir_fd, self._order_name, self._order_fd = log_dir_fd, f"{attempt}.order", -1
@@ -49,7 +49,8 @@ class Capture:
         if len(data) == _READ_BYTES or fcntl.fcntl(outlet, fcntl.F_GETPIPE_SZ) > _PAGE_BYTES:
             self._poller.modify(outlet, _EDGE)  # the task has enlarged the pipe, so more may be in it
 
-    def drain(self) -> None:
+    def finish(self) -> None:
+        """Copies what is left, and closes every file."""
         for _ in range(_MAX_LAST_READS):
             if not (ready := [fd for fd, _ in self._poller.poll(0) if fd in self._streams]):
                 break
@@ -58,6 +59,8 @@ class Capture:
         for stream in (STDOUT, STDERR):
             if self._lost[stream]:
                 self.keep(stream, b"")
+        for fd in {*self._streams, *self.inlets, *self._log_fds, self._log_dir_fd, self._order_fd} - {-1}:
+            os.close(fd)
 
     def keep(self, stream: int, data: bytes) -> None:
         """What the disk has no room for is dropped, and the log says so once there is room again."""

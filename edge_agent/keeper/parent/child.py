@@ -49,10 +49,15 @@ class Report:
         """An exit code or 0, and the reason."""
         return self._told().get("failure")
 
+    @property
+    def has_copy(self) -> bool:
+        """Whether it may have put a copy of its script beside the original."""
+        return "copy" in self._told()
+
     def remove_copy(self) -> None:
-        """Of the script, if one was made. The path is a user's, so this gives up the caller's privileges."""
-        if copy := self._told().get("copy"):
-            path, uid, gid, groups = copy
+        """The path is a user's, so this gives up the caller's privileges for good."""
+        path, uid, gid, groups = self._told()["copy"]
+        with contextlib.suppress(OSError):
             if uid != os.geteuid():
                 os.setgroups(groups)
                 os.setgid(gid)

@@ -1,10 +1,10 @@
 """The file through which a parent gets its order and tells what became of it.
 
 The keeper makes the file: `ROOM_BYTES` of zeros, and then the order. The parent writes its notes over the
-zeros, one a line, which a full disk still allows. The file is locked for as long as the parent lives. A later
-version's keeper may read the notes, so they can gain kinds of lines, and those below must stay as they are.
+zeros, one a line, which a full disk still allows. The file is locked until the parent is done with it.
+A later version's keeper may read the notes, so they can gain kinds of lines, and these must not change:
 
-    forked PARENT_PID PID START_TICKS
+    forked PARENT_PID PID START_TICKS CPU_SECONDS     the last is what the parent's earlier tasks used
     started TIME
     failed EXIT_CODE REASON        the command could not be run; the code is 0 if there is none
     exited WAIT_STATUS

@@ -1,58 +1,110 @@
-"""The fork server: it forks one parent for each message from its keeper, and ends when that keeper does.
+"""The fork server: it forks one parent for each request from its keeper, and ends when that keeper does.
 
-A message is a mark, with the open files that `watch` takes.
+A request is a mark, with the open files that `watch` takes. A fork costs a third of a short task, so a parent
+whose task has ended offers to take one more request itself, and waits a moment for it.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` without its enums
 import _socket
+import contextlib
 import ctypes
 import gc
 import os
+import select
 import struct
 import sys
 import time
 
 from edge_agent.keeper.parent import notes
-from edge_agent.keeper.parent.watch import watch
+from edge_agent.keeper.parent.watch import hear_of_exits, watch
 
-REQUESTS_FD, BELL_FD = 0, 1
+REQUESTS_FD, BELL_FD, OFFERS_FD = 0, 1, 3
+OFFER_S = 1.0
 _MAX_FILES = 5
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
+Request = tuple[bytes, list[int]]
+
 
 def serve() -> None:
     os.setsid()
+    os.set_inheritable(OFFERS_FD, False)
     _shut_out_signals()
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_NAME, b"gpufleet-parent")
-    become_subreaper = [ctypes.c_ulong(number) for number in (_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)]
-    requests = _socket.socket(fileno=REQUESTS_FD)
+    requests, offers = _socket.socket(fileno=REQUESTS_FD), _socket.socket(fileno=OFFERS_FD)
     gc.disable()  # a collection would write to every page that the parents share
-    while True:
-        mark, files, _, _ = requests.recvmsg(
-            notes.MARK_BYTES, _socket.CMSG_SPACE(4 * _MAX_FILES), _socket.MSG_CMSG_CLOEXEC
-        )
-        if not mark:
-            return
-        fds = [fd for (fd,) in struct.iter_unpack("i", files[0][2])]
-        is_parent = False
+    while request := _receive(requests):
         try:
-            if is_parent := os.fork() == 0:
-                prctl(*become_subreaper)
-                # Or the keeper would not notice that the server has died.
-                os.dup2(os.open(os.devnull, os.O_RDONLY), REQUESTS_FD)
-                watch(lambda: notes.ring(BELL_FD, mark), *fds)  # noqa: B023
-        except OSError as error:  # there is no room for another process or file
-            notes.write(fds[0], "failed", 0, f"cannot start it: {error}")
-            notes.write(fds[0], "finished", time.time(), 0)
-            notes.ring(BELL_FD, mark)
-        except Exception:
-            sys.excepthook(*sys.exc_info())
-        if is_parent:
-            os._exit(0)
-        for fd in fds:
+            pid = os.fork()
+        except OSError as error:
+            _refuse(request, error)
+        else:
+            if pid == 0:
+                prctl(*map(ctypes.c_ulong, (_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)))
+                _be_parent(request, offers)
+        for fd in request[1]:
             os.close(fd)
+
+
+def _be_parent(first: Request, offers: _socket.socket) -> None:
+    """Never returns."""
+    request: Request | None = first
+    try:
+        # Or the keeper would not notice that the server has died.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), REQUESTS_FD)
+        exits_fd = hear_of_exits()
+        while request:
+            mark, fds = request
+            report = watch(lambda: notes.ring(BELL_FD, mark), exits_fd, *fds)  # noqa: B023
+            if report.has_copy:
+                notes.ring(BELL_FD, mark)
+                report.remove_copy()  # last, as its folder may be on a mount that hangs
+                break
+            request = None
+            channel = _offer(offers)  # before the bell, which may bring the next start
+            notes.ring(BELL_FD, mark)
+            request = _await_request(channel)
+    except OSError as error:
+        if request:
+            _refuse(request, error)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(0)
+
+
+def _receive(channel: _socket.socket) -> Request | None:
+    room = _socket.CMSG_SPACE(4 * _MAX_FILES)
+    mark, files, _, _ = channel.recvmsg(notes.MARK_BYTES, room, _socket.MSG_CMSG_CLOEXEC)
+    return (mark, [fd for (fd,) in struct.iter_unpack("i", files[0][2])]) if mark else None
+
+
+def _refuse(request: Request, error: OSError) -> None:
+    """The machine has no room for another process or file."""
+    mark, (notes_fd, *_) = request
+    notes.write(notes_fd, "failed", 0, f"cannot start it: {error}")
+    notes.write(notes_fd, "finished", time.time(), 0)
+    notes.ring(BELL_FD, mark)
+
+
+def _offer(offers: _socket.socket) -> _socket.socket:
+    """Sends the keeper one end of a new channel. If that fails, the other end reads as closed."""
+    ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    with contextlib.suppress(OSError):  # the keeper is gone, or has offers enough
+        file = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", theirs.fileno())
+        offers.sendmsg([b"!"], [file], _socket.MSG_DONTWAIT)
+    theirs.close()
+    return ours
+
+
+def _await_request(channel: _socket.socket) -> Request | None:
+    select.select([channel], [], [], OFFER_S)
+    channel.shutdown(_socket.SHUT_RD)  # so a request has either come, or fails to be sent
+    request = _receive(channel)
+    channel.close()
+    return request
 
 
 def _shut_out_signals() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import contextlib
 import marshal
 import os
 import resource
@@ -21,12 +20,12 @@ if TYPE_CHECKING:
 
 
 def watch(
-    ring: Callable[[], None], notes_fd: int, input_fd: int, log_dir_fd: int, stdout_fd: int, stderr_fd: int
-) -> None:
-    """Raises OSError only if no process was started."""
+    ring: Callable[[], None], exits_fd: int, notes_fd: int, input_fd: int, log_dir_fd: int, *log_fds: int
+) -> child.Report:
+    """Closes the request's files. The caller rings for the last note. Raises OSError only before the fork."""
     order: Order = marshal.loads(os.pread(notes_fd, os.fstat(notes_fd).st_size, notes.ROOM_BYTES))
     poller = select.epoll()
-    capture = Capture(poller, log_dir_fd, order["attempt"], [stdout_fd, stderr_fd])
+    capture = Capture(poller, log_dir_fd, order["attempt"], log_fds)
     on_terminal = os.isatty(input_fd)  # the keeper holds its other end, and writes its log
     if notice := order.get("notice"):
         line = f"gpufleet: {notice}\n".encode(errors="replace")
@@ -34,7 +33,8 @@ def watch(
             os.write(input_fd, line)
         else:
             capture.keep(STDERR, line)
-    exits_fd = _hear_of_exits(poller)
+    cpu_before_s = _childrens_cpu_s()
+    poller.register(exits_fd, select.EPOLLIN)
     report_fd, childs_report_fd = os.pipe()
     poller.register(report_fd, select.EPOLLIN)
     streams = [input_fd] * 3 if on_terminal else [input_fd, *capture.inlets]
@@ -43,7 +43,7 @@ def watch(
         child.become_task(order, streams, childs_report_fd)
     os.close(childs_report_fd)
     os.close(input_fd)
-    notes.write(notes_fd, "forked", os.getpid(), pid, _start_ticks(pid))
+    notes.write(notes_fd, "forked", os.getpid(), pid, _start_ticks(pid), cpu_before_s)
 
     report, is_starting, has_children = child.Report(), True, True
     while has_children:
@@ -65,19 +65,19 @@ def watch(
                 _note_start(notes_fd, report, report_fd, poller)
                 is_starting = False
                 ring()
-    capture.drain()
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    notes.write(notes_fd, "finished", time.time(), used.ru_utime + used.ru_stime)
-    ring()
-    with contextlib.suppress(OSError):
-        report.remove_copy()  # last, as its folder may be on a mount that hangs
+    capture.finish()
+    notes.write(notes_fd, "finished", time.time(), _childrens_cpu_s() - cpu_before_s)
+    poller.close()
+    os.close(report_fd)
+    os.close(notes_fd)
+    return report
 
 
-def _hear_of_exits(poller: select.epoll) -> int:
+def hear_of_exits() -> int:
+    """A pipe that becomes readable when a child ends."""
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     _signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     _signal.signal(_signal.SIGCHLD, lambda *_: None)
-    poller.register(reader, select.EPOLLIN)
     return reader
 
 
@@ -101,6 +101,11 @@ def _reap() -> tuple[dict[int, int], bool]:
     except ChildProcessError:
         return statuses, False
     return statuses, True
+
+
+def _childrens_cpu_s() -> float:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
 
 
 def _start_ticks(pid: int) -> int:
