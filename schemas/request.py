@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from schemas.errors import FleetError
 from schemas.fields import Duration, JobRef, Name, Period, Size, parsed
 from schemas.gpu_names import ANY, squash
+from schemas.grid import check_ranges, parse_values
 from schemas.link import UNLIMITED, Script, Ulimit
 
 # Card numbers start above this, so a larger bare number is a model that was taken for a count.
@@ -83,12 +84,13 @@ def _parse_command(value: Any) -> Any:
     return value
 
 
-def _parse_grid_values(value: Any) -> Any:
-    """`a,b` or a list. Numbers on the wire become text, as they will in the command."""
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",")] if value.strip() else []
-    items = value if isinstance(value, list | tuple) else [value]
-    return [str(item).lower() if type(item) in (int, float, bool) else item for item in items]
+def _parse_umask(value: Any) -> Any:
+    """Text is octal, as in the shell."""
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"(0o?)?[0-7]{1,3}", value.strip()):
+        raise ValueError(f"{value!r} is not an octal mask, such as 077")
+    return int(value, 8)
 
 
 def _parse_port(value: Any) -> Any:
@@ -99,8 +101,13 @@ def _parse_port(value: Any) -> Any:
     return value
 
 
-GridValues = Annotated[
-    tuple[str, ...], Meta(min_length=1), parsed(_parse_grid_values, type=["array", "string"])
+GridValues = Annotated[tuple[str, ...], Meta(min_length=1), parsed(parse_values)]
+Grid = Annotated[
+    dict[str, GridValues],
+    parsed(
+        lambda grid: check_ranges(grid, MAX_ELEMENTS),
+        patternProperties={".": {"type": ["array", "string"], "minItems": 1}},
+    ),
 ]
 Port = Annotated[int, Meta(ge=0, le=65535), parsed(_parse_port, type=["integer", "string"])]
 
@@ -146,7 +153,7 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_machines: Count | None = None
     max_per_machine: Count | None = None
     array: Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)] | None = None
-    grid: dict[str, GridValues] = {}
+    grid: Grid = {}
     max_parallel: Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)] | None = None
     pool: Name | None = None
     selector: dict[str, str] = {}
@@ -159,7 +166,9 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     env: dict[str, str] = {}
     # The next four describe the caller's shell, and the command line fills them in.
     inherited: tuple[str, ...] = ()  # the names in `env` whose values hold no placeholders
-    umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
+    umask: Annotated[int, Meta(ge=0, le=0o777), parsed(_parse_umask, type=["integer", "string"])] | None = (
+        None
+    )
     ulimits: dict[Ulimit, Annotated[int, Meta(ge=UNLIMITED, lt=2**62)]] = {}
     script: Script | None = None
     workdir: str | None = None
@@ -241,6 +250,10 @@ def check_combination(request: JobRequest) -> None:
     for broken, problem in [
         (len(given) > 1, f"{' and '.join(given)} exclude each other"),
         (request.upload and request.workdir, "upload becomes the working directory, so leave out workdir"),
+        (
+            request.script and request.script.argument >= len(request.command),
+            "script.argument is past the end of command",
+        ),
         (request.span and not request.gpus, "span spreads a total of GPUs, so it needs gpus"),
         (spread and set(given) - {"count"}, "strategy, max_machines and max_per_machine go only with count"),
         (request.max_parallel and not request.elements, "max_parallel goes only with array or grid"),

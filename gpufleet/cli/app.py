@@ -123,7 +123,7 @@ class Invocation:
 
                 values = full_line.read(command, args)
             self.as_json = values.get("as_json", self.as_json)
-            if command.needs_dashes:
+            if command.takes_command or command.needs_dashes:
                 _check_dashes(command, args, list(values["command"] or ()))
             gc.freeze()
             gc.enable()
@@ -153,9 +153,23 @@ class Invocation:
 
 def _check_dashes(command: Command, args: list[str], parsed: list[str]) -> None:
     """Else a program's own `--port` would be taken for ours, or a stray word for a new program."""
-    if parsed != (args[args.index("--") + 1 :] if "--" in args else []):
+    end = args.index("--") if "--" in args else len(args)
+    for flag, first, second in zip(args[:end], args[1:end], args[2:end], strict=False):
+        is_ours = command.needs_dashes or parsed[:1] == [second]  # and not the program's own flag
+        if is_ours and flag in ("--env", "--grid", "--selector", "-l") and re.match(r"\w[\w.-]*=", second):
+            raise BadUsage(f"{flag} takes one value; write `{flag} {first} {flag} {second}`")
+    if command.needs_dashes and parsed != args[end + 1 :]:
         whose = "JOB" if command.group == commands.JOBS else "NAME"
         raise BadUsage(f"write it as `gpufleet {command.name} {whose} [flags] -- CMD`, with the `--`")
+    if end < len(args) and parsed != args[end + 1 :]:
+        raise BadUsage(
+            f"{parsed[0]!r} stands before `--`, but is no flag's value. A flag takes one value, so repeat "
+            f"the flag or quote the value; if {parsed[0]!r} is the program, put `--` before it"
+        )
+    if parsed and re.match(r"[A-Za-z_]\w*=", parsed[0]):
+        raise BadUsage(
+            f"{parsed[0]!r} is not a program; to set a variable, write `--env {parsed[0]}` before `--`"
+        )
 
 
 def _without_command(words: list[str]) -> int:

@@ -12,7 +12,7 @@ import typer
 
 from bus.calling import Fleet, open_fleet
 from bus.connection import Unreachable
-from bus.context import load_context
+from bus.context import Context, load_context
 from gpufleet.cli.terminal import say
 from gpufleet.local.current import running_context
 from schemas.errors import FleetError, suggest
@@ -36,7 +36,9 @@ ServiceArgument = Annotated[str, typer.Argument(metavar="NAME", help="A service'
 
 @contextlib.asynccontextmanager
 async def connected(context: str | None) -> AsyncIterator[Fleet]:
-    found = load_context(find_context(context))
+    found = load_context(path := find_context(context))
+    if (user := os.environ.get("GPUFLEET_USER")) and not (context or os.environ.get("GPUFLEET_CONTEXT")):
+        found = _as_tasks_user(user, found, path)
     async with contextlib.AsyncExitStack() as stack:
         # In a task of its own, because nats-py can swallow the cancellation that stands for Ctrl-C.
         opening = asyncio.create_task(stack.enter_async_context(open_fleet(found)))
@@ -48,6 +50,22 @@ async def connected(context: str | None) -> AsyncIterator[Fleet]:
         finally:
             opening.cancel()
         yield opening.result()
+
+
+def _as_tasks_user(user: str, default: Context, path: Path) -> Context:
+    """A task acts as the user who submitted it, whatever context its account happens to find."""
+    if default.fleet_user() == user:
+        return default
+    if path == running_context():
+        from gpufleet.local.directory import Directory  # here, because it is slow to import
+
+        if user in (roster := Directory(path.parent).record().roster).users:
+            return roster.user_context(user)
+    raise FleetError(
+        "forbidden",
+        f"this task is {user}'s, and the context that it finds is {default.fleet_user()}'s; "
+        f"give it one of {user}'s, with --context FILE or GPUFLEET_CONTEXT",
+    )
 
 
 def find_context(given: str | None) -> Path:

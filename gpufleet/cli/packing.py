@@ -6,17 +6,15 @@ It is not compressed: compressors differ between versions, and the archive's has
 import os
 import stat
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
-
-from pathspec import GitIgnoreSpec
 
 from schemas.errors import FleetError
 from schemas.uploads import CHUNK_BYTES, MAX_DEPTH, MAX_ENTRIES
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
-_Rules = list[tuple[str, GitIgnoreSpec]]  # each with its folder, the nearest last
+_Filter = Callable[[str, bool], bool]  # given a path, and whether it is a folder
 
 
 class Entry(NamedTuple):
@@ -26,14 +24,15 @@ class Entry(NamedTuple):
     link: str
 
 
-def entries_of(directory: Path) -> list[Entry]:
-    """All but `.git`, what the .gitignore files inside it exclude, and sockets, pipes and devices."""
+def entries_of(directory: Path, takes: _Filter | None = None) -> list[Entry]:
+    """All but sockets, pipes and devices, and what `takes` declines."""
     entries = []
-    for entry in _walk(directory, "", []):
+    for entry in _walk(directory, "", takes):
         entries.append(entry)
         if len(entries) > MAX_ENTRIES or entry.path.count("/") >= MAX_DEPTH:
             problem = f"it has more than {MAX_ENTRIES} files, or folders more than {MAX_DEPTH} deep"
-            raise FleetError("too_large", f"{problem}; list what is not needed in a .gitignore")
+            remedy = "list what is not needed in a .gitignore" if takes else "pack them into archives"
+            raise FleetError("too_large", f"{problem}; {remedy}")
     return entries
 
 
@@ -58,8 +57,9 @@ def chunks(directory: Path, entries: list[Entry], size: int = CHUNK_BYTES) -> It
 
 
 def changed(path: str) -> FleetError:
-    message = f"{path} changed while it was read; try again, or list it in a .gitignore"
-    return FleetError("invalid_request", message)
+    return FleetError(
+        "invalid_request", f"{path} changed while it was read; try again once nothing writes to it"
+    )
 
 
 def _pieces(directory: Path, entries: list[Entry]) -> Iterator[bytes]:
@@ -76,14 +76,12 @@ def _pieces(directory: Path, entries: list[Entry]) -> Iterator[bytes]:
     yield _END
 
 
-def _walk(directory: Path, folder: str, rules: _Rules) -> Iterator[Entry]:
-    if (ignore_file := directory / folder / ".gitignore").is_file():
-        rules = [*rules, (folder, _read_rules(ignore_file))]
+def _walk(directory: Path, folder: str, takes: _Filter | None) -> Iterator[Entry]:
     for name in sorted(os.listdir(directory / folder), key=os.fsencode):
         path = folder + name
         found = os.lstat(directory / path)
         is_folder = stat.S_ISDIR(found.st_mode)
-        if name == ".git" or _is_ignored(path + "/" * is_folder, rules):
+        if takes and not takes(path, is_folder):
             continue
         info = tarfile.TarInfo(path)
         info.mode = 0o755 if is_folder or found.st_mode & stat.S_IXUSR else 0o644
@@ -97,20 +95,4 @@ def _walk(directory: Path, folder: str, rules: _Rules) -> Iterator[Entry]:
             continue
         yield Entry(path, info.tobuf(tarfile.GNU_FORMAT, "utf-8"), info.size, info.linkname)
         if is_folder:
-            yield from _walk(directory, path + "/", rules)
-
-
-def _read_rules(path: Path) -> GitIgnoreSpec:
-    try:
-        lines = path.read_text("utf-8-sig", "surrogateescape").splitlines()
-        # To git `data/**` is not `data` itself, so `!data/keep` still applies. To pathspec it is.
-        return GitIgnoreSpec.from_lines(line + "/*" * line.endswith("/**") for line in lines)
-    except ValueError as error:
-        raise FleetError("invalid_request", f"{path} has a line that cannot be read: {error}") from None
-
-
-def _is_ignored(path: str, rules: _Rules) -> bool:
-    for folder, spec in reversed(rules):
-        if (verdict := spec.check_file(path.removeprefix(folder)).include) is not None:
-            return verdict
-    return False
+            yield from _walk(directory, path + "/", takes)

@@ -9,18 +9,21 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import typer
+from msgspec.structs import replace
 
 from bus.calling import new_request_id
-from gpufleet.cli.environment import inherited
+from gpufleet.cli import environment, launchers, scripts
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.flags import as_text, current_directory, directory, given_keys
 from gpufleet.cli.printing import Document
 from gpufleet.cli.terminal import is_utf8, say
 from schemas import api, files
 from schemas.errors import FleetError
+from schemas.link import Script
 from schemas.reading import InputError, Null, Text, read
-from schemas.request import PLACEHOLDERS, JobRequest, check_combination
+from schemas.request import JobRequest, check_combination
 from schemas.uploads import FILE_KEYS
+from schemas.wire import MAX_REQUEST_BYTES
 
 CommandArgument = Annotated[
     list[str] | None,
@@ -31,6 +34,10 @@ FileFlag = Annotated[
     typer.Option("--file", "-f", metavar="JOB.yaml", help="A job file, YAML or JSON. Flags override it."),
 ]
 _RIVALS = {"upload": "workdir", "workdir": "upload"}  # giving one drops an earlier value of the other
+_NOT_IN_FILES = ("inherited", "script")
+_SPARE_BYTES = (
+    32 * 1024
+)  # of a request, beside its script: for what is added later, and for a retry's changes
 
 
 def change(verb: str, **keys: Any) -> Document:
@@ -100,6 +107,10 @@ def load_job_file(path: Path) -> files.Document:
     document = files.load(path)
     if not (data := document.data):
         raise document.error(None, "the file is empty; give it keys such as `gpus` and `command`")
+    for key in _NOT_IN_FILES:
+        if key in data:
+            remedy = "what to run goes in `command`, and variables in `env`"
+            raise document.error(document.lines[key,], f"{key} is not a key of job files; {remedy}")
     for key in ("workdir", *FILE_KEYS):
         if isinstance(place := data.get(key), Text) and not isinstance(place, Null):
             if "\0" in place:
@@ -123,23 +134,60 @@ def load_job_file(path: Path) -> files.Document:
 def build_request(command: list[str] | None, flags: Mapping[str, Any], file: Path | None = None) -> Document:
     """The request of `submit`, with the caller's directory and environment."""
     request, inherits, directories = asked(command, flags, file)
-    document = _runnable(request, file)
+    request = _runnable(request, file)
+    scripts.check_input(request.command)
+    umask = environment.umask() if request.umask is None else request.umask
+    request = replace(request, umask=umask, ulimits=environment.soft_limits() | request.ulimits)
+    variables = {}
     if not request.image:  # that has an environment and a directory of its own
-        if inherits:
-            document["env"] = _inheritance(request) | request.env
+        variables = _inheritance(request) if inherits else {}
         if "upload" not in directories:
-            document["workdir"] = request.workdir or current_directory()
-    for slip in _likely_slips(request, document.get("env", {})):
+            request, directories = _in_callers_directory(request, directories)
+    whole = replace(request, env=variables | request.env, inherited=tuple(variables))
+    room = (MAX_REQUEST_BYTES - _SPARE_BYTES - len(msgspec.json.encode(whole))) * 3 // 4  # it goes as base64
+    script = checked_script(request, directories.get("upload"), room)
+    for slip in _likely_slips(request):
         say(slip)
+    document: Document = msgspec.to_builtins(replace(whole, script=script))
     return document | directories
 
 
-def _likely_slips(request: JobRequest, env: Mapping[str, str]) -> Iterator[str]:
+def _in_callers_directory(
+    request: JobRequest, directories: dict[str, Path]
+) -> tuple[JobRequest, dict[str, Path]]:
+    """A task's own directory may be gone when a job that it submits starts, so that job gets a copy."""
+    workdir = request.workdir or current_directory()
+    if not environment.is_callers_own(workdir, os.environ):
+        return replace(request, workdir=workdir), directories
+    if request.workdir:
+        raise BadUsage(f"{workdir} belongs to this task, and will not last; send a copy with --upload")
+    if not os.listdir(workdir):
+        return request, directories
+    say("this task's directory will not last, so the new job gets a copy, as with `--upload .`")
+    return request, directories | {"upload": Path(workdir)}
+
+
+def checked_script(
+    request: JobRequest, upload: Path | None, room: int = scripts.MAX_CONTENT_BYTES
+) -> Script | None:
+    """Refuses a command that cannot run as meant. Returns its script, if no upload or image holds that."""
+    folder = upload or request.workdir
+    # An image has files of its own, at any absolute path.
+    script = (
+        scripts.snapshot(request.command, folder, room, only_inside=bool(request.image)) if folder else None
+    )
+    launchers.check_gang(request, scripts.shell_text(request.command, script))
+    return None if upload or request.image else script
+
+
+def _likely_slips(request: JobRequest) -> Iterator[str]:
     """What is allowed, but would most often waste a run."""
-    texts = [*request.command, *env.values()]
+    texts = [*request.command, *request.env.values()]
+    # Without the shell's `${name}` and the escaped `{{name}}`.
+    texts = [re.sub(r"\$\{+[^{}]*\}|\{\{[^{}]+\}\}", "", text) for text in texts]
     marks = [f"{{{key}}}" for key in request.grid]
     if unused := [mark for mark in marks if not any(mark in text for text in texts)]:
-        yield f"no argument or variable holds {', '.join(unused)}, so the elements do not get those values"
+        yield f"no argument or --env holds {', '.join(unused)}, so the elements do not get those values"
     flags = {word.partition("=")[0] for word in request.command}
     if "--gpus" in flags and not (request.gpus or request.vram):
         yield f"no GPU is booked: a --gpus after {request.command[0]!r} goes to that program"
@@ -150,24 +198,29 @@ def build_service(command: list[str] | None, flags: Mapping[str, Any], file: Pat
     request, _, directories = asked(command, flags, file)
     if request.name is None:
         raise BadUsage("a service needs a name; give it after `service create`, or as `name` in the file")
-    return _runnable(request, file) | directories
+    document: Document = msgspec.to_builtins(_runnable(request, file))
+    check_uploaded_script(document | directories)
+    return document | directories
 
 
-def _runnable(request: JobRequest, file: Path | None) -> Document:
+def check_uploaded_script(keys: Document) -> None:
+    """For a service, whose other paths are the machine's and say nothing about files here."""
+    if keys.get("command") and (upload := keys.get("upload")):
+        scripts.snapshot(keys["command"], upload, only_inside=True)
+
+
+def _runnable(request: JobRequest, file: Path | None) -> JobRequest:
     if not request.command:
         remedy = f"give {file} a `command`, or put it" if file else "put it"
         raise BadUsage(f"there is no command to run; {remedy} after `--`, as in `--gpus 1 -- nvidia-smi`")
-    document: Document = msgspec.to_builtins(request)
-    return document | {"request_id": request.request_id or new_request_id()}
+    return replace(request, request_id=request.request_id or new_request_id())
 
 
 def _inheritance(request: JobRequest) -> dict[str, str]:
-    variables = {name: value for name, value in inherited(os.environ).items() if name not in request.env}
+    variables = {
+        name: value for name, value in environment.inherited(os.environ).items() if name not in request.env
+    }
     kept = {name: value for name, value in variables.items() if is_utf8(name + value)}
     if dropped := sorted(variables.keys() - kept.keys()):
         say(f"not sending variables that are not UTF-8: {', '.join(dropped)}")
-    # A request has one `env`, so the agent cannot tell these from the values of --env.
-    marks = [f"{{{key}}}" for key in (*PLACEHOLDERS, *request.grid)]
-    if altered := sorted(name for name, value in kept.items() if any(mark in value for mark in marks)):
-        say(f"these inherited variables hold placeholders, which get replaced: {', '.join(altered)}")
     return kept

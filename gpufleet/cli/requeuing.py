@@ -1,17 +1,21 @@
 """`gpufleet retry` and `gpufleet priority`: putting a job in the queue again, or elsewhere in it."""
 
+import shlex
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from bus.calling import new_request_id
+from gpufleet.cli import scripts
 from gpufleet.cli.connecting import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.describing import progress
 from gpufleet.cli.flags import with_resource_flags
-from gpufleet.cli.printing import print_json, print_sentence
-from gpufleet.cli.requests import CommandArgument, change, changes
+from gpufleet.cli.printing import Document, print_json, print_sentence
+from gpufleet.cli.requests import CommandArgument, change, changes, checked_script
+from gpufleet.cli.terminal import say
 from gpufleet.cli.uploading import with_files_sent
-from schemas.request import KEYS_FIXED_IN_RETRY
+from schemas.request import KEYS_FIXED_IN_RETRY, JobRequest
 
 
 @with_resource_flags(without=["no_inherit_env", *KEYS_FIXED_IN_RETRY])
@@ -26,16 +30,40 @@ async def retry(
     """Run again what failed or was stopped.
 
     Flags and a command that are left out keep their values. --env adds to the job's environment.
+    A script keeps the text that it was submitted with, unless `-- CMD` names it again.
     """
     keys = changes(flags) | ({"command": command} if command else {})
     request_id = keys.pop("request_id", None) or new_request_id()
     async with connected(context) as fleet:
+        keys |= _script_change(await fleet.call("job", {"job": reference}), keys)
         keys = await with_files_sent(fleet, keys, reference)
         job = await fleet.call("retry", {"job": reference, "changes": keys, "request_id": request_id})
     if as_json:
         print_json(job)
     else:
         print_sentence(progress(job))
+
+
+def _script_change(job: Document, keys: Document) -> Document:
+    """A new command, or a new place to run it in, means another script. Otherwise the submitted one stays."""
+    old = msgspec.convert(job["request"], JobRequest)
+    if moved := {key: keys[key] for key in ("command", "workdir", "image", "upload") if key in keys}:
+        upload = moved.pop("upload", None)
+        new = msgspec.structs.replace(old, **moved, env=keys.get("env", {}) | _given(old))
+        scripts.check_input(new.command)
+        return {"script": msgspec.to_builtins(checked_script(new, upload))}
+    if old.script and scripts.has_changed(old.script, old.command, old.workdir or "/"):
+        outcome = "runs the submitted text" if old.script.content is not None else "cannot run it"
+        say(
+            f"{old.command[old.script.argument]} has changed since it was submitted, "
+            f"and this retry {outcome}; "
+            f"for the new text, use `gpufleet retry {job['id']} -- {shlex.join(old.command)}`"
+        )
+    return {}
+
+
+def _given(request: JobRequest) -> dict[str, str]:
+    return {name: value for name, value in request.env.items() if name not in request.inherited}
 
 
 async def priority(

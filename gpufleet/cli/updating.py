@@ -9,7 +9,7 @@ from gpufleet.cli.connecting import ContextFlag, JsonFlag, ServiceArgument, conn
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.flags import with_service_flags
 from gpufleet.cli.printing import Document, print_json, print_sentence
-from gpufleet.cli.requests import CommandArgument, FileFlag, change, changes
+from gpufleet.cli.requests import CommandArgument, FileFlag, change, changes, check_uploaded_script
 from gpufleet.cli.service_words import condition, update_line
 from gpufleet.cli.uploading import with_files_sent
 
@@ -54,6 +54,7 @@ async def service_update(
     request = change("service-update", job=name, **{k: v for k, v in pace.items() if v is not None})
     keys = changes(flags, file) | ({"command": command} if command else {})
     request["request_id"] = keys.pop("request_id", request["request_id"])
+    check_uploaded_script(keys)
     if not keys:
         raise BadUsage("there is nothing to change; give flags or `-- CMD`, or use `service restart`")
     await _begin(context, "service-update", request | {"changes": keys}, no_wait, as_json)

@@ -38,7 +38,7 @@ async def with_files_sent(fleet: Fleet, keys: Document, job: str | None = None) 
     names = {}
     for key, path in paths.items():
         try:
-            names[key] = await _send(fleet, owner, path)
+            names[key] = await _send(fleet, owner, path, whole=key == "dataset")
         except FleetError as error:
             error.message = f"cannot send {path}: {error.message}"
             raise
@@ -49,12 +49,16 @@ async def with_files_sent(fleet: Fleet, keys: Document, job: str | None = None) 
     return keys | names
 
 
-async def _send(fleet: Fleet, owner: str, directory: Path) -> str:
-    from gpufleet.cli import packing  # here, because pathspec is slow to import
+async def _send(fleet: Fleet, owner: str, directory: Path, whole: bool) -> str:
+    from gpufleet.cli import packing
+    from gpufleet.cli.selection import Selection  # here, because pathspec is slow to import
 
-    entries = packing.entries_of(directory)
+    selection = None if whole else Selection(directory)
+    entries = packing.entries_of(directory, selection.takes if selection else None)
+    if selection and (left_out := selection.summary()):
+        say(left_out)
     if not entries:
-        raise FleetError("invalid_request", "it is empty, or its .gitignore excludes everything")
+        raise FleetError("invalid_request", "it is empty" + ("" if whole else ", or all of it is left out"))
     if outward := [entry.path for entry in entries if packing.leads_outside(entry)]:
         say(f"links that lead out of {directory} are sent without their targets: {', '.join(outward[:5])}")
     size = packing.packed_size(entries)

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from jsonschema import validate
 
+from gpufleet.cli.environment import soft_limits, umask
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.requests import build_request
 from schemas import publish
@@ -37,6 +38,8 @@ REQUEST = {
     "after_ok": ("12",),
     "workdir": "/data",
     "request_id": "r",
+    "umask": umask(),
+    "ulimits": soft_limits(),
 }
 SAVED = {
     "plain": JOB.encode(),

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gpufleet.cli.environment import inherited
+from gpufleet.cli.environment import inherited, soft_limits, umask
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.flags import FLAGS, given_keys
 from gpufleet.cli.requests import build_request, changes
@@ -22,6 +22,8 @@ def test_flags_become_typed_keys(tmp_path, monkeypatch):
     monkeypatch.setenv("MINE", "1")
     flags = {"gpus": ["a100:2", "1"], "memory": "1K", "env": ["A=b=c", "EMPTY=", "MINE"], "workdir": "sub"}
     assert build_request(["true"], flags | {"no_inherit_env": True, "request_id": "r"}) == {
+        "umask": umask(),
+        "ulimits": soft_limits(),
         "command": ("true",),
         "gpus": ({"model": "a100", "count": 2}, {"model": "any", "count": 1}),
         "memory": 1024,
@@ -100,11 +102,11 @@ def test_changes_hold_just_what_was_given_even_if_it_is_the_default():
     assert changes(given) == {"memory": 1024, "retries": 0, "gpus": (), "env": {"A": "1"}}
 
 
-def test_an_inherited_variable_with_a_placeholder_is_pointed_out(monkeypatch, capsys):
+def test_the_request_says_which_variables_are_inherited(monkeypatch):
     monkeypatch.setenv("TEMPLATE", "run-{index}")
-    build_request(["true"], {"env": ["OUT=out-{index}"]})
-    said = capsys.readouterr().err
-    assert "TEMPLATE" in said and "OUT" not in said
+    monkeypatch.setenv("OUT", "mine")
+    names = build_request(["true"], {"env": ["OUT=out-{index}"]})["inherited"]
+    assert "TEMPLATE" in names and "OUT" not in names
 
 
 @pytest.mark.parametrize(
@@ -112,10 +114,11 @@ def test_an_inherited_variable_with_a_placeholder_is_pointed_out(monkeypatch, ca
     [
         (["train", "{LR}", "{seed}"], {"grid": ["lr=1,2", "seed=1"]}, "holds {lr}, so"),
         (["train"], {"grid": ["lr=1,2"], "env": ["LR={lr}"]}, None),
+        (["train", "${lr}", "{{lr}}"], {"grid": ["lr=1,2"]}, "holds {lr}, so"),
         (["train", "--gpus=1"], {}, "no GPU is booked"),
         (["train", "--gpus", "1"], {"gpus": ["1"]}, None),
     ],
-    ids=["unused key", "key in a variable", "late --gpus", "the program's own --gpus"],
+    ids=["unused key", "key in a variable", "not a placeholder", "late --gpus", "the program's own --gpus"],
 )
 def test_a_slip_that_would_waste_a_run_is_pointed_out(command, flags, warning, capsys):
     assert build_request(command, flags)["command"] == tuple(command)

@@ -9,6 +9,7 @@ import pytest
 from gpufleet.cli import packing
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.requests import build_request, changes
+from gpufleet.cli.selection import Selection
 from schemas.errors import FleetError
 
 
@@ -20,7 +21,7 @@ def tree(folder, files):
 
 
 def packed(folder):
-    entries = packing.entries_of(folder)
+    entries = packing.entries_of(folder, Selection(folder).takes)
     data = b"".join(packing.chunks(folder, entries))
     assert len(data) == packing.packed_size(entries)
     return data
