@@ -83,6 +83,20 @@ def limit_cpu(group: Group, cpus: float) -> None:
             raise
 
 
+def limit_forks(group: Group, count: int) -> None:
+    """Threads count as processes do."""
+    write(f"{group['pids']}/pids.max", count)
+
+
+def limits_above(directory: str, *names: str) -> list[int]:
+    """The numbers in these files of a cgroup and of those above it."""
+    found: list[str] = []
+    while os.path.exists(f"{directory}/cgroup.procs"):
+        found += [read(f"{directory}/{name}").strip() for name in names]
+        directory = os.path.dirname(directory)
+    return [int(text) for text in found if text.isdigit()]
+
+
 def limit_cores(group: Group, cores: Iterable[int]) -> None:
     write(f"{group['cpuset']}/cpuset.cpus", ",".join(map(str, sorted(cores))))
 
@@ -184,6 +198,13 @@ def oom_kills(group: Group) -> int:
     if UNIFIED in group:
         return _counters(f"{group['memory']}/memory.events").get("oom_kill", 0)
     return sum(_counters(f"{each}/memory.oom_control").get("oom_kill", 0) for each in _below(group["memory"]))
+
+
+def limit_on_forks_met(group: Group) -> int | None:
+    """Its limit, if a fork was refused."""
+    if "pids" in group and _counters(f"{group['pids']}/pids.events").get("max"):
+        return min(limits_above(group["pids"], "pids.max"), default=None)
+    return None
 
 
 def read(path: str) -> str:

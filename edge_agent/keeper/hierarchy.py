@@ -14,8 +14,8 @@ from edge_agent.keeper.cgroups import UNIFIED, Group
 PREFIX = "gpufleet-"
 KEEPER_LEAF = "gpufleet.keeper"
 ABANDONED_AFTER_S = 600.0
-_V1_CONTROLLERS = ("memory", "cpu", "cpuacct", "cpuset", "devices", "freezer")
-_V2_CONTROLLERS = ("memory", "cpu", "cpuset")
+_V1_CONTROLLERS = ("memory", "cpu", "cpuacct", "cpuset", "devices", "freezer", "pids")
+_V2_CONTROLLERS = ("memory", "cpu", "cpuset", "pids")
 
 
 class Site(NamedTuple):

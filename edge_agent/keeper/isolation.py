@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from edge_agent.keeper import cgroups, hierarchy, trees
+from edge_agent.keeper import ceilings, cgroups, hierarchy, trees
 from edge_agent.keeper.cgroups import UNIFIED, Group
 from edge_agent.keeper.hierarchy import Site
 from edge_agent.keeper.protocol import Limits, Outcome, Task
 from schemas.units import MIB, format_size
 
 FINDING_FILE = "isolation.json"
-FEATURES = ("memory", "cpu", "cores", "devices", "processes")
+FEATURES = ("memory", "cpu", "cores", "devices", "processes", "forks")
 WITHOUT_CGROUPS = "subreaper"
-_CONTROLLERS = {"memory": "memory", "cpu": "cpu", "cores": "cpuset", "devices": "devices"}
+_CONTROLLERS = {"memory": "memory", "cpu": "cpu", "cores": "cpuset", "devices": "devices", "forks": "pids"}
 _TRIAL_DEVICE = "/dev/full"
 _TRIAL_BYTES = MIB
 _OWN_UNIT = "run `gpufleet keeper` as root, in a systemd unit of its own with Delegate=yes"
@@ -43,11 +43,11 @@ class Confinement:
         hierarchy.sweep(self._parent)
 
     def plan(self, task: Task) -> Group:
-        """On v1 each controller costs a directory, so those that would do nothing are left out."""
+        """Even without a cap, `cpu` keeps a task of many processes from starving the others."""
         if task.limits is None:
             return {}
-        needed = {"cpu": bool(task.limits["cpus"]), "devices": bool(task.limits["denied_minors"])}
-        return {name: path for name, path in self._group(task).items() if needed.get(name, True)}
+        denies = bool(task.limits["denied_minors"])
+        return {name: path for name, path in self._group(task).items() if denies or name != "devices"}
 
     def find(self, task: Task) -> Group:
         """The cgroup of a task whose record was lost."""
@@ -106,8 +106,10 @@ def restrict(group: Group, limits: Limits | None, cores: set[int]) -> None:
     """May be repeated, as it must be on v2 if the controllers were taken away between two keepers."""
     if "cpuset" in group:
         cgroups.limit_cores(group, cores)
-    if "memory" in group and limits and limits["memory"]:
-        cgroups.limit_memory(group, limits["memory"])
+    if "memory" in group and limits:
+        cgroups.limit_memory(group, limits["memory"] or ceilings.memory_below(os.path.dirname(group["memory"])))
+    if "pids" in group:
+        cgroups.limit_forks(group, ceilings.forks_below(os.path.dirname(group["pids"])))
     if "cpu" in group and limits and limits["cpus"]:
         cgroups.limit_cpu(group, limits["cpus"])
 
@@ -127,6 +129,14 @@ def out_of_memory(failure: Outcome, limit: int, peak: int | None) -> Outcome:
     if failure["reason"] != "killed by SIGKILL":
         reason += f"; one of its processes was killed, and the main one then ended ({failure['reason']})"
     return Outcome(cause="out_of_memory", exit_code=failure["exit_code"], reason=reason)
+
+
+def with_refused_forks(outcome: Outcome, group: Group) -> Outcome:
+    """Adds a likely cause to the reason of a failure."""
+    if outcome["exit_code"] == 0 or (limit := cgroups.limit_on_forks_met(group)) is None:
+        return outcome
+    reason = f"{outcome['reason']}; it had reached its limit of {limit} processes and threads"
+    return Outcome(cause=outcome["cause"], exit_code=outcome["exit_code"], reason=reason)
 
 
 def _can_enter(group: Group) -> bool:
@@ -204,6 +214,11 @@ def _caps_cpu(group: Group) -> bool:
     return "nr_throttled" in cgroups.read(f"{group['cpu']}/cpu.stat")
 
 
+def _counts_forks(group: Group) -> bool:
+    cgroups.limit_forks(group, 2)
+    return cgroups.read(f"{group['pids']}/pids.current").strip() == "1"
+
+
 def _holds_cores(group: Group) -> bool:
     cores = os.sched_getaffinity(0)
     cgroups.limit_cores(group, [min(cores)])
@@ -221,4 +236,4 @@ def _denies_devices(group: Group) -> bool:
     return False
 
 
-_TRIALS = {"memory": _counts_memory, "cpu": _caps_cpu, "cores": _holds_cores, "devices": _denies_devices}
+_TRIALS = {"memory": _counts_memory, "cpu": _caps_cpu, "cores": _holds_cores, "devices": _denies_devices, "forks": _counts_forks}

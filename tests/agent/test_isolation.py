@@ -48,7 +48,7 @@ IS_V2 = UNIFIED in OWN
 CAN_CONFINE = (
     os.geteuid() == 0
     and all(os.access(directory, os.W_OK) for directory in OWN.values())
-    and (not os.path.exists(f"{OWN[UNIFIED]}/cgroup.type") if IS_V2 else len(OWN) == 6)
+    and (not os.path.exists(f"{OWN[UNIFIED]}/cgroup.type") if IS_V2 else len(OWN) == 7)
 )
 confined = pytest.mark.skipif(not CAN_CONFINE, reason="needs root, and cgroup v1 or the root cgroup of v2")
 pytestmark = pytest.mark.timeout(5 * PATIENCE_S)
