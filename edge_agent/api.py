@@ -154,10 +154,8 @@ class Api:
         async def over() -> bool:
             return (await self._ask_keeper(user, request)).ended_at is not None
 
-        path = log_file(exec_dir(self._directory, run.key), 0, request.stream)
-        return await self._read(
-            path, request.offset, request.mark, over, time.monotonic() + min(request.wait, MAX_WAIT_S)
-        )
+        deadline = time.monotonic() + min(request.wait, MAX_WAIT_S)
+        return await self._read(exec_dir(self._directory, run.key), 0, _offsets(request), over, deadline)
 
     async def _ask_keeper(self, user: str, request: StartExec | ReadExec | StopExec) -> Exec:
         order = executing.order_for(request, user, self._state.membership, self._directory)
@@ -178,24 +176,33 @@ class Api:
         number, owner, directory = found
         if user != owner and user not in self._state.membership.admins:
             raise FleetError("forbidden", f"only {owner} and admins may read the logs of {request.instance}")
-        path = log_file(directory, number, request.stream)
-        offset = request.offset
+        offsets = _offsets(request)
         if request.tail is not None:
-            offset = await asyncio.to_thread(logs.tail_offset, path, request.tail)
+            for stream in offsets:
+                path = log_file(directory, number, stream)
+                offsets[stream] = await asyncio.to_thread(logs.tail_offset, path, request.tail)
 
         async def over() -> bool:
             return is_over(self._state, request.instance, number)
 
-        return await self._read(path, offset, request.mark if request.tail is None else None, over, deadline)
+        return await self._read(directory, number, offsets, over, deadline)
 
     async def _read(
-        self, path: Path, offset: int, mark: int | None, over: Callable[[], Awaitable[bool]], deadline: float
+        self,
+        directory: Path,
+        number: int,
+        offsets: dict[str, int],
+        over: Callable[[], Awaitable[bool]],
+        deadline: float,
     ) -> LogChunk:
         async for _ in self._polls(deadline):
-            chunk = logs.read_chunk(path, offset, await over(), mark)
-            if chunk.data or chunk.ended or chunk.dropped or chunk.rewritten:
+            if len(offsets) == 1:
+                ((stream, offset),) = offsets.items()
+                chunk = logs.read_chunk(log_file(directory, number, stream), offset, await over())
+            else:
+                chunk = logs.read_both(directory, number, list(offsets.values()), await over())
+            if any(part.data or part.ended or part.dropped for part in (chunk, chunk.stderr) if part):
                 break
-            offset, mark = chunk.offset, chunk.mark
         return chunk
 
     async def _polls(self, deadline: float) -> AsyncIterator[None]:
@@ -226,3 +233,12 @@ class Api:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(at_most_s):
                 await self._change.wait()
+
+
+def _offsets(request: ReadLog | ReadExec) -> dict[str, int]:
+    """Where to begin, in each stream that is asked for."""
+    if request.stderr_offset is None:
+        return {request.stream: request.offset}
+    if request.stream == "stderr":
+        raise FleetError("invalid_request", "stderr_offset: it asks for both streams, so leave `stream` out")
+    return {"stdout": request.offset, "stderr": request.stderr_offset}

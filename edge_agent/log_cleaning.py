@@ -13,8 +13,16 @@ from typing import NamedTuple
 
 from edge_agent import log_files, logs
 from edge_agent.core.state import State
-from edge_agent.log_trimming import FLOOR_BYTES, LAST_READ_S, Limits, save_limits, shortfall_bytes, trims
-from edge_agent.state_dir import LOGS, STREAMS
+from edge_agent.log_trimming import (
+    FILES,
+    FLOOR_BYTES,
+    LAST_READ_S,
+    Limits,
+    save_limits,
+    shortfall_bytes,
+    trims,
+)
+from edge_agent.state_dir import LOGS
 from schemas.config import AgentConfig
 from schemas.units import format_size
 
@@ -145,7 +153,7 @@ def _trim_largest(directories: Collection[str], shortfall: int) -> int:
     """Returns the shortfall that remains."""
     held = {}
     for directory in directories:
-        for path in (path for stream in STREAMS for path in Path(directory).glob(f"*.{stream}")):
+        for path in (path for stream in FILES for path in Path(directory).glob(f"*.{stream}")):
             with contextlib.suppress(OSError), log_files.opened(path) as log:
                 held[path] = log.size - log.start
     for path, keep_bytes in trims(held, max(held.values(), default=0), shortfall).items():

@@ -59,7 +59,6 @@ class Log:
 def opened(path: Path, *, to_trim: bool = False) -> Iterator[Log]:
     """Readers never see half a trim. A trimmer never waits for one: it gets BlockingIOError."""
     with contextlib.ExitStack() as stack:
-        # The directory's lock, because a task could take that of its own file.
         stack.callback(os.close, lock := os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if to_trim else fcntl.LOCK_SH)
         stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a child forked meanwhile shares the descriptor

@@ -12,8 +12,10 @@ from typing import NamedTuple, TypeVar
 from edge_agent import log_files
 from edge_agent.allocation import reserve
 from edge_agent.disk import write_atomically
+from edge_agent.log_order import ORDER
 from edge_agent.state_dir import LOG_LIMITS, STREAMS, log_file, log_name
 
+FILES = (*STREAMS, ORDER)  # the record of their order is held to the limits of a stream
 FLOOR_BYTES = 2**20  # what a stream keeps however full the disk is
 HEADROOM_BYTES = 2**18  # what a stream can still write once the disk is full
 FLOOD_BYTES = 2**20  # growth between two looks that brings the next one forward
@@ -101,7 +103,7 @@ class Trimmer:
         paths = {
             log_file(Path(directory), number, stream): (directory, number) in live
             for directory, number in self._writers
-            for stream in STREAMS
+            for stream in FILES
         }
         growth = sum(self._measure(path) for path in paths)
         busy = self._trim()

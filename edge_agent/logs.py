@@ -3,19 +3,19 @@
 import contextlib
 import os
 import re
-import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from bus.subjects import token
-from edge_agent.log_files import Log, cut_file, opened
-from edge_agent.state_dir import LOG_OWNER, LOGS, log_file
-from schemas.agent_api import MAX_LOG_CHUNK_BYTES, LogChunk
+from edge_agent import log_order
+from edge_agent.log_files import cut_file, opened
+from edge_agent.state_dir import LOG_OWNER, LOGS, STREAMS, log_file
+from schemas.agent_api import MAX_LOG_CHUNK_BYTES, LogChunk, StreamChunk
 from schemas.errors import FleetError
 
 MAX_TAIL_BYTES = 64 * 2**20
 KEPT_EARLIER_ATTEMPTS = 4
 _BLOCK_BYTES = 2**16
-_MARK_BYTES = 256
 
 
 def check_instance(instance: str) -> None:
@@ -43,19 +43,19 @@ def prune(directory: Path, starting: int) -> None:
     """Removes the logs of all but the last few attempts before the one that is starting."""
     with contextlib.suppress(OSError):
         for number in sorted(each for each in on_disk(directory) if each < starting)[:-KEPT_EARLIER_ATTEMPTS]:
-            for stream in ("stderr", "stdout"):
+            for stream in (log_order.ORDER, "stderr", "stdout"):
                 (path := log_file(directory, number, stream)).unlink(missing_ok=True)
                 cut_file(path).unlink(missing_ok=True)
 
 
-def read_chunk(path: Path, offset: int, attempt_over: bool, mark: int | None = None) -> LogChunk:
+def read_chunk(
+    path: Path, offset: int, attempt_over: bool, most_bytes: int = MAX_LOG_CHUNK_BYTES
+) -> LogChunk:
     """`attempt_over` must be from before this call, or last words could slip between the two."""
     with contextlib.suppress(FileNotFoundError), opened(path) as log:
-        # A task can empty its own log, with `> /dev/stdout`, and may since have written past `offset`.
-        rewritten = offset > log.size or (mark is not None and _mark(log, offset) not in (None, mark))
-        asked = 0 if rewritten else offset
+        asked = min(offset, log.size)
         begin = max(asked, log.start)
-        data = log.read(begin, begin + MAX_LOG_CHUNK_BYTES)
+        data = log.read(begin, begin + most_bytes)
         following = begin + len(data)
         return LogChunk(
             data=data,
@@ -64,16 +64,34 @@ def read_chunk(path: Path, offset: int, attempt_over: bool, mark: int | None = N
             size=log.size,
             ended=attempt_over and following >= log.size,
             dropped=begin - asked,
-            rewritten=rewritten,
-            mark=zlib.crc32(data[-_MARK_BYTES:]) if len(data) >= _MARK_BYTES else _mark(log, following),
         )
     return LogChunk(data=b"", offset=0, next=0, size=0, ended=attempt_over)
 
 
-def _mark(log: Log, offset: int) -> int | None:
-    """A checksum of the bytes just before `offset`, unless they were dropped."""
-    begin = max(offset - _MARK_BYTES, 0)
-    return zlib.crc32(log.read(begin, offset)) if begin >= log.start else None
+def read_both(directory: Path, attempt: int, offsets: Sequence[int], attempt_over: bool) -> LogChunk:
+    """The next part of both streams, with the order in which it was written."""
+    paths = [log_file(directory, attempt, stream) for stream in STREAMS]
+
+    def read(most_bytes: Sequence[int]) -> list[LogChunk]:
+        return [read_chunk(paths[at], offsets[at], attempt_over, most_bytes[at]) for at in (0, 1)]
+
+    def sizes() -> log_order.Counts:
+        out, err = read((0, 0))
+        return out.size, err.size
+
+    out, err = read((0, 0))
+    position, lengths = (out.offset, err.offset), [0]
+    if position != (out.size, err.size):
+        switches = log_order.switches_after(log_file(directory, attempt, log_order.ORDER), position, sizes)
+        lengths = log_order.turns(position, switches, sizes(), MAX_LOG_CHUNK_BYTES)
+        out, err = read((sum(lengths[::2]), sum(lengths[1::2])))
+    if (out.offset, err.offset) != position:  # it was trimmed meanwhile
+        lengths = [len(out.data), len(err.data)]
+    out.stderr, out.turns = (
+        StreamChunk(**{name: getattr(err, name) for name in StreamChunk.__struct_fields__}),
+        lengths,
+    )
+    return out
 
 
 def tail_offset(path: Path, lines: int) -> int:

@@ -24,13 +24,15 @@ class ReadLog(Struct, frozen=True, kw_only=True):
     attempt: Annotated[int, Meta(ge=1)] | None = None  # default: the latest on this machine
     stream: Literal["stdout", "stderr"] = "stdout"
     offset: Annotated[int, Meta(ge=0, lt=2**62)] = 0
-    mark: int | None = None  # from the answer that gave `offset`, to notice a stream that began again
+    # Asks for both streams in their order: stdout from `offset`, and stderr from here.
+    stderr_offset: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
+    mark: int | None = None  # ignored
     tail: Annotated[int, Meta(ge=0)] | None = None  # start this many lines before the end instead
     # How long to wait for output, or for the attempt to arrive here, before an empty answer.
     wait: Duration = 0.0
 
 
-class LogChunk(Struct, kw_only=True):
+class StreamChunk(Struct, kw_only=True):
     """Bytes as the task wrote them, in base64."""
 
     data: bytes
@@ -39,8 +41,16 @@ class LogChunk(Struct, kw_only=True):
     size: int  # how much the task has written so far
     ended: bool  # the attempt is over, and nothing follows `data`
     dropped: int = 0  # bytes that were asked for, just before `data`, and are no longer on disk
-    rewritten: bool = False  # the task emptied the stream, so `data` is from its new start
-    mark: int | None = None  # to send with `next`
+
+
+class LogChunk(StreamChunk, kw_only=True):
+    """Bytes as the task wrote them, in base64. If both streams were asked for, those of stdout."""
+
+    stderr: StreamChunk | None = None
+    # With `stderr`: how many bytes to take from `data`, then from `stderr.data`, and so on by turns.
+    turns: list[int] | None = None
+    rewritten: bool = False  # never true
+    mark: int | None = None  # never set
 
 
 class Window(Struct, frozen=True, kw_only=True):
@@ -69,7 +79,9 @@ class ReadExec(Struct, frozen=True, kw_only=True):
     request_id: Name
     stream: Literal["stdout", "stderr"] = "stdout"
     offset: Annotated[int, Meta(ge=0, lt=2**62)] = 0
-    mark: int | None = None  # from the answer that gave `offset`, to notice a stream that began again
+    # Asks for both streams in their order: stdout from `offset`, and stderr from here.
+    stderr_offset: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
+    mark: int | None = None  # ignored
     wait: Duration = 0.0  # how long to wait for output before an empty answer
 
 

@@ -22,7 +22,9 @@ def fork_ceiling(total: int, cores: int) -> int:
 def memory_below(parent: str) -> int:
     """For the cgroups in this directory, as is `forks_below`."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return memory_ceiling(min([installed, *cgroups.limits_above(parent, "memory.max", "memory.limit_in_bytes")]))
+    return memory_ceiling(
+        min([installed, *cgroups.limits_above(parent, "memory.max", "memory.limit_in_bytes")])
+    )
 
 
 @functools.cache

@@ -107,7 +107,9 @@ def restrict(group: Group, limits: Limits | None, cores: set[int]) -> None:
     if "cpuset" in group:
         cgroups.limit_cores(group, cores)
     if "memory" in group and limits:
-        cgroups.limit_memory(group, limits["memory"] or ceilings.memory_below(os.path.dirname(group["memory"])))
+        cgroups.limit_memory(
+            group, limits["memory"] or ceilings.memory_below(os.path.dirname(group["memory"]))
+        )
     if "pids" in group:
         cgroups.limit_forks(group, ceilings.forks_below(os.path.dirname(group["pids"])))
     if "cpu" in group and limits and limits["cpus"]:
@@ -236,4 +238,10 @@ def _denies_devices(group: Group) -> bool:
     return False
 
 
-_TRIALS = {"memory": _counts_memory, "cpu": _caps_cpu, "cores": _holds_cores, "devices": _denies_devices, "forks": _counts_forks}
+_TRIALS = {
+    "memory": _counts_memory,
+    "cpu": _caps_cpu,
+    "cores": _holds_cores,
+    "devices": _denies_devices,
+    "forks": _counts_forks,
+}

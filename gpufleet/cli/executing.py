@@ -1,7 +1,6 @@
 """`gpufleet exec`."""
 
 import asyncio
-import base64
 import contextlib
 import os
 import signal
@@ -16,7 +15,16 @@ from gpufleet.cli import attaching, exits, keyboard
 from gpufleet.cli.attaching import Remote, TerminalFlag
 from gpufleet.cli.choosing import InstanceFlag, JobOrInstance, chosen, no_instance
 from gpufleet.cli.connecting import ContextFlag, JsonFlag, connected
-from gpufleet.cli.following import MAX_OPEN_REQUESTS, STREAMS, WAIT_S, say_losses
+from gpufleet.cli.following import (
+    FROM_THE_START,
+    MAX_OPEN_REQUESTS,
+    STREAMS,
+    WAIT_S,
+    by_stream,
+    in_order,
+    position_after,
+    say_losses,
+)
 from gpufleet.cli.outlet import Outlet
 from gpufleet.cli.printing import Document, print_json
 from gpufleet.cli.terminal import say
@@ -156,7 +164,7 @@ class _Round:
         self._request = request
         self._request_id = os.urandom(16).hex()
         self._labelled = labelled
-        self._outlets = {} if collects else {name: Outlet(fd) for name, fd in STREAMS.items()}
+        self._outlet = None if collects else Outlet(*STREAMS.values())
         self._turns = asyncio.Semaphore(MAX_OPEN_REQUESTS)
         self._interrupted = asyncio.Event()
         self._left_by: int | None = None
@@ -199,13 +207,11 @@ class _Round:
         stopping = asyncio.create_task(self._stop_when_interrupted(target))
         try:
             await self._ask(target, "exec", self._request)
-            copies = [asyncio.create_task(self._copy(target, stream)) for stream in STREAMS]
             feeding = asyncio.create_task(self._feed(target))
             try:
-                await asyncio.gather(*copies)
+                await self._copy(target)
             finally:
-                for task in (*copies, feeding):
-                    task.cancel()
+                feeding.cancel()
             return await self._ask(target, "exec-stop", {"discard": True})
         except Unreachable as error:
             return {"state": "unreachable", "reason": f"{error.message}; the command may have started"}
@@ -233,25 +239,26 @@ class _Round:
             say(f"cannot pass the input on ({error}); ending the command")
             self._interrupted.set()
 
-    async def _copy(self, target: _Target, stream: str) -> None:
-        chunk: Document = {"next": 0, "ended": False}
-        while not chunk["ended"]:
-            position = {"stream": stream, "offset": chunk["next"], "wait": WAIT_S}
-            position |= {"mark": chunk["mark"]} if "mark" in chunk else {}
-            chunk = await self._ask(target, "exec-output", position)
-            say_losses(chunk, stream, target.id)
-            target.truncated |= bool(chunk.get("dropped"))
-            await self._show(target, stream, base64.b64decode(chunk["data"]))
+    async def _copy(self, target: _Target) -> None:
+        position: Document = FROM_THE_START
+        while True:
+            chunk = await self._ask(target, "exec-output", position | {"wait": WAIT_S})
+            position, parts = position_after(chunk), by_stream(chunk).values()
+            say_losses(chunk, target.id)
+            target.truncated |= any(part["dropped"] for part in parts)
+            await self._show(target, in_order(chunk))
+            if all(part["ended"] for part in parts):
+                return
 
-    async def _show(self, target: _Target, stream: str, data: bytes) -> None:
-        if not self._outlets:
-            kept = target.output[stream]
-            kept += data
-            target.truncated |= len(kept) > MAX_JSON_OUTPUT_BYTES
-            del kept[:-MAX_JSON_OUTPUT_BYTES]
+    async def _show(self, target: _Target, pieces: list[bytes]) -> None:
+        if self._outlet is None:
+            for at, kept in enumerate(target.output.values()):
+                kept += b"".join(pieces[at::2])
+                target.truncated |= len(kept) > MAX_JSON_OUTPUT_BYTES
+                del kept[:-MAX_JSON_OUTPUT_BYTES]
         elif self._write_error is None:
             try:
-                await self._outlets[stream].write(f"[{target.id}] ".encode() if self._labelled else b"", data)
+                await self._outlet.write(f"[{target.id}] ".encode() if self._labelled else b"", *pieces)
             except OSError as error:
                 # As for a local program whose pipe has closed: nobody is left to read it or to stop it.
                 self._write_error = error

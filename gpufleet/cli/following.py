@@ -22,12 +22,13 @@ from schemas.units import format_size
 from schemas.wire import ENDED
 
 STREAMS = {"stdout": 1, "stderr": 2}
+FROM_THE_START = {"offset": 0, "stderr_offset": 0}
 WAIT_S = 2.0  # short, because a request that a dying agent took is missed only when this runs out
 RETRY_PAUSE_S = 0.1
 MAX_OPEN_REQUESTS = 128
 MAX_OPEN_TAIL_REQUESTS = 8
-# With more streams than this, none holds a request open: they take turns to ask.
-MAX_WAITING_STREAMS = 64
+# With more attempts than this, none holds a request open: they take turns to ask.
+MAX_WAITING_ATTEMPTS = 64
 POLLS_PER_S = 200
 DOUBT_AFTER_S = 1.0  # how long an agent has to answer before the leader is asked about its machine
 
@@ -42,7 +43,7 @@ class _Attempt:
     earlier: bool = False  # so its machine may have dropped its output, as it does when a service restarts
     label: bytes = b""
     tail: int | None = None
-    copies: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+    copy: asyncio.Task[None] | None = None
 
 
 def _attempts_of(instance: Document, labelled: bool, tail: int | None) -> list[_Attempt]:
@@ -74,8 +75,7 @@ async def print_output(
             if len(attempts) > 1:
                 say(f"attempt {attempt.number} of {attempt.instance}:")
             attempt.over.set()
-            for stream in STREAMS:
-                await copier.copy(attempt, stream)
+            await copier.copy(attempt)
     return list(copier.gaps.values())
 
 
@@ -94,11 +94,9 @@ async def follow_output(
                         _update(known, instance)
                     for attempt in _attempts_of(instance, labelled, tail):
                         if known is None or attempt.number > known.number:
-                            for stream in STREAMS:
-                                before = known.copies.get(stream) if known else None
-                                attempt.copies[stream] = group.create_task(
-                                    copier.copy(attempt, stream, before)
-                                )
+                            attempt.copy = group.create_task(
+                                copier.copy(attempt, known.copy if known else None)
+                            )
                             known = latest[instance["id"]] = attempt
                 tail = None  # an attempt that starts from now on is shown whole
             for attempt in latest.values():
@@ -108,12 +106,27 @@ async def follow_output(
     return list(copier.gaps.values())
 
 
-def say_losses(chunk: Document, stream: str, instance: str) -> None:
+def by_stream(chunk: Document) -> dict[str, Document]:
+    """The two parts of an agent's answer about both streams."""
+    return {"stdout": chunk, "stderr": chunk["stderr"]}
+
+
+def position_after(chunk: Document) -> Document:
+    return {"offset": chunk["next"], "stderr_offset": chunk["stderr"]["next"]}
+
+
+def in_order(chunk: Document) -> list[bytes]:
+    """Its bytes as they were written: a piece of stdout, one of stderr, and so on."""
+    streams = [io.BytesIO(base64.b64decode(part["data"])) for part in by_stream(chunk).values()]
+    return [streams[at % 2].read(length) for at, length in enumerate(chunk["turns"])]
+
+
+def say_losses(chunk: Document, instance: str) -> None:
     """Tells of what an agent's answer leaves out."""
-    if chunk.get("rewritten"):
-        say(f"{instance} emptied its {stream}, as `> /dev/{stream}` does; use `>>` to keep what came before")
-    if dropped := chunk.get("dropped"):
-        say(f"dropped {format_size(dropped)} of the {stream} of {instance} here, to save its machine's disk")
+    for stream, part in by_stream(chunk).items():
+        if part["dropped"]:
+            amount = format_size(part["dropped"])
+            say(f"dropped {amount} of the {stream} of {instance} here, to save its machine's disk")
 
 
 def _last_lines(data: bytes, count: int) -> bytes:
@@ -127,69 +140,71 @@ def _update(attempt: _Attempt, instance: Document) -> None:
     attempt.started |= attempt.number in ran or (current and instance["started_at"] is not None)
     if not current or instance["state"] in ENDED:
         attempt.over.set()
-        if not attempt.started:
-            for copy in attempt.copies.values():
-                copy.cancel()
+        if attempt.copy and not attempt.started:
+            attempt.copy.cancel()
 
 
 class _Copier:
     def __init__(self, fleet: Fleet) -> None:
         self.gaps: dict[str, FleetError] = {}  # by instance
         self._fleet = fleet
-        self._outlets = {stream: Outlet(descriptor) for stream, descriptor in STREAMS.items()}
+        self._outlet = Outlet(*STREAMS.values())
         self._turns = asyncio.Semaphore(MAX_OPEN_REQUESTS)
         self._tail_turns = asyncio.Semaphore(MAX_OPEN_TAIL_REQUESTS)
         self._no_tails_until = 0.0  # a missing leader costs one wait, and not one for each stream
         self._silent: set[str] = set()
         self._given_up: dict[str, tuple[float, Unreachable]] = {}  # machine, to when and why
-        self._streams = 0
-        self._rewritten: set[tuple[str, str]] = set()  # instances and streams, each told of once
+        self._followed = 0
 
-    async def copy(self, attempt: _Attempt, stream: str, after: asyncio.Task[None] | None = None) -> None:
+    async def copy(self, attempt: _Attempt, after: asyncio.Task[None] | None = None) -> None:
         if after:
             await asyncio.wait([after])
         live = not attempt.over.is_set()
-        self._streams += live
+        self._followed += live
         try:
-            await self._copy(attempt, stream)
+            await self._copy(attempt)
         finally:
-            self._streams -= live
+            self._followed -= live
 
-    async def _copy(self, attempt: _Attempt, stream: str) -> None:
-        position: Document = {"tail": attempt.tail}
-        end = None
+    async def _copy(self, attempt: _Attempt) -> None:
+        position: Document = FROM_THE_START | {"tail": attempt.tail}
+        ends = None
         while True:
             try:
                 async with self._turns:
                     # Read before asking: only an answer to a later request is sure to hold the last bytes.
                     last_read = attempt.over.is_set()
-                    polls = self._streams > MAX_WAITING_STREAMS
+                    polls = self._followed > MAX_WAITING_ATTEMPTS
                     if last_read:
                         self._check_hope(attempt.machine)
-                    wait_s = 0 if last_read or polls else WAIT_S
-                    chunk = await self._ask(attempt, {"stream": stream} | position, wait_s)
-                    data = base64.b64decode(chunk["data"])
-                    self._say_losses(attempt, stream, chunk)
-                    await self._outlets[stream].write(attempt.label, data)
+                    chunk = await self._ask(attempt, position, 0 if last_read or polls else WAIT_S)
+                    say_losses(chunk, attempt.instance)
+                    await self._outlet.write(attempt.label, *in_order(chunk))
             except FleetError as error:
                 if last_read or error.code not in ("unavailable", "not_found"):
-                    if isinstance(error, Unreachable):
-                        self._given_up.setdefault(attempt.machine, (time.monotonic(), error))
-                    if not await self._copy_tail(attempt, stream, position, error):
-                        self._give_up(attempt, stream, error)
+                    await self._fall_back(attempt, position, error)
                     return
                 self._note_silence(attempt, error)
                 await self._pause(attempt)
                 continue
             self._silent.discard(attempt.machine)
             self._given_up.pop(attempt.machine, None)
-            position = {"offset": chunk["next"]} | ({"mark": chunk["mark"]} if "mark" in chunk else {})
-            if last_read and end is None:
-                end = chunk["size"]
-            if chunk["ended"] or (end is not None and (chunk["next"] >= end or not data)):
+            position, parts = position_after(chunk), by_stream(chunk).values()
+            if last_read and ends is None:
+                ends = [part["size"] for part in parts]
+            caught_up = all(part["next"] >= part["size"] for part in parts)
+            at_ends = ends and all(part["next"] >= end for part, end in zip(parts, ends, strict=True))
+            if all(part["ended"] for part in parts) or at_ends or (ends and caught_up):
                 return
-            if polls and chunk["next"] >= chunk["size"]:
+            if polls and caught_up:
                 await self._pause(attempt)
+
+    async def _fall_back(self, attempt: _Attempt, position: Document, error: FleetError) -> None:
+        if isinstance(error, Unreachable):
+            self._given_up.setdefault(attempt.machine, (time.monotonic(), error))
+        for stream, key in zip(STREAMS, FROM_THE_START, strict=True):
+            if not await self._copy_tail(attempt, stream, position | {"offset": position[key]}, error):
+                self._give_up(attempt, stream, error)
 
     async def _ask(self, attempt: _Attempt, position: Document, wait_s: float) -> Document:
         request = {"instance": attempt.instance, "attempt": attempt.number, "wait": wait_s} | position
@@ -219,12 +234,6 @@ class _Copier:
             if state == "removed":
                 return f"{attempt.machine} was removed from the fleet"
 
-    def _say_losses(self, attempt: _Attempt, stream: str, chunk: Document) -> None:
-        told = (attempt.instance, stream) in self._rewritten
-        if chunk.get("rewritten"):
-            self._rewritten.add((attempt.instance, stream))
-        say_losses(chunk | {"rewritten": False} if told else chunk, stream, attempt.instance)
-
     async def _copy_tail(self, attempt: _Attempt, stream: str, position: Document, error: FleetError) -> bool:
         """Copies what the stored tail adds to `position`. Returns whether the tail stands in for the rest."""
         if error.code not in ("unavailable", "not_found") or not attempt.started:
@@ -244,7 +253,7 @@ class _Copier:
         )
         more = "" if tail["ended"] else ", and it may have written more"
         say(f"only the stored tail of the {stream} of {which} follows{more}: {why}")
-        await self._outlets[stream].write(attempt.label, data)
+        await self._outlet.write(attempt.label, *(data if each == stream else b"" for each in STREAMS))
         return True
 
     async def _stored_tail(self, attempt: _Attempt, stream: str) -> Document | None:
@@ -264,7 +273,7 @@ class _Copier:
 
     async def _pause(self, attempt: _Attempt) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(max(RETRY_PAUSE_S, self._streams / POLLS_PER_S)):
+            async with asyncio.timeout(max(RETRY_PAUSE_S, self._followed / POLLS_PER_S)):
                 await attempt.over.wait()
 
     def _note_silence(self, attempt: _Attempt, error: FleetError) -> None:

@@ -1,8 +1,9 @@
-"""Writes tasks' bytes to one of our own streams, without ever blocking the event loop."""
+"""Writes tasks' bytes to our own streams, without ever blocking the event loop."""
 
 import asyncio
 import concurrent.futures
 import fcntl
+import itertools
 import os
 import re
 import select
@@ -49,32 +50,40 @@ async def while_read(work: Coroutine[Any, Any, T]) -> T:
 
 
 class Outlet:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, *descriptors: int) -> None:
+        self._descriptors = descriptors
         self._turn = asyncio.Lock()
-        self._open_line: bytes | None = None
+        self._open_lines: dict[int, bytes | None] = {}
 
-    async def write(self, label: bytes, data: bytes) -> None:
-        if not data:
+    async def write(self, label: bytes, *pieces: bytes) -> None:
+        """The pieces go to the descriptors by turns, each after the one before it was written whole."""
+        writes = [(fd, data) for fd, data in zip(itertools.cycle(self._descriptors), pieces) if data]
+        if not writes:
             return
         async with self._turn:
             if label:
-                data = labelled_lines(data, label, self._open_line)
-                self._open_line = None if data.endswith(b"\n") else label
+                writes = [(fd, self._labelled(fd, data, label)) for fd, data in writes]
             # `less` can stall a write for ever, and an executor's thread would then block our exit.
             written: concurrent.futures.Future[None] = concurrent.futures.Future()
             written.set_running_or_notify_cancel()
-            threading.Thread(target=self._write_all, args=(data, written), daemon=True).start()
+            threading.Thread(target=_write_all, args=(writes, written), daemon=True).start()
             await asyncio.wrap_future(written)
 
-    def _write_all(self, data: bytes, written: concurrent.futures.Future[None]) -> None:
+    def _labelled(self, descriptor: int, data: bytes, label: bytes) -> bytes:
+        open_line = self._open_lines.get(descriptor)
+        self._open_lines[descriptor] = None if data.endswith(b"\n") else label
+        return labelled_lines(data, label, open_line)
+
+
+def _write_all(writes: list[tuple[int, bytes]], written: concurrent.futures.Future[None]) -> None:
+    for descriptor, data in writes:
         rest = memoryview(data)
         while rest:
             try:
-                rest = rest[os.write(self._descriptor, rest) :]
+                rest = rest[os.write(descriptor, rest) :]
             except BlockingIOError:
-                select.select([], [self._descriptor], [])
+                select.select([], [descriptor], [])
             except OSError as error:
                 written.set_exception(error)
                 return
-        written.set_result(None)
+    written.set_result(None)

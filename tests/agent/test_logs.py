@@ -78,17 +78,7 @@ def test_a_trimmed_log_keeps_its_offsets_and_tells_what_is_gone(tmp_path, filesy
         assert used_bytes(path) < 120_000
         assert (chunk.dropped, chunk.size, chunk.ended) == (chunk.offset - 5, len(written), True)
         assert len(chunk.data) >= 2**16 and chunk.data == written[chunk.offset :]
-        assert not logs.read_chunk(path, chunk.next, True, chunk.mark).rewritten
         assert written[logs.tail_offset(path, 1) :] == b"last\n"
-
-
-@pytest.mark.parametrize("new", [b"short\n", b"longer than what was there\n"])
-def test_a_log_that_its_task_emptied_is_read_from_its_new_start(tmp_path, new):
-    (path := tmp_path / "1.stdout").write_bytes(b"the first words\n")
-    first = logs.read_chunk(path, 0, False)
-    path.write_bytes(new)
-    second = logs.read_chunk(path, first.next, False, first.mark)
-    assert (first.rewritten, second.rewritten, second.data) == (False, True, new)
 
 
 def test_a_shortfall_is_met_by_the_largest_stream_first():

@@ -64,7 +64,10 @@ async def first_line(leader, key):
 async def test_the_machine_says_what_it_enforces(leader):
     await waiting.eventually(lambda: leader.inventory.isolation.mechanism == "cgroup v2")
     for_root = {"devices", "accounts"} if IS_ROOT else set()
-    assert set(leader.inventory.isolation.enforced) == {"memory", "cpu", "cores", "processes", "forks"} | for_root
+    assert (
+        set(leader.inventory.isolation.enforced)
+        == {"memory", "cpu", "cores", "processes", "forks"} | for_root
+    )
     assert await leader.run("id -un") == f"{ACCOUNT}\n"
 
 

@@ -1,14 +1,12 @@
 """A stop of real PyTorch, with data loaders and under its launchers. `./run test-torch` installs it."""
 
-import os
-from pathlib import Path
-
 import pytest
 
+from gpufleet.local.servers import free_port
 from tests.agent.leader import Leader
+from tests.support.pytorch import torch_env
 from tests.support.waiting import eventually
 
-TORCH = Path(__file__).parents[2] / ".venv-torch" / "bin"
 TRAINER = """
 import os, signal, sys, time
 import torch, torch.distributed as dist
@@ -46,14 +44,16 @@ if __name__ == "__main__":
         ("python train.py forkserver 1", 1),
         ("python train.py fork 1 spawned", 1),
         ("torchrun --standalone --nproc-per-node 2 train.py fork 33 | tee log", 2),
+        ("accelerate launch --num_processes 1 train.py fork 1", 1),
+        ("accelerate launch --multi_gpu --num_processes 2 --main_process_port {port} train.py fork 33", 2),
     ],
 )
 async def test_a_trainer_saves_with_the_whole_grace_and_one_sigterm(nats_server, tmp_path, script, ranks):
-    assert (TORCH / "torchrun").exists(), "PyTorch is missing; use ./run test-torch"
     (tmp_path / "train.py").write_text(TRAINER)
     async with Leader(nats_server, tmp_path) as leader:
-        env = {"PATH": f"{TORCH}:{os.environ['PATH']}"}
-        key = await leader.shell(script, workdir=str(tmp_path), env=env, stop_grace_s=600)
+        key = await leader.shell(
+            script.format(port=free_port()), workdir=str(tmp_path), env=torch_env(), stop_grace_s=600
+        )
         await eventually(lambda: len(list(tmp_path.glob("ready*"))) == ranks, 120)
         await leader.stop(key)
         await eventually(lambda: leader.report.attempts[key].ending, 90)
