@@ -6,10 +6,9 @@ and `UNIFIED` is among their names.
 
 import contextlib
 import errno
-import functools
 import os
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from edge_agent.disk import read_small
 from edge_agent.keeper import devices, trees
@@ -20,8 +19,6 @@ UNIFIED = "unified"
 NVIDIA_MAJOR = 195
 CPU_PERIOD_US = 100_000
 MIN_CPU_QUOTA_US = 1000  # the kernel takes no less
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_NO_LIMIT_BYTES = (2**63 - 1) // _PAGE_BYTES * _PAGE_BYTES  # as v1 shows it
 
 
 def make(group: Group) -> None:
@@ -31,30 +28,6 @@ def make(group: Group) -> None:
         parent = os.path.dirname(group["cpuset"])
         for name in ("cpuset.mems", "cpuset.cpus"):
             write(f"{group['cpuset']}/{name}", read(f"{parent}/{name}"))
-
-
-def rename(group: Group, new: Group) -> None:
-    """On v1 only, as are `reset` and `has_limits`."""
-    for old, directory in {group[name]: new[name] for name in group}.items():
-        os.rename(old, directory)
-
-
-def reset(group: Group) -> None:
-    write(f"{group['memory']}/memory.max_usage_in_bytes", 0)
-    if "cpuacct" in group:
-        write(f"{group['cpuacct']}/cpuacct.usage", 0)
-
-
-def has_limits(group: Group, memory: int, cpus: float | None, cores: set[int]) -> bool:
-    memory_bytes = memory // _PAGE_BYTES * _PAGE_BYTES or _NO_LIMIT_BYTES
-    return (
-        _number(group, "memory", "memory.limit_in_bytes") == memory_bytes
-        and (
-            "cpu" not in group
-            or _number(group, "cpu", "cpu.cfs_quota_us") == (_quota_us(cpus) if cpus else -1)
-        )
-        and ("cpuset" not in group or _cores_in(read(f"{group['cpuset']}/cpuset.cpus")) == cores)
-    )
 
 
 def limit_memory(group: Group, size: int) -> None:
@@ -117,22 +90,6 @@ def doors(group: Group) -> list[str]:
 def enter(files: Iterable[str]) -> None:
     for file in files:
         write(file, 0)
-
-
-@contextlib.contextmanager
-def visiting(there: Iterable[str], back: Iterable[str]) -> Iterator[None]:
-    """Processes that are started inside this block are born in the cgroup."""
-    try:
-        enter(there)
-        yield
-    finally:
-        for door in back:
-            os.write(_held_open(door), b"0")
-
-
-@functools.cache
-def _held_open(door: str) -> int:
-    return os.open(door, os.O_WRONLY)
 
 
 def members(group: Group) -> list[int]:
@@ -228,12 +185,6 @@ def write(path: str, *values: object) -> None:
 
 def _quota_us(cpus: float) -> int:
     return max(round(cpus * CPU_PERIOD_US), MIN_CPU_QUOTA_US)
-
-
-def _cores_in(text: str) -> set[int]:
-    """Such as `0-3,8`."""
-    spans = (span.split("-") for span in text.split(","))
-    return {core for ends in spans for core in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def _freeze(group: Group, frozen: bool) -> None:

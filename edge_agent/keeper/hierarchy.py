@@ -20,7 +20,6 @@ _V2_CONTROLLERS = ("memory", "cpu", "cpuset", "pids")
 
 class Site(NamedTuple):
     parent: Group  # of the attempts' cgroups
-    home: Group  # the keeper's own
     crowded: bool = False  # on v2, other processes in the parent keep it from handing controllers down
 
 
@@ -48,7 +47,7 @@ def settled() -> Iterator[Site]:
     """Prepares this process's cgroup to have children, and undoes that if none is left at the end."""
     own = own_cgroup(cgroups.read("/proc/self/mountinfo"), cgroups.read("/proc/self/cgroup"))
     if UNIFIED not in own:
-        yield Site(own, own)
+        yield Site(own)
         return
     home = own[UNIFIED]
     top = home.removesuffix(f"/{KEEPER_LEAF}")
@@ -65,7 +64,7 @@ def settled() -> Iterator[Site]:
             _hand_down(top, "+")
     handed = set(cgroups.read(f"{top}/cgroup.subtree_control").split()).intersection(_V2_CONTROLLERS)
     try:
-        yield Site(dict.fromkeys([UNIFIED, "devices", *handed], top), {UNIFIED: home}, crowded)
+        yield Site(dict.fromkeys([UNIFIED, "devices", *handed], top), crowded)
     finally:
         if moves and home != top and not _attempts_in(top):
             with contextlib.suppress(OSError):

@@ -39,7 +39,6 @@ class Confinement:
         failed = {_CONTROLLERS.get(feature) for feature in faults}
         usable = {} if "processes" in faults else site.parent
         self._parent = {name: path for name, path in usable.items() if name not in failed and _is_ours(path)}
-        self._home = {name: path for name, path in site.home.items() if _can_enter({name: path})}
         hierarchy.sweep(self._parent)
 
     def plan(self, task: Task) -> Group:
@@ -52,19 +51,6 @@ class Confinement:
     def find(self, task: Task) -> Group:
         """The cgroup of a task whose record was lost."""
         return {name: path for name, path in self._group(task).items() if os.path.isdir(path)}
-
-    def way_back(self, task: Task) -> list[str] | None:
-        """None if the keeper must not step into the task's cgroup, where it could be killed or throttled."""
-        if not task.cgroup or task.limits is None:
-            return []
-        if task.limits["memory"] or (task.limits["cpus"] or 1) < 1:
-            return None
-        needed = {UNIFIED} if UNIFIED in task.cgroup else task.cgroup.keys()
-        return (
-            cgroups.doors({name: self._home[name] for name in needed})
-            if needed <= self._home.keys()
-            else None
-        )
 
     def _group(self, task: Task) -> Group:
         return hierarchy.child(self._parent, f"{task.key}-{task.mark:x}")
@@ -139,10 +125,6 @@ def with_refused_forks(outcome: Outcome, group: Group) -> Outcome:
         return outcome
     reason = f"{outcome['reason']}; it had reached its limit of {limit} processes and threads"
     return Outcome(cause=outcome["cause"], exit_code=outcome["exit_code"], reason=reason)
-
-
-def _can_enter(group: Group) -> bool:
-    return all(map(_is_ours, cgroups.doors(group)))
 
 
 def _is_ours(directory: str) -> bool:

@@ -1,8 +1,8 @@
 """Which processes belong to an attempt: its main process, those with its mark, and their descendants.
 
 The mark is a random number in the soft RLIMIT_LOCKS. Linux has not enforced that limit since 2.4, anyone
-can read it, and it is inherited through fork, exec, setsid and an emptied environment alike. Since the
-keeper is a subreaper, an orphan becomes its child, so only its children need to be asked for their mark.
+can read it, and it is inherited through fork, exec, setsid and an emptied environment alike. An orphan
+becomes the child of its task's parent, or of the keeper if that was killed. There the mark says whose it is.
 A command that is run inside an attempt has a second mark, in RLIMIT_RSS, which is not enforced either.
 """
 
@@ -12,7 +12,7 @@ import os
 import re
 import resource
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from edge_agent.disk import read_small
@@ -58,20 +58,6 @@ def collect_orphans() -> None:
 
 def new_mark() -> int:
     return 2**61 | int.from_bytes(os.urandom(7))
-
-
-@contextlib.contextmanager
-def marking(mark: int, slot: Slot = ATTEMPT) -> Iterator[None]:
-    """Processes that are started inside this block carry the mark."""
-    before = resource.getrlimit(slot.limit)
-    try:
-        resource.setrlimit(slot.limit, (mark, resource.RLIM_INFINITY))
-    except ValueError:
-        raise PermissionError(0, f"the keeper needs an unlimited `ulimit -H{slot.ulimit_flag}`") from None
-    try:
-        yield
-    finally:
-        resource.setrlimit(slot.limit, before)
 
 
 def mark_of(pid: int, slot: Slot = ATTEMPT) -> int | None:
