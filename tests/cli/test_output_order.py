@@ -4,8 +4,8 @@ import subprocess
 
 from tests.support.waiting import until
 
-SCRIPT = "for i in $(seq 1500); do echo out $i; echo err $i > /dev/stderr; done"
-LINES = [f"{stream} {number}" for number in range(1, 1501) for stream in ("out", "err")]
+SCRIPT = "for i in $(seq 1500); do echo out $i; echo err $i >&2; done; echo out last; echo err last > /dev/stderr"
+LINES = [f"{stream} {number}" for number in [*range(1, 1501), "last"] for stream in ("out", "err")]
 
 
 def merged(start, *args):
