@@ -117,7 +117,8 @@ def _prepare_scalar(kind: inspect.Type, value: Any, path: KeyPath) -> Any:
     if isinstance(kind, inspect.LiteralType) and value is None:
         raise InputError(path, f"has no value; give one of {', '.join(map(str, kind.values))}")
     if isinstance(kind, inspect.StrType) and not isinstance(value, str):
-        raise InputError(path, "expected text; put the value in quotes")
+        missing = 'it has no value; write "" for an empty one'
+        raise InputError(path, f"expected text; {missing if value is None else 'put the value in quotes'}")
     if not isinstance(value, Text):
         return value
     try:

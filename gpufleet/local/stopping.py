@@ -1,8 +1,12 @@
 """Takes a local fleet down, tasks included, in an order that loses no job."""
 
+import json
 import os
 import signal
+from pathlib import Path
 
+from edge_agent.journal import read_table
+from edge_agent.state_dir import KEEPER_JOURNAL
 from gpufleet.local import processes
 from gpufleet.local.directory import Directory
 from gpufleet.local.processes import Process
@@ -17,10 +21,10 @@ def stop(directory: Directory) -> bool:
     processes.end([process for process in listed if process.role == "agent"])
     processes.end([process for process in listed if process.role == "coordinator"])
     machines = [process.name for process in listed if process.role == "agent"]
-    keepers = _keepers(directory, machines)
-    stubborn = processes.end(keepers, signal.SIGUSR1)
+    # A new keeper takes over from one that died on the way.
+    unsure = _end_tasks(directory, _end_tasks(directory, machines))
     processes.end([process for process in listed if process.role in ("nats", "etcd")])
-    if unsure := sorted(set(machines) - {keeper.name for keeper in keepers if keeper not in stubborn}):
+    if unsure:
         log = processes.log_path(directory.folder("keeper", unsure[0]), "keeper")
         raise FleetError(
             "internal",
@@ -29,6 +33,20 @@ def stop(directory: Directory) -> bool:
         )
     directory.save_processes([])
     return ran
+
+
+def _end_tasks(directory: Directory, machines: list[str]) -> list[str]:
+    """Returns the machines on which tasks may be left. A keeper that has gone may have crashed."""
+    keepers = _keepers(directory, machines)
+    stubborn = processes.end(keepers, signal.SIGUSR1)
+    exited = {keeper.name for keeper in keepers if keeper not in stubborn}
+    return sorted(name for name in machines if name not in exited or _has_tasks(directory.state_dir(name)))
+
+
+def _has_tasks(state_dir: Path) -> bool:
+    """A keeper records a task before it starts it, and its end once its last process is gone."""
+    records, _ = read_table(state_dir / KEEPER_JOURNAL)
+    return any(json.loads(record).get("ended_at") is None for record in records.values())
 
 
 def _keepers(directory: Directory, machines: list[str]) -> list[Process]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from coordinator.roles import Roles
 from gpufleet.daemon import read_settings, variable_for
 from schemas.config import AgentConfig, CoordinatorConfig
 from schemas.errors import FleetError
@@ -112,3 +113,27 @@ def test_a_coordinator_stops_cleanly_on_a_signal(nats_server, etcd_server, tmp_p
 def test_every_setting_is_documented(kind):
     documented = set(re.findall(r"^\| `(\w+)`", (DOCS / "configuration.md").read_text(), re.MULTILINE))
     assert set(kind.__struct_fields__) <= documented
+
+
+@pytest.mark.parametrize("text", ["", "\n", "# name: gpu1\n", "---\n", "\ufeff"])
+def test_an_empty_file_of_settings_or_users_is_refused(tmp_path, text):
+    (file := tmp_path / "settings.yaml").write_text(text)
+    done = subprocess.run([GPUFLEET, "agent", "--config", file], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and f"{file}: it is empty" in done.stderr
+    with pytest.raises(FleetError, match="it is empty"):
+        Roles(str(file))
+
+
+@pytest.mark.parametrize(
+    ("text", "level", "isolation"),
+    [
+        ("{}", "info", "auto"),
+        ("log_level: DEBUG\nisolation: Off", "debug", "off"),
+        ("log_level: INFO", "info", "auto"),
+        ("log_level: WARN", "warning", "auto"),
+    ],
+)
+def test_choices_may_be_in_any_case(tmp_path, text, level, isolation):
+    (file := tmp_path / "agent.yaml").write_text(text)
+    settings = read_settings(AgentConfig, "agent", file, {})
+    assert (settings.log_level, settings.isolation) == (level, isolation)
