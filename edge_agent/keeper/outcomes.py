@@ -37,4 +37,6 @@ def explained(task: Task, outcome: Outcome, *, shut_down: bool, stopped: bool) -
     elif outcome["exit_code"] != 0 and not stopped and cgroups.oom_kills(task.cgroup):
         limit = task.limits["memory"] if task.limits else 0
         return isolation.out_of_memory(outcome, limit, cgroups.peak_bytes(task.cgroup))
+    elif not stopped and told["cause"] in ("exited", "signalled"):
+        return isolation.with_refused_forks(told, task.cgroup)
     return told

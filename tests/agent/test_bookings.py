@@ -20,12 +20,12 @@ from tests.support.fleet import running
 from tests.support.waiting import eventually
 
 CORES = sorted(os.sched_getaffinity(0))
-SHOW_CORES = "import os; print(sorted(os.sched_getaffinity(0)))"
+SHOW_CORES = 'import os; os.write(1, b"%a\\n" % sorted(os.sched_getaffinity(0)))'
 FAMILY = """
 import os, subprocess, threading, time
 threading.Thread(target=time.sleep, args=[600]).start()
 orphan = subprocess.check_output("setsid sleep 600 >/dev/null & echo $!", shell=True)
-print(os.getpid(), subprocess.Popen(["sleep", "600"]).pid, int(orphan), flush=True)
+print("%d %d %d" % (os.getpid(), subprocess.Popen(["sleep", "600"]).pid, int(orphan)), flush=True)
 """
 
 

@@ -2,6 +2,7 @@
 
 import configparser
 import os
+import signal
 import sys
 
 import pytest
@@ -34,7 +35,7 @@ for count in range(1, 400):
             time.sleep(600)
     except BlockingIOError:
         break
-print(os.getpid(), count, flush=True)
+print(f"{os.getpid()} {count}", flush=True)
 time.sleep(600)
 """
 
@@ -82,6 +83,8 @@ async def test_a_greedy_task_harms_only_itself(nats_server, tmp_path, small_mach
         failure = {"cause": "exited", "exit_code": 1, "reason": "exited with code 1"}
         assert "limit of 100 processes" in with_refused_forks(failure, cgroup_of(pid))["reason"]
         assert with_refused_forks(failure, cgroup_of(neighbour)) == failure
+        os.kill(pid, signal.SIGKILL)
+        assert "limit of 100 processes" in (await leader.ending(forker)).reason
 
 
 def test_the_units_spare_the_daemons_and_allow_what_tasks_need():

@@ -175,8 +175,9 @@ async def test_logs_follow_live_and_reach_only_the_owner_and_admins(leader):
         assert refused.value.code == code
 
 
-async def test_telemetry_counts_the_whole_tree(nats_server, tmp_path):
-    async with Leader(nats_server, tmp_path, telemetry_interval=0.1) as leader:
+@pytest.mark.parametrize("isolation", ["auto", "off"])
+async def test_telemetry_counts_the_whole_tree(nats_server, tmp_path, isolation):
+    async with Leader(nats_server, tmp_path, telemetry_interval=0.1, isolation=isolation) as leader:
         reader = await connect(nats_server.user("reader"), "test")
         samples = await reader.subscribe(subjects.telemetry(NAME))
         work = "x = b'x' * 2**26\nwhile True: pass"

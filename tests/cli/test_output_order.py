@@ -4,7 +4,9 @@ import subprocess
 
 from tests.support.waiting import until
 
-SCRIPT = "for i in $(seq 1500); do echo out $i; echo err $i >&2; done; echo out last; echo err last > /dev/stderr"
+SCRIPT = (
+    "for i in $(seq 1500); do echo out $i; echo err $i >&2; done; echo out last; echo err last > /dev/stderr"
+)
 LINES = [f"{stream} {number}" for number in [*range(1, 1501), "last"] for stream in ("out", "err")]
 
 
