@@ -124,8 +124,11 @@ def find_keeper(machine: str, state_dir: Path) -> Process | None:
     return None
 
 
-def settled_keepers(state_dirs: Mapping[str, Path]) -> list[Process]:
-    """These machines' keepers, once each that is just starting has written its file or given up."""
+def settled_keepers(state_dirs: Mapping[str, Path], started: Collection[Process] = ()) -> list[Process]:
+    """These machines' keepers, once each that is just starting has written its file or given up.
+
+    `started` are those that the caller has spawned. A process has no command line in the middle of an exec.
+    """
     endings = set(map(str, state_dirs.values()))
     deadline = time.monotonic() + KEEPER_START_S
     while True:
@@ -135,6 +138,7 @@ def settled_keepers(state_dirs: Mapping[str, Path]) -> list[Process]:
             for process in psutil.process_iter(["cmdline"])
             if (words := process.info["cmdline"]) and words[-1] in endings and "keeper" in "".join(words[:-1])
         }
+        likely |= {process.pid for process in started if process.alive()}
         keepers = [keeper for name, path in state_dirs.items() if (keeper := find_keeper(name, path))]
         if likely <= {keeper.pid for keeper in keepers} or time.monotonic() >= deadline:
             return keepers

@@ -52,8 +52,9 @@ def _has_tasks(state_dir: Path) -> bool:
 def _keepers(directory: Directory, machines: list[str]) -> list[Process]:
     """Each machine's keeper. Tasks outlive a dead one, and only a new one can find and end them."""
     state_dirs = {name: directory.state_dir(name) for name in machines}
+    started = []
     for name in state_dirs.keys() - {keeper.name for keeper in processes.settled_keepers(state_dirs)}:
         state_dirs[name].mkdir(mode=0o700, parents=True, exist_ok=True)
         command = processes.gpufleet_command("keeper", "--state-dir", str(state_dirs[name]))
-        processes.spawn("keeper", name, command, state_dirs[name], os.environ)
-    return processes.settled_keepers(state_dirs)
+        started.append(processes.spawn("keeper", name, command, state_dirs[name], os.environ))
+    return processes.settled_keepers(state_dirs, started)

@@ -18,5 +18,6 @@ def test_down_ends_the_tasks_of_a_keeper_that_dies_on_the_way(make_fleet, tmp_pa
     with fleet.spawn("down", "--dir", fleet.dir) as down:
         until(asked.exists)
         os.kill(keeper, signal.SIGKILL)
-        assert down.wait(120) == 0 and "is down" in down.stdout.read()
+        said, complaint = down.communicate(timeout=120)
+        assert down.returncode == 0 and "is down" in said, complaint
     assert not running(task) and fleet.leftovers() == []
