@@ -90,7 +90,14 @@ def processes_of(fleet):
     for entry in fleet.processes():
         roles.setdefault(entry["role"], []).append(psutil.Process(entry["pid"]))
     children = [child for child in roles["agent"][0].children() if child not in roles["keeper"]]
-    return roles | ({"sampler": children} if children else {})
+    below = roles["keeper"][0].children(recursive=True)
+    parents = [process for process in below if _name_of(process) == "gpufleet-parent"]
+    return roles | {name: found for name, found in [("sampler", children), ("parents", parents)] if found}
+
+
+def _name_of(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name()
 
 
 class Gpufleet:

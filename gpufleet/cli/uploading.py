@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
-import sys
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +14,7 @@ from bus.calling import Fleet
 from bus.connection import Unreachable
 from bus.objects import STORE_FAILED
 from gpufleet.cli.printing import Document
+from gpufleet.cli.progress import byte_progress
 from gpufleet.cli.terminal import say
 from schemas.errors import FleetError
 from schemas.uploads import FILE_KEYS, NAME_PREFIX
@@ -65,7 +64,7 @@ async def _send(fleet: Fleet, owner: str, directory: Path, whole: bool) -> str:
     request: Document = {"user": owner, "size": size}
     await fleet.call("upload-begin", request)  # so that too much is refused before it is read
     digest = hashlib.sha256()
-    with _progress("reading", size) as advance:
+    with byte_progress("reading", size) as advance:
         for chunk in packing.chunks(directory, entries):
             digest.update(chunk)
             advance(len(chunk))
@@ -93,7 +92,7 @@ async def _publish_all(
     from gpufleet.cli.packing import chunks
 
     digest = hashlib.sha256()
-    with _progress("sending", size) as advance:
+    with byte_progress("sending", size) as advance:
         for number, chunk in enumerate(chunks(directory, entries, ticket["chunk_size"])):
             await _publish(fleet, ticket["subject"], chunk, f"{ticket['draft']}.{number}")
             digest.update(chunk)
@@ -118,19 +117,3 @@ async def _publish(fleet: Fleet, subject: str, chunk: bytes, chunk_id: str) -> N
             pass
         await asyncio.sleep(RETRY_PAUSE_S)
     raise Unreachable("JetStream has stopped taking it; try again")
-
-
-@contextlib.contextmanager
-def _progress(doing: str, size: int) -> Iterator[Callable[[int], None]]:
-    if not sys.stderr.isatty():
-        yield lambda _count: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = (progress.DownloadColumn(binary_units=True), progress.TimeRemainingColumn())
-    with progress.Progress(
-        doing, progress.BarColumn(), *columns, console=Console(stderr=True), transient=True
-    ) as bar:
-        task = bar.add_task(doing, total=size)
-        yield lambda count: bar.advance(task, count)

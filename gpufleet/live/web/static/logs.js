@@ -38,7 +38,7 @@ async function follow(machine, which, log) {
     const text = new TextDecoder().decode(bytesOf(tail));
     return { text, ended: tail.ended, remark: `This is only the stored tail: ${error.message}` };
   }
-  const joins = goesOn && !chunk.rewritten && chunk.offset === log.next;
+  const joins = goesOn && chunk.offset === log.next;
   const decoder = joins ? log.decoder : new TextDecoder();
   const text = (joins ? log.text : "") + decoder.decode(bytesOf(chunk), { stream: !chunk.ended });
   const cut = (joins ? log.remark : chunk.offset > 0) || text.length > MAX_CHARACTERS;
@@ -53,8 +53,8 @@ async function follow(machine, which, log) {
 }
 
 // Behind a task that writes faster than this reads, it skips ahead.
-const nextPosition = ({ next, size, mark }) =>
-  size - next > MAX_BEHIND_BYTES ? { offset: size - MAX_CHARACTERS } : { offset: next, mark };
+const nextPosition = ({ next, size }) =>
+  size - next > MAX_BEHIND_BYTES ? { offset: size - MAX_CHARACTERS } : { offset: next };
 
 const bytesOf = ({ data }) => Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
 
