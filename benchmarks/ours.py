@@ -85,19 +85,16 @@ def _start_etcd(fleet, directory, name, flags):
 
 
 def processes_of(fleet):
-    """By role. The agent's children, other than the keeper, count as the sampler."""
+    """By role. The agent's children, other than the keeper, count as the sampler.
+
+    The keeper includes the server that forks its tasks' parents.
+    """
     roles = {}
     for entry in fleet.processes():
         roles.setdefault(entry["role"], []).append(psutil.Process(entry["pid"]))
     children = [child for child in roles["agent"][0].children() if child not in roles["keeper"]]
-    below = roles["keeper"][0].children(recursive=True)
-    parents = [process for process in below if _name_of(process) == "gpufleet-parent"]
-    return roles | {name: found for name, found in [("sampler", children), ("parents", parents)] if found}
-
-
-def _name_of(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.name()
+    roles["keeper"] += [child for child in roles["keeper"][0].children() if child.name() == "gpufleet-parent"]
+    return roles | ({"sampler": children} if children else {})
 
 
 class Gpufleet:

@@ -5,6 +5,8 @@ import os
 import statistics
 import time
 
+import psutil
+
 from benchmarks import ours
 from benchmarks.common import SLOTS, Stamp, cpu_seconds, growth, in_turn, medians, ratios, scratch, verdict
 from benchmarks.peers import hyperqueue
@@ -78,10 +80,10 @@ def _run(scheduler, way, tasks, stamps):
 
 
 def _spent(roles):
-    """`tasks` is what the daemons' children used, before their exec and after it."""
-    times = [process.cpu_times() for group in roles.values() for process in group]
-    children = sum(each.children_user + each.children_system for each in times)
-    return cpu_seconds(roles) | {"tasks": children, "client": time.process_time()}
+    """`tasks` is all else that the machine used: the tasks, their parents, and the kernel's own threads."""
+    known, machine = cpu_seconds(roles) | {"client": time.process_time()}, psutil.cpu_times()
+    busy_s = machine.user + machine.nice + machine.system + machine.irq + machine.softirq
+    return known | {"tasks": busy_s - sum(known.values())}
 
 
 def _calm_down(roles, step_s=0.25, patience_s=15):
