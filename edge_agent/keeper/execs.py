@@ -8,7 +8,6 @@ import contextlib
 import functools
 import shutil
 import time
-import zlib
 from pathlib import Path
 
 from edge_agent.boot_clock import since_boot_s
@@ -65,8 +64,6 @@ class Execs:
         """Raises ExecRefused."""
         run = self._known.get(order["key"])
         if order["op"] == "start":
-            if run and run.command_crc not in (None, _crc_of(order)):
-                raise ExecRefused("already_exists", "this request_id was used for another command")
             return run or self._start(order)
         if order["op"] == "stop":
             # One that is not known is recorded too, as its start may still be on the way.
@@ -125,7 +122,6 @@ class Execs:
         task = self._host(order)
         assert task.launch is not None
         run = self._record(order)
-        run.command_crc = _crc_of(order)
         run.inside, run.time_limit_s, run.has_output = task.key, order["time_limit_s"], True
         launch = task.launch.copy()
         launch["argv"], launch["workdir"] = order["argv"], launch["workdir"] or task.scratch
@@ -236,7 +232,3 @@ class Execs:
 
 def _interruption(reason: str) -> Outcome:
     return Outcome(cause="interrupted", exit_code=None, reason=reason)
-
-
-def _crc_of(order: ExecOrder) -> int:
-    return zlib.crc32(repr(order["argv"]).encode())

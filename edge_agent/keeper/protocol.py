@@ -184,7 +184,6 @@ class Exec:
     user: str
     incarnation: str
     inside: str = ""  # the attempt's key
-    command_crc: int | None = None  # tells a repeat of its request from another one
     mark: int = 0
     began_s: float = 0.0
     time_limit_s: float = 0.0

@@ -57,8 +57,6 @@ async def test_a_request_runs_once_across_restarts_and_its_files_go(leader, tmp_
     await leader.signal_keeper(signal.SIGKILL)
     await leader.start_agent()
     assert await execute(leader, "echo ran >> runs", wait=20) == first
-    with pytest.raises(FleetError, match="used for another command"):
-        await execute(leader, "echo other >> runs")
     assert (await execute(leader, "echo other >> runs", request_id="b", wait=20))["state"] == "succeeded"
     await leader.ask("exec-stop", NAMED | {"request_id": "late"})
     assert (await execute(leader, "echo late >> runs", request_id="late", wait=20))["state"] == "stopped"

@@ -123,7 +123,9 @@ def test_two_ups_at_once_make_one_fleet(make_fleet):
     args = [*fleet.up_args(), "--detach"]
     with fleet.spawn(*args) as first, fleet.spawn(*args) as second:
         assert (first.wait(120), second.wait(120)) == (0, 0)
-    assert {process.pid for process in fleet.leftovers()} == set(pids(fleet).values())
+    listed = set(pids(fleet).values())
+    (fork_server,) = until(psutil.Process(fleet.pid("keeper")).children)
+    assert {process.pid for process in fleet.leftovers()} == listed | {fork_server.pid}
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
