@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from schemas.errors import FleetError
@@ -21,11 +21,14 @@ class Folder:
         self.owner = owner
 
     @contextlib.contextmanager
-    def parent_of(self, path: str, *, make: bool = False, force: bool = False) -> Iterator[tuple[int, str]]:
+    def parent_of(
+        self, path: str, *, make: bool = False, force: bool = False, vet: Callable[[int], None] | None = None
+    ) -> Iterator[tuple[int, str]]:
         """A descriptor of the folder that holds `path`, and the name in there.
 
         Each step is opened from the one before, and a link is never followed: that is NotADirectoryError.
         `make` makes missing folders, and `force` also replaces a file or a link that is in their way.
+        `vet` sees the descriptor of each step, and may raise.
         """
         *steps, name = names = path.split("/")
         if "\0" in path or {"", ".", ".."}.intersection(names):
@@ -37,6 +40,8 @@ class Folder:
                     self.make_folder(fd, step, force=force)
                 outer, fd = fd, os.open(step, _PASS_THROUGH, dir_fd=fd)
                 os.close(outer)
+                if vet:
+                    vet(fd)
             yield fd, name
         finally:
             os.close(fd)

@@ -4,14 +4,16 @@ A file arrives under a hidden name, and gets its own once it is whole. A later c
 """
 
 import asyncio
+import contextlib
 import errno
+import fcntl
 import hashlib
 import os
 import stat
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -118,17 +120,18 @@ class Transfer:
             if not self._force or stat.S_ISDIR(found.st_mode):
                 raise FileExistsError
         part = f".gpufleet-{hashlib.blake2b(os.fsencode(name), digest_size=8).hexdigest()}.part"
-        if entry.kind == "link":
-            if look_at(parent, part):
-                os.unlink(part, dir_fd=parent)
-            os.symlink(from_wire(entry.target), part, dir_fd=parent)
-        elif not await self._download(entry, parent, part):
-            os.unlink(part, dir_fd=parent)
-            return
-        if not self._force and look_at(parent, name):  # it may have been made while we copied
-            raise FileExistsError
-        self._folder.hand_over(parent, part)
-        os.rename(part, name, src_dir_fd=parent, dst_dir_fd=parent)
+        with _locked(parent, part) as file:
+            if entry.kind == "file" and not await self._download(entry, file):
+                return
+            if not self._force and look_at(parent, name):  # it may have been made while we copied
+                raise FileExistsError
+            if entry.kind == "file":
+                os.rename(part, name, src_dir_fd=parent, dst_dir_fd=parent)
+            else:
+                if found:
+                    os.unlink(name, dir_fd=parent)
+                os.symlink(from_wire(entry.target), name, dir_fd=parent)
+            self._folder.hand_over(parent, name)
         self._copied.files += 1
 
     async def _is_there(self, entry: FileEntry, parent: int, name: str, found: os.stat_result) -> bool:
@@ -139,31 +142,30 @@ class Transfer:
         with open(open_file(parent, name), "rb", buffering=0) as file:
             return await self._matches(entry, file.fileno(), entry.size)
 
-    async def _download(self, entry: FileEntry, parent: int, part: str) -> bool:
+    async def _download(self, entry: FileEntry, file: BinaryIO) -> bool:
         """False if the task has removed the file."""
-        with open(open_file(parent, part, os.O_RDWR | os.O_CREAT), "r+b") as file:
-            for _ in range(MAX_TRIES):
-                self._advance(resumed_at := file.seek(0, os.SEEK_END))
-                versions, reads, end = {entry.version}, 0, None
-                while end is None or file.tell() < end:
-                    if (piece := await self._read(entry, file.tell())).gone:
-                        return False
-                    self._advance(await asyncio.to_thread(file.write, piece.data))
-                    versions.add(piece.version)
-                    # A log may grow faster than it is read, so its end is where it was at first.
-                    reads, end = reads + 1, piece.size if end is None else min(end, piece.size)
-                file.flush()
-                undisturbed = not resumed_at and (reads == 1 or len(versions) == 1)
-                if undisturbed or await self._matches(entry, file.fileno(), file.tell()):
-                    os.fchmod(file.fileno(), entry.mode & 0o775)
-                    os.utime(file.fileno(), ns=(entry.modified_ns, entry.modified_ns))
-                    if self._folder.owner:  # a retry must not take a file that a power cut has emptied
-                        await asyncio.to_thread(os.fsync, file.fileno())
-                    self._copied.bytes += file.tell() - resumed_at
-                    return True
-                self._advance(-file.tell())
-                file.truncate(0)
-        os.unlink(part, dir_fd=parent)
+        for _ in range(MAX_TRIES):
+            self._advance(resumed_at := file.seek(0, os.SEEK_END))
+            versions, reads, end = {entry.version}, 0, None
+            while end is None or file.tell() < end:
+                if (piece := await self._read(entry, file.tell())).gone:
+                    file.truncate(0)
+                    return False
+                self._advance(await asyncio.to_thread(file.write, piece.data))
+                versions.add(piece.version)
+                # A log may grow faster than it is read, so its end is where it was at first.
+                reads, end = reads + 1, piece.size if end is None else min(end, piece.size)
+            file.flush()
+            undisturbed = not resumed_at and (reads == 1 or len(versions) == 1)
+            if undisturbed or await self._matches(entry, file.fileno(), file.tell()):
+                os.fchmod(file.fileno(), entry.mode & 0o775)
+                os.utime(file.fileno(), ns=(entry.modified_ns, entry.modified_ns))
+                if self._folder.owner:  # a retry must not take a file that a power cut has emptied
+                    await asyncio.to_thread(os.fsync, file.fileno())
+                self._copied.bytes += file.tell() - resumed_at
+                return True
+            self._advance(-file.tell())
+            file.truncate(0)
         raise FleetError("busy", "the task keeps rewriting it")
 
     async def _read(self, entry: FileEntry, offset: int) -> FilePart:
@@ -187,3 +189,25 @@ class Transfer:
             ):
                 return False
         return True
+
+
+@contextlib.contextmanager
+def _locked(parent: int, part: str) -> Iterator[BinaryIO]:
+    """Two copies into one folder must not write to the same part. One that ends up empty is removed."""
+    with open(open_file(parent, part, os.O_RDWR | os.O_CREAT), "r+b") as file:
+
+        def is_ours() -> bool:
+            named = look_at(parent, part)
+            return named is not None and os.path.samestat(named, os.fstat(file.fileno()))
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not is_ours():
+                raise BlockingIOError
+        except BlockingIOError:
+            raise FleetError("busy", "another fetch is writing it") from None
+        try:
+            yield file
+        finally:
+            if is_ours() and not file.seek(0, os.SEEK_END):
+                os.unlink(part, dir_fd=parent)

@@ -99,7 +99,7 @@ class Supply:
                         what = "the last attempt's files" if need.earlier else what
                         await handover.complete(draft, owner)
                 folder = self._results.folder(need.place)
-                workdir, notice = str(folder / WORK), workspace.notice_of(folder)
+                workdir, notice = str(folder / WORK), workspace.notice_of(folder) or None
             elif archive:
                 self._discard_copies(need)
                 workdir = str(await self._copy(archive, need.run_key, owner))

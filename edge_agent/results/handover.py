@@ -4,6 +4,7 @@ The other machine keeps its copy until that expires, so there is one to go back 
 """
 
 import asyncio
+import contextlib
 import functools
 import os
 import time
@@ -34,6 +35,7 @@ PATIENCE_S = 120.0  # once the other machine has answered
 FIRST_TIMEOUT_S = 3.0
 RETRY_PAUSE_S = 0.25
 MAX_NAMED = 3
+MAX_NOTICE_CHARS = 600
 
 Link = Callable[[], Client | None]
 
@@ -42,6 +44,7 @@ class _Source(NamedTuple):
     attempt: int
     machine: str
     bytes: int = 0
+    notice: str | None = None
 
 
 class Handover:
@@ -59,6 +62,7 @@ class Handover:
         self._tell = tell
         self._uploaded: dict[bytes, workspace.Uploaded] = {}
         self._superseded: list[str] = []  # paths at which a new upload brings another file
+        self._linked: list[str] = []
         self._broke_off: dict[str, FleetError] = {}  # by machine
 
     async def complete(self, draft: Path, owner: Owner) -> None:
@@ -77,19 +81,27 @@ class Handover:
             except FleetError as error:
                 self._broke_off[source.machine] = error
                 return
-        taken = None
         async with self._store.changing:
-            old = await self._latest_here()
-            if old and source and source.machine == self._machine:
+            old, gaps = await self._latest_here() if source and source.machine == self._machine else None, []
+            if source and old:
                 failed = await asyncio.to_thread(self._link_in, self._store.folder(old), work)
-                remarks += (gaps := self._gaps(source, failed))
-                taken = None if gaps or old in self._store.in_use() else old
-            if remarks:
-                (draft / workspace.NOTICE).write_text("; ".join(remarks), "utf-8", "backslashreplace")
+                gaps = self._gaps(source, failed)
+            elif source and source.machine == self._machine:
+                gaps = [self._without(source, f"the files of attempt {source.attempt}", "they are gone")]
+            if source or remarks:
+                # What an earlier attempt missed is still missing.
+                said = [*remarks, *gaps, *filter(None, [source and source.notice])]
+                notice = "; ".join(said)[:MAX_NOTICE_CHARS]
+                (draft / workspace.NOTICE).write_text(notice, "utf-8", "backslashreplace")
             self._store.install(draft, self._place)
-            spent = self._store.give_up(taken) if taken else None
-        if spent:
-            await asyncio.to_thread(cache.remove, spent)
+            if old is None or old in self._store.in_use():
+                return
+            if gaps:
+                await asyncio.to_thread(_keep_only_the_rest, self._store.folder(old), self._linked)
+                self._store.reopen(old)
+                return
+            spent = self._store.give_up(old)
+        await asyncio.to_thread(cache.remove, spent)
 
     async def _latest_here(self) -> Place | None:
         here = (await self._store.of_job(self._place.job)).values()
@@ -99,7 +111,8 @@ class Handover:
     async def _find_source(self) -> tuple[_Source | None, list[str]]:
         """The latest attempt that left files, and a remark if a later one may have, for all we can tell."""
         here = await self._latest_here()
-        best, silent = _Source(here.attempt, self._machine) if here else None, []
+        notice = workspace.notice_of(self._store.folder(here)) if here else None
+        best, silent = _Source(here.attempt, self._machine, notice=notice) if here else None, []
         latest_on = {machine: attempt for attempt, machine in reversed(self._need.earlier)}
         asking = {
             _Source(attempt, machine): asyncio.create_task(self._latest_on(machine))
@@ -128,8 +141,9 @@ class Handover:
             page = await self._ask(machine, FIRST_PATIENCE_S, {}, "results", request)
         except FleetError as error:
             return error
-        found = (_Source(each["attempt"], machine, each["bytes"]) for each in page["items"])
-        return max((each for each in found if each.attempt < self._place.attempt), default=None)
+        found = (_Source(each["attempt"], machine, each["bytes"], each["notice"]) for each in page["items"])
+        earlier = (each for each in found if each.attempt < self._place.attempt)
+        return max(earlier, key=lambda each: each.attempt, default=None)
 
     async def _copy(self, source: _Source, work: Folder) -> list[str]:
         which = {"instance": self._place.instance, "attempt": source.attempt}
@@ -155,6 +169,7 @@ class Handover:
         for entry in filter(self._wants, workspace.entries(old)):
             try:
                 _link(entry, Folder(old / WORK), work)
+                self._linked.append(from_wire(entry.path))
             except OSError:
                 failed.append(from_wire(entry.path))
         return failed
@@ -222,3 +237,10 @@ def _link(entry: FileEntry, old: Folder, new: Folder) -> None:
 def _some(paths: list[str]) -> str:
     more = f" and {len(paths) - MAX_NAMED} more" if len(paths) > MAX_NAMED else ""
     return ", ".join(repr(path[:60]) for path in paths[:MAX_NAMED]) + more
+
+
+def _keep_only_the_rest(old: Path, linked: list[str]) -> None:
+    """A file with a hard link in the new directory would go on changing in the old one."""
+    for path in linked:
+        with contextlib.suppress(OSError), Folder(old / WORK).parent_of(path) as (parent, name):
+            os.unlink(name, dir_fd=parent)

@@ -36,6 +36,8 @@ class Store:
         self._state = state
         self._by_job: dict[tuple[str, int], dict[str, Place]] = {}  # by fleet and job, then by run key
         self._open: set[Place] = set()
+        self._known_at_start = {attempt.run_key for attempt in state.attempts.values()}
+        self._strays: set[Place] = set()  # open, and their attempts' records are lost, so they may still run
         self._fleets: set[str] = set()  # those whose folders have been made
         self._surveyed = asyncio.Event()
         state.results_dir = str(self._files_root / cache.RESULTS)
@@ -73,14 +75,25 @@ class Store:
         self._add(place)
 
     def give_up(self, place: Place) -> Path:
-        """Forgets a place, and returns the folder that the caller must delete."""
+        """Returns the folder that the caller must delete. It is moved first, so no half of it can remain."""
+        self._forget(place)
+        try:
+            return self.folder(place).rename(cache.new_draft(self._files_root))
+        except OSError:  # a new name can need room
+            return self.folder(place)
+
+    def reopen(self, place: Place) -> None:
+        """Has its files counted again."""
+        self.ends.pop(place, None)
+        self._add(place)
+
+    def _forget(self, place: Place) -> None:
         self.ends.pop(place, None)
         self._open.discard(place)
         of_job = self._by_job.get((place.fleet, place.job), {})
         of_job.pop(place.run_key, None)
         if not of_job:
             self._by_job.pop((place.fleet, place.job), None)
-        return self.folder(place)
 
     async def delete(self, doomed: list[Place]) -> None:
         async with self.changing:
@@ -89,6 +102,8 @@ class Store:
 
     async def run(self) -> None:
         for place, end in await asyncio.to_thread(_survey, Path(self._state.results_dir)):
+            if end is None and place not in self._open and place.run_key not in self._known_at_start:
+                self._strays.add(place)
             self._add(place, end)
         self._surveyed.set()
         expire_at = 0.0
@@ -106,10 +121,12 @@ class Store:
         async with self.changing:
             if not (ended := {place: self.folder(place) for place in self._open - self.in_use()}):
                 return
-            ends = await asyncio.to_thread(lambda: {place: _close(folder) for place, folder in ended.items()})
+            ends = await asyncio.to_thread(
+                lambda: {place: _close(folder, place in self._strays) for place, folder in ended.items()}
+            )
             for place, end in ends.items():
                 if end is None:
-                    self.give_up(place)
+                    self._forget(place)
                 else:
                     self._add(place, end)
 
@@ -137,16 +154,22 @@ def _survey(root: Path) -> list[tuple[Place, Tally | None]]:
     return found
 
 
-def _close(folder: Path) -> Tally | None:
-    """None if the attempt left nothing, and its folder is gone."""
-    if workspace.remove_if_empty(folder):
+def _close(folder: Path, may_run: bool) -> Tally | None:
+    """None if the attempt left nothing, and its folder is gone.
+
+    An empty folder stays if it went on from another, or that one's files would pass for the latest.
+    """
+    stays = may_run or (folder / workspace.NOTICE).exists()
+    if not stays and workspace.remove_if_empty(folder):
         return None
     try:
-        end = workspace.close(folder, time.time())
+        if not may_run:
+            workspace.remove_unchanged(folder)
+        end = workspace.record_end(folder, time.time())
     except (OSError, ValueError) as error:  # it may hold results all the same
         log.warning("cannot look through a working directory", folder=str(folder), cause=str(error))
         return Tally(ended_at=time.time())
-    if end.files:
+    if end.files or stays:
         return end
     cache.remove(folder)
     return None

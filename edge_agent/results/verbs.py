@@ -88,8 +88,8 @@ class Verbs:
         page, in_use = wanted[:MAX_ATTEMPTS_PER_PAGE], self._store.in_use()
         views = []
         for place in page:
-            tally = await self._tally(place)
-            if tally.files or tally.ended_at or place in in_use:
+            tally, notice = await self._tally(place), workspace.notice_of(self._store.folder(place))
+            if tally.files or tally.ended_at or place in in_use or notice is not None:
                 views.append(
                     ResultsView(
                         instance=place.instance,
@@ -98,7 +98,7 @@ class Verbs:
                         files=tally.files,
                         bytes=tally.bytes,
                         kept_until=None if place in in_use else self._store.expiry_of(tally),
-                        notice=workspace.notice_of(self._store.folder(place)),
+                        notice=notice or None,
                     )
                 )
         return Page(views, page[-1].run_key if len(wanted) > len(page) else None)

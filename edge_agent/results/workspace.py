@@ -2,7 +2,7 @@
 
     work/       the task's working directory, which is its account's
     uploaded    what the upload put there, so that the task's own changes can be told from it
-    notice      why the attempt did not start with all the files of the one before
+    notice      there if it went on from an earlier attempt; says which files it did not get, if any
     end         when it ended and what it left; by then, what is unchanged since the upload has been removed
 
 The agent may be root, and the task chooses what is in `work/`. So no link in there is ever followed.
@@ -104,8 +104,12 @@ def tally(folder: Path) -> Tally:
 
 
 def read(folder: Path, request: ReadFile | DigestFile) -> FilePart:
+    def vet(fd: int) -> None:
+        if not _is_the_tasks(folder, os.fstat(fd)):
+            raise FleetError("forbidden", _NOT_THE_TASKS)
+
     try:
-        with Folder(folder / WORK).parent_of(from_wire(request.path)) as (parent, name):
+        with Folder(folder / WORK).parent_of(from_wire(request.path), vet=vet) as (parent, name):
             fd = open_file(parent, name)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO):
@@ -114,8 +118,7 @@ def read(folder: Path, request: ReadFile | DigestFile) -> FilePart:
     try:
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             return FilePart(gone=True)
-        if not _is_the_tasks(folder, os.fstat(fd)):
-            raise FleetError("forbidden", _NOT_THE_TASKS)
+        vet(fd)
         if isinstance(request, DigestFile):
             data = digest_of(fd, request.offset, request.length)
         else:
@@ -136,8 +139,8 @@ def remove_if_empty(folder: Path) -> bool:
     return True
 
 
-def close(folder: Path, now: float) -> Tally:
-    """Once the attempt's last process is gone: removes the rest of its upload, and records its end."""
+def remove_unchanged(folder: Path) -> None:
+    """What is left of the upload. Only once the attempt's last process is gone."""
     uploaded, folders = upload_of(folder), []
     for found in _walk(folder):
         if (before := uploaded.get(os.fsencode(found.path))) is None:
@@ -150,6 +153,9 @@ def close(folder: Path, now: float) -> Tally:
     for path in reversed(folders):
         with contextlib.suppress(OSError), Folder(folder / WORK).parent_of(path) as (parent, name):
             os.rmdir(name, dir_fd=parent)
+
+
+def record_end(folder: Path, now: float) -> Tally:
     end = msgspec.structs.replace(tally(folder), ended_at=now)
     with contextlib.suppress(OSError):  # on a full disk, the next agent closes it again
         write_atomically(folder / END, msgspec.json.encode(end))
@@ -164,6 +170,7 @@ def end_of(folder: Path) -> Tally | None:
 
 
 def notice_of(folder: Path) -> str | None:
+    """None if it took nothing over, and empty if it took over everything."""
     try:
         return (folder / NOTICE).read_text("utf-8")
     except FileNotFoundError:
@@ -177,37 +184,41 @@ def _walk(folder: Path, after: str | None = None) -> Iterator[_Found]:
     except (FileNotFoundError, NotADirectoryError):  # the task has removed its own directory
         return
     try:
-        yield from _walk_inside(fd, "", after.split("/") if after else [])
+        yield from _walk_inside(folder, fd, "", after.split("/") if after else [])
     finally:
         os.close(fd)
 
 
-def _walk_inside(fd: int, prefix: str, after: list[str]) -> Iterator[_Found]:
+def _walk_inside(folder: Path, fd: int, prefix: str, after: list[str]) -> Iterator[_Found]:
     """`after` is the rest of the path at which the last page stopped."""
     for name in sorted(os.listdir(fd)):
         if (after and name < after[0]) or name == BYTECODE or not (status := look_at(fd, name)):
             continue
         found, was_listed = _Found(prefix + name, fd, name, status), bool(after) and name == after[0]
         try:
-            inner = _enter(found) if found.is_folder else None
+            inner = _enter(folder, found) if found.is_folder else None
         except OSError as error:
             inner, found = None, found._replace(problem=str(error.strerror))
         try:
             if not was_listed:
                 yield found
             if inner is not None:
-                yield from _walk_inside(inner, found.path + "/", after[1:] if was_listed else [])
+                yield from _walk_inside(folder, inner, found.path + "/", after[1:] if was_listed else [])
         finally:
             if inner is not None:
                 os.close(inner)
 
 
-def _enter(found: _Found) -> int:
+def _enter(folder: Path, found: _Found) -> int:
     if found.path.count("/") >= MAX_DEPTH or len(os.fsencode(found.path)) > MAX_PATH_BYTES - 256:
         raise OSError(errno.ENAMETOOLONG, f"it is over {MAX_DEPTH} folders deep, or its path is too long")
     if not os.access(found.name, os.X_OK, dir_fd=found.parent):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-    return open_file(found.parent, found.name, os.O_RDONLY | os.O_DIRECTORY)
+    fd = open_file(found.parent, found.name, os.O_RDONLY | os.O_DIRECTORY)
+    if not _is_the_tasks(folder, os.fstat(fd)):
+        os.close(fd)
+        raise OSError(errno.EACCES, _NOT_THE_TASKS)
+    return fd
 
 
 def _is_result(found: _Found, before: Uploaded | None) -> bool:
@@ -248,7 +259,8 @@ def _portable(folder: Path, link: _Found, target: str) -> str:
 
 def _is_the_tasks(folder: Path, status: os.stat_result) -> bool:
     """A task can link or move in a file that it cannot read, and root must not read that for it."""
-    return bool(status.st_mode & stat.S_IROTH) or os.lstat(folder / WORK).st_uid in (0, status.st_uid)
+    public = stat.S_IROTH | stat.S_IXOTH * stat.S_ISDIR(status.st_mode)
+    return status.st_mode & public == public or os.lstat(folder / WORK).st_uid in (0, status.st_uid)
 
 
 def _signature(status: os.stat_result) -> tuple[int, int, int]:

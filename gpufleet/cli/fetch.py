@@ -60,6 +60,11 @@ async def fetch(
     async with connected(context) as fleet:
         job, instance = await chosen(fleet, reference, None)
         sources, errors = _sources(job, await find_results(fleet, job, instance), attempt)
+        sources = [
+            each
+            for each in sources
+            if each["files"] or each["kept_until"] is None or await _has_any(fleet, each)
+        ]
         if only_list:
             await _list(fleet, sources, selection, as_json)
         elif sources:
@@ -193,6 +198,11 @@ def _asker(fleet: Fleet, source: Document) -> Ask:
                 told = True
 
     return ask
+
+
+async def _has_any(fleet: Fleet, source: Document) -> bool:
+    """An agent's count is from the attempt's end, and is 0 if it could not look."""
+    return bool((await _asker(fleet, source)("results-list", {}))["items"])
 
 
 async def _list(fleet: Fleet, sources: list[Document], selection: _Selection, as_json: bool) -> None:

@@ -71,7 +71,7 @@ async def told_results(fleet: Fleet, job: Document) -> tuple[Document, list[str]
         return job, [] if error.code == "forbidden" else [f"cannot look for its files: {error.message}"]
     latest = [each for each in results.latest() if each["files"]]
     lines = [_summary(job["id"], latest)] if latest else []
-    lines += [f"{each['instance']}: {each['notice']}" for each in latest if each["notice"]][:1]
+    lines += [f"{each['instance']}: {each['notice']}" for each in results.latest() if each["notice"]][:1]
     if machines := sorted(set(results.out_of_reach().values())):
         lines.append(f"job {job['id']} may have files on {some(machines)}, which cannot be asked now")
     return job | {"results": latest} if latest else job, lines

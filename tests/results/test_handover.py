@@ -39,7 +39,15 @@ def test_new_code_wins_only_where_the_user_changed_it(fleet, tmp_path):
     assert fleet.cli("logs", job, "--tail", "1").stdout == "22tasktask"
     assert "starts without attempt 1's 'both'" in fleet.cli("wait", job).stderr
     fleet.cli("fetch", job, "--attempt", "1", "--into", tmp_path / "first")
-    assert contents(tmp_path / "first")["both"] == "task"
+    assert contents(tmp_path / "first") == {"both": "task"}
+
+
+def test_files_that_a_later_attempt_deleted_do_not_come_back(fleet):
+    job = fleet.submit("sh", "-c", "rm partial || ! touch partial", on="gpu1")
+    fleet.wait(job)
+    assert again(fleet, job, "--on", "gpu2")["state"] == "succeeded"
+    until(lambda: list(fleet.state_dir("gpu2").glob(f"files/results/*/{job}-0.2.*/end")))
+    assert "has no files" in fleet.cli("fetch", job, check=False).stderr
 
 
 def test_a_machine_needs_the_jobs_key_and_cannot_delete(fleet):
@@ -68,15 +76,16 @@ def test_an_attempt_says_so_if_the_last_machine_is_silent_and_nothing_is_lost(fl
     fleet.wait(job)
     again(fleet, job, "--on", "gpu1")
     fleet.kill("agent", "gpu1")
-    fleet.cli("retry", job, "--on", "gpu2", "--env", "LAST=1")
-    assert fleet.wait(job)["state"] == "succeeded"
+    again(fleet, job, "--on", "gpu2")
     notice = "attempt 3 starts without any files of attempt 2 (gpu1 does not answer)"
-    assert notice in fleet.cli("wait", job).stderr
+    assert notice in fleet.cli("logs", job).stderr
     fleet.cli("fetch", job, "--into", tmp_path / "3")
     assert contents(tmp_path / "3")["ckpt/steps"] == "gpu2\ngpu2\n"
 
     fleet.up()
     until(lambda: fleet.call("machine", {"machine": "gpu1"})["state"] == "ready")
+    assert again(fleet, job, "--env", "LAST=1")["state"] == "succeeded"
+    assert notice in fleet.cli("wait", job).stderr
     fleet.cli("fetch", job, "--attempt", "2", "--into", tmp_path / "2")
     assert contents(tmp_path / "2")["ckpt/steps"] == "gpu2\ngpu1\n"
 

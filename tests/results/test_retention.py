@@ -1,6 +1,7 @@
 """Results go when their time is up, and never to make room."""
 
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -22,6 +23,21 @@ def test_files_outlive_the_agent_and_go_when_their_time_is_up(fleet):
         assert before["items"] and fleet.call_agent("gpu2", "results", {"job": job}) == before
     with Link(fleet, "gpu2", env={"GPUFLEET_AGENT_RESULTS_AGE": "1s"}):
         until(lambda: not work.parent.exists())
+
+
+def test_the_directory_of_a_task_whose_records_are_lost_is_left_whole(make_fleet):
+    fleet = make_fleet(coordinators=1).up()
+    pid = fleet.task_pid(fleet.submit("sleep", "600"))
+    try:
+        work = Path(os.readlink(f"/proc/{pid}/cwd"))
+        for role in ("agent", "keeper"):
+            fleet.kill(role)
+            (fleet.state_dir() / f"{role}.journal").unlink()
+        fleet.up()
+        until((work.parent / "end").exists)
+        assert work.exists()
+    finally:
+        os.kill(pid, signal.SIGKILL)
 
 
 def test_a_machine_short_of_disk_keeps_its_results_and_takes_no_new_work(fleet, tmp_path):

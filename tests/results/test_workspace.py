@@ -1,5 +1,6 @@
 """Telling results from the upload, listing them in pages, and copying them, on real folders with no bus."""
 
+import asyncio
 import itertools
 import os
 
@@ -25,7 +26,8 @@ def test_a_change_shows_even_at_the_same_size_and_moment(tmp_path):
     (work / "b").rename(work / "c")
     (work / "dir").rename(work / "other")
     assert paths(tmp_path) == ["a", "c", "other", "other/d"]
-    assert workspace.close(tmp_path, 5.0) == workspace.end_of(tmp_path) == workspace.Tally(3, 3, 5.0)
+    workspace.remove_unchanged(tmp_path)
+    assert workspace.record_end(tmp_path, 5.0) == workspace.end_of(tmp_path) == workspace.Tally(3, 3, 5.0)
     assert contents(work) == {"a": "9", "c": "2", "other/d": "4"}
     assert paths(tmp_path) == ["a", "c", "other", "other/d"]
 
@@ -41,17 +43,19 @@ def test_a_listing_goes_on_after_any_path(tmp_path):
 def test_folders_that_are_too_deep_are_named_and_kept(tmp_path):
     tree(tmp_path / "work", {"d/" * 150 + "file": "deep"})
     assert [entry.kind for entry in workspace.entries(tmp_path)][-2:] == ["folder", "unreadable"]
-    assert workspace.close(tmp_path, 1.0).files == 1
+    assert workspace.record_end(tmp_path, 1.0).files == 1
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 def test_root_does_not_read_another_accounts_file_for_a_task(tmp_path):
-    work = tree(tmp_path / "work", {"moved-in": "secret"})
+    work = tree(tmp_path / "work", {"moved-in": "secret", "private/readable": "secret"})
     os.chown(work, 65534, 65534)
     (work / "moved-in").chmod(0o600)
-    assert [entry.kind for entry in workspace.entries(tmp_path)] == ["unreadable"]
-    with pytest.raises(FleetError, match="another account"):
-        workspace.read(tmp_path, ReadFile(instance="1-0", attempt=1, path="moved-in"))
+    (work / "private").chmod(0o700)
+    assert [entry.kind for entry in workspace.entries(tmp_path)] == ["unreadable"] * 2
+    for path in ("moved-in", "private/readable"):
+        with pytest.raises(FleetError, match="another account"):
+            workspace.read(tmp_path, ReadFile(instance="1-0", attempt=1, path=path))
 
 
 def test_no_chain_of_links_that_each_stay_inside_leads_out(tmp_path):
@@ -133,3 +137,14 @@ async def test_a_listing_cannot_lead_a_copy_out_of_its_folder(tmp_path):
     copied = await copy(agent_over(tmp_path, listed=listed), tmp_path / "into")
     assert len(copied.failed) == 2 and copied.in_the_way == ["out/made"]
     assert not (tmp_path / "made").exists()
+
+
+async def test_two_copies_into_one_folder_do_not_mix_their_files(tmp_path):
+    for letter in "ab":
+        tree(tmp_path / letter / "work", {"model": letter * 100_000})
+    both = await asyncio.gather(*(copy(agent_over(tmp_path / letter), tmp_path / "into") for letter in "ab"))
+    assert [(each.files, each.failed) for each in both] == [
+        (1, {}),
+        (0, {"model": "another fetch is writing it"}),
+    ]
+    assert contents(tmp_path / "into") == {"model": "a" * 100_000}
