@@ -3,22 +3,17 @@
 A gang's command starts on every machine. torchrun finds the others through variables; these do not.
 """
 
-import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from gpufleet.cli import wrappers
 from gpufleet.cli.exits import BadUsage
 from schemas.request import JobRequest
 
-# A job that uses one of these tells its machines apart by itself.
+# A launcher whose options hold one of these tells its machines apart.
 _KNOWS_ITS_RANK = re.compile(r"\{(rank|index)\}|NODE_RANK|GPUFLEET_(INDEX|INSTANCE|MACHINE|PEERS)")
-_SPELLINGS = {
-    "accelerate-launch": "accelerate",
-    "accelerate.commands.launch": "accelerate",
-    "torch.distributed.run": "torchrun",
-    "torch.distributed.launch": "torchrun",
-}
+_TESTS_ITS_RANK = re.compile(rf"(\[|\(\(|\b(test|case)) [^\n;]*({_KNOWS_ITS_RANK.pattern})")
 # A script's text has no placeholders.
 _IN_A_SHELL = {
     "{nodes}": "$NNODES",
@@ -26,12 +21,12 @@ _IN_A_SHELL = {
     "{master_addr}": "$MASTER_ADDR",
     "{master_port}": "$MASTER_PORT",
 }
-_LAUNCHERS = ("accelerate", "torchrun", "deepspeed", "mpirun", "mpiexec", "horovodrun")
-# What may stand before a launcher: a program that runs the rest, its options, or a variable.
-_BEFORE = (
-    r"exec|env|time|nice|nohup|stdbuf|then|do|python[0-9.]*|uv|(micro)?mamba|conda|poetry|pixi|run|-.*|\w+=.*"
-)
-_TAKES_VALUE = ("-n", "--name", "-p", "--prefix")  # the environment of `conda run`
+# After these, a launcher's name is just a word.
+_NO_WRAPPER = rf"(.*/)?(echo|printf|p?grep|pkill|pip[0-9.]*|{wrappers.PYTHON_NAMES})|.*\.py"
+_SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*\)"
+# Stand-ins from Unicode's private range, which keep a `$(...)` one word.
+_HIDE = {ord(sign): 0xE000 + ord(sign) for sign in " ;&|()"}
+_SHOW = {hidden: sign for sign, hidden in _HIDE.items()}
 _ONE_MACHINE = r"--standalone|--nnodes=1"
 _ACCELERATE_PLACE = r"--(num.machines|machine.rank|main.process.(ip|port)|num.processes)"
 _ACCELERATE_MODE = r"--(multi.gpu|use.(deepspeed|fsdp|megatron.lm)|config.file)(=.*)?"
@@ -42,9 +37,8 @@ def check_gang(request: JobRequest, shell_code: str) -> None:
     if not (request.span or (request.nodes or 1) > 1):
         return
     code = re.sub(r"(?m)^[ \t]*#.*", "", shell_code).replace("\\\n", " ")
-    everything = "\n".join([*request.command, *request.env.values(), code])
     for number, words in enumerate([list(request.command), *_simple_commands(code)]):
-        if (found := _launcher(words)) and (line := _right_line(request, words, *found, everything)):
+        if (found := _launcher(words)) and (line := _right_line(request, words, *found, code)):
             for placeholder, variable in _IN_A_SHELL.items() if number else ():
                 line = line.replace(placeholder, variable)
             raise BadUsage(
@@ -55,40 +49,61 @@ def check_gang(request: JobRequest, shell_code: str) -> None:
 
 def _simple_commands(code: str) -> Iterator[list[str]]:
     for line in code.splitlines():
-        lexer = shlex.shlex(line, posix=True, punctuation_chars=";&|")
+        whole = re.sub(_SUBSTITUTION, lambda found: found[0].translate(_HIDE), line)
+        lexer = shlex.shlex(whole, posix=True, punctuation_chars=";&|()")
         lexer.whitespace_split = True
         try:
-            yield from (part.split("\0") for part in re.split(r"\0[;&|]+\0", "\0".join(lexer)))
+            for part in re.split(r"(?:^|\0)[;&|()]+(?=\0|$)", "\0".join(lexer)):
+                yield [word.translate(_SHOW) for word in part.split("\0") if word]
         except ValueError:  # a quote that goes on in the next line
             continue
 
 
-def _launcher(words: list[str]) -> tuple[str, int] | None:
-    """Its name, and where its own arguments begin."""
-    for at, word in enumerate(words):
-        name = _SPELLINGS.get(word := os.path.basename(word), word)
-        if word == "accelerate":
-            return (name, at + 2) if words[at + 1 : at + 2] == ["launch"] else None
-        if name in _LAUNCHERS:
-            return name, at + 1
-        if not (re.fullmatch(_BEFORE, word) or "=" in words[at] or words[at - 1] in _TAKES_VALUE):
+def _launcher(words: list[str]) -> tuple[str, int, int] | None:
+    """Behind a wrapper that we do not know, a name counts if it has something to launch."""
+    first = wrappers.program_at(words)
+    for at in range(first, len(words)):
+        if found := wrappers.launcher_at(words, at):
+            name, start, end = found
+            has_work = any(word.endswith(".py") for word in words[end:])
+            if at == first or name == "accelerate" or has_work:
+                return name, start, end
+        if re.fullmatch(_NO_WRAPPER, words[at]):
             break
     return None
 
 
-def _right_line(request: JobRequest, words: list[str], name: str, start: int, everything: str) -> str | None:
+def _with_variables(text: str, code: str, env: Mapping[str, str]) -> str:
+    """The text, and all that is given to the variables that it uses."""
+    seen: set[str] = set()
+    while names := set(re.findall(r"\$\{?(\w+)", text)) - seen:
+        seen |= names
+        for name in names:
+            values = re.findall(rf"""\b{name}\+?=("[^"]*"|'[^']*'|\([^)]*\)|[^\n;]*)""", code)
+            text = "\n".join([text, env.get(name, ""), *values])
+    return text
+
+
+def _right_line(
+    request: JobRequest, words: list[str], name: str, start: int, end: int, code: str
+) -> str | None:
     """None if the line is right as it is."""
-    end = next((at for at in range(start, len(words)) if words[at].endswith(".py")), len(words))
     launcher, options, program = words[:start], words[start:end], words[end:]
     if name == "torchrun":
         kept = _without(options, r"--nnodes", r"--standalone")
         is_alone = re.search(rf"(^| )({_ONE_MACHINE})( |$)", " ".join(options).replace("nnodes ", "nnodes="))
         return _line(*launcher, *kept, *program) if is_alone else None
-    knows_rank = _KNOWS_ITS_RANK.search(everything)
-    with_torchrun = _line("torchrun", *(program or ["train.py"]))
+    own = _with_variables(" ".join(options), code, request.env)
+    knows_rank = _KNOWS_ITS_RANK.search(own)
+    if any(re.fullmatch(wrappers.MODULE_OPTION, word) for word in options):
+        with_torchrun = _line("torchrun", "-m", *program)
+    else:
+        file = next((at for at, word in enumerate(program) if word.endswith(".py")), len(program))
+        with_torchrun = _line("torchrun", *(program[file:] or ["train.py"]))
     if name != "accelerate":
-        return None if knows_rank else with_torchrun
-    if (knows_rank or "c10d" in everything) and re.search(r"num.machines|config.file", everything):
+        one_starts_all = re.search(r"-(H|host|machinefile)", own) and _TESTS_ITS_RANK.search(code)
+        return None if knows_rank or one_starts_all else with_torchrun
+    if (knows_rank or "c10d" in own) and re.search(r"num.machines|config.file", own):
         return None
     if "--cpu" in options or not (request.gpus or request.vram):
         return f"env ACCELERATE_USE_CPU=true {with_torchrun}"  # or each process would think itself alone

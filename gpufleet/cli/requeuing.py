@@ -15,6 +15,7 @@ from gpufleet.cli.printing import Document, print_json, print_sentence
 from gpufleet.cli.requests import CommandArgument, change, changes, checked_script
 from gpufleet.cli.terminal import say
 from gpufleet.cli.uploading import with_files_sent
+from gpufleet.cli.watching import Roll
 from schemas.request import KEYS_FIXED_IN_RETRY, JobRequest
 
 
@@ -35,7 +36,8 @@ async def retry(
     keys = changes(flags) | ({"command": command} if command else {})
     request_id = keys.pop("request_id", None) or new_request_id()
     async with connected(context) as fleet:
-        keys |= _script_change(await fleet.call("job", {"job": reference}), keys)
+        job = await Roll().refresh(fleet, await fleet.call("job", {"job": reference}))
+        keys |= _script_change(job, keys)
         keys = await with_files_sent(fleet, keys, reference)
         job = await fleet.call("retry", {"job": reference, "changes": keys, "request_id": request_id})
     if as_json:
@@ -46,20 +48,41 @@ async def retry(
 
 def _script_change(job: Document, keys: Document) -> Document:
     """A new command, or a new place to run it in, means another script. Otherwise the submitted one stays."""
-    old = msgspec.convert(job["request"], JobRequest)
+    requests = _retried_requests(job)
+    known = [each for each in requests if each]
     if moved := {key: keys[key] for key in ("command", "workdir", "image", "upload") if key in keys}:
-        upload = moved.pop("upload", None)
-        new = msgspec.structs.replace(old, **moved, env=keys.get("env", {}) | _given(old))
-        scripts.check_input(new.command)
-        return {"script": msgspec.to_builtins(checked_script(new, upload))}
-    if old.script and scripts.has_changed(old.script, old.command, old.workdir or "/"):
-        outcome = "runs the submitted text" if old.script.content is not None else "cannot run it"
-        say(
-            f"{old.command[old.script.argument]} has changed since it was submitted, "
-            f"and this retry {outcome}; "
-            f"for the new text, use `gpufleet retry {job['id']} -- {shlex.join(old.command)}`"
-        )
+        upload, found = moved.pop("upload", None), set()
+        for old in known:
+            new = msgspec.structs.replace(old, **moved, env=keys.get("env", {}) | _given(old))
+            scripts.check_input(new.command)
+            found.add(checked_script(new, upload))
+        if len(found) == 1 and known == requests:
+            return {"script": msgspec.to_builtins(found.pop())}
+        # A retry gives all its instances the same changes.
+        say("these instances may have different scripts, so each runs its file as it is when it starts")
+        return {"script": None}
+    for notice in dict.fromkeys(filter(None, (_changed_notice(job["id"], old) for old in known))):
+        say(notice)
     return {}
+
+
+def _retried_requests(job: Document) -> list[JobRequest | None]:
+    """One for each version that would run again. None stands for one that the reply had no room for."""
+    again = [each for each in job["instances"] if each["state"] in ("failed", "stopped")]
+    versions = sorted({max(job["version"], each["version"]) for each in again} or {job["version"]})
+    requests = job["other_requests"] | {str(job["version"]): job["request"]}
+    return msgspec.convert([requests.get(str(version)) for version in versions], list[JobRequest | None])
+
+
+def _changed_notice(job_id: str, old: JobRequest) -> str | None:
+    if not (old.script and scripts.has_changed(old.script, old.command, old.workdir or "/")):
+        return None
+    outcome = "runs the submitted text" if old.script.content is not None else "cannot run it"
+    return (
+        f"{old.command[old.script.argument]} has changed since it was submitted, "
+        f"and this retry {outcome}; "
+        f"for the new text, use `gpufleet retry {job_id} -- {shlex.join(old.command)}`"
+    )
 
 
 def _given(request: JobRequest) -> dict[str, str]:

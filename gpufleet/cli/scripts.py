@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from gpufleet.cli import wrappers
 from gpufleet.cli.exits import BadUsage
 from schemas.link import Script
 
@@ -31,7 +32,7 @@ _SHELL = _Interpreter(
     r"[-+][a-zA-Z]*[oO]|--(rcfile|init-file)",
 )
 _PYTHON = _Interpreter(
-    r"(python|pypy)[0-9.]*t?", r"-[bBdEiIOPqsSuvx]*[cmVh].*|--(version|help.*)", r"-[a-zA-Z]*[WX]"
+    wrappers.PYTHON_NAMES, r"-[bBdEiIOPqsSuvx]*[cmVh].*|--(version|help.*)", r"-[a-zA-Z]*[WX]"
 )
 # We do not know their options, so only a script that comes first is found.
 _OTHERS = _Interpreter(r"perl|ruby|node|julia|Rscript|lua", r"-.+", r"")
@@ -45,9 +46,15 @@ class _Source(NamedTuple):
 
 
 def _source(command: Sequence[str]) -> _Source | None:
-    at = 0
-    if os.path.basename(command[0]) == "env":
-        at = next((i for i in range(1, len(command)) if not re.match(r"\w+=", command[i])), 0)
+    if (at := wrappers.program_at(command)) == len(command):
+        return None
+    if launcher := wrappers.launcher_at(command, at):
+        _, start, at = launcher
+        is_module = any(re.fullmatch(wrappers.MODULE_OPTION, word) for word in command[start:at])
+        is_file = at < len(command) and command[at].endswith(".py") and not is_module
+        return _Source(at, _PYTHON) if is_file else None
+    if command[at].endswith(".py") and "uv" in map(os.path.basename, command[:at]):
+        return _Source(at, _PYTHON)
     name = os.path.basename(command[at])
     interpreter = next((each for each in (_SHELL, _PYTHON, _OTHERS) if re.fullmatch(each.names, name)), None)
     if interpreter is None:
@@ -79,9 +86,10 @@ def check_input(command: Sequence[str]) -> None:
     elif re.fullmatch(r"/(dev|proc/self)/fd/[0-9]+", where := command[source.argument]) is None:
         return
     remedy = "save the script in a file and name that, as in `-- bash job.sh`"
-    if source.interpreter in (_SHELL, _PYTHON) and os.path.basename(command[0]) != "env":
-        remedy = f'write `-- {shlex.quote(command[0])} -c "$(cat)"`, or {remedy}'
-    raise BadUsage(f"{command[0]} would read its script from {where}, which a job does not get; {remedy}")
+    at = wrappers.program_at(command)
+    if source.interpreter in (_SHELL, _PYTHON):
+        remedy = f'write `-- {shlex.join(command[: at + 1])} -c "$(cat)"`, or {remedy}'
+    raise BadUsage(f"{command[at]} would read its script from {where}, which a job does not get; {remedy}")
 
 
 def snapshot(
@@ -91,7 +99,7 @@ def snapshot(
 
     One that cannot run is refused. One that is missing here may well be there on the machine.
     """
-    if not (source := _source(command)) or source.argument is None:
+    if not (source := _source(command)) or source.argument is None or wrappers.changes_folder(command):
         return None
     word = command[source.argument]
     if not _is_readable(path := os.path.join(folder, word)) or (only_inside and os.path.isabs(word)):
@@ -146,6 +154,7 @@ def shell_text(command: Sequence[str], script: Script | None) -> str:
         text = script.content.decode(errors="replace")
         is_shell = source.interpreter is _SHELL or re.match(rf"#!.*[/ ]({_SHELL.names})\s", text)
         return text if is_shell else ""
-    if re.fullmatch(_SHELL.names, os.path.basename(command[0])):
-        return "\n".join(command[1:])
+    for at, word in enumerate(command):
+        if re.fullmatch(_SHELL.names, os.path.basename(word)):
+            return "\n".join(command[at + 1 :])
     return ""

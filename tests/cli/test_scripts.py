@@ -3,14 +3,17 @@
 import base64
 import hashlib
 import json
+import os
 import shlex
 
 import pytest
 
+from gpufleet.cli import requeuing
 from gpufleet.cli.exits import BadUsage
 from gpufleet.cli.requests import build_request, build_service
 from schemas.errors import FleetError
 from schemas.wire import MAX_REQUEST_BYTES
+from tests.core.rig import Rig
 
 TEXT = b"#!/bin/sh\necho one\n"
 
@@ -34,6 +37,19 @@ def write(tmp_path, monkeypatch):
         ("/bin/bash -euo pipefail +x --norc -- job", 6),
         ("env A=1 zsh ./job", 3),
         ("python3.12 -u -W ignore job", 4),
+        ("nice bash job", 2),
+        ("nice -n 5 env -u X ./job", 6),
+        ("timeout -s INT 1h python job", 5),
+        ("uv run t.py", 2),
+        ("uv run --python python3.12 --no-sync python job", 6),
+        ("conda run -n x python job", 5),
+        ("torchrun --standalone --nproc-per-node gpu t.py", 4),
+        ("python -m torch.distributed.run t.py", 3),
+        ("accelerate launch --debug t.py", 3),
+        ("torchrun -m pkg t.py", None),
+        ("env -C elsewhere bash job", None),
+        ("nice grep bash job", None),
+        ("env", None),
         ("bash -ec job", None),
         ("python -um job", None),
         ("cat job", None),
@@ -43,6 +59,7 @@ def write(tmp_path, monkeypatch):
 )
 def test_the_script_is_found_among_the_words(write, line, argument):
     write()
+    write(name="t.py", mode=0o644)
     sent = {"sha256": hashlib.sha256(TEXT).hexdigest(), "content": base64.b64encode(TEXT).decode()}
     expected = None if argument is None else sent | {"argument": argument}
     assert build_request(line.split(), {}).get("script") == expected
@@ -143,7 +160,77 @@ def test_a_launcher_is_found_in_a_script_unless_that_tells_the_machines_apart(wr
         "python -m pip install deepspeed",
         "uv pip install deepspeed",
         "torchrun t.py --standalone",
+        "torchrun -m pkg --standalone",
+        "timeout 1h pip install deepspeed",
+        "uv run --with deepspeed torchrun t.py",
+        "python -m pkg --backend deepspeed --config c.py",
     ],
 )
 def test_a_launchers_name_elsewhere_in_a_command_is_just_a_word(line):
     assert build_request(line.split(), {"nodes": "2"})["command"] == tuple(line.split())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "timeout 1h accelerate launch t.py",
+        "uv run --extra gpu accelerate launch t.py",
+        "nsys profile -o out deepspeed t.py",
+        "env A=1 bash -c 'accelerate launch t.py'",
+        "bash -c '(accelerate launch t.py)'",
+        "deepspeed t.py --out o-{index}",
+        "bash -c 'accelerate launch --config_file c.yaml t.py > log.$GPUFLEET_MACHINE'",
+        "torchrun --standalone -m pkg",
+    ],
+)
+def test_neither_a_wrapper_nor_a_rank_elsewhere_hides_a_split_gang(line):
+    with pytest.raises(BadUsage, match="separate run on each machine"):
+        build_request(shlex.split(line), {"nodes": "2", "gpus": ["1"]})
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'R=$NODE_RANK; A=(--num_machines 2\n--machine_rank $R)\naccelerate launch "${A[@]}" t.py',
+        "accelerate launch --num_processes $(ls | wc -l) --num_machines 2 --machine_rank $NODE_RANK t.py",
+        "if [ $NODE_RANK = 0 ]; then mpirun --hostfile hosts python t.py; fi",
+    ],
+)
+def test_shell_code_that_makes_one_run_is_taken(code):
+    assert build_request(["bash", "-c", code], {"nodes": "2"})["command"][2] == code
+
+
+def test_a_piped_script_is_refused_behind_a_wrapper(monkeypatch):
+    reader, writer = os.pipe()
+    pipe, fstat = os.fstat(reader), os.fstat
+    os.close(reader)
+    os.close(writer)
+    monkeypatch.setattr(os, "fstat", lambda fd: fstat(fd) if fd else pipe)
+    with pytest.raises(BadUsage, match=r"^bash would read .* `-- env -i bash -c"):
+        build_request(["env", "-i", "bash"], {})
+
+
+@pytest.mark.parametrize("both_fail", [False, True])
+def test_a_retry_takes_the_script_of_the_instances_that_it_retries(write, tmp_path, capsys, both_fail):
+    (tmp_path / "B").mkdir()
+    for name in ("train.py", "fixed.py", "B/train.py", "B/fixed.py"):
+        write(name.encode(), name)
+    rig, command = Rig(), ["python", "train.py"]
+    agent = rig.add()
+    script = build_request(command, {})["script"]
+    job = rig.submit(array=2, command=command, workdir=str(tmp_path), script=script)
+
+    def fail_and_retry(**keys):
+        rig.exit(f"{job}-1", 1)
+        rig.call("retry", job=job, changes=keys | requeuing._script_change(rig.call("job", job=job), keys))
+        rig.advance(5)
+
+    fail_and_retry(command=["python", "fixed.py"])
+    write(b"edited", "fixed.py")
+    fail_and_retry()
+    assert "fixed.py has changed" in capsys.readouterr().err
+    rig.exit(f"{job}-0", int(both_fail))
+    fail_and_retry(workdir=str(tmp_path / "B"))
+    specs = [agent.specs[each.spec] for each in agent.assignments.values()]
+    texts = {s["command"][1]: s.get("script") and base64.b64decode(s["script"]["content"]) for s in specs}
+    assert texts == ({"train.py": None, "fixed.py": None} if both_fail else {"fixed.py": b"B/fixed.py"})
