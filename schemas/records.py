@@ -80,6 +80,8 @@ class Job(Stored, frozen=True, kw_only=True):
     rendezvous: Rendezvous | None = None
     streaks: dict[str, Streak] = field(default_factory=dict)  # by machine
     forgiven: int = 0  # the failures of streaks that a success has ended
+    # Whether any version did at its last retry. A list of archived jobs reads only the job's own version.
+    retry_keeps_results: bool = False
     state: JobState = "pending"
     verdict: JobState | None = None  # how it will end, once its last instance has stopped
     reason: str | None = None

@@ -113,6 +113,7 @@ class JobView(Struct, kw_only=True):
     totals: Totals
     version: int = 1  # of `request`
     other_requests: dict[str, JobRequest] = {}  # by version: what other attempts ran with, or will
+    keeps_results: bool = False  # true for a task if any of its versions does
     skipped: list[Skipped] = []  # only in the reply to a request that places something
     service: ServiceView | None = None  # a live service's `counts` and `instances` omit those that ended
     added: list[str] = []  # only in the reply to a request that adds instances to a service

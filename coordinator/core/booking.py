@@ -15,11 +15,11 @@ from schemas.records import Instance, Job
 from schemas.request import AUTO_PORT
 
 
-def book(fleet: Fleet, job: Job, want: Want, placements: Sequence[Placement]) -> None:
+def book(fleet: Fleet, job: Job, version: int, want: Want, placements: Sequence[Placement]) -> None:
     request, members = fleet.state.request(job), fleet.state.members(job.id)
     if request.is_gang:
         instances = _ranks(fleet, job, len(placements))
-    elif pending := next_pending(fleet.state, job):
+    elif pending := next_pending(fleet.state, job, version):
         instances, request = [pending], request_for(fleet.state, job, pending)
     else:
         instances = [Instance(job=job.id, index=len(members.by_index) + i) for i in range(len(placements))]

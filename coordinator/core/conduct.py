@@ -79,6 +79,6 @@ def list_warnings(fleet: Fleet, _call: Call, request: Listing) -> Page[Raw]:
         if fleet.attendance.is_ready(name) and key in fleet.state.booked_on(name)
     }
     for job in fleet.state.with_streaks:
-        for warning in streaks.warnings(fleet.state, fleet.offers.empty, fleet.state.jobs[job]):
+        for warning in streaks.warnings(fleet.state, fleet.outlook, fleet.state.jobs[job]):
             current[f"{job} {warning.machine}"] = warning
     return page_by_name(current, request, current.get)

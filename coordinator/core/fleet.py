@@ -141,6 +141,15 @@ class Fleet:
         self.touched_machines[machine] = None
         self.touched_jobs |= dict.fromkeys(each.job for each in self.state.booked_on(machine).values())
 
+    def outlook(self, machine: str) -> Room | None:
+        """What a machine can give once its tasks have ended, or None while it takes no work.
+
+        One that has yet to report to a new leader counts, until it is found silent.
+        """
+        if machine in self.draining or machine in self.short_of_disk or machine in self.attendance.silent:
+            return None
+        return self.offers.lasting.by_machine.get(machine) or self.offers.empty.by_machine.get(machine)
+
     def is_admin(self, user: str) -> bool:
         return self.roles.get(user) == "admin"
 

@@ -6,7 +6,7 @@ from coordinator.core.attempts import costs_retry, may_retry, retried, stop_inst
 from coordinator.core.fleet import Fleet
 from coordinator.core.queue import Lane
 from coordinator.core.state import Members
-from coordinator.core.wants import has_unplaced, next_want
+from coordinator.core.wants import has_unplaced, next_wants
 from schemas.records import BOOKED, Instance, Job, Outcome
 from schemas.views import JobState
 
@@ -36,11 +36,12 @@ def advance(fleet: Fleet, job_id: int) -> None:
         job = fleet.state.jobs[job_id]
         if job.service is not None:
             fleet.services.due[job_id] = None
-    want = None if job is None or job.ended else next_want(fleet.state, fleet.offers.empty, job)
-    fleet.worth_a_pass |= fleet.queue.set(
-        job_id, Lane(job.priority, job.user, want) if job and want else None
-    )
-    if want is None and job_id in fleet.reservations:
+    lanes: dict[Lane, int] = {}
+    if job is not None and not job.ended:
+        wants = next_wants(fleet.state, fleet.outlook, job)
+        lanes = {Lane(job.priority, job.user, want): version for want, version in wants.items()}
+    fleet.worth_a_pass |= fleet.queue.set(job_id, lanes)
+    if not lanes and job_id in fleet.reservations:
         del fleet.reservations[job_id]
         fleet.worth_a_pass = True
 

@@ -1,4 +1,7 @@
-"""The jobs that wait for room. Those that differ only in age share a lane, and only its head is tried."""
+"""The jobs that wait for room. Those that differ only in age share a lane, and only its head is tried.
+
+A job whose instances have several versions may wait in a lane for each.
+"""
 
 from typing import NamedTuple
 
@@ -21,22 +24,29 @@ class Contender(NamedTuple):
 class Queue:
     def __init__(self) -> None:
         self.lanes: dict[Lane, SortedList[int]] = {}
-        self.lane_of: dict[int, Lane] = {}
+        self.lanes_of: dict[int, dict[Lane, int]] = {}  # with the version that waits there, the newest first
+        self.lane_of: dict[int, Lane] = {}  # the first of those
         self._heads: dict[Lane, Contender] = {}
 
-    def set(self, job: int, lane: Lane | None) -> bool:
+    def set(self, job: int, lanes: dict[Lane, int]) -> bool:
         """True if that changes the head of a lane."""
-        if (old := self.lane_of.get(job)) == lane:
-            return False
-        if old is not None:
-            del self.lane_of[job]
-            self.lanes[old].remove(job)
-        if lane is not None:
+        old = self.lanes_of.pop(job, {})
+        self.lane_of.pop(job, None)
+        if lanes:
+            self.lanes_of[job], self.lane_of[job] = lanes, next(iter(lanes))
+        left = [lane for lane in old if lane not in lanes]
+        joined = [lane for lane in lanes if lane not in old]
+        for lane in left:
+            self.lanes[lane].remove(job)
+        for lane in joined:
             if lane not in self.lanes:
                 self.lanes[lane] = SortedList()
-            self.lane_of[job] = lane
             self.lanes[lane].add(job)
-        return True in [self._find_head(each) for each in (old, lane) if each is not None]
+        return True in [self._find_head(lane) for lane in (*left, *joined)]
+
+    def version(self, contender: Contender) -> int:
+        """0 for a job that is not in the queue yet."""
+        return self.lanes_of.get(contender.job, {}).get(contender.lane, 0)
 
     def _find_head(self, lane: Lane) -> bool:
         if not (jobs := self.lanes[lane]):

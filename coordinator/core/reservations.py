@@ -8,7 +8,7 @@ out only when some job tries to pass, and are not stored: a new leader makes the
 import bisect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import groupby, islice
 
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ from coordinator.core.offers import Hold, Offers
 from coordinator.core.placement.model import Demand, Placement, Room, intersect
 from coordinator.core.placement.plan import plan, unit_demand
 from coordinator.core.placement.ranking import Rooms
-from coordinator.core.queue import Contender
+from coordinator.core.queue import Contender, Lane
 from coordinator.core.wants import Want
 from schemas.link import Booking
 
@@ -43,23 +43,29 @@ class Blocked:
     def reserve(self) -> list[Reservation]:
         """The first job reserves. So do later ones, on machines that no earlier one could use."""
         fleet, lasting = self._fleet, self._fleet.offers.lasting
-        for job, lane in self.contenders[self._looked_at :]:
-            if self._tries == MAX_CONTENDERS or self._spoken_for == len(lasting.by_machine):
+        for job, versions in groupby(self.contenders[self._looked_at :], key=lambda each: each.job):
+            if self._tries >= MAX_CONTENDERS or self._spoken_for == len(lasting.by_machine):
                 break
-            # What its quota or services will always deny it, it does not reserve.
-            if found := plan_within_quota(fleet, lasting, lane.user, lane.want):
-                self._tries += 1
-                unit = unit_demand(found[0].demand, lane.want.shape)
-                usable = lasting.only_for(unit, self._reserving)
-                if usable and (reservation := _renew(fleet, fleet.reservations.get(job), *found, usable)):
-                    fleet.reservations[job] = reservation
-                    self._made.append(reservation)
-                    self._reserving += (unit,)
-                    self._spoken_for += len(usable)
-                    continue
-            fleet.reservations.pop(job, None)
+            if not any(self._reserves(job, lane) for _, lane in versions):
+                fleet.reservations.pop(job, None)
         self._looked_at = len(self.contenders)
         return self._made
+
+    def _reserves(self, job: int, lane: Lane) -> bool:
+        fleet, lasting = self._fleet, self._fleet.offers.lasting
+        # What its quota or services will always deny it, it does not reserve.
+        if not (found := plan_within_quota(fleet, lasting, lane.user, lane.want)):
+            return False
+        self._tries += 1
+        unit = unit_demand(found[0].demand, lane.want.shape)
+        usable = lasting.only_for(unit, self._reserving)
+        if not (usable and (reservation := _renew(fleet, fleet.reservations.get(job), *found, usable))):
+            return False
+        fleet.reservations[job] = reservation
+        self._made.append(reservation)
+        self._reserving += (unit,)
+        self._spoken_for += len(usable)
+        return True
 
 
 def held_back(reservations: Sequence[Reservation], due_at: float) -> dict[str, Room]:

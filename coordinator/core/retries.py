@@ -44,9 +44,10 @@ def retry(fleet: Fleet, call: Call, asked: RetryJob) -> JobView:
         version=numbers[versions[0]] if takes_unplaced or len(again) == old.size else old.version,
         priority=requests[0].priority if "priority" in asked.changes else old.priority,
         state="pending" if old.ended else old.state,
-        # What failed before a change says nothing about the machines.
-        streaks={} if is_changed else old.streaks,
+        streaks=old.streaks,
         forgiven=old.forgiven,
+        retry_keeps_results=old.retry_keeps_results
+        or any(request.keeps_results for request in (own_request, *requests)),
     )
 
     if old.id not in fleet.state.jobs:  # it comes back from the archive

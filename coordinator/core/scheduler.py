@@ -1,6 +1,7 @@
 """Decides which waiting job gets free room next."""
 
 import math
+from itertools import groupby
 
 from msgspec.structs import replace
 
@@ -14,7 +15,6 @@ from coordinator.core.placement.plan import unit_demand
 from coordinator.core.queue import Contender, Lane
 from coordinator.core.reservations import Blocked
 from coordinator.core.wants import Want, shunned
-from schemas.records import Job
 
 # Fair share alone could hold a heavy user's job back for ever, while their smaller ones keep them heavy.
 # So the oldest job gets a turn once it has waited this long, but not so often as to undo fair share.
@@ -32,29 +32,33 @@ def place_next(fleet: Fleet) -> bool:
     blocked, accounts = Blocked(fleet), fleet.state.accounts
     # Quotas aside, what finds no room for one user finds none further down the queue.
     hopeless: set[Want] = set()
-    for contender in in_order(fleet, heads):
-        _, user, want = contender.lane
-        has_quota = user in accounts and accounts[user].quota
-        if has_quota or want not in hopeless:
+    for job_id, group in groupby(in_order(fleet, heads), key=lambda contender: contender.job):
+        versions = list(group)  # they reserve no room against each other
+        for contender in versions:
+            _, user, want = contender.lane
+            has_quota = user in accounts and accounts[user].quota
+            if not has_quota and want in hopeless:
+                continue
             if placements := find_room(fleet, contender.lane, blocked):
-                job = fleet.state.jobs[contender.job]
-                placements = _elsewhere(fleet, job, contender.lane, blocked, placements)
-                fleet.reservations.pop(contender.job, None)
-                if contender.job == _overdue(fleet, heads):
+                job, version = fleet.state.jobs[job_id], fleet.queue.version(contender)
+                names = shunned(fleet.state, job, version)
+                placements = _elsewhere(fleet, names, contender.lane, blocked, placements)
+                fleet.reservations.pop(job_id, None)
+                if job_id == _overdue(fleet, heads):
                     fleet.overdue_turn_at = fleet.now.mono + OVERDUE_TURN_S
-                book(fleet, job, want, placements)
+                book(fleet, job, version, want, placements)
                 return True
             if not has_quota:
                 hopeless.add(want)
-        blocked.contenders.append(contender)
+        blocked.contenders += versions
     return False
 
 
 def _elsewhere(
-    fleet: Fleet, job: Job, lane: Lane, blocked: Blocked, found: list[Placement]
+    fleet: Fleet, names: list[str], lane: Lane, blocked: Blocked, found: list[Placement]
 ) -> list[Placement]:
     """A plan without the machines on which it has failed, or else without the latest, or else `found`."""
-    names, free = shunned(fleet.state, job), fleet.offers.free
+    free = fleet.offers.free
     for left_out in (names, names[-1:]):
         if not any(placement.machine in left_out for placement in found):
             break
@@ -78,9 +82,9 @@ def in_order(fleet: Fleet, contenders: list[Contender]) -> list[Contender]:
     overdue, turn = _overdue(fleet, contenders), {job: i for i, job in enumerate(fleet.reservations)}
     last = len(turn)
 
-    def order(contender: Contender) -> tuple[int, int, bool, float, int]:
+    def order(contender: Contender) -> tuple[int, int, bool, float, int, int]:
         job, (priority, user, _) = contender
-        return -priority, turn.get(job, last), job != overdue, use[user], job
+        return -priority, turn.get(job, last), job != overdue, use[user], job, -fleet.queue.version(contender)
 
     return sorted(contenders, key=order)
 

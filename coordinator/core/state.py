@@ -42,17 +42,19 @@ class Members:
 
     by_index: dict[int, Instance] = field(default_factory=dict)  # in no order
     by_phase: dict[Phase, dict[int, Instance]] = field(default_factory=dict)
-    due: dict[int, Instance] = field(default_factory=dict)  # pending, and not in a pause
+    # Pending, and not in a pause: by version, and then by index.
+    due: dict[int, dict[int, Instance]] = field(default_factory=dict)
 
     def add(self, instance: Instance) -> None:
         if instance.phase == "pending" and instance.not_before is None:
-            self.due[instance.index] = instance
+            self.due.setdefault(instance.version, {})[instance.index] = instance
         self.by_index[instance.index] = instance
         self.by_phase.setdefault(instance.phase, {})[instance.index] = instance
 
     def discard(self, instance: Instance) -> None:
         del self.by_index[instance.index]
-        self.due.pop(instance.index, None)
+        if instance.index in self.due.get(instance.version, ()):
+            _discard(self.due, instance.version, instance.index)
         _discard(self.by_phase, instance.phase, instance.index)
 
     def in_order(self, first: int = 0) -> Iterator[Instance]:

@@ -6,14 +6,13 @@ is too long for chance, the machine is suspect: it rests for long, and then gets
 A success there ends the streak, and so does an element that outlasts a long rest.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from msgspec.structs import replace
 
 from coordinator.core.placement.fit import capacity
-from coordinator.core.placement.model import Demand, demand_of
-from coordinator.core.placement.ranking import Rooms
+from coordinator.core.placement.model import Demand, Room, demand_of
 from coordinator.core.state import State
 from schemas.records import BOOKED, Instance, Job, Streak
 from schemas.views import WarningView
@@ -27,6 +26,8 @@ MAX_STREAKS = 64  # of one job
 MAX_WITNESSES = 100  # how many elements in each phase are searched for one that does well
 # The other causes say nothing about the machine, or the leader has dealt with the machine already.
 COUNTED_CAUSES = ("exited", "signalled", "out_of_memory", "start_failed")
+
+Outlook = Callable[[str], Room | None]  # what a machine can give once its tasks have ended
 
 
 def after_success(job: Job, machine: str) -> Job:
@@ -83,36 +84,31 @@ def is_better_last(job: Job, pending: Instance) -> bool:
     return streak is not None and streak.rests_until is None
 
 
-def avoided(
-    state: State, empty: Rooms, job: Job, demand: Demand, pending: Instance | None
-) -> tuple[str, ...]:
+def avoided(state: State, outlook: Outlook, job: Job, demand: Demand) -> tuple[str, ...]:
     """The machines that the next element must not get. None, unless the job does well on another."""
-    failed_on = pending.failed_on if pending else ()
     resting = {name for name, streak in job.streaks.items() if streak.rests_until is not None}
-    suspect = {
-        name for name in (*resting, *failed_on) if name in job.streaks and job.streaks[name].long_rests
-    }
-    for names in (resting | suspect, suspect):
-        if names and _does_well_elsewhere(state, empty, job, demand, names):
+    suspect = {name for name in resting if job.streaks[name].long_rests}
+    for names in (resting, suspect):
+        if names and _does_well_elsewhere(state, outlook, job, demand, names):
             return tuple(sorted(names))
     return ()
 
 
-def _does_well_elsewhere(state: State, empty: Rooms, job: Job, demand: Demand, names: set[str]) -> bool:
+def _does_well_elsewhere(state: State, outlook: Outlook, job: Job, demand: Demand, names: set[str]) -> bool:
     """Whether an element has succeeded, or runs, on another machine that could take the next."""
     seen, by_phase = set(names), state.members(job.id).by_phase
     for phase in (*BOOKED, "succeeded"):
         for witness in islice(reversed(by_phase.get(phase, {}).values()), MAX_WITNESSES):
             if (machine := witness.machine or "") not in seen:
                 seen.add(machine)
-                if machine in empty.by_machine and capacity(empty.by_machine[machine], demand):
+                if (room := outlook(machine)) and capacity(room, demand):
                     return True
     return False
 
 
-def warnings(state: State, empty: Rooms, job: Job) -> Iterator[WarningView]:
+def warnings(state: State, outlook: Outlook, job: Job) -> Iterator[WarningView]:
     suspects = {name for name, streak in job.streaks.items() if streak.long_rests and name in state.machines}
-    if suspects and _does_well_elsewhere(state, empty, job, demand_of(state.request(job)), suspects):
+    if suspects and _does_well_elsewhere(state, outlook, job, demand_of(state.request(job)), suspects):
         for name in sorted(suspects):
             streak = job.streaks[name]
             yield WarningView(

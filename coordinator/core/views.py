@@ -13,7 +13,7 @@ from coordinator.core.placement.model import demand_of
 from coordinator.core.placement.plan import candidates
 from coordinator.core.services.roster import roster_of, serves
 from coordinator.core.versions import next_version, other_requests, request_for
-from coordinator.core.wants import Want, has_unplaced, is_paused, next_pending
+from coordinator.core.wants import Want, due_versions, has_unplaced, is_paused
 from schemas.records import BOOKED, Instance, Job, Phase, Service
 from schemas.request import grid_values
 from schemas.units import format_duration, plural
@@ -46,6 +46,7 @@ def job_view(fleet: Fleet, dossier: Dossier, *, with_env: bool = False) -> JobVi
         totals=_totals(dossier),
         version=job.version,
         other_requests=other_requests(job, dossier.templates) if with_env else {},
+        keeps_results=job.service is None and (request.keeps_results or job.retry_keeps_results),
         service=_service_view(fleet, dossier, job.service) if job.service else None,
     )
 
@@ -71,8 +72,7 @@ def waiting_reason(fleet: Fleet, dossier: Dossier) -> str | None:
     if (lane := fleet.queue.lane_of.get(job.id)) is None:
         if is_paused(fleet.state, job):
             return _pause(fleet, dossier)
-        if due := next_pending(fleet.state, job):
-            request = request_for(fleet.state, job, due)
+        request = dossier.templates[max(due_versions(fleet.state, job), default=job.version)].request
         return f"at its max_parallel of {request.max_parallel}"
     return "; ".join(
         [f"waiting for {describe(lane.want)}", *avoidance(lane.want), *_full_disks(fleet, lane.want)]

@@ -7,9 +7,7 @@ from msgspec.structs import replace
 
 from coordinator.core import streaks
 from coordinator.core.placement.model import Demand, Shape, demand_of, shape_of
-from coordinator.core.placement.ranking import Rooms
 from coordinator.core.state import State
-from coordinator.core.versions import request_for
 from schemas.records import BOOKED, Instance, Job
 from schemas.request import JobRequest
 
@@ -29,20 +27,31 @@ def first_want(request: JobRequest) -> Want:
     return Want(demand_of(request), shape_of(request), holds_s, dataset=request.dataset)
 
 
-def next_want(state: State, empty: Rooms, job: Job) -> Want | None:
-    """`empty` has the machines' rooms if nothing ran."""
+def next_wants(state: State, outlook: streaks.Outlook, job: Job) -> dict[Want, int]:
+    """What each version would place next, so that one which finds no room holds up no other."""
     if job.verdict or job.held or job.after_ok or job.after_any or not has_unplaced(state, job):
-        return None
+        return {}
     if is_paused(state, job):
-        return None
-    instance = next_pending(state, job)
-    request = state.request(job) if instance is None else request_for(state, job, instance)
-    if request.max_parallel and state.members(job.id).count(*BOOKED) >= request.max_parallel:
-        return None
-    want = _want_of(state, job, request, instance)
-    if job.streaks and (avoided := streaks.avoided(state, empty, job, want.demand, instance)):
-        return want._replace(demand=replace(want.demand, avoided=avoided))
-    return want
+        return {}
+    wants: dict[Want, int] = {}
+    for version in due_versions(state, job):
+        request = state.templates(job.id)[version].request
+        if request.max_parallel and state.members(job.id).count(*BOOKED) >= request.max_parallel:
+            continue
+        want = _want_of(state, job, request, next_pending(state, job, version))
+        if job.streaks and (avoided := streaks.avoided(state, outlook, job, want.demand)):
+            want = want._replace(demand=replace(want.demand, avoided=avoided))
+        wants.setdefault(want, version)
+    return wants
+
+
+def due_versions(state: State, job: Job) -> list[int]:
+    """The versions that have an instance to place, the newest first."""
+    members = state.members(job.id)
+    versions = {max(version, job.version) for version in members.due}
+    if len(members.by_index) < job.size:
+        versions.add(job.version)
+    return sorted(versions, reverse=True)
 
 
 def _want_of(state: State, job: Job, request: JobRequest, instance: Instance | None) -> Want:
@@ -75,21 +84,21 @@ def has_unplaced(state: State, job: Job) -> bool:
 def is_paused(state: State, job: Job) -> bool:
     """Whether all that a job with unplaced instances could place is in its pause before a retry."""
     members = state.members(job.id)
-    if len(members.due) == members.count("pending"):
+    if sum(map(len, members.due.values())) == members.count("pending"):
         return False
     return state.request(job).is_gang or not (members.due or len(members.by_index) < job.size)
 
 
-def next_pending(state: State, job: Job) -> Instance | None:
-    """The instance to place next, or None if that is one which has no record yet."""
+def next_pending(state: State, job: Job, version: int) -> Instance | None:
+    """The instance of a version to place next, or None if that is one which has no record yet."""
     members = state.members(job.id)
-    first = next(iter(members.due.values()), None)
-    if first and len(members.by_index) < job.size and streaks.is_better_last(job, first):
-        return None
-    return first
+    groups = (due for own, due in members.due.items() if max(own, job.version) == version)
+    first = next((instance for due in groups for instance in due.values()), None)
+    has_new = version == job.version and len(members.by_index) < job.size
+    return None if first and has_new and streaks.is_better_last(job, first) else first
 
 
-def shunned(state: State, job: Job) -> list[str]:
+def shunned(state: State, job: Job, version: int) -> list[str]:
     """The machines that the next placement leaves out if others have room now. The worst comes last."""
-    failed_on = pending.failed_on if (pending := next_pending(state, job)) else ()
+    failed_on = pending.failed_on if (pending := next_pending(state, job, version)) else ()
     return [*(name for name, streak in job.streaks.items() if streak.rests_until is not None), *failed_on]
