@@ -78,7 +78,7 @@ def test_an_attempt_says_so_if_the_last_machine_is_silent_and_nothing_is_lost(fl
     fleet.kill("agent", "gpu1")
     again(fleet, job, "--on", "gpu2")
     notice = "attempt 3 starts without any files of attempt 2 (gpu1 does not answer)"
-    assert notice in fleet.cli("logs", job).stderr
+    assert notice in fleet.cli("logs", job, "--tail", "1").stderr
     fleet.cli("fetch", job, "--into", tmp_path / "3")
     assert contents(tmp_path / "3")["ckpt/steps"] == "gpu2\ngpu2\n"
 
