@@ -169,9 +169,9 @@ def _why_none(job: Document, attempt: int | None) -> str:
     request, has_none = job["request"], f"job {job['id']} has no files to fetch"
     if job["kind"] == "service":
         return f"{job['name']} is a service, and only a task's files are kept"
-    if request.get("workdir"):
+    if request.get("workdir") and not job["keeps_results"]:
         return f"{has_none}: it works in {request['workdir']}, and what it writes is there"
-    if request.get("image") and not request.get("upload"):
+    if not job["keeps_results"]:
         return f"{has_none}: it works inside its image; give it a directory with --upload"
     if attempt is not None:
         return f"{has_none} from attempt {attempt}; they may have passed to a later attempt"

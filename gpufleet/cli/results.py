@@ -59,9 +59,7 @@ async def find_results(fleet: Fleet, job: Document, instance: str | None = None)
 
 async def told_results(fleet: Fleet, job: Document) -> tuple[Document, list[str]]:
     """The job with its `results`, if it has any that the caller may fetch, and lines about them."""
-    request = job["request"]
-    has_own_directory = request.get("upload") or not (request.get("workdir") or request.get("image"))
-    if job["kind"] != "task" or not has_own_directory:
+    if not job.get("keeps_results"):
         return job, []
     if size_of(job) > MAX_INSTANCES_SUMMED:
         return job, [f"`gpufleet fetch {job['id']} --list` shows any files that job {job['id']} has made"]
