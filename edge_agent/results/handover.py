@@ -72,6 +72,7 @@ class Handover:
         and the caller must begin again with a new draft. Raises OSError.
         """
         self._superseded = []
+        await self._store.close_ended()
         self._uploaded = await asyncio.to_thread(workspace.upload_of, draft)
         work = Folder(draft / WORK, owner)
         source, remarks = await self._find_source()

@@ -109,15 +109,16 @@ class Store:
         expire_at = 0.0
         while True:
             await asyncio.sleep(SWEEP_INTERVAL_S)
-            # Until the keeper has spoken, there may be attempts that we do not know of.
-            if self._state.keeper_up and self._open:
-                await self._close_ended()
+            await self.close_ended()
             if time.monotonic() >= expire_at:
                 expire_at = time.monotonic() + min(self._age_s / 10, MAX_EXPIRY_INTERVAL_S)
                 now = time.time()
                 await self.delete([place for place, end in self.ends.items() if self.expiry_of(end) < now])
 
-    async def _close_ended(self) -> None:
+    async def close_ended(self) -> None:
+        # Until the keeper has spoken, there may be attempts that we do not know of.
+        if not (self._state.keeper_up and self._open - self.in_use()):
+            return
         async with self.changing:
             if not (ended := {place: self.folder(place) for place in self._open - self.in_use()}):
                 return
@@ -165,6 +166,7 @@ def _close(folder: Path, may_run: bool) -> Tally | None:
     try:
         if not may_run:
             workspace.remove_unchanged(folder)
+            workspace.take_in_strays(folder)
         end = workspace.record_end(folder, time.time())
     except (OSError, ValueError) as error:  # it may hold results all the same
         log.warning("cannot look through a working directory", folder=str(folder), cause=str(error))

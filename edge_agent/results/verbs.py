@@ -76,6 +76,7 @@ class Verbs:
         return _checked([place], allowed)[0]
 
     async def _list_results(self, request: ListResults, allowed: Allowed) -> Page[ResultsView]:
+        await self._store.close_ended()
         found = _checked(list((await self._store.of_job(_number(request.job))).values()), allowed)
         wanted = sorted(
             (

@@ -29,6 +29,7 @@ from schemas.results import MAX_PATH_BYTES, DigestFile, FileEntry, FilePart, Rea
 from schemas.uploads import MAX_DEPTH
 
 UPLOADED, NOTICE, END = "uploaded", "notice", "end"
+ABOVE = "parent-directory"  # in `work/`: what the task wrote to `..`
 BYTECODE = "__pycache__"  # Python fills it wherever it imports from, and it is nobody's result
 _BLOCK_BYTES = 2**20
 _NOT_THE_TASKS = "it belongs to another account than the task's"
@@ -132,6 +133,8 @@ def read(folder: Path, request: ReadFile | DigestFile) -> FilePart:
 def remove_if_empty(folder: Path) -> bool:
     """The quick way out for the many short tasks that write no file."""
     try:
+        if os.listdir(folder) != [WORK]:
+            return False
         os.rmdir(folder / WORK)
         os.rmdir(folder)
     except OSError:
@@ -153,6 +156,16 @@ def remove_unchanged(folder: Path) -> None:
     for path in reversed(folders):
         with contextlib.suppress(OSError), Folder(folder / WORK).parent_of(path) as (parent, name):
             os.rmdir(name, dir_fd=parent)
+
+
+def take_in_strays(folder: Path) -> None:
+    """A task with the agent's own account can write to `../out`. That is a result too, so it is moved in."""
+    for name in set(os.listdir(folder)) - {WORK, UPLOADED, NOTICE, END, f".{END}.draft"}:
+        path = f"{ABOVE}/{name}"
+        with contextlib.suppress(OSError), Folder(folder / WORK).parent_of(path, make=True) as (parent, _):
+            if look_at(parent, name):  # an earlier attempt's
+                name = f"{name}.{time.time_ns()}"
+            os.rename(folder / os.path.basename(path), name, dst_dir_fd=parent)
 
 
 def record_end(folder: Path, now: float) -> Tally:

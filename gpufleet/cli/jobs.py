@@ -183,7 +183,10 @@ def _job_row(job: Document, now: float) -> list[object]:
         names = machines[0] if len(machines) == 1 else f"{len(machines)} machines"
         where = hardware(names, any(each["simulated"] for each in job["instances"]))
     starts = [each["started_at"] for each in job["instances"] if each["started_at"] is not None]
-    elapsed = format_duration((job["ended_at"] or now) - min(starts)) if starts else None
+    # The leader may hear of an end long after it, as when the fleet was down.
+    ends = [each["ended_at"] or now for each in job["instances"] if each["started_at"] is not None]
+    end = max(ends) if ends and job["ended_at"] and size_of(job) == len(ends) else job["ended_at"] or now
+    elapsed = format_duration(end - min(starts)) if starts else None
     return [job["id"], job["name"], job["user"], job["state"], gpus_asked(job["request"]), elapsed, where]
 
 

@@ -188,6 +188,11 @@ def _likely_slips(request: JobRequest) -> Iterator[str]:
     marks = [f"{{{key}}}" for key in request.grid]
     if unused := [mark for mark in marks if not any(mark in text for text in texts)]:
         yield f"no argument or --env holds {', '.join(unused)}, so the elements do not get those values"
+    for key, values in request.grid.items():
+        if len(values) == 1 and (ends := re.fullmatch(r"\{?(\d+)(?:-|:|\.\.)(\d+)\}?", values[0])):
+            yield f"{key} has the one value {values[0]}; for a range, write {key}={ends[1]}..{ends[2]}"
+        if not values[-1]:
+            yield f"the last value of {key} is empty; if that is not meant, drop its comma"
     flags = {word.partition("=")[0] for word in request.command}
     if "--gpus" in flags and not (request.gpus or request.vram):
         yield f"no GPU is booked: a --gpus after {request.command[0]!r} goes to that program"

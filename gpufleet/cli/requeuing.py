@@ -38,6 +38,8 @@ async def retry(
     async with connected(context) as fleet:
         job = await Roll().refresh(fleet, await fleet.call("job", {"job": reference}))
         keys |= _script_change(job, keys)
+        if command and job["request"].get("upload") and not keys.keys() & {"upload", "workdir"}:
+            say("this runs in the files as they were uploaded; to send your edits, add --upload DIR")
         keys = await with_files_sent(fleet, keys, reference)
         job = await fleet.call("retry", {"job": reference, "changes": keys, "request_id": request_id})
     if as_json:

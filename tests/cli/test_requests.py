@@ -117,8 +117,18 @@ def test_the_request_says_which_variables_are_inherited(monkeypatch):
         (["train", "${lr}", "{{lr}}"], {"grid": ["lr=1,2"]}, "holds {lr}, so"),
         (["train", "--gpus=1"], {}, "no GPU is booked"),
         (["train", "--gpus", "1"], {"gpus": ["1"]}, None),
+        (["train", "{s}"], {"grid": ["s=0-3"]}, "for a range, write s=0..3"),
+        (["train", "{s}"], {"grid": ["s=a,b,"]}, "the last value of s is empty"),
     ],
-    ids=["unused key", "key in a variable", "not a placeholder", "late --gpus", "the program's own --gpus"],
+    ids=[
+        "unused key",
+        "key in a variable",
+        "not a placeholder",
+        "late --gpus",
+        "the program's own --gpus",
+        "Slurm's range",
+        "trailing comma",
+    ],
 )
 def test_a_slip_that_would_waste_a_run_is_pointed_out(command, flags, warning, capsys):
     assert build_request(command, flags)["command"] == tuple(command)

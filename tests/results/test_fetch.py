@@ -61,6 +61,12 @@ def test_a_task_that_makes_nothing_leaves_nothing_and_nothing_is_said(fleet, tmp
     assert refused.returncode == 1 and f"it works in {tmp_path}" in refused.stderr
 
 
+def test_what_a_task_writes_just_above_its_directory_is_kept_too(fleet, tmp_path):
+    job = ended(fleet, "mkdir ../out; printf weights > ../out/model")
+    fleet.cli("fetch", job, "--into", tmp_path)
+    assert contents(tmp_path) == {"parent-directory/out/model": "weights"}
+
+
 def test_fetch_overwrites_nothing_without_force(fleet, tmp_path):
     job = ended(fleet, "mkdir sub; printf theirs | tee a b c sub/d")
     outside = tree(tmp_path / "outside", {"d": "mine"})
