@@ -9,7 +9,7 @@ import random
 import statistics
 from typing import NamedTuple
 
-from tests.core.rig import A100, Rig
+from tests.support.rig import A100, Rig
 
 MACHINES, GPUS_EACH = 32, 8
 SIZES = {1: 50, 2: 20, 4: 14, 8: 11, 16: 4, 32: 1}  # GPUs: weight

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.common import in_turn, medians, ratios, temporary_fleet, verdict
-from schemas.telemetry import GpuReading, Sample
+from gpufleet.schemas.messages.telemetry import GpuReading, Sample
 from tests.support.fleet import GPUFLEET
 
 PEERS = []

@@ -8,8 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.common import temporary_fleet
-from bus import subjects
-from schemas.units import GIB, MIB
+from gpufleet.bus import subjects
+from gpufleet.schemas.units import GIB, MIB
 from tests.support.link import Link
 
 SLOW_BYTES_PER_S = 125_000  # 1 Mbit/s

@@ -19,12 +19,12 @@ import msgspec
 import psutil
 
 from benchmarks.common import summary
-from bus import subjects
-from bus.connection import connect
-from bus.streams import MINUTES_STREAM, SAMPLES_STREAM, TELEMETRY_STREAM, ensure_streams
-from coordinator.usage.reader import UsageReader
-from schemas.config import StreamLimits
-from schemas.history import (
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import connect
+from gpufleet.bus.streams import MINUTES_STREAM, SAMPLES_STREAM, TELEMETRY_STREAM, ensure_streams
+from gpufleet.coordinator.usage.reader import UsageReader
+from gpufleet.schemas.inputs.config import StreamLimits
+from gpufleet.schemas.messages.history import (
     HOUR_MS,
     MINUTE_MS,
     MINUTES,
@@ -34,8 +34,8 @@ from schemas.history import (
     UsageTarget,
     instance_series,
 )
-from schemas.telemetry import GpuReading, InstanceReading, Sample
-from schemas.units import GIB, MIB
+from gpufleet.schemas.messages.telemetry import GpuReading, InstanceReading, Sample
+from gpufleet.schemas.units import GIB, MIB
 from tests.support.servers import NatsServer
 
 FLEET = "5f0c" * 8

@@ -15,8 +15,8 @@ from benchmarks.common import scratch
 from gpufleet.daemon import variable_for
 from gpufleet.local import processes, servers
 from gpufleet.local.directory import Directory
-from schemas import files
-from schemas.config import FleetFile
+from gpufleet.schemas.inputs import files
+from gpufleet.schemas.inputs.config import FleetFile
 from tests.support.fleet import Fleet, machine
 from tests.support.waiting import until
 

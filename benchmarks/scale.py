@@ -17,9 +17,9 @@ import psutil
 
 from benchmarks.common import temporary_fleet
 from benchmarks.scale_machines import BUNCHED_STEP_S, FINE_STEP_S, GPUS_EACH, POOL, stand_ins
-from bus.calling import open_fleet
+from gpufleet.bus.caller import open_fleet
 from gpufleet.local.directory import Directory
-from schemas.units import MIB
+from gpufleet.schemas.units import MIB
 from tests.support.fleet import machine
 from tests.support.waiting import until
 

@@ -16,15 +16,15 @@ from msgspec.structs import replace
 
 from benchmarks.common import summary
 from benchmarks.scale_machines import GPUS_EACH, Machine
-from coordinator.core.core import Core
-from coordinator.core.effects import Call, Tell
-from coordinator.core.fleet import Now, Settings
-from coordinator.core.state import State
-from schemas.link import DesiredSet, Ending
-from schemas.reading import read
-from schemas.records import Identity
-from schemas.request import JobRequest
-from schemas.views import Event
+from gpufleet.coordinator.core.api.core import Core
+from gpufleet.coordinator.core.model.effects import Call, Tell
+from gpufleet.coordinator.core.model.fleet import Now, Settings
+from gpufleet.coordinator.core.model.state import State
+from gpufleet.schemas.inputs.reader import read
+from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.messages.link import DesiredSet, Ending
+from gpufleet.schemas.messages.views import Event
+from gpufleet.schemas.records import Identity
 
 MACHINES, QUEUED_PER_MACHINE, USERS = 5000, 20, 8
 ROUNDS, DECISIONS = 3, 1500

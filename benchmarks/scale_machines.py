@@ -20,12 +20,13 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec.structs import replace
 
-from bus import accounts, subjects
-from bus.identities import new_password
+from gpufleet.bus import subjects
+from gpufleet.bus.access import accounts
+from gpufleet.bus.access.identities import new_password
 from gpufleet.local.directory import Directory
 from gpufleet.local.disk import write_json
-from schemas.config import AgentConfig
-from schemas.link import (
+from gpufleet.schemas.inputs.config import AgentConfig
+from gpufleet.schemas.messages.link import (
     REPORT_INTERVAL_S,
     Assignment,
     AttemptStatus,
@@ -38,9 +39,9 @@ from schemas.link import (
     Stamp,
     digest,
 )
-from schemas.telemetry import GpuProcess, GpuReading, InstanceReading, Sample
-from schemas.units import GIB, MIB
-from schemas.version import __version__
+from gpufleet.schemas.messages.telemetry import GpuProcess, GpuReading, InstanceReading, Sample
+from gpufleet.schemas.units import GIB, MIB
+from gpufleet.schemas.version import __version__
 from tests.support.waiting import until
 
 GPUS_EACH, MODEL, GPU_MEMORY = 8, "NVIDIA H100 80GB HBM3", 80 * GIB

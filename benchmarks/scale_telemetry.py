@@ -13,8 +13,8 @@ import time
 from benchmarks.common import Stamp, ratios, temporary_fleet, verdict
 from benchmarks.scale import PER_JOB, fill
 from benchmarks.scale_machines import GPUS_EACH, stand_ins
-from bus import subjects
-from bus.streams import TELEMETRY_STREAM
+from gpufleet.bus import subjects
+from gpufleet.bus.streams import TELEMETRY_STREAM
 from tests.support.fleet import machine
 from tests.support.waiting import until
 

@@ -1,1 +1,4 @@
-"""Everything about NATS: subjects, connections, requests, streams and permissions."""
+"""Everything about NATS: subjects, connections, requests, streams and permissions.
+
+It may import `schemas`.
+"""

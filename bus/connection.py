@@ -13,9 +13,9 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from bus.context import Context
-from bus.pacing import PacedParser
-from schemas.errors import FleetError
+from gpufleet.bus.context import Context
+from gpufleet.bus.read_pause import PacedParser
+from gpufleet.schemas.errors import FleetError
 
 # nats-py's defaults would take four minutes to notice a dead link, and give up after 60 reconnects.
 PING_INTERVAL_S = 5

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from bus import subjects
-from schemas.errors import FleetError
+from gpufleet.bus import subjects
+from gpufleet.schemas.errors import FleetError
 
 
 class Context(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

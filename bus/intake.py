@@ -18,11 +18,11 @@ import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from bus import subjects
-from bus.serving import answer, caller_of
-from bus.throttle import Throttle, size_of
-from schemas.errors import FleetError
-from schemas.units import MIB, format_size
+from gpufleet.bus import subjects
+from gpufleet.bus.replies import answer, caller_of
+from gpufleet.bus.throttle import Throttle, size_of
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.units import MIB, format_size
 
 log = structlog.get_logger()
 

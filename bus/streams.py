@@ -5,8 +5,8 @@ from nats.js import JetStreamContext
 from nats.js.api import StoreCompression, StreamConfig
 from nats.js.errors import NotFoundError
 
-from bus import subjects
-from schemas.config import StreamLimits
+from gpufleet.bus import subjects
+from gpufleet.schemas.inputs.config import StreamLimits
 
 TELEMETRY_STREAM = "GPUFLEET_TELEMETRY"
 SAMPLES_STREAM = "GPUFLEET_USAGE_SAMPLES"

@@ -1,7 +1,7 @@
 """Every subject that gpufleet uses. A name enters a subject only through `token`."""
 
-from schemas.names import name_of as name_of
-from schemas.names import token as token
+from gpufleet.schemas.names import name_of as name_of
+from gpufleet.schemas.names import token as token
 
 API = "gpufleet.api"
 AGENT = "gpufleet.agent"

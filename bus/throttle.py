@@ -17,8 +17,8 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from bus import subjects
-from schemas.units import MIB
+from gpufleet.bus import subjects
+from gpufleet.schemas.units import MIB
 
 log = structlog.get_logger()
 

@@ -1,1 +1,4 @@
-"""The coordinator: election, the store and the API around a pure core."""
+"""The coordinator: election, storage and the API, around the pure `core`. Start at `daemon.py`.
+
+It may import `bus` and `schemas`.
+"""

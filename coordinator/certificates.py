@@ -6,7 +6,7 @@ import ssl
 from datetime import UTC, datetime
 from pathlib import Path
 
-from schemas.checkup import Certificate
+from gpufleet.schemas.messages.checkup import Certificate
 
 _PEM = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
 _VERSION_TAG, _UTC_TIME_TAG = 0xA0, 0x17

@@ -13,21 +13,28 @@ import orjson
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from bus import subjects
-from bus.context import load_context
-from bus.intake import Intake
-from bus.objects import STREAM_PREFIX
-from bus.serving import answer, caller_of, read_request
-from bus.streams import STREAMS
-from coordinator import certificates
-from coordinator.concurrency import Errands
-from coordinator.etcd import Etcd, EtcdError
-from coordinator.roles import Roles
-from schemas.api import VERBS
-from schemas.checkup import Certificate, Checkup, EtcdEndpoint, EtcdState, JetStreamState, StreamState
-from schemas.config import CoordinatorConfig, EtcdTls
-from schemas.errors import FleetError
-from schemas.version import __version__
+from gpufleet.bus import subjects
+from gpufleet.bus.context import load_context
+from gpufleet.bus.files.objects import STREAM_PREFIX
+from gpufleet.bus.intake import Intake
+from gpufleet.bus.replies import answer, caller_of, read_request
+from gpufleet.bus.streams import STREAMS
+from gpufleet.coordinator import certificates
+from gpufleet.coordinator.concurrency import Errands
+from gpufleet.coordinator.etcd.client import Etcd, EtcdError
+from gpufleet.coordinator.roles import Roles
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import CoordinatorConfig, EtcdTls
+from gpufleet.schemas.messages.api import VERBS
+from gpufleet.schemas.messages.checkup import (
+    Certificate,
+    Checkup,
+    EtcdEndpoint,
+    EtcdState,
+    JetStreamState,
+    StreamState,
+)
+from gpufleet.schemas.version import __version__
 
 VERB = "checkup"
 HANDSHAKE_TIMEOUT_S = 2.0

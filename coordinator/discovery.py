@@ -12,10 +12,10 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.micro.service import EndpointInfo, EndpointStats, ServiceInfo, ServicePing, ServiceStats
 
-from bus import subjects
-from bus.serving import answer
-from schemas.api import VERBS
-from schemas.version import __version__
+from gpufleet.bus import subjects
+from gpufleet.bus.replies import answer
+from gpufleet.schemas.messages.api import VERBS
+from gpufleet.schemas.version import __version__
 
 NAME = "gpufleet"
 

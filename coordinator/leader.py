@@ -13,35 +13,44 @@ import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from bus import subjects
-from bus.connection import publish
-from bus.intake import MAX_BUSY_S, Intake
-from bus.pacing import pace
-from bus.serving import answer, caller_of, read_request
-from bus.streams import ensure_streams
-from coordinator import checkup, upkeep
-from coordinator.archive import Archive
-from coordinator.buckets import SWEEP_INTERVAL_S, Buckets
-from coordinator.concurrency import Errands, until_first_ends
-from coordinator.core import queries
-from coordinator.core.core import Core
-from coordinator.core.effects import Answer, Call, Effect, ListArchive, ReadTail, ReadUsage, Recall, Tell
-from coordinator.core.fleet import Now, Settings
-from coordinator.core.state import State
-from coordinator.core.vetting import BadReport, Reader
-from coordinator.discovery import Discovery
-from coordinator.etcd import Etcd
-from coordinator.lease import Deposed, Lease
-from coordinator.mirror import Mirror
-from coordinator.roles import Roles
-from coordinator.store import Store
-from coordinator.usage.reader import UsageReader
-from schemas.api import ALIASES, VERBS, help_view
-from schemas.config import CoordinatorConfig
-from schemas.errors import FleetError
-from schemas.records import Identity
-from schemas.uploads import BeginUpload, EndUpload
-from schemas.views import Capacity, Event
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import publish
+from gpufleet.bus.intake import MAX_BUSY_S, Intake
+from gpufleet.bus.read_pause import pace
+from gpufleet.bus.replies import answer, caller_of, read_request
+from gpufleet.bus.streams import ensure_streams
+from gpufleet.coordinator import checkup, upkeep
+from gpufleet.coordinator.concurrency import Errands, until_first_ends
+from gpufleet.coordinator.core.api.core import Core
+from gpufleet.coordinator.core.api.verbs import queries
+from gpufleet.coordinator.core.machines.report_checks import BadReport, Reader
+from gpufleet.coordinator.core.model.effects import (
+    Answer,
+    Call,
+    Effect,
+    ListArchive,
+    ReadTail,
+    ReadUsage,
+    Recall,
+    Tell,
+)
+from gpufleet.coordinator.core.model.fleet import Now, Settings
+from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.discovery import Discovery
+from gpufleet.coordinator.etcd.client import Etcd
+from gpufleet.coordinator.etcd.lease import Deposed, Lease
+from gpufleet.coordinator.etcd.mirror import Mirror
+from gpufleet.coordinator.etcd.store import Store
+from gpufleet.coordinator.jetstream.archive import Archive
+from gpufleet.coordinator.jetstream.buckets import SWEEP_INTERVAL_S, Buckets
+from gpufleet.coordinator.roles import Roles
+from gpufleet.coordinator.usage.reader import UsageReader
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import CoordinatorConfig
+from gpufleet.schemas.messages.api import ALIASES, VERBS, help_view
+from gpufleet.schemas.messages.uploads import BeginUpload, EndUpload
+from gpufleet.schemas.messages.views import Capacity, Event
+from gpufleet.schemas.records import Identity
 
 log = structlog.get_logger()
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import structlog
 
-from schemas import files
-from schemas.config import Role, UsersFile
-from schemas.errors import FleetError
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs import files
+from gpufleet.schemas.inputs.config import Role, UsersFile
 
 log = structlog.get_logger()
 

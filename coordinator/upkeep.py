@@ -10,14 +10,14 @@ from typing import NoReturn
 import nats.errors
 import structlog
 
-from coordinator.archive import Archive, Filed
-from coordinator.core import retirement
-from coordinator.core.fleet import Fleet
-from coordinator.core.state import archive_order
-from coordinator.etcd import Etcd, EtcdError
-from schemas.config import CoordinatorConfig
-from schemas.records import Job
-from schemas.units import format_size
+from gpufleet.coordinator.core.api import retirement
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.state import archive_order
+from gpufleet.coordinator.etcd.client import Etcd, EtcdError
+from gpufleet.coordinator.jetstream.archive import Archive, Filed
+from gpufleet.schemas.inputs.config import CoordinatorConfig
+from gpufleet.schemas.records import Job
+from gpufleet.schemas.units import format_size
 
 log = structlog.get_logger()
 

@@ -12,33 +12,35 @@ import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from bus import subjects
-from bus.connection import publish, stay_connected
-from bus.context import Context, load_context
-from edge_agent import confining, logs, network, readiness
-from edge_agent import state_dir as files
-from edge_agent.api import Api
-from edge_agent.boot_clock import since_boot_s
-from edge_agent.core import reconcile, reporting, services
-from edge_agent.core.places import place_of
-from edge_agent.core.state import Note, Start, after_saving, load, records, take_effects
-from edge_agent.files.supply import Supply
-from edge_agent.inventory import take_inventory
-from edge_agent.journal import NO_ROOM, Journal
-from edge_agent.keeper.protocol import Task
-from edge_agent.keeper_link import KeeperLink, sighting, sightings_on_disk
-from edge_agent.log_cleaning import Cleaner
-from edge_agent.log_tails import Tails
-from edge_agent.measuring import measure
-from edge_agent.observe.observer import Observer
-from edge_agent.observe.readings import Measured
-from edge_agent.results.store import Store
-from edge_agent.results.verbs import Verbs
-from schemas.agent_api import AgentStatus
-from schemas.config import AgentConfig
-from schemas.errors import FleetError
-from schemas.link import REPORT_INTERVAL_S, DesiredSet, Inventory, Isolation, Refusal
-from schemas.version import __version__
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import publish, stay_connected
+from gpufleet.bus.context import Context, load_context
+from gpufleet.edge_agent import readiness
+from gpufleet.edge_agent.api import Api
+from gpufleet.edge_agent.boot_clock import since_boot_s
+from gpufleet.edge_agent.core import reconcile, reports, services
+from gpufleet.edge_agent.core.places import place_of
+from gpufleet.edge_agent.core.state import Note, Start, after_saving, load, records, take_effects
+from gpufleet.edge_agent.file_supply import Supply
+from gpufleet.edge_agent.gpus.readings import Measured
+from gpufleet.edge_agent.host import confinement, network
+from gpufleet.edge_agent.host.inventory import take_inventory
+from gpufleet.edge_agent.keeper.protocol import Task
+from gpufleet.edge_agent.keeper_link import KeeperLink, sighting, sightings_on_disk
+from gpufleet.edge_agent.logs import log_reader
+from gpufleet.edge_agent.logs.retention import Cleaner
+from gpufleet.edge_agent.logs.tails import Tails
+from gpufleet.edge_agent.results.store import Store
+from gpufleet.edge_agent.results.verbs import Verbs
+from gpufleet.edge_agent.storage import state_dir as files
+from gpufleet.edge_agent.storage.journal import NO_ROOM, Journal
+from gpufleet.edge_agent.telemetry.observer import Observer
+from gpufleet.edge_agent.telemetry.process_usage import measure
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import AgentConfig
+from gpufleet.schemas.messages.agent_api import AgentStatus
+from gpufleet.schemas.messages.link import REPORT_INTERVAL_S, DesiredSet, Inventory, Isolation, Refusal
+from gpufleet.schemas.version import __version__
 
 KEEPER_PATIENCE_S = 3.0
 TICK_S = 0.1
@@ -184,8 +186,8 @@ class _Agent:
     async def _report(self, client: Client, inventory: Inventory) -> bool:
         if not client.is_connected:
             return False
-        await self._observer.check_after(reporting.failed_on_gpus(self._state))
-        report = reporting.report(
+        await self._observer.check_after(reports.failed_on_gpus(self._state))
+        report = reports.report(
             self._state,
             msgspec.structs.replace(inventory, gpus=self._state.gpus, isolation=self._isolation()),
             self._observer.loads,
@@ -238,7 +240,7 @@ class _Agent:
         reconcile.on_keeper_down(self._state)
 
     def _booked_gpus(self) -> set[str]:
-        return reporting.booked_gpus(self._state)
+        return reports.booked_gpus(self._state)
 
     def _on_gpus(self) -> None:
         observer = self._observer
@@ -270,7 +272,7 @@ class _Agent:
             self._supply.attempts_changed()
             self._attempts_changed.set()
         self._observer.fleet = self._state.membership.fleet
-        self._observer.muted = reporting.name_taken(self._state)
+        self._observer.muted = reports.name_taken(self._state)
         problems = self._problems()
         for problem in problems:
             if problem not in self._logged and problem != self._state.gpu_problem:  # the observer logs that
@@ -278,14 +280,14 @@ class _Agent:
         self._logged = problems
 
     def _tend_logs(self, note: Note) -> None:
-        directory = logs.instance_dir(self._directory, note.fleet, note.instance)
+        directory = log_reader.instance_dir(self._directory, note.fleet, note.instance)
         self._cleaner.started(directory)
         self._tails.started(note.fleet, note.instance, note.number)
         if note.service:
-            logs.prune(directory, note.number)
+            log_reader.prune(directory, note.number)
 
     def _problems(self) -> list[str]:
-        return reporting.problems(self._state) + [
+        return reports.problems(self._state) + [
             each for each in (self._disk_problem, self._cleaner.problem) if each
         ]
 
@@ -297,7 +299,7 @@ class _Agent:
 
     def _isolation(self) -> Isolation:
         found, gpus = self._keeper.finding, self._state.gpus or ()
-        return confining.describe(found, self._config, gpus, self._observer.minors, os.geteuid() == 0)
+        return confinement.describe(found, self._config, gpus, self._observer.minors, os.geteuid() == 0)
 
     def _measure(self) -> list[Measured]:
         self._measured = measure(self._state.attempts, self._keeper.tasks, self._keeper.pid, self._measured)
@@ -312,6 +314,6 @@ class _Agent:
             awaits_restore=self._state.refusal is not None and self._state.refusal.code == "other_fleet",
             problems=self._problems() + ([] if self._state.keeper_up else [self._no_keeper()]),
             gpus=list(self._state.gpus or ()),
-            attempts=reporting.attempt_views(self._state),
+            attempts=reports.attempt_views(self._state),
             isolation=self._isolation(),
         )

@@ -13,15 +13,17 @@ import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from bus import subjects
-from bus.serving import Caller, answer, caller_of, heir_of, read_request
-from edge_agent import executing, logs, terminals
-from edge_agent.core.reporting import is_over, name_taken
-from edge_agent.core.state import State
-from edge_agent.keeper.protocol import Exec, exec_dir
-from edge_agent.results import verbs as results
-from edge_agent.state_dir import log_file
-from schemas.agent_api import (
+from gpufleet.bus import subjects
+from gpufleet.bus.replies import Caller, answer, caller_of, heir_of, read_request
+from gpufleet.edge_agent import exec_verbs, terminal_verbs
+from gpufleet.edge_agent.core.reports import is_over, name_taken
+from gpufleet.edge_agent.core.state import State
+from gpufleet.edge_agent.keeper.protocol import Exec, exec_dir
+from gpufleet.edge_agent.logs import log_reader
+from gpufleet.edge_agent.results import verbs as results
+from gpufleet.edge_agent.storage.state_dir import log_file
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.agent_api import (
     VERBS,
     AgentStatus,
     ExecResult,
@@ -34,8 +36,7 @@ from schemas.agent_api import (
     StopExec,
     WriteTerminal,
 )
-from schemas.errors import FleetError
-from schemas.results import CleanResults
+from gpufleet.schemas.messages.results import CleanResults
 
 MAX_REQUESTS_PER_USER = 512
 MAX_WAIT_S = 300.0
@@ -126,14 +127,14 @@ class Api:
             case ReadLog():
                 return await self._logs(user, request)
             case StartExec():
-                return await self._exec(user, executing.with_request_id(request))
+                return await self._exec(user, exec_verbs.with_request_id(request))
             case ReadExec():
                 return await self._exec_output(user, request)
             case ReadTerminal() | WriteTerminal() | HangUp():
-                return await terminals.serve(request, user, self._state.membership, self._directory)
+                return await terminal_verbs.serve(request, user, self._state.membership, self._directory)
             case StopExec():
                 run = await self._ask_keeper(user, request)
-                return executing.result(run, request.instance, request.request_id)
+                return exec_verbs.result(run, request.instance, request.request_id)
         return self._status()
 
     async def _exec(self, user: str, request: StartExec) -> ExecResult:
@@ -142,7 +143,7 @@ class Api:
         async for _ in self._polls(time.monotonic() + min(request.wait, MAX_WAIT_S)):
             if (run := await self._ask_keeper(user, look)).ended_at is not None:
                 break
-        return executing.result(run, look.instance, look.request_id)
+        return exec_verbs.result(run, look.instance, look.request_id)
 
     async def _exec_output(self, user: str, request: ReadExec) -> LogChunk:
         run = await self._ask_keeper(user, request)
@@ -158,11 +159,11 @@ class Api:
         return await self._read(exec_dir(self._directory, run.key), 0, _offsets(request), over, deadline)
 
     async def _ask_keeper(self, user: str, request: StartExec | ReadExec | StopExec) -> Exec:
-        order = executing.order_for(request, user, self._state.membership, self._directory)
-        return await executing.ask_keeper(self._directory, order, request.instance)
+        order = exec_verbs.order_for(request, user, self._state.membership, self._directory)
+        return await exec_verbs.ask_keeper(self._directory, order, request.instance)
 
     async def _logs(self, user: str, request: ReadLog) -> LogChunk:
-        logs.check_instance(request.instance)
+        log_reader.check_instance(request.instance)
         deadline = time.monotonic() + min(request.wait, MAX_WAIT_S)
         while (found := self._find(request)) is None:
             if time.monotonic() >= deadline:
@@ -180,7 +181,7 @@ class Api:
         if request.tail is not None:
             for stream in offsets:
                 path = log_file(directory, number, stream)
-                offsets[stream] = await asyncio.to_thread(logs.tail_offset, path, request.tail)
+                offsets[stream] = await asyncio.to_thread(log_reader.tail_offset, path, request.tail)
 
         async def over() -> bool:
             return is_over(self._state, request.instance, number)
@@ -198,9 +199,9 @@ class Api:
         async for _ in self._polls(deadline):
             if len(offsets) == 1:
                 ((stream, offset),) = offsets.items()
-                chunk = logs.read_chunk(log_file(directory, number, stream), offset, await over())
+                chunk = log_reader.read_chunk(log_file(directory, number, stream), offset, await over())
             else:
-                chunk = logs.read_both(directory, number, list(offsets.values()), await over())
+                chunk = log_reader.read_both(directory, number, list(offsets.values()), await over())
             if any(part.data or part.ended or part.dropped for part in (chunk, chunk.stderr) if part):
                 break
         return chunk
@@ -216,8 +217,8 @@ class Api:
 
     def _find(self, request: ReadLog) -> tuple[int, str, Path] | None:
         """The attempt's number, its owner and the directory of its logs."""
-        directory = logs.instance_dir(self._directory, self._state.membership.fleet, request.instance)
-        owners = logs.on_disk(directory)
+        directory = log_reader.instance_dir(self._directory, self._state.membership.fleet, request.instance)
+        owners = log_reader.on_disk(directory)
         for attempt in self._state.attempts.values():
             # Between a service's attempts, the latest log is the one that says why.
             if (

@@ -12,20 +12,20 @@ from pathlib import Path
 
 import msgspec
 
-from edge_agent import confining
-from edge_agent import state_dir as files
-from edge_agent.containers import container
-from edge_agent.core import environment
-from edge_agent.core.state import Find, Forget, Note, Order, Sighting, Start, Stop
-from edge_agent.inventory import machine_memory, real_cores
-from edge_agent.journal import read_table
-from edge_agent.keeper import isolation
-from edge_agent.keeper.command import keeper_command
-from edge_agent.keeper.protocol import MAX_LINE_BYTES, Command, Launch, Script, Task
-from edge_agent.logs import instance_dir
-from edge_agent.terminals import first_window
-from schemas.config import AgentConfig
-from schemas.link import PIECES_PER_CORE, Ending, Spec
+from gpufleet.edge_agent.core import environment
+from gpufleet.edge_agent.core.state import Find, Forget, Note, Order, Sighting, Start, Stop
+from gpufleet.edge_agent.host import confinement
+from gpufleet.edge_agent.host.containers import container
+from gpufleet.edge_agent.host.inventory import machine_memory, real_cores
+from gpufleet.edge_agent.keeper.command import keeper_command
+from gpufleet.edge_agent.keeper.isolation import enforcement
+from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES, Command, Launch, Script, Task
+from gpufleet.edge_agent.logs.log_reader import instance_dir
+from gpufleet.edge_agent.storage import state_dir as files
+from gpufleet.edge_agent.storage.journal import read_table
+from gpufleet.edge_agent.terminal_verbs import first_window
+from gpufleet.schemas.inputs.config import AgentConfig
+from gpufleet.schemas.messages.link import PIECES_PER_CORE, Ending, Spec
 
 FIRST_RETRY_S = 0.01
 MAX_RETRY_S = 1.0
@@ -43,7 +43,7 @@ class KeeperLink:
     ) -> None:
         self.tasks: dict[str, Task] = {}  # the live ones, as last heard
         self.pid: int | None = None
-        self.finding: isolation.Finding | None = None  # what it enforces
+        self.finding: enforcement.Finding | None = None  # what it enforces
         self._config = config
         self._directory = directory
         self._heard = heard
@@ -60,9 +60,9 @@ class KeeperLink:
     def _confined(self, order: Order, minors: Mapping[str, int]) -> Command:
         command = _command(order, self._config, self._directory)
         if isinstance(order, Start):
-            limits = command["limits"] = confining.limits(order, self._config, minors)
+            limits = command["limits"] = confinement.limits(order, self._config, minors)
             if limits and limits["denied_minors"] and self.finding and "devices" in self.finding.enforced:
-                command["launch"]["env"]["CUDA_VISIBLE_DEVICES"] = confining.renumbered(order.gpus)
+                command["launch"]["env"]["CUDA_VISIBLE_DEVICES"] = confinement.renumbered(order.gpus)
         return command
 
     async def run(self) -> None:
@@ -86,8 +86,8 @@ class KeeperLink:
         self.pid = struct.unpack("3i", credentials)[0]
         first = True
         try:
-            self.finding = isolation.recorded(self._directory)
-            confining.insist(self.finding, self._config)
+            self.finding = enforcement.recorded(self._directory)
+            confinement.insist(self.finding, self._config)
             while True:
                 tasks = _DECODER.decode(await reader.readuntil(b"\n"))
                 known = ({} if first else self.tasks) | {task.key: task for task in tasks}

@@ -7,8 +7,8 @@ import string
 from collections.abc import Callable
 from urllib.parse import quote
 
-from edge_agent.core.services import Check
-from edge_agent.core.state import State
+from gpufleet.edge_agent.core.services import Check
+from gpufleet.edge_agent.core.state import State
 
 UNREADY_INTERVAL_S = 0.2
 READY_INTERVAL_S = 2.0

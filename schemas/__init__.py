@@ -1,1 +1,4 @@
-"""Every message, stored record and file format, each defined once."""
+"""Every message, stored record and file format, each defined once. `json/` is generated from them.
+
+It imports nothing else of gpufleet.
+"""

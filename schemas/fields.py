@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from schemas.units import parse_duration, parse_size
+from gpufleet.schemas.units import parse_duration, parse_size
 
 MAX_NAME_CHARS = 128
 MAX_DURATION_S = 100 * 365 * 86400

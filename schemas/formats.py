@@ -2,7 +2,7 @@
 
 import msgspec
 
-from schemas.errors import FleetError
+from gpufleet.schemas.errors import FleetError
 
 MESSAGE_FORMAT = 1  # the `v` of telemetry, chunks and tails
 

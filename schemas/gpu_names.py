@@ -8,7 +8,7 @@ import functools
 import math
 import re
 
-from schemas.units import GIB
+from gpufleet.schemas.units import GIB
 
 ANY = "any"
 

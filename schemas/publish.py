@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from schemas import agent_api, api, config, files, telemetry, views
+from gpufleet.schemas.inputs import config, files
+from gpufleet.schemas.messages import agent_api, api, telemetry, views
 
 FOLDER = Path(__file__).with_name("json")
 DIALECT = "https://json-schema.org/draft/2020-12/schema"

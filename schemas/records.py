@@ -8,12 +8,12 @@ from typing import Literal
 
 from msgspec import Raw, Struct, field
 
-from schemas.link import Booking, Cause, Inventory, Rendezvous, attempt_key
-from schemas.policy import GpuLimit, PoolSettings
-from schemas.request import JobRequest
-from schemas.services import Autoscale, Update
-from schemas.views import EarlierAttempt, JobState
-from schemas.wire import ENDED
+from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.messages.link import Booking, Cause, Inventory, Rendezvous, attempt_key
+from gpufleet.schemas.messages.policy import GpuLimit, PoolSettings
+from gpufleet.schemas.messages.services import Autoscale, Update
+from gpufleet.schemas.messages.views import EarlierAttempt, JobState
+from gpufleet.schemas.wire import ENDED
 
 FORMAT = 1
 

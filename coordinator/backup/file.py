@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from schemas.errors import FleetError
-from schemas.records import FORMAT, Identity, Record
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.records import FORMAT, Identity, Record
 
 FILE_FORMAT = 1
 MANIFEST = "gpufleet-backup.json"

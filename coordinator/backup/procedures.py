@@ -11,22 +11,23 @@ import nats.errors
 from nats.aio.client import Client
 from nats.js.errors import APIError, NotFoundError
 
-from bus import objects, streams
-from bus.connection import Unreachable, close, connect
-from bus.context import load_context
-from coordinator.backup import file, snapshots
-from coordinator.backup.file import Backup, Manifest
-from coordinator.concurrency import until_first_ends
-from coordinator.core.restoring import restored
-from coordinator.core.state import Changes
-from coordinator.etcd import Etcd, EtcdError, Write
-from coordinator.keyspace import Keyspace, decode_record
-from coordinator.lease import Deposed, Lease
-from coordinator.store import Store
-from schemas.config import CoordinatorConfig
-from schemas.errors import FleetError
-from schemas.records import FORMAT, Identity, Job, Record
-from schemas.version import __version__
+from gpufleet.bus import streams
+from gpufleet.bus.connection import Unreachable, close, connect
+from gpufleet.bus.context import load_context
+from gpufleet.bus.files import objects
+from gpufleet.coordinator.backup import file, snapshots
+from gpufleet.coordinator.backup.file import Backup, Manifest
+from gpufleet.coordinator.concurrency import until_first_ends
+from gpufleet.coordinator.core.machines.restoration import restored
+from gpufleet.coordinator.core.model.state import Changes
+from gpufleet.coordinator.etcd.client import Etcd, EtcdError, Write
+from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record
+from gpufleet.coordinator.etcd.lease import Deposed, Lease
+from gpufleet.coordinator.etcd.store import Store
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import CoordinatorConfig
+from gpufleet.schemas.records import FORMAT, Identity, Job, Record
+from gpufleet.schemas.version import __version__
 
 LEASE_TTL_S = 10  # also how long the fleet has no leader after a restore is killed
 MAX_ELECTIONS = 200

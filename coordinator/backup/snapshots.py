@@ -16,10 +16,10 @@ from nats.aio.client import Client
 from nats.aio.subscription import Subscription
 from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 
-from bus import subjects
-from bus.objects import STREAM_PREFIX
-from coordinator.backup.file import CHUNK_BYTES, Backup, SavedStream
-from schemas.errors import FleetError
+from gpufleet.bus import subjects
+from gpufleet.bus.files.objects import STREAM_PREFIX
+from gpufleet.coordinator.backup.file import CHUNK_BYTES, Backup, SavedStream
+from gpufleet.schemas.errors import FleetError
 
 CALL_TIMEOUT_S = 5.0
 CHUNK_TIMEOUT_S = 60.0

@@ -1,1 +1,4 @@
-"""Every decision that the leader makes. No I/O, no clock, no randomness: see `core.Core`."""
+"""Every decision that the leader makes, with no I/O, clock or randomness. Start at `api/core.py`.
+
+Each folder imports only those after it: api, machines, views, services, scheduling, jobs, model, placement.
+"""

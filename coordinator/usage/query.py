@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from bus.streams import SAMPLES_AGE_S, TELEMETRY_AGE_S
-from coordinator.usage import series
-from coordinator.usage.series import Plan
-from coordinator.usage.stored import Stored
-from schemas.history import (
+from gpufleet.bus.streams import SAMPLES_AGE_S, TELEMETRY_AGE_S
+from gpufleet.coordinator.usage import series
+from gpufleet.coordinator.usage.series import Plan
+from gpufleet.coordinator.usage.stored import Stored
+from gpufleet.schemas.messages.history import (
     MINUTE_MS,
     MINUTES,
     SAMPLES,
@@ -22,8 +22,8 @@ from schemas.history import (
     readings_of,
     row_of,
 )
-from schemas.telemetry import Sample
-from schemas.views import UsageView
+from gpufleet.schemas.messages.telemetry import Sample
+from gpufleet.schemas.messages.views import UsageView
 
 LONG_RANGE_S = 40 * 86400  # beyond this it pays to ask how far back anything is kept
 LATEST_CHUNK_S = 7 * 86400  # a chunk's age counts from its arrival, which may be this late

@@ -10,18 +10,18 @@ import nats.errors
 import structlog
 from nats.aio.client import Client
 
-from bus import subjects
-from bus.connection import stay_connected
-from bus.context import Context
-from bus.serving import answer
-from coordinator.core.effects import ReadTail
-from coordinator.tails import read_tail
-from coordinator.usage.query import read_usage
-from coordinator.usage.stored import Stored
-from schemas.errors import FleetError
-from schemas.history import UsageQuery
-from schemas.tails import LogTail
-from schemas.views import UsageView
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import stay_connected
+from gpufleet.bus.context import Context
+from gpufleet.bus.replies import answer
+from gpufleet.coordinator.core.model.effects import ReadTail
+from gpufleet.coordinator.jetstream.tails import read_tail
+from gpufleet.coordinator.usage.query import read_usage
+from gpufleet.coordinator.usage.stored import Stored
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.history import UsageQuery
+from gpufleet.schemas.messages.tails import LogTail
+from gpufleet.schemas.messages.views import UsageView
 
 MAX_ANSWER_BYTES = 2**21  # an hour of eight instances at full resolution; it also bounds a query's cost
 MAX_AT_ONCE = 4

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from schemas import history
-from schemas.errors import FleetError
-from schemas.history import (
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages import history
+from gpufleet.schemas.messages.history import (
     DEVICE_WIDE,
     MINUTE_MS,
     SCALES,
@@ -17,7 +17,7 @@ from schemas.history import (
     milliseconds,
     summarize,
 )
-from schemas.views import GpuUsage, InstanceUsage, MachineUsage, Series, UsageView
+from gpufleet.schemas.messages.views import GpuUsage, InstanceUsage, MachineUsage, Series, UsageView
 
 COLUMNS = ("cpu_utilization", "memory_utilization", "gpu_utilization", "gpu_memory_used")  # of an instance
 ROW_BYTES = 4 * len("[1700000000.123,1099511627776],")

@@ -16,12 +16,12 @@ from msgspec import Struct
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from bus import subjects
-from bus.streams import MINUTES_STREAM, SAMPLES_STREAM, TELEMETRY_STREAM
-from schemas.errors import FleetError
-from schemas.formats import refuse_newer
-from schemas.history import MINUTES, SAMPLES, Chunk, Column, SeriesName, Table, Tier
-from schemas.telemetry import Sample
+from gpufleet.bus import subjects
+from gpufleet.bus.streams import MINUTES_STREAM, SAMPLES_STREAM, TELEMETRY_STREAM
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.formats import refuse_newer
+from gpufleet.schemas.messages.history import MINUTES, SAMPLES, Chunk, Column, SeriesName, Table, Tier
+from gpufleet.schemas.messages.telemetry import Sample
 
 TIMEOUT_S = 10.0
 # A cluster goes on placing some new consumers on a server that has died, and those are never answered.

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from edge_agent.core.state import Start
-from schemas.link import PIECES_PER_CORE, Rendezvous
+from gpufleet.edge_agent.core.state import Start
+from gpufleet.schemas.messages.link import PIECES_PER_CORE, Rendezvous
 
 # The shell's `${name}` comes first, so that nothing inside it is taken for ours.
 _BRACES = re.compile(r"\$\{+[^{}]*\}|\{(?P<escaped>\{[^{}]+\})\}|\{(?P<name>[^{}]+)\}")

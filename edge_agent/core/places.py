@@ -6,8 +6,8 @@ The folder's name says whose they are and who may take them over, so they need n
 import hashlib
 from typing import NamedTuple
 
-from schemas.link import Assignment
-from schemas.names import token
+from gpufleet.schemas.messages.link import Assignment
+from gpufleet.schemas.names import token
 
 WORK = "work"  # in a place's folder: the task's working directory
 

@@ -15,10 +15,10 @@ from typing import TypeVar
 import msgspec
 from msgspec import Raw
 
-from edge_agent.core import services, staging
-from edge_agent.core.ending import end, forget, stop, verdict
-from edge_agent.core.starting import advance, note_for, start_of
-from edge_agent.core.state import (
+from gpufleet.edge_agent.core import needed_files, services
+from gpufleet.edge_agent.core.ends import end, forget, stop, verdict
+from gpufleet.edge_agent.core.starts import advance, note_for, start_of
+from gpufleet.edge_agent.core.state import (
     MEMBERSHIP,
     SPEC,
     Attempt,
@@ -31,17 +31,8 @@ from edge_agent.core.state import (
     Stop,
     save,
 )
-from edge_agent.state_dir import same_boot, same_directory
-from schemas.link import (
-    Assignment,
-    DesiredSet,
-    Ending,
-    Gpu,
-    GpuFault,
-    Refusal,
-    Spec,
-    Stamp,
-)
+from gpufleet.edge_agent.storage.state_dir import same_boot, same_directory
+from gpufleet.schemas.messages.link import Assignment, DesiredSet, Ending, Gpu, GpuFault, Refusal, Spec, Stamp
 
 T = TypeVar("T")
 
@@ -176,14 +167,14 @@ def on_check(state: State, check: services.Check, failure: str | None) -> None:
     services.take_verdict(state, check, failure)
 
 
-def on_staged(state: State, need: staging.Need, outcome: Staged | str, now: float) -> None:
+def on_staged(state: State, need: needed_files.Need, outcome: Staged | str, now: float) -> None:
     """`outcome` is where the files are, or why they cannot be had."""
-    if (attempt := staging.waiting_for(state, need)) is None:
+    if (attempt := needed_files.waiting_for(state, need)) is None:
         return
     if isinstance(outcome, str):
         end(state, attempt, verdict("start_failed", outcome, now))
     else:
-        staging.release(state, attempt)
+        needed_files.release(state, attempt)
         state.staged[need.run_key] = outcome
     advance(state, now)
 

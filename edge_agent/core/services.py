@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from edge_agent.core.state import Attempt, Forget, State, save
-from schemas.link import Ending
+from gpufleet.edge_agent.core.state import Attempt, Forget, State, save
+from gpufleet.schemas.messages.link import Ending
 
 FIRST_BACKOFF_S = 0.5
 MAX_BACKOFF_S = 60.0

@@ -5,7 +5,16 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Struct, field
 
-from schemas.link import Assignment, Ending, Gpu, GpuFault, Refusal, Spec, Stamp, attempt_key
+from gpufleet.schemas.messages.link import (
+    Assignment,
+    Ending,
+    Gpu,
+    GpuFault,
+    Refusal,
+    Spec,
+    Stamp,
+    attempt_key,
+)
 
 MEMBERSHIP = "membership"
 ATTEMPT = "attempt/"

@@ -1,1 +1,4 @@
-"""Uploads and datasets on a machine: fetching, unpacking, caching and collecting them."""
+"""Uploads and datasets on a machine: downloading, unpacking and caching them.
+
+It may import `storage`.
+"""

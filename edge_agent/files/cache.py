@@ -19,9 +19,9 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from edge_agent.disk import remove_tree
-from edge_agent.files.unpacking import Owner, Unusable, unpack
-from schemas.config import AgentConfig
+from gpufleet.edge_agent.files.archive import Owner, Unusable, unpack
+from gpufleet.edge_agent.storage.disk import remove_tree
+from gpufleet.schemas.inputs.config import AgentConfig
 
 CACHE, WORK, RESULTS, DRAFTS = "cache", "work", "results", "drafts"
 DATA = "data"

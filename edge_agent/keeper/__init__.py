@@ -1,1 +1,4 @@
-"""The keeper: it starts, stops and records all tasks. It imports only the standard library, to stay small."""
+"""The keeper: a process apart from the agent that starts, stops and records tasks. Start at `main.py`.
+
+To stay small it imports only the standard library, `storage` and the log cap.
+"""

@@ -3,15 +3,17 @@
 import os
 import sys
 
-_INSTALL = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+import gpufleet
+
+_INSTALL = os.path.dirname(gpufleet.__path__[0])
 
 
 def keeper_command(state_dir: str) -> list[str]:
-    return _python("from edge_agent.keeper.main import main; sys.exit(main(sys.argv[2]))", state_dir)
+    return _python("from gpufleet.edge_agent.keeper.main import main; sys.exit(main(sys.argv[2]))", state_dir)
 
 
 def fork_server_command() -> list[str]:
-    return _python("from edge_agent.keeper.parent.server import serve; serve()")
+    return _python("from gpufleet.edge_agent.keeper.parent.server import serve; serve()")
 
 
 def _python(program: str, *arguments: str) -> list[str]:

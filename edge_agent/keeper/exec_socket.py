@@ -9,8 +9,8 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from edge_agent.keeper.execs import Execs
-from edge_agent.keeper.protocol import MAX_LINE_BYTES, ExecRefused, exec_address
+from gpufleet.edge_agent.keeper.execs import Execs
+from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES, ExecRefused, exec_address
 
 
 def listen(directory: Path, selector: selectors.BaseSelector, execs: Execs) -> None:

@@ -10,18 +10,27 @@ import shutil
 import time
 from pathlib import Path
 
-from edge_agent.boot_clock import since_boot_s
-from edge_agent.keeper import podman, trees
-from edge_agent.keeper.outcomes import UNSEEN, failure
-from edge_agent.keeper.parent.failure import StartFailed
-from edge_agent.keeper.parents import POLL_INTERVAL_S, Notes, Parents
-from edge_agent.keeper.protocol import EXEC_JOURNAL, Exec, ExecOrder, ExecRefused, Outcome, Task, exec_dir
-from edge_agent.keeper.records import Records
-from edge_agent.keeper.stopping import Stop, press
-from edge_agent.keeper.tasks import Tasks
-from edge_agent.log_trimming import LAST_READ_S, load_limits, shortfall_bytes
-from edge_agent.state_dir import same_boot
-from schemas.units import format_duration
+from gpufleet.edge_agent.boot_clock import since_boot_s
+from gpufleet.edge_agent.keeper import podman
+from gpufleet.edge_agent.keeper.outcomes import UNSEEN, failure
+from gpufleet.edge_agent.keeper.parent.failure import StartFailed
+from gpufleet.edge_agent.keeper.parents import POLL_INTERVAL_S, Notes, Parents
+from gpufleet.edge_agent.keeper.processes import trees
+from gpufleet.edge_agent.keeper.processes.stop import Stop, press
+from gpufleet.edge_agent.keeper.protocol import (
+    EXEC_JOURNAL,
+    Exec,
+    ExecOrder,
+    ExecRefused,
+    Outcome,
+    Task,
+    exec_dir,
+)
+from gpufleet.edge_agent.keeper.records import Records
+from gpufleet.edge_agent.keeper.tasks import Tasks
+from gpufleet.edge_agent.logs.cap import LAST_READ_S, load_limits, shortfall_bytes
+from gpufleet.edge_agent.storage.state_dir import same_boot
+from gpufleet.schemas.units import format_duration
 
 GRACE_S = 5.0
 KEEP_OUTPUT_S = 3600.0

@@ -13,13 +13,15 @@ import sys
 import time
 from pathlib import Path
 
-from edge_agent import state_dir as files
-from edge_agent.keeper import exec_socket, isolation, trees
-from edge_agent.keeper.execs import Execs
-from edge_agent.keeper.parents import Parents
-from edge_agent.keeper.protocol import MAX_LINE_BYTES
-from edge_agent.keeper.tasks import Tasks
-from edge_agent.log_trimming import Trimmer
+from gpufleet.edge_agent.keeper import exec_socket
+from gpufleet.edge_agent.keeper.execs import Execs
+from gpufleet.edge_agent.keeper.isolation import enforcement
+from gpufleet.edge_agent.keeper.parents import Parents
+from gpufleet.edge_agent.keeper.processes import trees
+from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES
+from gpufleet.edge_agent.keeper.tasks import Tasks
+from gpufleet.edge_agent.logs.cap import Trimmer
+from gpufleet.edge_agent.storage import state_dir as files
 
 SHUTDOWN_GRACE_S = 3.0
 SHUTDOWN_LIMIT_S = SHUTDOWN_GRACE_S + 3.0  # a process that is stuck in a driver outlives SIGKILL
@@ -29,7 +31,7 @@ def main(state_dir: str) -> int:
     signals = _catch_signals()  # before our pid is on disk for anyone to signal
     try:
         directory = files.prepare(state_dir)
-        with files.locked(directory / files.KEEPER_PID), isolation.confinement(directory) as confinement:
+        with files.locked(directory / files.KEEPER_PID), enforcement.confinement(directory) as confinement:
             _serve(directory, signals, confinement)
     except files.NewerFormat as error:
         print(error, file=sys.stderr)
@@ -43,7 +45,7 @@ def main(state_dir: str) -> int:
     return 0
 
 
-def _serve(directory: Path, signals: socket.socket, confinement: isolation.Confinement) -> None:
+def _serve(directory: Path, signals: socket.socket, confinement: enforcement.Confinement) -> None:
     os.chdir("/")
     _hide_inherited_files()
     trees.collect_orphans()

@@ -3,10 +3,11 @@
 import os
 import signal
 
-from edge_agent.keeper import cgroups, isolation, podman
-from edge_agent.keeper.parent.failure import StartFailed
-from edge_agent.keeper.protocol import Outcome, Task
-from schemas.units import format_duration
+from gpufleet.edge_agent.keeper import podman
+from gpufleet.edge_agent.keeper.isolation import cgroups, enforcement
+from gpufleet.edge_agent.keeper.parent.failure import StartFailed
+from gpufleet.edge_agent.keeper.protocol import Outcome, Task
+from gpufleet.schemas.units import format_duration
 
 UNSEEN = Outcome(
     cause="unknown", exit_code=None, reason="its parent process was gone, so nobody saw how it ended"
@@ -36,7 +37,7 @@ def explained(task: Task, outcome: Outcome, *, shut_down: bool, stopped: bool) -
         told.update({"cause": "time_limit", "reason": reason})
     elif outcome["exit_code"] != 0 and not stopped and cgroups.oom_kills(task.cgroup):
         limit = task.limits["memory"] if task.limits else 0
-        return isolation.out_of_memory(outcome, limit, cgroups.peak_bytes(task.cgroup))
+        return enforcement.out_of_memory(outcome, limit, cgroups.peak_bytes(task.cgroup))
     elif not stopped and told["cause"] in ("exited", "signalled"):
-        return isolation.with_refused_forks(told, task.cgroup)
+        return enforcement.with_refused_forks(told, task.cgroup)
     return told

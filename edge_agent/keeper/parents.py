@@ -12,14 +12,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from edge_agent.keeper import trees
-from edge_agent.keeper.command import fork_server_command
-from edge_agent.keeper.outcomes import outcome_of
-from edge_agent.keeper.parent.child import look_up
-from edge_agent.keeper.parent.notes import MARK_BYTES, ROOM_BYTES
-from edge_agent.keeper.parent.server import BELL_FD, OFFERS_FD, REQUESTS_FD
-from edge_agent.keeper.protocol import Account, Launch, Outcome
-from edge_agent.state_dir import LOG_OWNER, PARENTS, STREAMS, log_name
+from gpufleet.edge_agent.keeper.command import fork_server_command
+from gpufleet.edge_agent.keeper.outcomes import outcome_of
+from gpufleet.edge_agent.keeper.parent.child import look_up
+from gpufleet.edge_agent.keeper.parent.notes import MARK_BYTES, ROOM_BYTES
+from gpufleet.edge_agent.keeper.parent.server import BELL_FD, OFFERS_FD, REQUESTS_FD
+from gpufleet.edge_agent.keeper.processes import trees
+from gpufleet.edge_agent.keeper.protocol import Account, Launch, Outcome
+from gpufleet.edge_agent.storage.state_dir import LOG_OWNER, PARENTS, STREAMS, log_name
 
 POLL_INTERVAL_S = 0.1
 SWEEP_INTERVAL_S = 10.0  # for a parent that was killed, and so rang no bell

@@ -11,13 +11,13 @@ import re
 import resource
 from pathlib import Path
 
-from edge_agent.disk import remove_tree
-from edge_agent.keeper import scratch
-from edge_agent.keeper.parent.child import ULIMITS, capped
-from edge_agent.keeper.parent.failure import StartFailed
-from edge_agent.keeper.protocol import Container, Launch, Outcome, Task
-from edge_agent.keeper.trees import Process
-from edge_agent.state_dir import log_file
+from gpufleet.edge_agent.keeper import scratch
+from gpufleet.edge_agent.keeper.parent.child import ULIMITS, capped
+from gpufleet.edge_agent.keeper.parent.failure import StartFailed
+from gpufleet.edge_agent.keeper.processes.trees import Process
+from gpufleet.edge_agent.keeper.protocol import Container, Launch, Outcome, Task
+from gpufleet.edge_agent.storage.disk import remove_tree
+from gpufleet.edge_agent.storage.state_dir import log_file
 
 PODMAN = ["podman", "--cgroup-manager=cgroupfs", "--events-backend=none", "--runtime=crun"]
 MAX_VARIABLE_BYTES = 65_000  # podman reads no longer line

@@ -3,7 +3,7 @@
 import errno
 import socket
 
-from edge_agent.keeper.protocol import Outcome
+from gpufleet.edge_agent.keeper.protocol import Outcome
 
 
 def objection(port: int, fixed: bool) -> Outcome | None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
-from edge_agent.state_dir import keeper_address
+from gpufleet.edge_agent.storage.state_dir import keeper_address
 
 MAX_LINE_BYTES = 64 * 2**20
 EXEC_JOURNAL = "exec.journal"
@@ -27,7 +27,7 @@ class Container(TypedDict):
 
 
 class Script(TypedDict):
-    """See `schemas.link.Script`."""
+    """See `schemas.messages.link.Script`."""
 
     argument: int
     sha256: str

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from edge_agent.journal import Journal
-from edge_agent.keeper.protocol import Exec, Task
+from gpufleet.edge_agent.keeper.protocol import Exec, Task
+from gpufleet.edge_agent.storage.journal import Journal
 
 R = TypeVar("R", Task, Exec)
 

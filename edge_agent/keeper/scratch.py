@@ -2,9 +2,9 @@
 
 import os
 
-from edge_agent.disk import remove_tree
-from edge_agent.keeper.parent.child import TEMPORARY_VARIABLES
-from edge_agent.keeper.protocol import Launch, Task
+from gpufleet.edge_agent.keeper.parent.child import TEMPORARY_VARIABLES
+from gpufleet.edge_agent.keeper.protocol import Launch, Task
+from gpufleet.edge_agent.storage.disk import remove_tree
 
 _MODE = 0o700
 

@@ -9,16 +9,18 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from edge_agent.boot_clock import since_boot_s
-from edge_agent.keeper import cgroups, isolation, pinning, podman, ports, scratch, trees
-from edge_agent.keeper.outcomes import UNSEEN, explained, failure
-from edge_agent.keeper.parent.failure import StartFailed
-from edge_agent.keeper.parents import POLL_INTERVAL_S, Notes, Parents
-from edge_agent.keeper.protocol import Command, Launch, Outcome, Task
-from edge_agent.keeper.records import Records
-from edge_agent.keeper.stopping import Stop, lingering, press
-from edge_agent.keeper.terminals import Terminals
-from edge_agent.state_dir import same_boot
+from gpufleet.edge_agent.boot_clock import since_boot_s
+from gpufleet.edge_agent.keeper import podman, ports, scratch
+from gpufleet.edge_agent.keeper.isolation import cgroups, core_sets, enforcement
+from gpufleet.edge_agent.keeper.outcomes import UNSEEN, explained, failure
+from gpufleet.edge_agent.keeper.parent.failure import StartFailed
+from gpufleet.edge_agent.keeper.parents import POLL_INTERVAL_S, Notes, Parents
+from gpufleet.edge_agent.keeper.processes import trees
+from gpufleet.edge_agent.keeper.processes.stop import Stop, lingering, press
+from gpufleet.edge_agent.keeper.protocol import Command, Launch, Outcome, Task
+from gpufleet.edge_agent.keeper.records import Records
+from gpufleet.edge_agent.keeper.terminals import Terminals
+from gpufleet.edge_agent.storage.state_dir import same_boot
 
 MAX_REST_S = 10.0  # a wait does not count the time that a machine is suspended, but a time limit does
 HOLDUP_AFTER_S = 2.0
@@ -37,7 +39,7 @@ class Tasks:
         journal: Path,
         incarnation: str,
         selector: selectors.BaseSelector,
-        confinement: isolation.Confinement,
+        confinement: enforcement.Confinement,
         parents: Parents,
     ) -> None:
         self.known: dict[str, Task] = {}
@@ -48,7 +50,7 @@ class Tasks:
         self._confinement = confinement
         self._parents = parents
         self._own_oom_score = max(int(Path("/proc/self/oom_score_adj").read_text()), 0)
-        self._cores = pinning.Cores()
+        self._cores = core_sets.Cores()
         self._live: dict[int, Task] = {}  # by mark
         self._starting: dict[str, set[int]] = {}  # with the cores that each was told to start on
         self._adopted: set[str] = set()  # live, and started by an earlier keeper, or its parent was killed
@@ -180,7 +182,7 @@ class Tasks:
             self._records.require(task)
             cores = self.cores_of(task)
             if task.limits:
-                isolation.build(task.cgroup, task.limits, cores)
+                enforcement.build(task.cgroup, task.limits, cores)
             launch["handed_over"] = [*launch.get("handed_over", []), *scratch.make(task)]
             launch = podman.running(task, launch)
             launch["workdir"] = launch["workdir"] or task.scratch

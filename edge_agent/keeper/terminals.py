@@ -18,10 +18,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from edge_agent.keeper.parent.failure import StartFailed
-from edge_agent.keeper.protocol import ExecRefused, Launch, TerminalOrder
-from edge_agent.state_dir import log_file
-from schemas.units import format_duration
+from gpufleet.edge_agent.keeper.parent.failure import StartFailed
+from gpufleet.edge_agent.keeper.protocol import ExecRefused, Launch, TerminalOrder
+from gpufleet.edge_agent.storage.state_dir import log_file
+from gpufleet.schemas.units import format_duration
 
 PATIENCE_S = 300.0
 MAX_AHEAD_BYTES = 2**16  # of its reader for output, and of the command for input

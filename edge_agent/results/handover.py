@@ -16,19 +16,19 @@ import nats.errors
 import orjson
 from nats.aio.client import Client
 
-from bus import subjects
-from bus.connection import Unreachable
-from bus.folder import Folder, look_at
-from bus.transfer import Transfer, entries_of
-from edge_agent.core.places import WORK, Place
-from edge_agent.core.staging import Need
-from edge_agent.files import cache
-from edge_agent.files.unpacking import Owner
-from edge_agent.results import workspace
-from edge_agent.results.store import Store
-from schemas.errors import FleetError
-from schemas.results import FileEntry, from_wire
-from schemas.units import format_size
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import Unreachable
+from gpufleet.bus.files.folder import Folder, look_at
+from gpufleet.bus.files.transfer import Transfer, entries_of
+from gpufleet.edge_agent.core.needed_files import Need
+from gpufleet.edge_agent.core.places import WORK, Place
+from gpufleet.edge_agent.files import cache
+from gpufleet.edge_agent.files.archive import Owner
+from gpufleet.edge_agent.results import workspace
+from gpufleet.edge_agent.results.store import Store
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.results import FileEntry, from_wire
+from gpufleet.schemas.units import format_size
 
 FIRST_PATIENCE_S = 10.0  # longer than an agent takes to restart
 PATIENCE_S = 120.0  # once the other machine has answered

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import structlog
 
-from edge_agent.core import places, staging
-from edge_agent.core.places import Place
-from edge_agent.core.state import State
-from edge_agent.files import cache
-from edge_agent.files.unpacking import Unusable
-from edge_agent.results import workspace
-from edge_agent.results.workspace import Tally
-from schemas.config import AgentConfig
-from schemas.names import token
+from gpufleet.edge_agent.core import needed_files, places
+from gpufleet.edge_agent.core.places import Place
+from gpufleet.edge_agent.core.state import State
+from gpufleet.edge_agent.files import cache
+from gpufleet.edge_agent.files.archive import Unusable
+from gpufleet.edge_agent.results import workspace
+from gpufleet.edge_agent.results.workspace import Tally
+from gpufleet.schemas.inputs.config import AgentConfig
+from gpufleet.schemas.names import token
 
 SWEEP_INTERVAL_S = 1.0
 MAX_EXPIRY_INTERVAL_S = 60.0
@@ -51,7 +51,7 @@ class Store:
         return self._by_job.get((token(self._state.membership.fleet), job), {})
 
     def in_use(self) -> set[Place]:
-        fleet, unfinished = token(self._state.membership.fleet), staging.unfinished(self._state)
+        fleet, unfinished = token(self._state.membership.fleet), needed_files.unfinished(self._state)
         return {place for place in self._open if place.fleet == fleet and place.run_key in unfinished}
 
     def expiry_of(self, tally: Tally) -> float:

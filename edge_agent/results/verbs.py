@@ -6,13 +6,13 @@ from pathlib import Path
 
 import msgspec
 
-from edge_agent.core.places import Place, tag
-from edge_agent.logs import check_instance
-from edge_agent.results import workspace
-from edge_agent.results.store import Store
-from edge_agent.results.workspace import Tally
-from schemas.errors import FleetError
-from schemas.results import (
+from gpufleet.edge_agent.core.places import Place, tag
+from gpufleet.edge_agent.logs.log_reader import check_instance
+from gpufleet.edge_agent.results import workspace
+from gpufleet.edge_agent.results.store import Store
+from gpufleet.edge_agent.results.workspace import Tally
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.results import (
     Cleaned,
     CleanResults,
     DigestFile,
@@ -23,7 +23,7 @@ from schemas.results import (
     ResultsView,
     from_wire,
 )
-from schemas.views import Page
+from gpufleet.schemas.messages.views import Page
 
 # Reports share the link with these answers, so a page is small.
 MAX_ATTEMPTS_PER_PAGE = 200

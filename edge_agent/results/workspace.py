@@ -21,12 +21,20 @@ from typing import NamedTuple
 
 import msgspec
 
-from bus.folder import Folder, digest_of, look_at, open_file
-from edge_agent.core.places import WORK
-from edge_agent.disk import write_atomically
-from schemas.errors import FleetError
-from schemas.results import MAX_PATH_BYTES, DigestFile, FileEntry, FilePart, ReadFile, from_wire, to_wire
-from schemas.uploads import MAX_DEPTH
+from gpufleet.bus.files.folder import Folder, digest_of, look_at, open_file
+from gpufleet.edge_agent.core.places import WORK
+from gpufleet.edge_agent.storage.disk import write_atomically
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.results import (
+    MAX_PATH_BYTES,
+    DigestFile,
+    FileEntry,
+    FilePart,
+    ReadFile,
+    from_wire,
+    to_wire,
+)
+from gpufleet.schemas.messages.uploads import MAX_DEPTH
 
 UPLOADED, NOTICE, END = "uploaded", "notice", "end"
 ABOVE = "parent-directory"  # in `work/`: what the task wrote to `..`

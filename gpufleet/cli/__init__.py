@@ -1,1 +1,4 @@
-"""The command line. `commands.py` lists the commands, and `app.py` runs one."""
+"""The command line. `catalog.py` lists the commands, and `app.py` runs one.
+
+It may import everything, and nothing imports it.
+"""

@@ -11,12 +11,13 @@ import sys
 from collections.abc import Coroutine
 from typing import NoReturn
 
-from gpufleet.cli import commands, exits
-from gpufleet.cli.commands import COMMANDS, Command
-from gpufleet.cli.exits import BadUsage
-from gpufleet.cli.terminal import is_utf8, say
-from schemas.errors import FleetError
-from schemas.version import __version__
+from gpufleet.cli import catalog
+from gpufleet.cli.catalog import COMMANDS, Command
+from gpufleet.console import exits
+from gpufleet.console.exits import BadUsage
+from gpufleet.console.terminal import is_utf8, say
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.version import __version__
 
 # What people type who know other schedulers.
 ELSEWHERE = {
@@ -93,14 +94,14 @@ class Invocation:
 
     def _dispatch(self) -> int:
         if self.args[:1] == ["__complete"]:
-            from gpufleet.completion.answering import answer
+            from gpufleet.cli.completion.answering import answer
 
             answer(*self.args[1:])
             return 0
         shared, words = split_shared_flags(self.args)
         if words[:1] == ["help"]:
             words = [*words[1:], "--help"]
-        if not (found := commands.find(words)):
+        if not (found := catalog.find(words)):
             return _without_command(words)
         self.command, args = found
         if bad := [arg for arg in self.args if not is_utf8(arg)]:
@@ -159,7 +160,7 @@ def _check_dashes(command: Command, args: list[str], parsed: list[str]) -> None:
         if is_ours and flag in ("--env", "--grid", "--selector", "-l") and re.match(r"\w[\w.-]*=", second):
             raise BadUsage(f"{flag} takes one value; write `{flag} {first} {flag} {second}`")
     if command.needs_dashes and parsed != args[end + 1 :]:
-        whose = "JOB" if command.group == commands.JOBS else "NAME"
+        whose = "JOB" if command.group == catalog.JOBS else "NAME"
         raise BadUsage(f"write it as `gpufleet {command.name} {whose} [flags] -- CMD`, with the `--`")
     if end < len(args) and parsed != args[end + 1 :]:
         raise BadUsage(
@@ -180,7 +181,7 @@ def _without_command(words: list[str]) -> int:
     group = [command for command in COMMANDS if command.name.split()[:1] == words[:1]]
     rest = words[1:] if group else words
     if rest[:1] in ([], ["--help"], ["-h"]):
-        print(commands.overview(group or COMMANDS), file=sys.stdout if rest else sys.stderr)
+        print(catalog.overview(group or COMMANDS), file=sys.stdout if rest else sys.stderr)
         return 0 if rest else exits.BAD_USAGE
     if rest[0].startswith("-"):
         raise BadUsage(f"{rest[0]} must come after a command; see `gpufleet --help`")

@@ -9,11 +9,11 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
-from gpufleet.cli.exits import BadUsage
-from gpufleet.cli.terminal import is_utf8
-from schemas.reading import InputError, Text, read
-from schemas.request import SERVICE_KEYS, TASK_KEYS, JobRequest
-from schemas.uploads import FILE_KEYS
+from gpufleet.console.exits import BadUsage
+from gpufleet.console.terminal import is_utf8
+from gpufleet.schemas.inputs.reader import InputError, Text, read
+from gpufleet.schemas.inputs.request import SERVICE_KEYS, TASK_KEYS, JobRequest
+from gpufleet.schemas.messages.uploads import FILE_KEYS
 
 F = TypeVar("F", bound=Callable[..., Any])
 

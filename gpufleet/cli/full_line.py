@@ -6,7 +6,7 @@ from typing import Any
 import typer
 from typer.core import TyperArgument, TyperCommand
 
-from gpufleet.cli.commands import Command
+from gpufleet.cli.catalog import Command
 
 
 def read(command: Command, args: list[str]) -> dict[str, Any]:

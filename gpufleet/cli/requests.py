@@ -11,19 +11,20 @@ import msgspec
 import typer
 from msgspec.structs import replace
 
-from bus.calling import new_request_id
-from gpufleet.cli import environment, launchers, scripts
-from gpufleet.cli.exits import BadUsage
+from gpufleet.bus.caller import new_request_id
 from gpufleet.cli.flags import as_text, current_directory, directory, given_keys
-from gpufleet.cli.printing import Document
-from gpufleet.cli.terminal import is_utf8, say
-from schemas import api, files
-from schemas.errors import FleetError
-from schemas.link import Script
-from schemas.reading import InputError, Null, Text, read
-from schemas.request import JobRequest, check_combination
-from schemas.uploads import FILE_KEYS
-from schemas.wire import MAX_REQUEST_BYTES
+from gpufleet.client.submission import environment, launchers, scripts
+from gpufleet.console.exits import BadUsage
+from gpufleet.console.tables import Document
+from gpufleet.console.terminal import is_utf8, say
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs import files
+from gpufleet.schemas.inputs.reader import InputError, Null, Text, read
+from gpufleet.schemas.inputs.request import JobRequest, check_combination
+from gpufleet.schemas.messages import api
+from gpufleet.schemas.messages.link import Script
+from gpufleet.schemas.messages.uploads import FILE_KEYS
+from gpufleet.schemas.wire import MAX_REQUEST_BYTES
 
 CommandArgument = Annotated[
     list[str] | None,

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpufleet.local.disk import locked
-from schemas.errors import FleetError
+from gpufleet.schemas.errors import FleetError
 
 DEBIAN_SUITE = "trixie"  # Debian 13, whose builds also run on Debian 12
 DEBIAN_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"

@@ -13,14 +13,14 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bus.calling import Fleet, open_fleet
-from gpufleet.local import starting, stopping
+from gpufleet.bus.caller import Fleet, open_fleet
+from gpufleet.local import bring_up, take_down
 from gpufleet.local.current import birth
 from gpufleet.local.directory import Directory
 from gpufleet.local.processes import gpufleet_command
-from schemas.config import DeclaredGpus, DeclaredMachine
-from schemas.errors import FleetError
-from schemas.units import GIB, plural
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import DeclaredGpus, DeclaredMachine
+from gpufleet.schemas.units import GIB, plural
 
 T = TypeVar("T")
 
@@ -54,11 +54,11 @@ async def run_demo() -> None:
                 print(f"NVML finds {plural(real_gpus, 'GPU')} here, so the tasks run on real ones.")
             else:
                 print("NVML finds no GPU here, so the GPUs are simulated. All else is real.")
-            record = await starting.start(directory, 2, () if real_gpus else SIMULATED)
+            record = await bring_up.start(directory, 2, () if real_gpus else SIMULATED)
             async with open_fleet(record.roster.user_context("admin")) as fleet:
                 await _Tour(directory, fleet, real_gpus).run()
         finally:
-            stopping.stop(directory)
+            take_down.stop(directory)
     print("\nThe fleet is down and its files are gone. To start one of your own: gpufleet up")
 
 

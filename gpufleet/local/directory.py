@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from bus import subjects
+from gpufleet.bus import subjects
 from gpufleet.local import current, servers
 from gpufleet.local.disk import write_json
 from gpufleet.local.processes import Process, Role
 from gpufleet.local.roster import Roster, new_password
-from schemas.config import DeclaredMachine, StreamLimits
-from schemas.errors import FleetError
-from schemas.units import MIB
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import DeclaredMachine, StreamLimits
+from gpufleet.schemas.units import MIB
 
 T = TypeVar("T")
 

@@ -13,8 +13,7 @@ from typing import Literal
 import psutil
 from msgspec import Struct
 
-import gpufleet
-from edge_agent.state_dir import KEEPER_PID
+from gpufleet.edge_agent.storage.state_dir import KEEPER_PID
 from gpufleet.local.current import birth
 
 Role = Literal["nats", "etcd", "coordinator", "agent", "keeper"]
@@ -46,8 +45,8 @@ class Process(Struct, frozen=True):
 
 
 def gpufleet_command(*args: str) -> list[str]:
-    """This very install, whatever the working directory and PYTHONPATH hold."""
-    return [sys.executable, "-P", str(Path(gpufleet.__file__).with_name("__main__.py")), *args]
+    """`-P` keeps the working directory off the import path, in case it holds another gpufleet."""
+    return [sys.executable, "-P", "-m", "gpufleet", *args]
 
 
 def spawn(

@@ -4,11 +4,11 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from bus import accounts, identities
-from bus.context import Context
-from bus.identities import new_password as new_password
-from schemas.config import Role, UsersFile
-from schemas.units import GIB, MIB
+from gpufleet.bus.access import accounts, identities
+from gpufleet.bus.access.identities import new_password as new_password
+from gpufleet.bus.context import Context
+from gpufleet.schemas.inputs.config import Role, UsersFile
+from gpufleet.schemas.units import GIB, MIB
 
 HOST = "127.0.0.1"
 # By default nats-server allows a share of the free disk, and will not restore its streams once that

@@ -9,7 +9,7 @@ from pathlib import Path
 from gpufleet.local import binaries
 from gpufleet.local.disk import write_json
 from gpufleet.local.roster import HOST, Roster
-from schemas.errors import FleetError
+from gpufleet.schemas.errors import FleetError
 
 # Below the kernel's range for outgoing connections, which could take the port while the fleet is down.
 PORTS = range(14300, 32000)

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import nats.errors
 
-from bus.connection import close, connect
-from bus.context import Context, load_context
-from bus.streams import TELEMETRY_STREAM
+from gpufleet.bus.connection import close, connect
+from gpufleet.bus.context import Context, load_context
+from gpufleet.bus.streams import TELEMETRY_STREAM
 from gpufleet.local.directory import Directory
 from gpufleet.local.disk import locked, write_json
 from gpufleet.local.roster import User
-from schemas.config import Role
-from schemas.errors import FleetError, suggest
+from gpufleet.schemas.errors import FleetError, suggest
+from gpufleet.schemas.inputs.config import Role
 
 PATIENCE_S = 15.0
 POLL_S = 0.02
@@ -35,7 +35,7 @@ async def add(directory: Directory, name: str, role: Role, output: Path | None =
             _write_context(output, context)  # first, so that a bad path adds nobody
         directory.save(record)
         await _reload(directory, lambda: _admits(context), expected=True)
-        if role == "reader":  # see `bus.accounts`
+        if role == "reader":  # see `bus.access.accounts`
             await _reload(directory, lambda: _can_replay(context), expected=True)
 
 

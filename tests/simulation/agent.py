@@ -4,9 +4,9 @@ import contextlib
 
 import msgspec
 
-from edge_agent.core import reconcile, reporting, services, staging
-from edge_agent.core.state import Staged, after_saving, load, records, take_effects
-from schemas.link import REPORT_INTERVAL_S, DesiredSet, Refusal
+from gpufleet.edge_agent.core import needed_files, reconcile, reports, services
+from gpufleet.edge_agent.core.state import Staged, after_saving, load, records, take_effects
+from gpufleet.schemas.messages.link import REPORT_INTERVAL_S, DesiredSet, Refusal
 from tests.simulation.clock import Process
 from tests.simulation.keeper import SOCKET_DELAY_S
 
@@ -87,7 +87,7 @@ class Agent(Process):
         self._report_due, machine = False, self.machine
         if self._online and self.state.gpus is not None:
             seq = int((self.clock.now - machine.booted_at) * 1e9)
-            report = reporting.report(
+            report = reports.report(
                 self.state,
                 machine.inventory,
                 machine.loads(),
@@ -112,7 +112,7 @@ class Agent(Process):
             if self._crashes("between saving and giving orders"):
                 return
             self._keeper.after(SOCKET_DELAY_S, self._keeper.receive, self, orders)
-        for need in sorted(staging.needs(self.state) - self._staging, key=lambda need: need.key):
+        for need in sorted(needed_files.needs(self.state) - self._staging, key=lambda need: need.key):
             self._staging.add(need)
             self.after(0.05, self._staged, need)
         if effects.report and not self._report_due:

@@ -7,9 +7,9 @@ from collections import Counter
 
 import msgspec
 
-from coordinator.keyspace import decode_record
-from schemas.records import BOOKED, Instance, Job
-from schemas.views import Event
+from gpufleet.coordinator.etcd.keyspace import decode_record
+from gpufleet.schemas.messages.views import Event
+from gpufleet.schemas.records import BOOKED, Instance, Job
 from tests.simulation.etcd import KEYS
 from tests.simulation.machine import GPU_MEMORY
 from tests.simulation.story import Broken

@@ -1,7 +1,7 @@
 """What must come to hold once the faults have ended. Each function names what does not hold yet."""
 
-from coordinator.keyspace import encode_record
-from schemas.records import Instance
+from gpufleet.coordinator.etcd.keyspace import encode_record
+from gpufleet.schemas.records import Instance
 from tests.simulation.etcd import KEYS
 
 CONVERGES = "the fleet converges"

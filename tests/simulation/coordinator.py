@@ -4,16 +4,16 @@ from collections import defaultdict
 
 import msgspec
 
-from coordinator.core import retirement
-from coordinator.core.core import Core
-from coordinator.core.effects import Answer, Recall, Tell
-from coordinator.core.fleet import Now
-from coordinator.core.vetting import Reader
-from coordinator.etcd import EtcdError
-from coordinator.lease import Deposed, Lease
-from coordinator.mirror import Mirror
-from coordinator.store import Store
-from schemas.records import Identity
+from gpufleet.coordinator.core.api import retirement
+from gpufleet.coordinator.core.api.core import Core
+from gpufleet.coordinator.core.machines.report_checks import Reader
+from gpufleet.coordinator.core.model.effects import Answer, Recall, Tell
+from gpufleet.coordinator.core.model.fleet import Now
+from gpufleet.coordinator.etcd.client import EtcdError
+from gpufleet.coordinator.etcd.lease import Deposed, Lease
+from gpufleet.coordinator.etcd.mirror import Mirror
+from gpufleet.coordinator.etcd.store import Store
+from gpufleet.schemas.records import Identity
 from tests.simulation.clock import UNIX_START, Process
 from tests.simulation.etcd import KEYS, Client
 

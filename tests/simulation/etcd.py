@@ -1,7 +1,7 @@
 """A simulated etcd, and the client by which the product's `Store` and `Lease` reach it."""
 
-from coordinator.etcd import Entry, EtcdError
-from coordinator.keyspace import Keyspace
+from gpufleet.coordinator.etcd.client import Entry, EtcdError
+from gpufleet.coordinator.etcd.keyspace import Keyspace
 from tests.simulation.bus import MAX_DELAY_S
 
 KEYS = Keyspace("/simulated")

@@ -4,9 +4,9 @@ import contextlib
 
 from msgspec.structs import replace
 
-from edge_agent.core.state import Find, Forget, Sighting, Start, Stop
-from edge_agent.state_dir import same_boot
-from schemas.link import Ending
+from gpufleet.edge_agent.core.state import Find, Forget, Sighting, Start, Stop
+from gpufleet.edge_agent.storage.state_dir import same_boot
+from gpufleet.schemas.messages.link import Ending
 from tests.simulation.clock import Process
 
 SOCKET_DELAY_S = 0.001

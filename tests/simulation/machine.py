@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from edge_agent.journal import SYNC_DELAY_S
-from schemas.link import Gpu, GpuLoad, Inventory, Outsider
-from schemas.units import GIB
+from gpufleet.edge_agent.storage.journal import SYNC_DELAY_S
+from gpufleet.schemas.messages.link import Gpu, GpuLoad, Inventory, Outsider
+from gpufleet.schemas.units import GIB
 from tests.simulation.agent import Agent
 from tests.simulation.clock import UNIX_START
 from tests.simulation.keeper import Keeper

@@ -1,9 +1,10 @@
 """The checker can fail: each test takes one safeguard out, and some seed must then break a promise."""
 
-from coordinator.core import attempts, reports, silence
-from coordinator.store import Store
-from edge_agent.core import reconcile
-from schemas.link import Ending, Stamp
+from gpufleet.coordinator.core.jobs import attempts
+from gpufleet.coordinator.core.machines import reports, silence
+from gpufleet.coordinator.etcd.store import Store
+from gpufleet.edge_agent.core import reconcile
+from gpufleet.schemas.messages.link import Ending, Stamp
 from tests.simulation import checker, convergence
 from tests.simulation.__main__ import try_seed
 from tests.simulation.etcd import Etcd
@@ -70,7 +71,7 @@ def test_with_an_answer_before_the_commit_a_job_is_lost(monkeypatch):
 
 
 def test_without_resending_the_fleet_does_not_converge(monkeypatch):
-    monkeypatch.setattr("coordinator.core.desired.RESEND_AFTER_S", float("inf"))
+    monkeypatch.setattr("gpufleet.coordinator.core.machines.desired.RESEND_AFTER_S", float("inf"))
     assert_breaks(convergence.CONVERGES)
 
 

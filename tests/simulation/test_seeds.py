@@ -1,11 +1,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.simulation.__main__ import try_seed
+from tests.support.checkout import CHECKOUT
 
 
 @pytest.mark.parametrize("first", range(0, 300, 50))
@@ -25,7 +25,7 @@ def test_a_seed_tells_the_same_story_in_every_process():
     one, other = (
         subprocess.check_output(
             [sys.executable, "-c", script],
-            cwd=Path(__file__).parents[2],
+            cwd=CHECKOUT,
             env=os.environ | {"PYTHONHASHSEED": salt},
         )
         for salt in ("1", "2")

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from coordinator.core.effects import Call
-from schemas.api import VERBS
-from schemas.errors import FleetError
-from schemas.reading import read
+from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.reader import read
+from gpufleet.schemas.messages.api import VERBS
 from tests.simulation.clock import Process
 
 PATIENCE_S = 1.5

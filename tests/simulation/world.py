@@ -4,8 +4,8 @@ import itertools
 import random
 from unittest import mock
 
-from coordinator import lease, store
-from coordinator.core.fleet import Settings
+from gpufleet.coordinator.core.model.fleet import Settings
+from gpufleet.coordinator.etcd import lease, store
 from tests.simulation import convergence
 from tests.simulation.bus import MAX_DELAY_S, Bus, Weather
 from tests.simulation.checker import Checker

@@ -11,13 +11,13 @@ import json
 import shlex
 import subprocess
 import time
-from pathlib import Path
 
 import msgpack
 
+from tests.support.checkout import CHECKOUT
 from tests.support.waiting import eventually
 
-PAGE = Path(__file__).parents[2] / "docs" / "nats-cli.md"
+PAGE = CHECKOUT / "docs" / "nats-cli.md"
 FLEET_ENV = {"GPUFLEET_AGENT_TELEMETRY_INTERVAL": "0.2s"}
 
 

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import psutil
 
-from bus.calling import open_fleet
-from bus.context import load_context
+from gpufleet.bus.caller import open_fleet
+from gpufleet.bus.context import load_context
 from gpufleet.local import users
 from gpufleet.local.directory import Directory
 from gpufleet.local.disk import write_json
 from gpufleet.local.processes import find_keeper
-from schemas.views import ENDED
+from gpufleet.schemas.messages.views import ENDED
 from tests.support.waiting import finish, until
 
 GPUFLEET = str(Path(sys.executable).with_name("gpufleet"))

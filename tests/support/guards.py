@@ -21,12 +21,12 @@ import msgpack
 import pytest
 from msgspec.structs import replace
 
-from bus import subjects
-from bus.calling import Fleet
-from bus.connection import close, connect
-from bus.context import load_context
-from bus.streams import ARCHIVE_STREAM, SAMPLES_STREAM, STREAMS, TAILS_STREAM, TELEMETRY_STREAM
-from schemas.errors import FleetError
+from gpufleet.bus import subjects
+from gpufleet.bus.caller import Fleet
+from gpufleet.bus.connection import close, connect
+from gpufleet.bus.context import load_context
+from gpufleet.bus.streams import ARCHIVE_STREAM, SAMPLES_STREAM, STREAMS, TAILS_STREAM, TELEMETRY_STREAM
+from gpufleet.schemas.errors import FleetError
 from tests.support.waiting import TIMEOUT_S, eventually
 
 CREATE = f"$JS.API.CONSUMER.CREATE.{TELEMETRY_STREAM}"

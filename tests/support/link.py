@@ -14,12 +14,12 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from bus.context import load_context
+from gpufleet.bus.context import load_context
 from gpufleet.daemon import variable_for
 from gpufleet.local import processes
 from gpufleet.local.directory import Directory
 from gpufleet.local.disk import write_json
-from schemas.errors import FleetError
+from gpufleet.schemas.errors import FleetError
 from tests.support.waiting import until
 
 

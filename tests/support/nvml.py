@@ -11,7 +11,7 @@ import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from schemas.units import GIB, MIB
+from gpufleet.schemas.units import GIB, MIB
 from tests.support.tools import require
 
 HANG = "hang"

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from edge_agent.keeper.podman import PODMAN
+from gpufleet.edge_agent.keeper.podman import PODMAN
 from tests.support.tools import why_missing
 
 IMAGE = "localhost/tools:1"

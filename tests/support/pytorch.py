@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
-PYTHON = Path(os.environ.get("TORCH_PYTHON") or Path(__file__).parents[2] / ".venv-torch/bin/python")
+from tests.support.checkout import CHECKOUT
+
+PYTHON = Path(os.environ.get("TORCH_PYTHON") or CHECKOUT / ".venv-torch/bin/python")
 
 
 def torch_env():

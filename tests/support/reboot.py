@@ -6,9 +6,9 @@ import signal
 import uuid
 from functools import partial
 
-from edge_agent import state_dir as files
-from edge_agent.journal import Journal, read_table
-from edge_agent.keeper import trees
+from gpufleet.edge_agent.keeper.processes import trees
+from gpufleet.edge_agent.storage import state_dir as files
+from gpufleet.edge_agent.storage.journal import Journal, read_table
 from tests.support.waiting import until
 
 

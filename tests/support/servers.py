@@ -3,12 +3,12 @@
 import signal
 import subprocess
 
-from bus import subjects
-from bus.connection import close, connect
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import close, connect
 from gpufleet.local import servers
 from gpufleet.local.disk import write_json
 from gpufleet.local.roster import Roster, User, new_password
-from schemas.errors import FleetError
+from gpufleet.schemas.errors import FleetError
 from tests.support.waiting import finish, until
 
 ROLES = {"admin": "admin", "alice": "user", "bob": "user", "reader": "reader"}

@@ -1,1 +1,4 @@
-"""Where work fits: pure functions of what machines have free and what a job asks for."""
+"""Where work fits: pure functions of what machines have free and what a job asks for.
+
+It imports only `schemas`, and knows nothing of the fleet's state.
+"""

@@ -1,7 +1,7 @@
 """Core plans: whole cores that nobody has touched, plus a fraction of one further core."""
 
-from coordinator.core.placement.model import Room
-from schemas.link import PIECES_PER_CORE
+from gpufleet.coordinator.core.placement.model import Room
+from gpufleet.schemas.messages.link import PIECES_PER_CORE
 
 
 def core_plans(room: Room, pieces: int) -> int:

@@ -6,18 +6,11 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from coordinator.core.placement.cores import core_plans, pin
-from coordinator.core.placement.gpus import choose_gpus, choose_gpus_sparingly, gpu_capacity, suffice
-from coordinator.core.placement.model import (
-    Demand,
-    GpuRoom,
-    Placement,
-    Room,
-    charge,
-    memory_needed,
-)
-from schemas.gpu_names import matches
-from schemas.link import PIECES_PER_CORE, Booking
+from gpufleet.coordinator.core.placement.cores import core_plans, pin
+from gpufleet.coordinator.core.placement.gpus import choose_gpus, choose_gpus_sparingly, gpu_capacity, suffice
+from gpufleet.coordinator.core.placement.model import Demand, GpuRoom, Placement, Room, charge, memory_needed
+from gpufleet.schemas.gpu_names import matches
+from gpufleet.schemas.messages.link import PIECES_PER_CORE, Booking
 
 
 class Rejection(StrEnum):

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, get_args
 
-from coordinator.core.placement.matching import Matching
-from coordinator.core.placement.model import Demand, GpuRoom, Room, memory_needed
-from schemas.gpu_names import matches, model_of
-from schemas.link import Gpu
-from schemas.policy import GpuPolicy
+from gpufleet.coordinator.core.placement.max_flow import Matching
+from gpufleet.coordinator.core.placement.model import Demand, GpuRoom, Room, memory_needed
+from gpufleet.schemas.gpu_names import matches, model_of
+from gpufleet.schemas.messages.link import Gpu
+from gpufleet.schemas.messages.policy import GpuPolicy
 
 # Measured utilization lags by minutes, so each job also counts as this many percent from the start.
 UTILIZATION_PER_JOB = 10.0

@@ -7,10 +7,17 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from schemas.gpu_names import squash
-from schemas.link import IMAGES, MAX_ATTEMPTS_PER_MACHINE, PIECES_PER_CORE, Booking, Gpu, Inventory
-from schemas.policy import PoolSettings
-from schemas.request import AUTO_PORT, CpuMode, GpuAsk, JobRequest, Strategy
+from gpufleet.schemas.gpu_names import squash
+from gpufleet.schemas.inputs.request import AUTO_PORT, CpuMode, GpuAsk, JobRequest, Strategy
+from gpufleet.schemas.messages.link import (
+    IMAGES,
+    MAX_ATTEMPTS_PER_MACHINE,
+    PIECES_PER_CORE,
+    Booking,
+    Gpu,
+    Inventory,
+)
+from gpufleet.schemas.messages.policy import PoolSettings
 
 
 class Demand(Struct, frozen=True, cache_hash=True):

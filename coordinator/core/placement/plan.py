@@ -5,12 +5,12 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from coordinator.core.placement import strategies
-from coordinator.core.placement.fit import place
-from coordinator.core.placement.model import Demand, Placement, Shape
-from coordinator.core.placement.ranking import Ranking, Rooms
-from coordinator.core.placement.span import plan_span, size
-from schemas.request import GpuAsk
+from gpufleet.coordinator.core.placement import strategies
+from gpufleet.coordinator.core.placement.fit import place
+from gpufleet.coordinator.core.placement.model import Demand, Placement, Shape
+from gpufleet.coordinator.core.placement.rank import Ranking, Rooms
+from gpufleet.coordinator.core.placement.span import plan_span, size
+from gpufleet.schemas.inputs.request import GpuAsk
 
 MAX_PLANS_KEPT = 1024
 MAX_PLACEMENTS_KEPT = 64  # of one plan

@@ -13,10 +13,10 @@ from itertools import combinations_with_replacement, islice
 
 from sortedcontainers import SortedList
 
-from coordinator.core.placement.fit import host_capacity, place_on
-from coordinator.core.placement.gpus import Option, preferred
-from coordinator.core.placement.matching import Matching
-from coordinator.core.placement.model import Demand, Placement, Room, memory_needed
+from gpufleet.coordinator.core.placement.fit import host_capacity, place_on
+from gpufleet.coordinator.core.placement.gpus import Option, preferred
+from gpufleet.coordinator.core.placement.max_flow import Matching
+from gpufleet.coordinator.core.placement.model import Demand, Placement, Room, memory_needed
 
 MAX_SEARCH_MACHINES = 12  # a larger span keeps its greedy cover
 MAX_COVERS_LISTED = 4000

@@ -4,10 +4,10 @@ import heapq
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from coordinator.core.placement.fit import capacity, place
-from coordinator.core.placement.gpus import Score, policy_score
-from coordinator.core.placement.model import Room, Shape, charge
-from coordinator.core.placement.ranking import Ranking
+from gpufleet.coordinator.core.placement.fit import capacity, place
+from gpufleet.coordinator.core.placement.gpus import Score, policy_score
+from gpufleet.coordinator.core.placement.model import Room, Shape, charge
+from gpufleet.coordinator.core.placement.rank import Ranking
 
 
 def each(ranking: Ranking, shape: Shape) -> dict[str, int] | None:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from coordinator.core.attempts import stop_instance
-from coordinator.core.fleet import Fleet
-from schemas.records import BOOKED, Instance, Job, Service
-from schemas.request import JobRequest
+from gpufleet.coordinator.core.jobs.attempts import stop_instance
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.records import BOOKED, Instance, Job, Service
 
 
 class Roster(NamedTuple):

@@ -19,6 +19,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+import zlib
 from pathlib import Path
 
 HOME = Path("/opt/gpufleet")
@@ -223,7 +224,14 @@ def roll_daemon(unit, files, ready, wait_s):
 
 
 def _live_attempts(state_dir):
-    return int(run(CURRENT / "bin/python", "-I", "-m", "gpufleet.rollout.census", state_dir))
+    """Reads the keeper's journal here, because the release on this host may be older than this script."""
+    records, journal = {}, Path(state_dir, "keeper.journal")
+    for line in journal.read_bytes().splitlines() if journal.exists() else ():
+        checksum, _, body = line.partition(b" ")
+        if checksum == b"%08x" % zlib.crc32(body):
+            fields = body.split(b"\t")
+            records.update(zip(fields[::2], fields[1::2], strict=False))
+    return sum(json.loads(record).get("ended_at") is None for record in records.values() if record)
 
 
 def _stop_agent_if_idle(state_dir):

@@ -15,14 +15,14 @@ import pwd
 import resource
 import termios
 
-from edge_agent.keeper.parent.failure import NOT_EXECUTABLE, NOT_FOUND, StartFailed, quoted
-from edge_agent.keeper.parent.script import Submitted
+from gpufleet.edge_agent.keeper.parent.failure import NOT_EXECUTABLE, NOT_FOUND, StartFailed, quoted
+from gpufleet.edge_agent.keeper.parent.script import Submitted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-    from edge_agent.keeper.protocol import Account, Order
+    from gpufleet.edge_agent.keeper.protocol import Account, Order
 
 STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 TEMPORARY_VARIABLES = ("TMPDIR", "TMP", "TEMP")

@@ -6,13 +6,13 @@ import binascii
 import contextlib
 import os
 
-from edge_agent.keeper.parent.failure import StartFailed, quoted
+from gpufleet.edge_agent.keeper.parent.failure import StartFailed, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from edge_agent.keeper.protocol import Script
+    from gpufleet.edge_agent.keeper.protocol import Script
 
 _MAX_NAME_CHARS = 50  # of the original's name in the copy's, which then fits in 255 bytes
 

@@ -15,8 +15,8 @@ import struct
 import sys
 import time
 
-from edge_agent.keeper.parent import notes
-from edge_agent.keeper.parent.watch import hear_of_exits, watch
+from gpufleet.edge_agent.keeper.parent import notes
+from gpufleet.edge_agent.keeper.parent.watch import hear_of_exits, watch
 
 REQUESTS_FD, BELL_FD, OFFERS_FD = 0, 1, 3
 OFFER_S = 1.0

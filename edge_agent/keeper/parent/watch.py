@@ -9,14 +9,14 @@ import resource
 import select
 import time
 
-from edge_agent.keeper.parent import child, notes
-from edge_agent.keeper.parent.capture import STDERR, Capture
+from gpufleet.edge_agent.keeper.parent import child, notes
+from gpufleet.edge_agent.keeper.parent.capture import STDERR, Capture
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from edge_agent.keeper.protocol import Order
+    from gpufleet.edge_agent.keeper.protocol import Order
 
 
 def watch(

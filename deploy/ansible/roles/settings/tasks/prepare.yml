@@ -8,7 +8,7 @@
 # Not in a play on localhost, which --limit would skip. Only names and paths go in and come out.
 - name: Prepare credentials and programs on the controller
   ansible.builtin.command:
-    argv: ["{{ gpufleet_bin }}/python", -I, -m, gpufleet.rollout, "{{ 'credentials' if gpufleet_remove else 'all' }}"]
+    argv: ["{{ gpufleet_bin }}/python", -I, -m, gpufleet.provision, "{{ 'credentials' if gpufleet_remove else 'all' }}"]
     stdin: "{{ lookup('ansible.builtin.template', 'plan.json.j2') }}"
   delegate_to: localhost
   run_once: true

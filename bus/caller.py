@@ -1,0 +1,108 @@
+"""The calling side of request and reply, which rides out a change of leader."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import nats.errors
+import orjson
+from nats.aio.client import Client
+
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import Unreachable, close, connect
+from gpufleet.bus.context import Context
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.wire import MAX_REQUEST_BYTES
+
+# Longer than an election after a leader's death, with one of etcd's own on top.
+PATIENCE_S = 8.0
+FIRST_TIMEOUT_S = 1.0
+RETRY_PAUSE_S = 0.02
+
+
+def new_request_id() -> str:
+    """A request is repeated until it is answered, and must take effect only once."""
+    return os.urandom(12).hex()
+
+
+class Fleet:
+    """One user's connection. A request is repeated until it is answered, so give changes a `request_id`."""
+
+    def __init__(self, context: Context, client: Client) -> None:
+        self.user = context.fleet_user()
+        self.client = client
+        self.patience_s = PATIENCE_S
+
+    async def call(self, verb: str, request: dict[str, Any] | None = None, *, takes_s: float = 0) -> Any:
+        """Asks the leader. `takes_s` is how long the verb itself may rightly take."""
+        silence = "no coordinator leads the fleet; `gpufleet status` may say why"
+        return await self._ask(subjects.api(self.user, verb), request, takes_s, silence)
+
+    async def call_agent(
+        self, machine: str, verb: str, request: dict[str, Any] | None = None, *, takes_s: float = 0
+    ) -> Any:
+        silence = f"the agent on {machine} does not answer; see `gpufleet machines`"
+        return await self._ask(subjects.agent(machine, self.user, verb), request, takes_s, silence)
+
+    async def items(self, verb: str, request: dict[str, Any] | None = None) -> list[Any]:
+        """Every page of a list."""
+        items, cursor = [], None
+        while True:
+            page = await self.call(verb, (request or {}) | {"cursor": cursor})
+            items += page["items"]
+            if (cursor := page["next"]) is None:
+                return items
+
+    async def _ask(self, subject: str, request: dict[str, Any] | None, takes_s: float, silence: str) -> Any:
+        body = orjson.dumps(request or {})
+        if len(body) > MAX_REQUEST_BYTES:
+            raise FleetError(
+                "too_large", f"the request has {len(body)} bytes; the limit is {MAX_REQUEST_BYTES}"
+            )
+        deadline = time.monotonic() + self.patience_s + takes_s
+        timeout_s, pause_s = FIRST_TIMEOUT_S, RETRY_PAUSE_S
+        while True:
+            try:
+                return await self._ask_once(subject, body, takes_s + timeout_s)
+            except TimeoutError:
+                timeout_s = min(timeout_s * 1.5, max(deadline - time.monotonic(), FIRST_TIMEOUT_S))
+                failure: FleetError = Unreachable(silence)
+            except nats.errors.Error:
+                failure = Unreachable(silence)
+            except FleetError as error:
+                if error.code != "unavailable":
+                    raise
+                # A leader that has asked for a pause may go on to ignore us, so both hold from here on.
+                if "retry_after" in error.details:
+                    silence, pause_s = error.message, error.details["retry_after"]
+                failure = Unreachable(error.message)
+            if time.monotonic() >= deadline:
+                raise failure
+            await asyncio.sleep(pause_s)
+
+    async def _ask_once(self, subject: str, body: bytes, timeout_s: float) -> Any:
+        if not self.client.is_connected:
+            raise Unreachable("lost the connection to NATS")
+        try:
+            reply = orjson.loads((await self.client.request(subject, body, timeout_s)).data)
+        except TimeoutError:
+            # NATS reports a denied publish apart from the request, which merely times out.
+            if f'permissions violation for publish to "{subject.lower()}"' in str(self.client.last_error):
+                raise FleetError("forbidden", f"{self.user} may not send requests to {subject}") from None
+            raise
+        if error := reply.get("error"):
+            raise FleetError(**error)
+        return reply
+
+
+@contextlib.asynccontextmanager
+async def open_fleet(context: Context) -> AsyncIterator[Fleet]:
+    context.fleet_user()  # a context of some other system is refused before anything is sent to it
+    client = await connect(context, "gpufleet")
+    try:
+        yield Fleet(context, client)
+    finally:
+        await close(client)

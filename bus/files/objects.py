@@ -1,0 +1,164 @@
+"""Users' buckets in the JetStream object store.
+
+What is stored has the object store's own layout, but it does not arrive on the store's own subjects:
+anyone can aim a reply or a consumer at a subject that they can guess. A bucket listens on a door whose
+subject holds a secret of its owner's, and its stream renames what comes in. Users publish chunks there,
+and have no part of the JetStream API. Machines get one message at a time, wrapped in JetStream's own
+JSON, so nothing can send stored bytes as they are to a subject of its choosing.
+"""
+
+import base64
+from typing import Any, NamedTuple
+
+import msgspec
+import orjson
+from nats.aio.client import Client
+from nats.js.api import DiscardPolicy, StreamConfig, SubjectTransform
+from nats.js.errors import APIError, NotFoundError
+
+from gpufleet.bus import subjects
+from gpufleet.schemas.inputs.config import StreamLimits
+from gpufleet.schemas.messages.uploads import CHUNK_BYTES, NAME_PREFIX, bucket_of, secret_of
+
+STREAM_PREFIX = "OBJ_"
+MAX_OBJECTS = 10_000  # of a bucket, roughly: it bounds the messages that are smaller than a chunk
+STORE_FAILED = 10077  # JetStream's code for a stream at its limit, or a disk that is full
+API_TIMEOUT_S = 5.0
+
+
+class Bucket(NamedTuple):
+    name: str
+    door: str
+
+    @classmethod
+    def of(cls, fleet_key: str, user: str) -> "Bucket":
+        door = f"{subjects.UPLOAD}.{subjects.token(user)}.{secret_of(fleet_key, 'write', user)}"
+        return cls(bucket_of(fleet_key, user), door)
+
+
+class Info(msgspec.Struct, frozen=True):
+    """The part of an object's description that says where its bytes are."""
+
+    nuid: str
+    size: int
+
+
+class Contents(NamedTuple):
+    size: int
+    messages: dict[str, int]  # how many each part has
+
+
+# A part is a subject inside a bucket.
+
+
+def info_part(name: str) -> str:
+    return "M." + base64.urlsafe_b64encode(name.encode()).decode()
+
+
+def chunks_part(nuid: str) -> str:
+    return f"C.{nuid}"
+
+
+def nuid_of(name: str, draft: str) -> str:
+    """It holds the object's name, so that a list of parts says whose chunks they are."""
+    return f"{name}_{draft}"
+
+
+def name_in(part: str) -> str:
+    """The object that a part belongs to; nonsense if the part is."""
+    if part.startswith("C."):
+        return part[2:].partition("_")[0]
+    try:
+        return base64.urlsafe_b64decode(part[2:]).decode()
+    except ValueError:
+        return ""
+
+
+async def ensure_bucket(client: Client, bucket: Bucket, limits: StreamLimits) -> None:
+    config = StreamConfig(
+        name=STREAM_PREFIX + bucket.name,
+        subjects=[f"{bucket.door}.>"],
+        subject_transform=SubjectTransform(src=f"{bucket.door}.>", dest=f"$O.{bucket.name}.>"),
+        max_bytes=limits.bucket_size,
+        max_msgs=limits.bucket_size // CHUNK_BYTES + 2 * MAX_OBJECTS,
+        discard=DiscardPolicy.NEW,
+        num_replicas=limits.replicas,
+        allow_direct=False,
+    )
+    try:
+        await client.jetstream().update_stream(config)
+    except NotFoundError:
+        await client.jetstream().add_stream(config)
+
+
+async def bucket_names(client: Client) -> list[str]:
+    streams: list[str] = []
+    while True:
+        page = await _ask(client, "STREAM.NAMES", {"offset": len(streams), "subject": f"{subjects.UPLOAD}.>"})
+        streams += page["streams"] or []
+        if not page["streams"] or len(streams) >= page["total"]:
+            return [name.removeprefix(STREAM_PREFIX) for name in streams if name.startswith(STREAM_PREFIX)]
+
+
+async def delete_bucket(client: Client, bucket: str) -> None:
+    await _ask(client, f"STREAM.DELETE.{STREAM_PREFIX}{bucket}", None)
+
+
+async def contents(client: Client, bucket: str, part: str = ">") -> Contents:
+    prefix = f"$O.{bucket}."
+    reply = await _ask(client, f"STREAM.INFO.{STREAM_PREFIX}{bucket}", {"subjects_filter": prefix + part})
+    counts = reply["state"].get("subjects") or {}
+    return Contents(reply["state"]["bytes"], {key.removeprefix(prefix): n for key, n in counts.items()})
+
+
+async def purge(client: Client, bucket: str, part: str) -> None:
+    await _ask(client, f"STREAM.PURGE.{STREAM_PREFIX}{bucket}", {"filter": f"$O.{bucket}.{part}"})
+
+
+async def describe(client: Client, bucket: Bucket, name: str, info: Info, chunks: int) -> None:
+    """With this, the object exists."""
+    digest = base64.urlsafe_b64encode(bytes.fromhex(name.removeprefix(NAME_PREFIX))).decode()
+    description = msgspec.structs.asdict(info) | {
+        "name": name,
+        "bucket": bucket.name,
+        "chunks": chunks,
+        "digest": f"SHA-256={digest}",
+        "options": {"max_chunk_size": CHUNK_BYTES},
+    }
+    await client.jetstream().publish(f"{bucket.door}.{info_part(name)}", orjson.dumps(description))
+
+
+async def find(client: Client, bucket: str, name: str, timeout_s: float = API_TIMEOUT_S) -> Info | None:
+    found = await _get(client, bucket, {"last_by_subj": f"$O.{bucket}.{info_part(name)}"}, timeout_s)
+    try:
+        return msgspec.json.decode(found[1], type=Info) if found else None
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+
+
+async def next_chunk(
+    client: Client, bucket: str, nuid: str, after: int, timeout_s: float
+) -> tuple[int, bytes] | None:
+    """The first chunk after that sequence number, with its own."""
+    request = {"seq": after + 1, "next_by_subj": f"$O.{bucket}.{chunks_part(nuid)}"}
+    return await _get(client, bucket, request, timeout_s)
+
+
+async def _get(
+    client: Client, bucket: str, request: dict[str, Any], timeout_s: float
+) -> tuple[int, bytes] | None:
+    try:
+        reply = await _ask(client, f"STREAM.MSG.GET.{STREAM_PREFIX}{bucket}", request, timeout_s)
+    except NotFoundError:
+        return None
+    return reply["message"]["seq"], base64.b64decode(reply["message"].get("data", ""))
+
+
+async def _ask(
+    client: Client, verb: str, request: dict[str, Any] | None, timeout_s: float = API_TIMEOUT_S
+) -> Any:
+    body = b"" if request is None else orjson.dumps(request)
+    reply = orjson.loads((await client.request(f"$JS.API.{verb}", body, timeout_s)).data)
+    if "error" in reply:
+        APIError.from_error(reply["error"])  # it raises the subclass for the code
+    return reply

@@ -1,0 +1,66 @@
+"""The serving side of request and reply: who asks, what they ask, and the answer."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import publish
+from gpufleet.schemas.errors import FleetError, suggest
+from gpufleet.schemas.inputs.reader import read_json
+from gpufleet.schemas.messages.api import Verb
+from gpufleet.schemas.wire import MAX_REQUEST_BYTES
+
+
+class Caller(NamedTuple):
+    user: str
+    verb: str
+    reply: str
+
+
+def caller_of(message: Msg, prefix: str) -> Caller | None:
+    """Who sent a request on `<prefix>.<user>.<verb>`. None means that it must be ignored.
+
+    NATS checks who may publish on a subject, but neither a reply subject nor where a JetStream
+    consumer delivers. So the real subject must be ours, and the reply must go to that user's inbox.
+    """
+    if not message.subject.startswith(prefix + "."):
+        return None
+    token, _, verb = message.subject[len(prefix) + 1 :].partition(".")
+    user = subjects.name_of(token)
+    if user is None or not message.reply.startswith(subjects.user_inbox(user) + "."):
+        return None
+    return Caller(user, verb, message.reply)
+
+
+def heir_of(message: Msg, holder: str) -> tuple[Caller, str] | None:
+    """Like `caller_of`, for a machine that asks for an earlier attempt's results. Also gives its key."""
+    prefix = f"{subjects.HANDOVER}.{subjects.token(holder)}."
+    if not message.subject.startswith(prefix) or len(parts := message.subject[len(prefix) :].split(".")) != 3:
+        return None
+    token, key, verb = parts
+    machine = subjects.name_of(token)
+    if machine is None or not message.reply.startswith(subjects.machine_inbox(machine) + "."):
+        return None
+    return Caller(f"the machine {machine}", verb, message.reply), key
+
+
+def read_request(verbs: Mapping[str, Verb], verb: str, body: bytes) -> Any:
+    if verb not in verbs:
+        raise FleetError("invalid_request", f"unknown verb {verb!r}; {suggest(verb, verbs)}")
+    if len(body) > MAX_REQUEST_BYTES:
+        raise FleetError("too_large", f"the request has {len(body)} bytes; the limit is {MAX_REQUEST_BYTES}")
+    return read_json(verbs[verb].request, body)
+
+
+async def answer(client: Client, reply: str, document: Any) -> None:
+    """Sends a document, or a FleetError as one."""
+    body = msgspec.json.encode(document.document() if isinstance(document, FleetError) else document)
+    if len(body) > client.max_payload:
+        size = f"the answer has {len(body)} bytes, too many for NATS"
+        error = FleetError("too_large", f"{size}; ask for less. If you asked for a change, it has been made")
+        body = msgspec.json.encode(error.document())
+    await publish(client, reply, body)

@@ -1,0 +1,232 @@
+"""The leader's mind: calls, reports and ticks go in; changes and effects come out.
+
+The core runs ahead of the store. Its caller must commit each batch's changes, in order, before it
+performs that batch's effects, and must throw the core and its state away if a commit fails.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gpufleet.coordinator.core.api.fingerprint import fingerprint
+from gpufleet.coordinator.core.api.receipts import Receipts, reuse_of
+from gpufleet.coordinator.core.api.settle import is_settled, refresh, settle
+from gpufleet.coordinator.core.api.verbs import policies, queries, retries, services, tails, tasks, usage, why
+from gpufleet.coordinator.core.api.waiters import MAX_ANSWERS_AT_ONCE, Waiters
+from gpufleet.coordinator.core.jobs import pauses
+from gpufleet.coordinator.core.machines import conduct, desired, drain, health, reports, restoration, silence
+from gpufleet.coordinator.core.model.effects import (
+    Answer,
+    Call,
+    Effect,
+    ListArchive,
+    ReadTail,
+    ReadUsage,
+    Recall,
+)
+from gpufleet.coordinator.core.model.fleet import Fleet, Now, Settings
+from gpufleet.coordinator.core.model.lookup import NotInStore, dossier_of, find_job
+from gpufleet.coordinator.core.model.state import Changes, State
+from gpufleet.coordinator.core.scheduling import accounts, admission
+from gpufleet.coordinator.core.scheduling.capacity import derive_machines
+from gpufleet.coordinator.core.views import job_views
+from gpufleet.coordinator.core.views.machine_views import capacity_view
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import Role
+from gpufleet.schemas.messages.api import WaitForJob
+from gpufleet.schemas.messages.link import Report
+from gpufleet.schemas.messages.views import JobView
+from gpufleet.schemas.records import Identity, Receipt, receipt_key
+
+CAPACITY_INTERVAL_S = 3.0
+
+Handler = Callable[[Fleet, Call, Any], Any]
+
+_ADMIN_CHANGES: dict[str, Handler] = {
+    "machine-drain": drain.drain,
+    "machine-resume": drain.resume,
+    "machine-remove": drain.remove,
+    "gpu-quarantine": health.quarantine,
+    "gpu-clear": health.clear,
+    "release": restoration.release,
+    "pool-set": policies.set_pool,
+    "quota-set": policies.set_quota,
+    "alias-set": policies.set_alias,
+}
+_CHANGES: dict[str, Handler] = _ADMIN_CHANGES | {
+    "submit": tasks.submit,
+    "stop": tasks.stop,
+    "retry": retries.retry,
+    "priority": tasks.set_priority,
+    "service-create": services.create,
+    "service-add": services.add,
+    "service-scale": services.scale,
+    "service-remove-instance": services.remove_instances,
+    "service-update": services.update,
+    "service-rollback": services.rollback,
+    "service-restart": services.restart,
+    "service-pause": services.pause,
+    "service-resume": services.resume,
+    "service-autoscale": services.autoscale,
+    "service-delete": services.delete,
+}
+_QUERIES: dict[str, Handler] = {
+    "plan": admission.plan_verb,
+    "service-list": services.list_services,
+    "service-endpoints": services.list_endpoints,
+    "why": why.why,
+    "machine": queries.machine,
+    "warnings": conduct.list_warnings,
+    "pool-list": policies.list_pools,
+    "quota-list": policies.list_quotas,
+    "alias-list": policies.list_aliases,
+    "job": queries.job,
+    "jobs": queries.jobs,
+    "instances": queries.instances,
+    "machines": queries.machines,
+    "gpus": queries.gpus,
+    "usage": usage.usage,
+    "log-tail": tails.log_tail,
+}
+
+
+class Batch(NamedTuple):
+    changes: Changes
+    effects: list[Effect]
+    more: bool  # there is work left for another batch, even if nothing arrives
+
+
+class Core:
+    def __init__(self, state: State, epoch: int, settings: Settings, now: Now, fresh: Identity) -> None:
+        """`fresh` becomes the fleet's identity if the store has none."""
+        self.fleet = Fleet(state, epoch, settings, now)
+        if fresh.key not in state.records:
+            self.fleet.put(fresh)
+        self._receipts = Receipts(self.fleet)
+        self._waiters = Waiters(settings.limits)
+        self._capacity_due = now.mono + CAPACITY_INTERVAL_S
+        derive_machines(self.fleet)  # what a job avoids depends on the machines that there are
+        refresh(self.fleet)
+
+    def begin(self, now: Now) -> None:
+        """For a core that took a while to load, in which no machine could report to it."""
+        self.fleet.attendance.listen_from(now.mono)
+        self._capacity_due = now.mono + CAPACITY_INTERVAL_S
+
+    def call(self, call: Call, now: Now) -> FleetError | None:
+        """The answer is an effect of the next batch. A refusal is also returned, to be counted."""
+        self.fleet.now = now
+        try:
+            result = self._serve(call)
+        except NotInStore as missing:
+            result = Recall(call, missing.reference)
+        except FleetError as error:
+            result = error
+        if isinstance(result, Recall | ReadUsage | ReadTail | ListArchive):
+            self.fleet.effects.append(result)
+        elif result is not None:
+            self.fleet.effects.append(Answer(call.reply, result))
+        return result if isinstance(result, FleetError) else None
+
+    def report(self, machine: str, report: Report, now: Now) -> None:
+        self.fleet.now = now
+        reports.take_report(self.fleet, machine, report)
+
+    def tick(self, now: Now) -> None:
+        """Call this a few times a second."""
+        self.fleet.now = now
+        silence.notice_silence(self.fleet)
+        silence.end_rests(self.fleet)
+        pauses.end_pauses(self.fleet)
+        self.fleet.services.due |= self.fleet.services.restless
+        drain.enforce_deadlines(self.fleet)
+        accounts.accrue(self.fleet)
+        self._receipts.expire()
+        if now.mono >= self._capacity_due:
+            self._capacity_due = now.mono + CAPACITY_INTERVAL_S
+            refresh(self.fleet)
+            self.fleet.unsettled = True  # time alone changes fair share and reservations
+            self.fleet.effects.append(capacity_view(self.fleet))
+
+    def set_roles(self, roles: Mapping[str, Role]) -> None:
+        fleet = self.fleet
+        fleet.roles = roles
+        admins = tuple(sorted(user for user, role in roles.items() if role == "admin"))
+        if admins != fleet.admins:
+            fleet.admins = admins
+            for machine in fleet.state.machines:
+                desired.resend(fleet, machine)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether a report has left something that cannot wait for the next batch, or else the next tick.
+
+        That a task has started can: nothing follows from it, and its agent would tell any new leader.
+        """
+        fleet = self.fleet
+        return bool(fleet.effects or fleet.stale_sets or not is_settled(fleet))
+
+    def take_batch(self, now: Now) -> Batch:
+        """Everything decided since the last batch."""
+        fleet = self.fleet
+        fleet.now = now
+        more = settle(fleet)
+        desired.send_changed_sets(fleet)
+        for job, reply in (due := self._waiters.take_due(fleet.just_ended, now.mono)):
+            if job in fleet.state.jobs:
+                fleet.effects.append(Answer(reply, job_views.job_view(fleet, dossier_of(fleet, job))))
+            else:
+                fleet.effects.append(Answer(reply, FleetError("unavailable", "it was archived; ask again")))
+        batch = Batch(fleet.changes, fleet.effects, more or len(due) == MAX_ANSWERS_AT_ONCE)
+        fleet.changes, fleet.effects, fleet.just_ended = {}, [], []
+        return batch
+
+    def _serve(self, call: Call) -> Any:
+        if self.fleet.roles.get(call.user) == "reader":
+            raise FleetError("forbidden", f"{call.user} is a reader, and may only read telemetry")
+        if call.verb in _ADMIN_CHANGES and not self.fleet.is_admin(call.user):
+            raise FleetError("forbidden", f"{call.verb} needs an admin, and {call.user} is not one")
+        settle(self.fleet)  # a call sees the consequences of all that came before it
+        if call.verb == "wait":
+            return self._wait(call, call.request)
+        # Planning works out reservations. A query or a refusal must not change whose turn it is.
+        reservations = dict(self.fleet.reservations)
+        try:
+            if call.verb not in _CHANGES:
+                return _QUERIES[call.verb](self.fleet, call, call.request)
+            answer = self._change_once(call)
+            reservations = self.fleet.reservations
+            return answer
+        finally:
+            self.fleet.reservations = reservations
+
+    def _change_once(self, call: Call) -> Any:
+        fleet, request_id = self.fleet, call.request.request_id
+        if request_id is None:
+            return _CHANGES[call.verb](fleet, call, call.request)
+        receipt, asked = (
+            fleet.state.records.get(receipt_key(call.user, request_id)),
+            fingerprint(call.request),
+        )
+        if not isinstance(receipt, Receipt):
+            answer = msgspec.Raw(msgspec.json.encode(_CHANGES[call.verb](fleet, call, call.request)))
+            receipt = Receipt(
+                user=call.user,
+                request_id=request_id,
+                verb=call.verb,
+                fingerprint=asked,
+                at=fleet.now.wall,
+                answer=answer,
+            )
+            self._receipts.add(receipt)
+        if receipt.verb != call.verb or receipt.fingerprint not in ("", asked):
+            raise reuse_of(receipt)
+        return receipt.answer
+
+    def _wait(self, call: Call, request: WaitForJob) -> JobView | None:
+        dossier = find_job(self.fleet, call, request.job)
+        if dossier.job.ended or not request.timeout:
+            return job_views.job_view(self.fleet, dossier)
+        self._waiters.add(dossier.job.id, call.user, call.reply, self.fleet.now.mono + request.timeout)
+        return None

@@ -1,0 +1,82 @@
+"""The verbs that only read."""
+
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import Raw
+
+from gpufleet.coordinator.core.model.effects import Call, ListArchive
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_machine, unpack
+from gpufleet.coordinator.core.model.pages import number_in, page
+from gpufleet.coordinator.core.views import job_views
+from gpufleet.coordinator.core.views.machine_views import gpu_views, machine_view
+from gpufleet.schemas.messages import api
+from gpufleet.schemas.messages.views import JobView, MachineView, Page
+from gpufleet.schemas.records import ArchivedJob
+
+IN_ARCHIVE = "archive:"  # starts a cursor that has gone past the jobs in etcd
+
+
+def job(fleet: Fleet, call: Call, request: api.ShowJob) -> JobView:
+    dossier = find_job(fleet, call, request.job)
+    trusted = dossier.job.user == call.user or fleet.is_admin(call.user)
+    return job_views.job_view(fleet, dossier, with_env=trusted)
+
+
+def jobs(fleet: Fleet, call: Call, request: api.ListJobs) -> Page[Raw] | ListArchive:
+    cursor = request.cursor or "0"
+    start = number_in(cursor.removeprefix(IN_ARCHIVE))
+    if cursor.startswith(IN_ARCHIVE):
+        return ListArchive(call, start)
+
+    def entry(job_id: int) -> JobView | None:
+        dossier = dossier_of(fleet, job_id)
+        return job_views.job_view(fleet, dossier) if request.user in (None, dossier.job.user) else None
+
+    ids = (fleet.state.jobs if request.all else fleet.state.live_jobs).irange(start)
+    some_archived = len(fleet.state.jobs) < fleet.state.identity.next_job - 1
+    then = f"{IN_ARCHIVE}1" if request.all and some_archived else None
+    return page(((str(i), entry(i)) for i in ids), request.limit, then)
+
+
+def archived_jobs(
+    fleet: Fleet, request: api.ListJobs, found: Iterable[tuple[int, ArchivedJob]], more_from: int | None
+) -> Page[Raw]:
+    """A page from the archive. `found` has each job's stream sequence, and only its first instances."""
+
+    def entry(archived: ArchivedJob) -> JobView | None:
+        if archived.job.id in fleet.state.jobs or request.user not in (None, archived.job.user):
+            return None
+        return msgspec.structs.replace(job_views.job_view(fleet, unpack(archived)), counts=archived.counts)
+
+    then = None if more_from is None else f"{IN_ARCHIVE}{more_from}"
+    return page(((f"{IN_ARCHIVE}{seq}", entry(archived)) for seq, archived in found), request.limit, then)
+
+
+def instances(fleet: Fleet, call: Call, request: api.ListInstances) -> Page[Raw]:
+    dossier = find_job(fleet, call, request.job)
+    found = job_views.instances_of(dossier, number_in(request.cursor or "0"), past=request.all)
+    return page(((str(i.index), job_views.instance_view(fleet, dossier, i)) for i in found), request.limit)
+
+
+def machine(fleet: Fleet, _call: Call, request: api.ShowMachine) -> MachineView:
+    return machine_view(fleet, find_machine(fleet, request.machine))
+
+
+def machines(fleet: Fleet, _call: Call, request: api.Listing) -> Page[Raw]:
+    table = fleet.state.machines
+    names = table.irange(request.cursor)
+    return page(((name, machine_view(fleet, table[name])) for name in names), request.limit)
+
+
+def gpus(fleet: Fleet, _call: Call, request: api.Listing) -> Page[Raw]:
+    first_machine, _, first_index = (request.cursor or ":0").rpartition(":")
+    start = first_machine, number_in(first_index)
+    entries = (
+        (f"{name}:{gpu.index}", gpu)
+        for name in fleet.state.machines.irange(first_machine)
+        for gpu in gpu_views(fleet, fleet.state.machines[name])
+        if (name, gpu.index) >= start
+    )
+    return page(entries, request.limit)

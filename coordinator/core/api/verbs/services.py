@@ -1,0 +1,291 @@
+"""The verbs of services. Each refuses before its first write, so a refusal changes nothing."""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.api.verbs import tasks
+from gpufleet.coordinator.core.jobs import lifecycle
+from gpufleet.coordinator.core.jobs.attempts import stop_instance
+from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_own_job
+from gpufleet.coordinator.core.model.pages import number_in, page
+from gpufleet.coordinator.core.model.queue import Lane
+from gpufleet.coordinator.core.model.wants import Want
+from gpufleet.coordinator.core.placement.model import Placement, Shape, demand_of, shape_of
+from gpufleet.coordinator.core.scheduling import admission, explain
+from gpufleet.coordinator.core.services import rolling_update, room
+from gpufleet.coordinator.core.services.endpoints import endpoint_view
+from gpufleet.coordinator.core.services.roster import (
+    Roster,
+    change_service,
+    remove_replica,
+    retire,
+    roster_of,
+    shrink,
+)
+from gpufleet.coordinator.core.views import job_views
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.reader import read
+from gpufleet.schemas.inputs.request import AUTO_PORT, MAX_TOGETHER, TASK_KEYS, JobRequest, check_absent
+from gpufleet.schemas.messages import api
+from gpufleet.schemas.messages.services import Pace
+from gpufleet.schemas.messages.views import Endpoint, JobView, Page
+from gpufleet.schemas.records import BOOKED, Job, Service, Template
+
+MAX_INSTANCE_ENV_BYTES = 16 * 1024
+
+
+def create(fleet: Fleet, call: Call, request: JobRequest) -> JobView:
+    request = _checked(fleet, admission.admit(fleet, call, request))
+    if request.name is None:
+        raise FleetError("invalid_request", "a service needs a name")
+    admission.check_room(fleet, call.user, request)
+    if (other := fleet.state.live_services.get(request.name)) is not None:
+        owner = fleet.state.jobs[other].user
+        raise FleetError(
+            "already_exists", f"{owner} already has a service named {request.name!r} (job {other})"
+        )
+    identity = fleet.state.identity
+    job = Job(
+        id=identity.next_job,
+        name=request.name,
+        user=call.user,
+        submitted_at=fleet.now.wall,
+        service=Service(),
+        size=0,
+        priority=request.priority,
+    )
+    want = Want(demand_of(request), shape_of(request, "auto"), None, dataset=request.dataset)
+    placements = [] if request.standing else _plan(fleet, job, want)
+
+    fleet.put(replace(identity, next_job=job.id + 1))
+    fleet.put(Template(job=job.id, request=request))
+    fleet.put(job)
+    lifecycle.announce_job(fleet, job, "submitted")
+    if request.standing:
+        room.top_up(fleet, job.id, list(fleet.state.machines))
+    room.add(fleet, job.id, placements, tied=want.shape.strategy in ("each", "fill"))
+    return _view_with_added(fleet, job)
+
+
+def add(fleet: Fleet, call: Call, asked: api.AddInstances) -> JobView:
+    roster = _find_unpaused(fleet, call, asked.job)
+    read(JobRequest, {"env": asked.env})
+    if len(msgspec.json.encode(asked.env)) > MAX_INSTANCE_ENV_BYTES:
+        raise FleetError(
+            "too_large", f"env may have {MAX_INSTANCE_ENV_BYTES} bytes; put the rest in the service's own"
+        )
+    limit = asked.max_per_machine or roster.request.max_per_machine
+    shape = Shape("count", asked.count, asked.strategy, asked.max_machines, limit)
+    want = room.want_of(roster, shape)
+    placements = _plan(fleet, roster.job, want._replace(dataset=asked.dataset or want.dataset))
+    room.add(
+        fleet,
+        roster.job.id,
+        placements,
+        tied=asked.strategy in ("each", "fill"),
+        env=asked.env,
+        dataset=asked.dataset,
+    )
+    return _view_with_added(fleet, roster.job)
+
+
+def scale(fleet: Fleet, call: Call, asked: api.ScaleService) -> JobView:
+    roster = _find_unpaused(fleet, call, asked.job)
+    if roster.request.standing:
+        raise FleetError(
+            "invalid_request", f"{roster.job.name} is standing; `service update --count` sets its number"
+        )
+    if (policy := roster.service.autoscale) and not policy.min <= asked.count <= policy.max:
+        raise FleetError(
+            "invalid_request", f"it is autoscaled from {policy.min} to {policy.max}; change that first"
+        )
+    if (more := asked.count - len(roster.replicas)) > 0:
+        want = room.want_of(roster, room.spread(roster, more))
+        room.add(fleet, roster.job.id, _plan(fleet, roster.job, want))
+    else:
+        shrink(fleet, roster, asked.count, f"scaled down by {call.user}")
+    change_service(fleet, roster.job.id, scaled_at=fleet.now.wall)
+    return _view_with_added(fleet, roster.job)
+
+
+def remove_instances(fleet: Fleet, call: Call, asked: api.RemoveInstances) -> JobView:
+    roster = _find(fleet, call, asked.job)
+    replicas = {each.id: each for each in roster.replicas}
+    replicas |= {roster.replaced[e.replaces].id: e for e in roster.replicas if e.replaces in roster.replaced}
+    if unknown := set(asked.instances) - replicas.keys() - {each.id for each in roster.going}:
+        listing = f"see `gpufleet instances {roster.job.id}`"
+        raise FleetError("not_found", f"{roster.job.name} has no instance {min(unknown)}; {listing}")
+    for replica in {
+        replicas[name].index: replicas[name] for name in asked.instances if name in replicas
+    }.values():
+        remove_replica(fleet, roster, replica, f"removed by {call.user}")
+    return tasks.settled_view(fleet, roster.job)
+
+
+def update(fleet: Fleet, call: Call, asked: api.UpdateService) -> JobView:
+    roster = _find_at_rest(fleet, call, asked.job)
+    job, old = roster.job, roster.request
+    fixed = ["name", "standing"] if old.standing else ["name", "standing", "count"]
+    if keys := [key for key in fixed if asked.changes.get(key, getattr(old, key)) != getattr(old, key)]:
+        hint = "; use `service scale`" if keys == ["count"] else ""
+        raise FleetError("invalid_request", f"an update cannot change {keys[0]}{hint}")
+    request = _checked(fleet, tasks.changed_request(fleet, call, old, asked.changes))
+    if fleet.state.machines:
+        admission.check_possible(fleet, job.user, Want(demand_of(request), Shape(), None))
+    version = roster.service.next_version
+    fleet.put(Template(job=job.id, version=version, request=request))
+    change_service(fleet, job.id, next_version=version + 1)
+    pace = Pace(**{key: getattr(asked, key) for key in Pace.__struct_fields__})
+    rolling_update.begin(fleet, roster_of(fleet, job.id), "update", version, pace)
+    fleet.services.changed_machines |= dict.fromkeys(fleet.state.machines if request.standing else ())
+    return tasks.settled_view(fleet, job)
+
+
+def rollback(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
+    """During an update, returns to the version that the update started from."""
+    roster = _find(fleet, call, asked.job)
+    running = rolling_update.under_way(roster)
+    version = running.from_version if running else roster.service.previous_version
+    if version is None:
+        raise FleetError("invalid_request", f"{roster.job.name} has no earlier version")
+    rolling_update.begin(fleet, roster, "rollback", version, Pace())
+    return tasks.settled_view(fleet, roster.job)
+
+
+def restart(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
+    _find_unpaused(fleet, call, asked.job)
+    roster = _find_at_rest(fleet, call, asked.job)
+    rolling_update.begin(fleet, roster, "restart", roster.job.version, Pace())
+    return tasks.settled_view(fleet, roster.job)
+
+
+def pause(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
+    roster = _find_at_rest(fleet, call, asked.job)
+    change_service(fleet, roster.job.id, paused=True)
+    for instance in roster.replaced.values():
+        retire(fleet, instance, "paused")
+    for instance in roster.replicas:
+        if instance.phase != "pending":
+            stop_instance(fleet, replace(instance, replaces=None), "pending", "paused")
+    return tasks.settled_view(fleet, roster.job)
+
+
+def resume(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
+    roster = _find(fleet, call, asked.job)
+    change_service(fleet, roster.job.id, paused=False)
+    fleet.services.changed_machines |= dict.fromkeys(fleet.state.machines if roster.request.standing else ())
+    return tasks.settled_view(fleet, roster.job)
+
+
+def autoscale(fleet: Fleet, call: Call, asked: api.SetAutoscale) -> JobView:
+    roster = _find(fleet, call, asked.job)
+    if asked.autoscale and (roster.request.standing or not demand_of(roster.request).gpus):
+        raise FleetError(
+            "invalid_request", "only a service that has GPUs and is not standing can be autoscaled"
+        )
+    change_service(fleet, roster.job.id, autoscale=asked.autoscale)
+    fleet.services.loads.pop(roster.job.id, None)
+    return tasks.settled_view(fleet, roster.job)
+
+
+def delete(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
+    dossier = find_own_job(fleet, call, asked.job)
+    _check_service(dossier.job)
+    if dossier.job.verdict:
+        return job_views.job_view(fleet, dossier)
+    lifecycle.stop_job(fleet, dossier.job, "stopped", f"deleted by {call.user}")
+    return tasks.settled_view(fleet, dossier.job)
+
+
+def list_services(fleet: Fleet, _call: Call, asked: api.ListServices) -> Page[Raw]:
+    start = number_in(asked.cursor or "0")
+    jobs = (job for job in fleet.state.services_of(asked.model_id) if job.id >= start and not job.ended)
+    return page(
+        ((str(job.id), job_views.job_view(fleet, dossier_of(fleet, job.id))) for job in jobs), asked.limit
+    )
+
+
+def list_endpoints(fleet: Fleet, call: Call, asked: api.ListEndpoints) -> Page[Raw]:
+    jobs = fleet.state.services_of(asked.model_id)
+    if asked.job is not None:
+        _check_service(named := find_job(fleet, call, asked.job).job)
+        jobs = [job for job in jobs if job.id == named.id]
+    first_job, _, first_index = (asked.cursor or "0-0").partition("-")
+    start = number_in(first_job), number_in(first_index)
+
+    def entries() -> Iterator[tuple[str, Endpoint]]:
+        for job in jobs:
+            for each in fleet.state.members(job.id).having("pending", *BOOKED):
+                if (job.id, each.index) >= start:
+                    yield each.id, endpoint_view(fleet, job, each)
+
+    return page(entries(), asked.limit)
+
+
+def _checked(fleet: Fleet, request: JobRequest) -> JobRequest:
+    tasks.check_new_job(fleet, request)
+    check_absent(request, TASK_KEYS, "a service")
+    if request.standing and (request.strategy not in (None, "fill") or request.max_machines):
+        raise FleetError(
+            "invalid_request", "standing fills every matching machine: omit strategy and max_machines"
+        )
+    if request.standing and request.on_silence == "replace":
+        raise FleetError(
+            "invalid_request", "a standing service's instances stay on their machines: omit on_silence"
+        )
+    return replace(request, port=request.port or AUTO_PORT, no_queue=False)
+
+
+def _plan(fleet: Fleet, job: Job, want: Want) -> list[Placement]:
+    if fleet.store_problem:
+        raise FleetError("over_quota", fleet.store_problem)
+    one = want._replace(shape=Shape(), existing=())
+    admission.check_possible(fleet, job.user, one if job.size else want)
+    if not (placements := admission.plan_now(fleet, Lane(job.priority, job.user, want))):
+        raise explain.already_filled(want)
+    if len(placements) + sum(count for _, count in want.existing) > MAX_TOGETHER:
+        raise FleetError("too_large", f"a service may have {MAX_TOGETHER} instances")
+    return placements
+
+
+def _view_with_added(fleet: Fleet, before: Job) -> JobView:
+    added = [f"{before.id}-{index}" for index in range(before.size, fleet.state.jobs[before.id].size)]
+    skipped = admission.skipped(fleet, demand_of(fleet.state.request(before)))
+    return replace(tasks.settled_view(fleet, before), added=added, skipped=skipped)
+
+
+def _check_service(job: Job) -> None:
+    if job.service is None:
+        raise FleetError("invalid_request", f"job {job.id} ({job.name}) is a task, not a service")
+
+
+def _find(fleet: Fleet, call: Call, reference: str) -> Roster:
+    job = find_own_job(fleet, call, reference).job
+    _check_service(job)
+    if job.verdict:
+        raise FleetError("not_found", f"the service {job.name} was deleted; create it again")
+    if job.held:
+        raise FleetError(
+            "invalid_request",
+            f"{job.name} is held since a restore; an admin runs `gpufleet release {job.id}`",
+        )
+    return roster_of(fleet, job.id)
+
+
+def _find_unpaused(fleet: Fleet, call: Call, reference: str) -> Roster:
+    if (roster := _find(fleet, call, reference)).service.paused:
+        raise FleetError("invalid_request", f"{roster.job.name} is paused; resume it first")
+    return roster
+
+
+def _find_at_rest(fleet: Fleet, call: Call, reference: str) -> Roster:
+    roster = _find(fleet, call, reference)
+    if running := rolling_update.under_way(roster):
+        remedy = "wait for it, or end it with `service rollback`"
+        raise FleetError("busy", f"the {running.kind} of {roster.job.name} is still under way; {remedy}")
+    return roster

@@ -1,0 +1,127 @@
+"""The verbs that change tasks. Each refuses before its first write, so a refusal creates nothing."""
+
+import re
+
+import msgspec
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.api.settle import settle
+from gpufleet.coordinator.core.jobs import lifecycle
+from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_own_job
+from gpufleet.coordinator.core.model.queue import Lane
+from gpufleet.coordinator.core.model.wants import first_want
+from gpufleet.coordinator.core.scheduling import admission
+from gpufleet.coordinator.core.views.job_views import job_view
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.reader import read
+from gpufleet.schemas.inputs.request import SERVICE_KEYS, JobRequest, check_absent
+from gpufleet.schemas.messages.api import SetPriority, StopJob
+from gpufleet.schemas.messages.views import JobView
+from gpufleet.schemas.records import Job, Template
+
+
+def submit(fleet: Fleet, call: Call, request: JobRequest) -> JobView:
+    check_new_job(fleet, request)
+    check_absent(request, SERVICE_KEYS, "a task; use `service create`")
+    request = admission.admit(fleet, call, request)
+    admission.check_room(fleet, call.user, request)
+    identity, want = fleet.state.identity, first_want(request)
+    size = len(admission.check_possible(fleet, call.user, want))
+    job = Job(
+        id=identity.next_job,
+        name=request.name or _default_name(request.command[0]),
+        user=call.user,
+        submitted_at=fleet.now.wall,
+        size=request.elements or size,
+        priority=request.priority,
+    )
+    job, request = with_dependencies(fleet, call, job, request)
+    if request.no_queue:
+        if job.after_ok or job.after_any:
+            raise FleetError(
+                "invalid_request", "no_queue is set, but it would wait for a job that has not ended"
+            )
+        admission.plan_now(fleet, Lane(job.priority, job.user, admission.want_at_once(request)))
+
+    fleet.put(replace(identity, next_job=job.id + 1))
+    fleet.put(Template(job=job.id, request=request))
+    fleet.put(job)
+    lifecycle.announce_job(fleet, job, "submitted")
+    return replace(settled_view(fleet, job), skipped=admission.skipped(fleet, want.demand))
+
+
+def check_new_job(fleet: Fleet, request: JobRequest) -> None:
+    if not request.command or not request.command[0]:
+        raise FleetError("invalid_request", 'command is missing; give a list such as ["python", "train.py"]')
+    if fleet.store_problem:
+        raise FleetError("over_quota", fleet.store_problem)
+
+
+def stop(fleet: Fleet, call: Call, request: StopJob) -> JobView:
+    """Stopping a job that has ended, or is already stopping, changes nothing."""
+    dossier = find_own_job(fleet, call, request.job)
+    if dossier.job.ended or dossier.job.verdict:
+        return job_view(fleet, dossier)
+    if request.succeeded:
+        lifecycle.stop_job(fleet, dossier.job, "succeeded", f"declared finished by {call.user}")
+    elif request.hung_up:
+        lifecycle.stop_job(fleet, dossier.job, "stopped", "its terminal was closed")
+    else:
+        lifecycle.stop_job(fleet, dossier.job, "stopped", f"stopped by {call.user}")
+    return settled_view(fleet, dossier.job)
+
+
+def set_priority(fleet: Fleet, call: Call, request: SetPriority) -> JobView:
+    job = find_own_job(fleet, call, request.job).job
+    admission.check_priority(fleet, call, request.priority)
+    if job.ended:
+        raise FleetError("invalid_request", f"job {job.id} has ended, so it has no place in the queue")
+    if lane := fleet.queue.lane_of.get(job.id):
+        admission.check_kinds(fleet, lane._replace(priority=request.priority))
+    fleet.put(replace(job, priority=request.priority))
+    return settled_view(fleet, job)
+
+
+def changed_request(fleet: Fleet, call: Call, old: JobRequest, changes: dict[str, object]) -> JobRequest:
+    """Keys that are left out keep their values, a null restores the default, and `env` adds to the old."""
+    new = read(JobRequest, msgspec.to_builtins(replace(old, env={}, inherited=())) | changes)
+    if new.command != old.command and "script" not in changes:
+        new = replace(new, script=None)  # it was the old command's
+    # An admin may have given it a priority that its owner could not.
+    checked = admission.admit(fleet, call, new if "priority" in changes else replace(new, priority=0))
+    inherited = [name for name in old.inherited if name not in new.env]
+    inherited += [name for name in new.inherited if name in new.env]
+    return replace(checked, priority=new.priority, env=old.env | new.env, inherited=tuple(inherited))
+
+
+def settled_view(fleet: Fleet, job: Job) -> JobView:
+    settle(fleet)
+    return job_view(fleet, dossier_of(fleet, job.id))
+
+
+def with_dependencies(fleet: Fleet, call: Call, job: Job, request: JobRequest) -> tuple[Job, JobRequest]:
+    """The job with those that it must still wait for, and the request with ids in place of names."""
+    if not (request.after_ok or request.after_any):
+        return job, request
+    needs_ok, needs_any = (
+        [find_job(fleet, call, ref).job for ref in refs] for refs in (request.after_ok, request.after_any)
+    )
+    if any(other.id >= job.id for other in needs_ok + needs_any):  # so there can be no cycle
+        raise FleetError(
+            "invalid_request", f"job {job.id} can wait only for jobs that were submitted before it"
+        )
+    job = replace(job, after_ok=tuple(o.id for o in needs_ok), after_any=tuple(o.id for o in needs_any))
+    request = replace(
+        request, after_ok=tuple(map(str, job.after_ok)), after_any=tuple(map(str, job.after_any))
+    )
+    for other in needs_ok + needs_any:
+        if other.ended:
+            job = lifecycle.after_end_of(job, other)
+    return job, request
+
+
+def _default_name(program: str) -> str:
+    name = re.sub(r"[^\w.+-]+", "-", program.rpartition("/")[2])[:64]
+    return f"job-{name}".rstrip("-") if not name or name.isdigit() else name

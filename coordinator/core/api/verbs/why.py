@@ -1,0 +1,122 @@
+"""The `why` verb: what a job waits for, and who holds it."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.lookup import Dossier, find_job
+from gpufleet.coordinator.core.model.queue import Contender
+from gpufleet.coordinator.core.model.wants import Want
+from gpufleet.coordinator.core.placement.plan import candidates, plan
+from gpufleet.coordinator.core.scheduling import explain, reservations, scheduler
+from gpufleet.coordinator.core.scheduling.accounts import broken_limit, plan_within_quota
+from gpufleet.coordinator.core.scheduling.admission import skipped
+from gpufleet.coordinator.core.views.job_views import avoidance, waiting_reason
+from gpufleet.coordinator.core.views.machine_views import gpu_views
+from gpufleet.schemas.messages.api import ShowJob
+from gpufleet.schemas.messages.views import Holder, Skipped, WhyView
+from gpufleet.schemas.records import BOOKED
+from gpufleet.schemas.units import format_duration, plural
+
+MAX_HOLDERS = 20
+
+
+def why(fleet: Fleet, call: Call, request: ShowJob) -> WhyView:
+    dossier = find_job(fleet, call, request.job)
+    job = dossier.job
+    view = WhyView(job=str(job.id), state=job.state, summary="", machines={}, holders=[], starts_by=None)
+    if (lane := fleet.queue.lane_of.get(job.id)) is None:
+        view.summary = _not_queued(fleet, dossier)
+        return view
+
+    contender, want = Contender(job.id, lane), lane.want
+    counts = explain.census(fleet.offers.free, want)
+    view.machines = {str(reason or explain.FITS): count for reason, count in counts.most_common()}
+    absent = skipped(fleet, want.demand)
+    for each in absent:
+        view.machines[each.reason] = view.machines.get(each.reason, 0) + 1
+
+    ahead = scheduler.ahead_of(fleet, contender)
+    made = reservations.Blocked(fleet, [*ahead, contender]).reserve()
+    own = next((each for each in made if each is fleet.reservations.get(job.id)), None)
+    wanted = own.left_over if own else sorted(candidates(fleet.offers.lasting, want.demand, want.shape))
+    view.holders = _holders(fleet, wanted, gpus_only=bool(want.demand.gpus))
+    if own and own.starts_by < math.inf:
+        view.starts_by = max(own.starts_by, fleet.now.wall)
+
+    parts = [f"needs {explain.describe(want)}", _obstacle(fleet, contender, ahead, counts[None])]
+    parts += [_holding(fleet, holder) for holder in view.holders[:2]]
+    parts += [_absence(fleet, each) for each in absent[:2]]
+    parts += avoidance(want)
+    parts += islice(_withheld_gpus(fleet, want), 2)
+    view.summary = "; ".join(parts)
+    return view
+
+
+def _absence(fleet: Fleet, absent: Skipped) -> str:
+    problem = fleet.attendance[absent.machine].disk_problem
+    return f"{absent.machine} is {absent.reason}" + (
+        f" ({problem})" if absent.reason == "short of disk" else ""
+    )
+
+
+def _not_queued(fleet: Fleet, dossier: Dossier) -> str:
+    job = dossier.job
+    if job.ended:
+        return f"it has ended as {job.state}" + (f": {job.reason}" if job.reason else "")
+    unsettled = [each for each in dossier.members.having(*BOOKED) if each.machine in fleet.attendance.silent]
+    if unsettled:
+        first = unsettled[0]
+        return f"{first.id} is on {first.machine}, which is silent; it waits for that, or its removal"
+    if stopping := dossier.members.having("stopping"):
+        return f"{stopping[0].id} on {stopping[0].machine} is stopping: {stopping[0].reason}"
+    return waiting_reason(fleet, dossier) or "it is running, and waits for nothing"
+
+
+def _obstacle(fleet: Fleet, contender: Contender, ahead: list[Contender], with_room: int) -> str:
+    _, user, want = contender.lane
+    possible = plan(fleet.offers.lasting, want.demand, want.shape, dict(want.existing))
+    if possible is None:
+        return "the machines that take work could not give that even if every task ended"
+    if not plan_within_quota(fleet, fleet.offers.lasting, user, want) and (
+        limit := broken_limit(fleet, user, possible)
+    ):
+        return f"that would pass {explain.quota(user, limit)}"
+    reservers = [str(other.job) for other in ahead if other.job in fleet.reservations]
+    if reservers and plan_within_quota(fleet, fleet.offers.free, user, want):
+        return (
+            f"the free room is reserved for job {', '.join(reservers)}, which a shorter time limit may pass"
+        )
+    room = {0: "no machine has", 1: "1 machine has"}.get(with_room, f"{with_room} machines have") + " room"
+    first = sum(other.lane != contender.lane for other in ahead) + fleet.queue.position(contender)
+    return room + (f", and it is behind {plural(first, 'job')} or more" if first else "")
+
+
+def _withheld_gpus(fleet: Fleet, want: Want) -> Iterator[str]:
+    for name in sorted(candidates(fleet.offers.empty, want.demand, want.shape)) if want.demand.gpus else ():
+        if fleet.offers.sites[name].unusable or fleet.offers.sites[name].foreign:
+            views = gpu_views(fleet, fleet.state.machines[name])
+            yield from (f"{name}:{gpu.index} is {gpu.state} ({gpu.reason})" for gpu in views if gpu.reason)
+
+
+def _holders(fleet: Fleet, machines: Iterable[str], gpus_only: bool) -> list[Holder]:
+    found: dict[tuple[str, int], Holder] = {}
+    for name in islice(machines, 1000):
+        booked = list(fleet.state.booked_on(name).values())
+        for instance in [i for i in booked if i.booking.gpus and gpus_only] or booked:
+            user = fleet.state.jobs[instance.job].user
+            found[name, instance.job] = Holder(
+                machine=name, job=str(instance.job), user=user, until=instance.due_at
+            )
+    return sorted(found.values(), key=lambda h: (h.until or math.inf, h.machine, int(h.job)))[:MAX_HOLDERS]
+
+
+def _holding(fleet: Fleet, holder: Holder) -> str:
+    left = (
+        "with no time limit"
+        if holder.until is None
+        else f"for up to {format_duration(holder.until - fleet.now.wall)}"
+    )
+    return f"{holder.machine} is held by job {holder.job} {left}"

@@ -1,0 +1,4 @@
+"""How instances and jobs move from one state to the next.
+
+It may import `model` and `placement`.
+"""

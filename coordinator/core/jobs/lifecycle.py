@@ -1,0 +1,146 @@
+"""How a job's state follows from its instances and from the jobs that it waits for."""
+
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.jobs.attempts import costs_retry, may_retry, retried, stop_instance
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.queue import Lane
+from gpufleet.coordinator.core.model.state import Members
+from gpufleet.coordinator.core.model.wants import has_unplaced, next_wants
+from gpufleet.schemas.messages.views import JobState
+from gpufleet.schemas.records import BOOKED, Instance, Job, Outcome
+
+_WITH_PEER = "stopped with rank"
+TIME_LIMIT_EXIT_CODE = 124
+NO_EXIT_CODE = 125  # what `run` and `wait` end with for a job that did not succeed, if it gave no code
+
+
+def stop_job(fleet: Fleet, job: Job, outcome: Outcome, reason: str) -> None:
+    """The job ends when its last instance has, so that its end also means that its GPUs are free."""
+    if job.service is not None:
+        updates = (
+            replace(u, state="cancelled", reason=reason) if u.under_way else u for u in job.service.updates
+        )
+        job = replace(job, service=replace(job.service, updates=tuple(updates)))
+    fleet.put(replace(job, verdict=outcome, reason=reason))
+    for instance in fleet.state.members(job.id).having("pending", *BOOKED):
+        if instance.phase != "stopping" or instance.stop_as == "pending":
+            stop_instance(fleet, instance, outcome, reason)
+
+
+def advance(fleet: Fleet, job_id: int) -> None:
+    """Brings a job's state, and its place in the queue, into line with its instances."""
+    job = fleet.state.jobs.get(job_id)
+    if job is not None and not job.ended:
+        _advance_live(fleet, job)
+        job = fleet.state.jobs[job_id]
+        if job.service is not None:
+            fleet.services.due[job_id] = None
+    lanes: dict[Lane, int] = {}
+    if job is not None and not job.ended:
+        wants = next_wants(fleet.state, fleet.outlook, job)
+        lanes = {Lane(job.priority, job.user, want): version for want, version in wants.items()}
+    fleet.worth_a_pass |= fleet.queue.set(job_id, lanes)
+    if not lanes and job_id in fleet.reservations:
+        del fleet.reservations[job_id]
+        fleet.worth_a_pass = True
+
+
+def after_end_of(job: Job, ended: Job) -> Job:
+    """A job that waited for another, now that it has ended."""
+    if ended.id in job.after_ok and ended.state != "succeeded" and job.verdict is None:
+        verb = ended.state if ended.state == "failed" else f"was {ended.state}"
+        job = replace(job, verdict="skipped", reason=f"it needed job {ended.id} to succeed, which {verb}")
+    return replace(
+        job,
+        after_ok=tuple(other for other in job.after_ok if other != ended.id),
+        after_any=tuple(other for other in job.after_any if other != ended.id),
+    )
+
+
+def _advance_live(fleet: Fleet, job: Job) -> None:
+    for other in (*job.after_ok, *job.after_any):
+        fleet.dependents.setdefault(other, {})[job.id] = None
+    if fleet.state.request(job).is_gang and job.verdict is None:
+        _keep_gang_whole(fleet, job)
+    members = fleet.state.members(job.id)
+    if members.count(*BOOKED):
+        _change_state(fleet, job, "running")
+    elif job.service is not None and job.verdict is None:
+        _change_state(fleet, job, "pending")
+    elif not has_unplaced(fleet.state, job):
+        _finish(fleet, job)
+    elif not members.count("succeeded", "failed"):  # an array between two elements is still running
+        _change_state(fleet, job, "pending")
+
+
+def _keep_gang_whole(fleet: Fleet, job: Job) -> None:
+    members = fleet.state.members(job.id)
+    if (culprit := first_unsuccessful(members)) is None:
+        return
+    for rank in members.having("starting", "running"):
+        stop_instance(fleet, rank, "stopped", f"{_WITH_PEER} {culprit.index} on {culprit.machine}")
+    if not members.count(*BOOKED) and culprit.phase == "failed" and may_retry(fleet, culprit):
+        for rank in list(members.in_order()):
+            fleet.put(retried(rank, culprit, fleet.now.wall))
+
+
+def first_unsuccessful(members: Members) -> Instance | None:
+    """Its peers often fail because of it, so the first is the one to name."""
+
+    def order(each: Instance) -> tuple[bool, bool, bool, float]:
+        followed = (each.reason or "").startswith(_WITH_PEER)
+        return each.phase != "failed", followed, costs_retry(each), each.ended_at or 0.0
+
+    return min(members.having("failed", "stopped"), key=order) if members.count("failed", "stopped") else None
+
+
+def _finish(fleet: Fleet, job: Job) -> None:
+    first = first_unsuccessful(fleet.state.members(job.id))
+    state = job.verdict or (
+        "succeeded" if first is None else "failed" if first.phase == "failed" else "stopped"
+    )
+    if state == "succeeded":
+        exit_code = 0
+    elif first is None or state == "skipped":
+        exit_code = NO_EXIT_CODE
+    else:
+        exit_code = TIME_LIMIT_EXIT_CODE if first.cause == "time_limit" else first.exit_code or NO_EXIT_CODE
+    reason = job.reason or (first and _blame(fleet, job, first))
+    _change_state(fleet, replace(job, reason=reason, exit_code=exit_code, ended_at=fleet.now.wall), state)
+    fleet.specs.pop(job.id, None)
+    fleet.just_ended.append(job.id)
+    for waiting in fleet.dependents.pop(job.id, {}):
+        if (dependent := fleet.state.jobs.get(waiting)) and not dependent.ended:
+            fleet.put(after_end_of(dependent, fleet.state.jobs[job.id]))
+
+
+def _blame(fleet: Fleet, job: Job, first: Instance) -> str | None:
+    if job.size == 1:
+        return first.reason
+    if fleet.state.request(job).is_gang:
+        return f"rank {first.index} ({first.id}) on {first.machine}: {first.reason}"
+    count = fleet.state.members(job.id).count(first.phase)
+    return (
+        f"{count} of {job.size} instances {first.phase}, first {first.id} on {first.machine}: {first.reason}"
+    )
+
+
+def _change_state(fleet: Fleet, job: Job, state: JobState) -> None:
+    if state != job.state:
+        job = replace(job, state=state)
+        fleet.put(job)
+        announce_job(fleet, job, state)
+
+
+def announce_job(fleet: Fleet, job: Job, change: str) -> None:
+    fleet.announce(
+        "job",
+        job.id,
+        change,
+        name=job.name,
+        user=job.user,
+        state=job.state,
+        reason=job.reason,
+        exit_code=job.exit_code,
+    )

@@ -1,0 +1,84 @@
+"""Watches for jobs that leave their GPUs idle or overdraw a share, and stops them if the pool says so."""
+
+from typing import Literal
+
+from msgspec import Raw
+from msgspec.structs import asdict
+
+from gpufleet.coordinator.core.jobs.attempts import stop_instance
+from gpufleet.coordinator.core.model import streaks
+from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.pages import page_by_name
+from gpufleet.schemas.messages.api import Listing
+from gpufleet.schemas.messages.link import AttemptStatus, Report
+from gpufleet.schemas.messages.policy import PoolSettings
+from gpufleet.schemas.messages.views import Page, WarningView
+from gpufleet.schemas.records import Instance
+from gpufleet.schemas.units import MIB, format_duration, format_size
+
+# A CUDA context takes some hundred MiB, which frameworks leave out of the fraction that they are given.
+OVERDRAFT_ALLOWED = 512 * MIB
+
+
+def watch(fleet: Fleet, name: str, report: Report) -> bool:
+    """True if an attempt is idle, so that time alone may make it one to warn of."""
+    before, now, any_idle = fleet.warnings.pop(name, {}), {}, False
+    booked = fleet.state.booked_on(name)
+    for key, status in report.attempts.items():
+        if (status.idle_since is None and status.vram_used is None) or status.ending or key not in booked:
+            continue
+        any_idle |= status.idle_since is not None
+        instance, job = booked[key], fleet.state.jobs[booked[key].job]
+        settings = fleet.state.pool_settings(fleet.state.machines[name].inventory.pool)
+        if (
+            instance.stop_as is not None
+            or (finding := _judge(instance, status, report.time, settings)) is None
+        ):
+            continue
+        kind, message = finding
+        now[key] = WarningView(
+            kind=kind,
+            instance=instance.id,
+            job=str(job.id),
+            user=job.user,
+            machine=name,
+            gpus=list(instance.gpu_indexes),
+            message=message,
+            simulated=instance.simulated,
+        )
+        if key not in before or before[key].kind != kind:
+            fleet.announce("job", job.id, kind, **asdict(now[key]))
+        if kind == "overdrawn" and settings.on_overdraft == "stop":
+            stop_instance(
+                fleet, instance, "stopped" if job.service else "failed", f"stopped, as it {message}"
+            )
+        elif kind == "idle" and settings.on_idle == "stop" and job.service is None:
+            stop_instance(fleet, instance, "stopped", f"stopped, as it {message}")
+    if now:
+        fleet.warnings[name] = now
+    return any_idle
+
+
+def _judge(
+    instance: Instance, status: AttemptStatus, machine_time: float, settings: PoolSettings
+) -> tuple[Literal["idle", "overdrawn"], str] | None:
+    share, used = instance.booking.vram, status.vram_used or 0
+    if share and used > share + OVERDRAFT_ALLOWED:
+        return "overdrawn", f"uses {format_size(used)} of GPU memory, and booked {format_size(share)}"
+    if status.idle_since is not None and machine_time - status.idle_since >= settings.idle_after:
+        return "idle", f"has not used its GPUs for {format_duration(machine_time - status.idle_since)}"
+    return None
+
+
+def list_warnings(fleet: Fleet, _call: Call, request: Listing) -> Page[Raw]:
+    current = {
+        key: warning
+        for name, warnings in fleet.warnings.items()
+        for key, warning in warnings.items()
+        if fleet.attendance.is_ready(name) and key in fleet.state.booked_on(name)
+    }
+    for job in fleet.state.with_streaks:
+        for warning in streaks.warnings(fleet.state, fleet.outlook, fleet.state.jobs[job]):
+            current[f"{job} {warning.machine}"] = warning
+    return page_by_name(current, request, current.get)

@@ -1,0 +1,140 @@
+"""Builds each machine's desired set from its bookings, and sends it when it changed or was missed."""
+
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import Raw
+
+from gpufleet.coordinator.core.model.effects import Tell
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.schemas.inputs.request import grid_values
+from gpufleet.schemas.messages.link import (
+    MAX_SPEC_BYTES_PER_SET,
+    Assignment,
+    DesiredSet,
+    Report,
+    Spec,
+    Stamp,
+    digest,
+)
+from gpufleet.schemas.messages.uploads import bucket_of, secret_of
+from gpufleet.schemas.records import Instance
+
+# A report that lags by less than this has probably crossed the set on the wire.
+RESEND_AFTER_S = 0.5
+
+
+def send_changed_sets(fleet: Fleet) -> None:
+    machines, fleet.stale_sets = fleet.stale_sets, {}
+    for name in machines:
+        if not fleet.attendance.is_ready(name):
+            continue
+        presence = fleet.attendance[name]
+        assignments = {key: _assign(fleet, i) for key, i in fleet.state.booked_on(name).items()}
+        if presence.must_send or assignments != presence.sent:
+            sent_specs = {assignment.spec for assignment in presence.sent.values()}
+            new_specs = {assignment.spec for assignment in assignments.values()} - sent_specs
+            presence.sent = assignments
+            _send(fleet, name, new_specs | presence.wanted_specs)
+
+
+def check_delivery(fleet: Fleet, name: str, report: Report) -> None:
+    """Has the set sent again if the report shows that the agent lacks it, or one of its specs."""
+    presence = fleet.attendance[name]
+    sent = fleet.state.identity.generation, fleet.epoch, presence.revision
+    lags = report.stamp != sent or report.inventory is not None
+    overdue = fleet.now.mono - presence.sent_at >= RESEND_AFTER_S
+    if presence.must_send or (lags and overdue) or (report.missing_specs and not lags):
+        presence.wanted_specs = frozenset(report.missing_specs)
+        resend(fleet, name)
+
+
+def resend(fleet: Fleet, name: str) -> None:
+    fleet.attendance[name].must_send = True
+    fleet.stale_sets[name] = None
+
+
+def _send(fleet: Fleet, name: str, specs: Iterable[str]) -> None:
+    presence = fleet.attendance[name]
+    fleet.revision += 1
+    presence.revision, presence.sent_at = fleet.revision, fleet.now.mono
+    presence.must_send, presence.wanted_specs = False, frozenset()
+    presence.inventory_digest = presence.inventory_digest or digest(fleet.state.machines[name].inventory)
+    message = DesiredSet(
+        fleet=fleet.state.identity.fleet,
+        incarnation=fleet.state.machines[name].incarnation,
+        process=presence.process,
+        stamp=Stamp(fleet.state.identity.generation, fleet.epoch, presence.revision),
+        time=fleet.now.wall,
+        inventory=presence.inventory_digest,
+        admins=fleet.admins,
+        assignments={key: Raw(msgspec.json.encode(entry)) for key, entry in presence.sent.items()},
+        specs=_encode_specs(fleet, name, set(specs)),
+    )
+    fleet.effects.append(Tell(name, message))
+
+
+def _encode_specs(fleet: Fleet, name: str, wanted: set[str]) -> dict[str, Raw]:
+    """As many as fit in the message. The agent asks for the rest."""
+    specs: dict[str, Raw] = {}
+    size, booked = 0, fleet.state.booked_on(name)
+    for key, assignment in fleet.attendance[name].sent.items():
+        if assignment.spec in wanted and assignment.spec not in specs:
+            encoded = msgspec.json.encode(_spec(fleet, booked[key])[1])
+            size += len(encoded)
+            if specs and size > MAX_SPEC_BYTES_PER_SET:
+                break
+            specs[assignment.spec] = Raw(encoded)
+    return specs
+
+
+def _assign(fleet: Fleet, instance: Instance) -> Assignment:
+    job = fleet.state.jobs[instance.job]
+    request = fleet.state.templates(job.id)[instance.version].request
+    keeps = job.service is None and request.keeps_results
+    return Assignment(
+        job=instance.job,
+        index=instance.index,
+        attempt=instance.attempt,
+        spec=_spec(fleet, instance)[0],
+        booking=instance.booking,
+        stop=instance.phase == "stopping",
+        values=grid_values(request.grid, instance.index) if request.grid else {},
+        rendezvous=job.rendezvous,
+        results_key=secret_of(fleet.state.identity.archive_key, "results", str(job.id)) if keeps else "",
+        earlier=tuple((each.attempt, each.machine) for each in reversed(instance.earlier)) if keeps else (),
+    )
+
+
+def _spec(fleet: Fleet, instance: Instance) -> tuple[str, Spec]:
+    variants = fleet.specs.setdefault(instance.job, {})
+    variant = instance.version, instance.dataset, *instance.env.items()
+    if variant not in variants:
+        job = fleet.state.jobs[instance.job]
+        request = fleet.state.templates(instance.job)[instance.version].request
+        has_files = request.upload or request.dataset or instance.dataset
+        spec = Spec(
+            user=job.user,
+            command=request.command,
+            env=request.env | instance.env,
+            inherited=tuple(name for name in request.inherited if name not in instance.env),
+            umask=request.umask,
+            ulimits=request.ulimits,
+            script=request.script,
+            single=job.service is None and not request.has_several,
+            workdir=request.workdir,
+            upload=request.upload,
+            dataset=instance.dataset or request.dataset,
+            bucket=bucket_of(fleet.state.identity.archive_key, job.user) if has_files else "",
+            image=request.image,
+            terminal=request.terminal,
+            cpu_limit=request.cpus,
+            stop_grace_s=request.stop_grace,
+            service=job.service is not None,
+            ready=request.ready,
+            ready_timeout_s=request.ready_timeout if request.ready else 0.0,
+            time_limit_s=request.time,
+            fixed_port=bool(request.port),
+        )
+        variants[variant] = digest(spec), spec
+    return variants[variant]

@@ -1,0 +1,223 @@
+"""Takes in agents' reports: who a machine is, that it is alive, and what became of its attempts."""
+
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.jobs.attempts import MAX_EARLIER, end_attempt, lose
+from gpufleet.coordinator.core.machines import conduct, desired, health, restoration
+from gpufleet.coordinator.core.model.effects import Tell
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.presence import Presence
+from gpufleet.schemas.messages.link import (
+    MAX_DATASETS_REPORTED,
+    AttemptStatus,
+    GpuLoad,
+    Inventory,
+    Refusal,
+    Report,
+)
+from gpufleet.schemas.messages.views import EarlierAttempt
+from gpufleet.schemas.records import Instance, Machine
+
+# Below this, a difference between clocks cannot be told from a slow link.
+MIN_SKEW_S = 2.0
+
+
+def take_report(fleet: Fleet, name: str, report: Report) -> None:
+    known = fleet.state.machines.get(name)
+    if known and known.incarnation == report.incarnation and report.seq <= fleet.attendance[name].seq:
+        return
+    is_new = not _continues(fleet, name, report)
+    if refusal := _refusal(fleet, name, report, is_new):
+        fleet.effects.append(Tell(name, replace(refusal, process=report.process)))
+        return
+    if is_from_before := restoration.is_from_before(fleet, name, report):
+        if (report.attempts and report.held is None) or not restoration.fill_gaps(fleet, report):
+            message = "the fleet was restored from a backup, and is taking over what runs here"
+            ask = Refusal(
+                incarnation=report.incarnation, process=report.process, code="restored", message=message
+            )
+            fleet.effects.append(Tell(name, ask))
+            return
+        is_new = False  # the records are older than any incarnation, so the report alone says what is lost
+    if report.inventory is not None:
+        _register(fleet, name, report.incarnation, report.inventory)
+    if is_from_before:
+        restoration.adopt(fleet, name, report)
+    _hear(fleet, name, report)
+    health.take_faults(fleet, name, report)
+    presence = fleet.attendance[name]
+    if is_new or name in fleet.touched_machines or _differs(report.attempts, presence.known_attempts):
+        _take_attempts(fleet, name, report, is_new)
+        any_idle = conduct.watch(fleet, name, report)
+        presence.known_attempts = None if any_idle else report.attempts
+    desired.check_delivery(fleet, name, report)
+
+
+def _differs(part: object, before: object) -> bool:
+    """A part that `vetting` has seen before is the same object, and then none of it need be looked at."""
+    return part is not before and part != before
+
+
+def _continues(fleet: Fleet, name: str, report: Report) -> bool:
+    """Whether the sender knows all that the machine's last agent did.
+
+    A restarted agent does. The clone of a running machine has the same incarnation, but an older stamp.
+    """
+    known = fleet.state.machines.get(name)
+    if known is None or known.incarnation != report.incarnation:
+        return False
+    presence = fleet.attendance[name]
+    return report.process == presence.process or report.stamp >= presence.stamp
+
+
+def _refusal(fleet: Fleet, name: str, report: Report, is_new: bool) -> Refusal | None:
+    known, who = fleet.state.machines.get(name), report.incarnation
+    if report.fleet and report.fleet != fleet.state.identity.fleet:
+        message = (
+            f"{name} has work from fleet {report.fleet}, but etcd holds fleet {fleet.state.identity.fleet}. "
+            "Was etcd wiped? Restore it, or empty this agent's state directory once its tasks have ended"
+        )
+        return Refusal(incarnation=who, code="other_fleet", message=message)
+    if not is_new:
+        return None
+    if name in fleet.state.removals and fleet.state.removals[name].process == report.process:
+        message = f"an admin removed {name} from the fleet; restart its agent to join again"
+        return Refusal(incarnation=who, code="removed", message=message)
+    if report.inventory is None:
+        return Refusal(incarnation=who, code="unregistered", message=f"{name} is not registered yet")
+    # A reboot and a cloned disk look alike, except that after a reboot the first agent falls silent.
+    if known is not None and name not in fleet.attendance.silent:
+        first, second = known.inventory, report.inventory
+        message = (
+            f"two agents are named {name}: one on {first.hostname} ({first.address}, {known.incarnation}) "
+            f"has the name, and one on {second.hostname} ({second.address}, {who}) is refused. "
+            "Give each machine its own name and state directory; after a reboot this passes by itself"
+        )
+        return Refusal(incarnation=who, code="name_taken", message=message)
+    return None
+
+
+def _register(fleet: Fleet, name: str, incarnation: str, inventory: Inventory) -> None:
+    known = fleet.state.machines.get(name)
+    machine = Machine(name=name, incarnation=incarnation, inventory=inventory)
+    if known is not None:
+        machine = replace(known, incarnation=incarnation, inventory=inventory)
+    if removal := fleet.state.removals.get(name):
+        fleet.delete(removal)
+    if machine == known:
+        return
+    fleet.put(machine)
+    if known is None or known.incarnation != machine.incarnation:
+        fleet.attendance.enrol(machine.name, Presence(fleet.now.mono))
+    fleet.attendance[machine.name].inventory_digest = ""
+    fleet.announce("machine", machine.name, "changed" if known else "joined")
+
+
+def _hear(fleet: Fleet, name: str, report: Report) -> None:
+    presence = fleet.attendance[name]
+    if name in fleet.attendance.silent:
+        fleet.announce("machine", name, "ready")
+        fleet.fell_silent.pop(name, None)
+        fleet.touch_with_jobs(name)
+    if not fleet.attendance.is_ready(name) or presence.gpu_problem != report.gpu_problem:
+        fleet.touched_machines[name] = None
+    if bool(presence.disk_problem) != bool(report.disk_problem):
+        fleet.touched_machines[name] = None
+    presence.disk_problem = report.disk_problem
+    fleet.attendance.hear(name, fleet.now.mono)
+    presence.must_send |= report.process != presence.process
+    presence.stamp = report.stamp
+    skew_s = report.time - fleet.now.wall
+    # A set carries the leader's time, by which the agent stamps its history.
+    presence.must_send |= abs(skew_s - presence.skew_s) >= MIN_SKEW_S
+    presence.skew_s = skew_s if abs(skew_s) >= MIN_SKEW_S else 0.0
+    presence.process, presence.seq, presence.gpu_problem = report.process, report.seq, report.gpu_problem
+    if _differs(report.loads, presence.loads):
+        _take_loads(fleet, name, report.loads)
+    if report.datasets != presence.datasets:
+        fleet.attendance.set_datasets(name, report.datasets[:MAX_DATASETS_REPORTED])
+
+
+def _take_loads(fleet: Fleet, name: str, loads: tuple[GpuLoad, ...]) -> None:
+    presence, room = fleet.attendance[name], fleet.offers.free.by_machine.get(name)
+    offered = [card.gpu.uuid for card in room.gpus] if room and room.gpus else []
+    before = presence.measured() if offered else {}
+    presence.set_loads(loads)
+    if offered and list(map(presence.measured().get, offered)) != list(map(before.get, offered)):
+        fleet.touched_machines[name] = None
+    if (foreign := frozenset([load.uuid for load in loads if load.outsiders])) != presence.foreign:
+        presence.foreign = foreign
+        fleet.touched_machines[name] = None
+
+
+def _take_attempts(fleet: Fleet, name: str, report: Report, is_new: bool) -> None:
+    presence, attempts, jobs = fleet.attendance[name], report.attempts, fleet.state.jobs
+    utilization = presence.utilization = {}
+    for key, instance in list(fleet.state.booked_on(name).items()):
+        status = attempts.get(key)
+        if status is not None and status.ending is None and jobs[instance.job].service:
+            utilization[key] = status.gpu_utilization
+            _take_service_status(fleet, instance, status, presence.skew_s)
+        elif is_new and (status is None or status.ending is None):
+            # It was issued to another incarnation, and may have run there: this one must never get it.
+            lose(fleet, instance, f"{name} rebooted, or its agent's state was wiped or replaced")
+        elif status is not None and (
+            instance.started_at is None or status.ending is not None or status.note != instance.note
+        ):
+            _take_status(fleet, name, instance, status)
+
+    strays: set[str] = set()
+    for key in attempts.keys() - fleet.state.booked_on(name).keys():
+        if attempts[key].ending is None:
+            strays.update(attempts[key].gpus)
+    if strays != presence.stray_gpus:
+        presence.stray_gpus = frozenset(strays)
+        fleet.touched_machines[name] = None
+
+
+def _take_status(fleet: Fleet, name: str, instance: Instance, status: AttemptStatus) -> None:
+    skew_s = fleet.attendance[name].skew_s
+    if status.started_at is not None and instance.started_at is None:
+        phase = "running" if instance.phase == "starting" else instance.phase
+        instance = replace(instance, phase=phase, started_at=status.started_at - skew_s)
+        if status.ending is None:
+            fleet.put_quietly(instance)
+        health.note_start(fleet, name)
+    if status.note != instance.note:
+        fleet.put(instance := replace(instance, note=status.note))
+    if status.ending is not None:
+        health.note_ending(fleet, name, instance, status.ending)
+        instance = replace(instance, restarts=status.restarts)
+        end_attempt(fleet, instance, replace(status.ending, at=status.ending.at - skew_s))
+
+
+def _take_service_status(fleet: Fleet, instance: Instance, status: AttemptStatus, skew_s: float) -> None:
+    """Its agent restarts it by itself, after a reboot too, so all there is to do is to follow."""
+    old, started = instance, status.started_at is not None
+    if status.restarts > instance.restarts:
+        last = status.last_ending
+        past = EarlierAttempt(
+            attempt=instance.attempt + status.restarts - 1,
+            machine=instance.machine or "",
+            exit_code=last.exit_code if last else None,
+            reason=(last.reason or f"exited with code {last.exit_code}") if last else None,
+            version=instance.version,
+        )
+        instance = replace(
+            instance,
+            restarts=status.restarts,
+            earlier=(*instance.earlier, past)[-MAX_EARLIER:],
+            first_started_at=instance.first_started_at or instance.started_at,
+            started_at=None,
+        )
+    if status.started_at is not None and instance.started_at is None:
+        instance = replace(instance, started_at=status.started_at - skew_s)
+    phase = "stopping" if instance.phase == "stopping" else "running" if started else "starting"
+    reason = instance.reason if instance.stop_as else status.unready
+    if instance is not old or (phase, status.ready, reason, status.note) != (
+        old.phase,
+        old.ready,
+        old.reason,
+        old.note,
+    ):
+        fleet.put(replace(instance, phase=phase, ready=status.ready, reason=reason, note=status.note))

@@ -1,0 +1,187 @@
+"""Going on from a backup, which knows nothing of what has happened since it was taken.
+
+Agents have run on meanwhile. What they hold is adopted, and what only the backup holds is lost. A job
+that the backup shows as waiting may have run already, so it gets nothing more until an admin releases it.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.jobs.attempts import lose, next_attempt, stop_instance
+from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.lookup import find_job
+from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.core.model.versions import next_version
+from gpufleet.coordinator.core.scheduling.bookings import address_of
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.request import AUTO_PORT, GpuAsk, JobRequest
+from gpufleet.schemas.messages.api import ReleaseJobs
+from gpufleet.schemas.messages.link import Held, Report
+from gpufleet.schemas.messages.views import ReleasedView
+from gpufleet.schemas.records import Identity, Instance, Job, Record, Service, Template
+
+# Ids that were given out after the backup must not be given again. The gap grows with the backup's age,
+# so that restoring it a second time also clears the ids that followed the first.
+SKIPPED_JOB_IDS = 1_000_000
+SKIPPED_JOB_IDS_PER_S = 10
+SKIPPED_INDEXES = 100_000
+MAX_GAPS_PER_REPORT = 5000
+
+
+def restored(records: Iterable[Record], now: float) -> list[Record]:
+    records = list(records)
+    latest = max((record.submitted_at for record in records if isinstance(record, Job)), default=now)
+    skipped = SKIPPED_JOB_IDS + round(max(now - latest, 0) * SKIPPED_JOB_IDS_PER_S)
+
+    def anew(record: Record) -> Record:
+        if isinstance(record, Identity):
+            generation = max(record.generation + 1, int(now))
+            return replace(record, generation=generation, next_job=record.next_job + skipped)
+        if isinstance(record, Job) and not record.ended:
+            return replace(record, held=True, size=record.size + (SKIPPED_INDEXES if record.service else 0))
+        return record
+
+    return [anew(record) for record in records]
+
+
+def is_from_before(fleet: Fleet, name: str, report: Report) -> bool:
+    """Whether this is the first that the restored fleet hears of a machine."""
+    generation, machine = fleet.state.identity.generation, fleet.state.machines.get(name)
+    return max(report.stamp.generation, machine.generation if machine else 1) < generation
+
+
+def fill_gaps(fleet: Fleet, report: Report) -> bool:
+    """Gives a record to each instance before one that is held. True once none is missing.
+
+    An array may be a million elements ahead of the backup, and one turn for them all would cost the lease.
+    """
+    left = MAX_GAPS_PER_REPORT
+    for held in _adoptable(fleet, report):
+        if not (gaps := _gaps_before(fleet.state, held)):
+            continue  # an ended job that was reopened now would end again before its attempt is adopted
+        job = _job_for(fleet, held)
+        for index in gaps[:left]:
+            gap = Instance(job=job.id, index=index)
+            unknown = replace(gap, phase="stopped", reason="unknown to the backup", ended_at=fleet.now.wall)
+            fleet.put(unknown if job.adopted else gap)
+        if (left := left - len(gaps)) < 0:
+            fleet.adopting_until = fleet.now.mono + fleet.settings.silent_after_s
+            return False
+    return True
+
+
+def _gaps_before(state: State, held: Held) -> range:
+    """A gang needs all of its ranks, and a service has no use for unknown instances."""
+    if held.spec.service:
+        return range(0)
+    job, index = state.jobs.get(held.assignment.job), held.assignment.index
+    end = max(job.size, index + 1) if job and state.request(job).is_gang else index
+    return range(len(state.members(held.assignment.job).by_index), end)
+
+
+def adopt(fleet: Fleet, name: str, report: Report) -> None:
+    fleet.put(replace(fleet.state.machines[name], generation=fleet.state.identity.generation))
+    for key, instance in list(fleet.state.booked_on(name).items()):
+        if key not in report.attempts:
+            lose(fleet, instance, "it ended after the backup that was restored, so nobody knows how")
+    for held in _adoptable(fleet, report):
+        _adopt_attempt(fleet, name, held)
+
+
+def release(fleet: Fleet, call: Call, request: ReleaseJobs) -> ReleasedView:
+    if request.all == (request.job is not None):
+        raise FleetError("invalid_request", "give either job or all")
+    if fleet.attendance.awaited:
+        raise FleetError("unavailable", "the leader has yet to hear what the machines run; try again")
+    if fleet.now.mono < fleet.adopting_until:
+        raise FleetError("unavailable", "the leader is still adopting what a machine runs; try again")
+    jobs = fleet.state.jobs
+    named = (
+        [find_job(fleet, call, request.job).job] if request.job else [jobs[i] for i in fleet.state.live_jobs]
+    )
+    held = [job for job in named if job.held and not job.ended]
+    for job in held:
+        fleet.put(replace(job, held=False))
+        members = fleet.state.members(job.id)
+        if fleet.state.request(job).is_gang and members.count("pending") < len(members.by_index):
+            for rank in members.having("pending"):  # a rank cannot start beside others that already have
+                stop_instance(fleet, rank, "failed", "lost: no machine reported it after the restore")
+    return ReleasedView(released=[str(job.id) for job in held])
+
+
+def _adoptable(fleet: Fleet, report: Report) -> Iterator[Held]:
+    for key, held in sorted((report.held or {}).items()):
+        assignment, job = held.assignment, fleet.state.jobs.get(held.assignment.job)
+        if key != assignment.key or (job and (job.service is not None) != held.spec.service):
+            continue
+        known = fleet.state.members(assignment.job).by_index.get(assignment.index)
+        # Otherwise the backup, or another machine, knows better.
+        if known is None or known.machine is None or known.attempt < assignment.attempt:
+            yield held
+
+
+def _adopt_attempt(fleet: Fleet, name: str, held: Held) -> None:
+    assignment, inventory = held.assignment, fleet.state.machines[name].inventory
+    known = fleet.state.members(assignment.job).by_index.get(assignment.index)
+    job = _job_for(fleet, held)
+    instance = known or Instance(job=job.id, index=assignment.index)
+    fleet.put(
+        replace(
+            next_attempt(instance, as_retry=False),
+            version=job.version if job.service else next_version(job, instance),
+            attempt=assignment.attempt,
+            phase="stopping" if assignment.stop else "starting",
+            stop_as="stopped" if assignment.stop else None,
+            reason=None,
+            machine=name,
+            booking=assignment.booking,
+            gpu_indexes=tuple(gpu.index for gpu in inventory.gpus if gpu.uuid in assignment.booking.gpus),
+            address=address_of(inventory, assignment.booking),
+            simulated=inventory.simulated,
+        )
+    )
+    fleet.announce("job", job.id, "adopted", instance=instance.id, machine=name)
+
+
+def _job_for(fleet: Fleet, held: Held) -> Job:
+    """The job of an adopted attempt: live and held."""
+    assignment, state = held.assignment, fleet.state
+    job = state.jobs.get(assignment.job)
+    if job is None:
+        job = Job(
+            id=assignment.job,
+            name=f"adopted-{assignment.job}",
+            user=held.spec.user,
+            submitted_at=fleet.now.wall,
+            service=Service() if held.spec.service else None,
+            size=SKIPPED_INDEXES if held.spec.service else 0,
+            adopted=True,
+        )
+        fleet.put(Template(job=job.id, request=request_of(held)))
+        fleet.put(replace(state.identity, next_job=max(state.identity.next_job, job.id + 1)))
+    if job.ended:
+        job = replace(job, state="pending", verdict=None, reason=None, exit_code=None, ended_at=None)
+    job = replace(job, held=True, after_ok=(), after_any=(), size=max(job.size, assignment.index + 1))
+    fleet.put(job)
+    return job
+
+
+def request_of(held: Held) -> JobRequest:
+    spec, booking = held.spec, held.assignment.booking
+    return JobRequest(
+        command=spec.command,
+        gpus=(GpuAsk(count=len(booking.gpus)),) if booking.gpus else (),
+        vram=booking.vram or None,
+        cpus=spec.cpu_limit,
+        memory=booking.memory or None,
+        port=None if booking.port is None else booking.port if spec.fixed_port else AUTO_PORT,
+        time=spec.time_limit_s,
+        workdir=spec.workdir,
+        upload=spec.upload,
+        dataset=spec.dataset,
+        image=spec.image,
+        stop_grace=spec.stop_grace_s,
+        ready=spec.ready,
+    )

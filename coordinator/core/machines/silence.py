@@ -1,0 +1,42 @@
+"""Notices machines that no longer report, and gives up on them for the jobs that asked for that."""
+
+from gpufleet.coordinator.core.jobs.attempts import end_attempt
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.versions import request_for
+from gpufleet.schemas.messages.link import Ending
+
+# When most machines fall silent together, it is more likely the bus that has failed.
+DISTRUST_S = 600.0
+
+
+def notice_silence(fleet: Fleet) -> None:
+    now, settings = fleet.now.mono, fleet.settings
+    if expired := fleet.attendance.expire(now - settings.silent_after_s):
+        for name in expired:
+            fleet.fell_silent[name] = now
+            fleet.touch_with_jobs(name)
+            fleet.announce("machine", name, "silent")
+        if len(fleet.fell_silent) > len(fleet.state.machines) - len(fleet.attendance.silent):
+            fleet.distrust_bus_until = now + DISTRUST_S
+    while fleet.fell_silent and now >= fleet.distrust_bus_until:
+        name, since = next(iter(fleet.fell_silent.items()))
+        if now - since < settings.replace_after_s:
+            break
+        del fleet.fell_silent[name]
+        _replace_tasks(fleet, name)
+
+
+def end_rests(fleet: Fleet) -> None:
+    for name in [name for name, until in fleet.resting.items() if until <= fleet.now.mono]:
+        del fleet.resting[name]
+        fleet.touched_machines[name] = None
+
+
+def _replace_tasks(fleet: Fleet, name: str) -> None:
+    """If the machine returns, it finds them gone from its set and stops them."""
+    for instance in list(fleet.state.booked_on(name).values()):
+        job = fleet.state.jobs[instance.job]
+        if job.service is None and request_for(fleet.state, job, instance).on_silence == "replace":
+            end_attempt(
+                fleet, instance, Ending(cause="replaced", at=fleet.now.wall, reason=f"{name} stayed silent")
+            )

@@ -1,0 +1,60 @@
+"""What the core asks its shell to do, once the changes that came with it are committed."""
+
+from typing import Any, NamedTuple
+
+from gpufleet.schemas.messages.history import UsageQuery
+from gpufleet.schemas.messages.link import DesiredSet, Refusal
+from gpufleet.schemas.messages.views import Capacity, Event
+from gpufleet.schemas.records import ArchivedJob
+
+
+class Call(NamedTuple):
+    """A request that has been read, and where its answer goes."""
+
+    user: str
+    verb: str
+    request: Any
+    reply: str
+    # What the archive holds for job references that are not in etcd; None if it holds nothing.
+    recalled: dict[str, ArchivedJob | None] | None = None
+
+
+class Answer(NamedTuple):
+    reply: str
+    document: Any
+
+
+class Tell(NamedTuple):
+    machine: str
+    message: DesiredSet | Refusal
+
+
+class ReadUsage(NamedTuple):
+    reply: str
+    query: UsageQuery
+
+
+class ReadTail(NamedTuple):
+    reply: str
+    machine: str
+    fleet: str
+    instance: str
+    attempt: int
+    stream: str
+
+
+class Recall(NamedTuple):
+    """Look a job up in the archive, and make the call again with what was found."""
+
+    call: Call
+    reference: str
+
+
+class ListArchive(NamedTuple):
+    """Answer a `jobs` call with archived jobs, from this stream sequence on."""
+
+    call: Call
+    sequence: int
+
+
+Effect = Answer | Tell | ReadUsage | ReadTail | Recall | ListArchive | Event | Capacity

@@ -1,0 +1,129 @@
+"""What machines have to offer and who holds the rest, derived anew for each machine that changes."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+
+from msgspec import Struct
+from sortedcontainers import SortedList
+
+from gpufleet.coordinator.core.placement.model import Measure, Room, as_measured, bare_room, charge
+from gpufleet.coordinator.core.placement.rank import Rooms
+from gpufleet.schemas.messages.link import Booking, Gpu, Inventory
+from gpufleet.schemas.messages.policy import PoolSettings
+
+WHOLE_GPU = 1000  # holdings are in thousandths, so that a share of a GPU counts exactly
+
+Card = tuple[str, int | None]  # a model and its memory
+
+
+class Site(Struct, frozen=True):
+    """All that decides a machine's room, apart from its tasks and its readings."""
+
+    name: str
+    inventory: Inventory
+    settings: PoolSettings
+    takes_work: bool
+    unusable: frozenset[str]
+    foreign: frozenset[str]  # nobody knows when outsiders end, so nothing counts on it
+    lasting: tuple[Booking, ...]  # those of services, which will not end
+
+
+class Hold(Struct, frozen=True):
+    """A task's booking."""
+
+    job: int
+    booking: Booking
+    due_at: float  # infinite without a time limit
+
+
+Relief = tuple[float, int, str]  # when a machine's last task is due, how many it has, and its name
+
+
+class Offers:
+    def __init__(self) -> None:
+        self.free = Rooms()  # on the machines that take work
+        self.lasting = Rooms()  # on those, once every task has ended
+        self.empty = Rooms()  # on every registered machine, if nothing ran
+        self.sites: dict[str, Site] = {}
+        self.holds: dict[str, Collection[Hold]] = {}
+        self._bare: dict[str, Room] = {}  # the usable part of each machine
+        self._by_relief: SortedList[Relief] = SortedList()
+        self._relief: dict[str, Relief] = {}
+        self._unranked: set[str] = set()
+
+    def set(self, site: Site, holds: Collection[Hold], measured: Mapping[str, Measure]) -> None:
+        name = site.name
+        if site != self.sites.get(name):
+            self._set_site(site)
+        self.holds[name] = holds
+        self._unranked.add(name)
+        room = self.room(site, [hold.booking for hold in holds], measured) if site.takes_work else None
+        self.free.set(name, room)
+
+    def _set_site(self, site: Site) -> None:
+        name, inventory, settings = site.name, site.inventory, site.settings
+        empty, split = self.empty.by_machine.get(name), {gpu.uuid for gpu in inventory.gpus if gpu.mig}
+        if empty is None or (empty.inventory, empty.settings) != (inventory, settings):
+            self.empty.set(name, empty := bare_room(name, inventory, settings, split))
+        self.sites[name] = site
+        self._bare[name] = (
+            empty if site.unusable == split else bare_room(name, inventory, settings, site.unusable)
+        )
+        self.lasting.set(name, self.room(site) if site.takes_work else None)
+
+    def room(self, site: Site, tasks: Iterable[Booking] = (), measured: Mapping[str, Measure] = {}) -> Room:
+        """What is left of a machine beside its site's services and these tasks."""
+        return as_measured(charge(self._bare[site.name], [*site.lasting, *tasks]), measured, site.foreign)
+
+    def remove(self, name: str) -> None:
+        if self.sites.pop(name, None) is not None:
+            del self.holds[name], self._bare[name]
+            self._unranked.add(name)
+            for rooms in (self.free, self.lasting, self.empty):
+                rooms.set(name, None)
+
+    def by_relief(self) -> Iterable[Relief]:
+        """The machines that take work, from the one that is nearest to being free of tasks."""
+        while self._unranked:
+            name = self._unranked.pop()
+            if entry := self._relief.pop(name, None):
+                self._by_relief.remove(entry)
+            if name in self.lasting.by_machine:
+                holds = self.holds[name]
+                self._relief[name] = max([hold.due_at for hold in holds], default=-math.inf), len(holds), name
+                self._by_relief.add(self._relief[name])
+        return self._by_relief
+
+
+class Holdings:
+    """The GPUs that each user holds, as the sum of what was last derived for each machine."""
+
+    def __init__(self) -> None:
+        self.by_user: dict[str, Counter[Card]] = {}
+        self._by_machine: dict[str, Mapping[tuple[str, Card], int]] = {}
+
+    def set(self, machine: str, held: Mapping[tuple[str, Card], int]) -> None:
+        for (user, card), amount in self._by_machine.pop(machine, {}).items():
+            self.by_user[user][card] -= amount
+        for (user, card), amount in held.items():
+            if user not in self.by_user:
+                self.by_user[user] = Counter()
+            self.by_user[user][card] += amount
+        if held:
+            self._by_machine[machine] = held
+
+    def gpus(self, user: str) -> float:
+        return self.by_user[user].total() / WHOLE_GPU if user in self.by_user else 0.0
+
+
+def part_of(gpu: Gpu, booking: Booking, inventory: Inventory) -> int:
+    """How much a booking holds of one of its GPUs."""
+    share = booking.vram / (gpu.memory_total or inventory.memory) if booking.vram else 1
+    return math.floor(share * WHOLE_GPU)
+
+
+def cards_in(booking: Booking, inventory: Inventory) -> Iterable[tuple[Card, int]]:
+    for gpu in inventory.gpus if booking.gpus else ():
+        if gpu.uuid in booking.gpus:
+            yield (gpu.model, gpu.memory_total), part_of(gpu, booking, inventory)

@@ -1,0 +1,114 @@
+"""What a leader knows of each machine beyond its record. None of it is stored: reports rebuild it."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gpufleet.coordinator.core.placement.model import Measure
+from gpufleet.schemas.messages.link import Assignment, AttemptStatus, GpuFault, GpuLoad, Stamp
+from gpufleet.schemas.units import MIB
+
+MEMORY_STEP = 64 * MIB
+UTILIZATION_STEP = 5
+
+
+@dataclass(slots=True)
+class Presence:
+    heard_at: float  # on the leader's monotonic clock
+    reported: bool = False  # to this leader
+    inventory_digest: str = ""  # worked out for the first desired set
+    process: str = ""
+    seq: int = -1
+    stamp: Stamp = field(default_factory=Stamp)  # the last that it reported
+    skew_s: float = 0.0  # how far its wall clock is ahead of ours
+    loads: tuple[GpuLoad, ...] = ()
+    utilization: dict[str, float | None] = field(default_factory=dict)  # of services, by attempt key
+    foreign: frozenset[str] = frozenset()  # GPUs with processes that were started outside the fleet
+    faults: tuple[GpuFault, ...] = ()
+    # What it last said of its attempts, for as long as hearing that again would change nothing.
+    known_attempts: dict[str, AttemptStatus] | None = None
+    failed_starts: int = 0  # in a row
+    start_problem: str = ""  # set from its first back-off until something starts
+    datasets: tuple[str, ...] = ()
+    gpu_problem: str | None = None
+    disk_problem: str | None = None
+    stray_gpus: frozenset[str] = frozenset()  # held by attempts that have no booking here
+    must_send: bool = True  # a desired set, even if no assignment has changed
+    wanted_specs: frozenset[str] = frozenset()
+    revision: int = 0  # of the last desired set
+    sent_at: float = 0.0
+    sent: dict[str, Assignment] = field(default_factory=dict)
+    _measured: dict[str, Measure] | None = None
+
+    def set_loads(self, loads: tuple[GpuLoad, ...]) -> None:
+        self.loads, self._measured = loads, None
+
+    def measured(self) -> dict[str, Measure]:
+        """The loads for placing shares: rounded, so that their jitter does not change the machine's room."""
+        if self._measured is None:
+            self._measured = {
+                load.uuid: Measure(
+                    -(-(load.memory_used or 0) // MEMORY_STEP) * MEMORY_STEP,
+                    (load.recent_utilization or 0) // UTILIZATION_STEP * UTILIZATION_STEP,
+                )
+                for load in self.loads
+            }
+        return self._measured
+
+
+class Attendance:
+    """Which machines are heard from. A new leader counts every machine's silence from its own start."""
+
+    def __init__(self, names: Iterable[str], now: float) -> None:
+        self._all = {name: Presence(now) for name in names}
+        self._heard: OrderedDict[str, Presence] = OrderedDict(self._all)  # longest unheard first
+        self.awaited = set(self._all)  # neither heard by this leader nor silent yet
+        self.silent: set[str] = set()
+        self.with_dataset: dict[str, set[str]] = {}  # the machines that have each one cached
+
+    def __getitem__(self, name: str) -> Presence:
+        return self._all[name]
+
+    def listen_from(self, now: float) -> None:
+        for presence in self._all.values():
+            presence.heard_at = now
+
+    def is_ready(self, name: str) -> bool:
+        return name in self._heard and self._heard[name].reported
+
+    def enrol(self, name: str, presence: Presence) -> None:
+        if name in self._all:
+            self.set_datasets(name, ())
+        self._all[name] = presence
+
+    def strike(self, name: str) -> None:
+        self.set_datasets(name, ())
+        del self._all[name]
+        self._heard.pop(name, None)
+        self.silent.discard(name)
+
+    def set_datasets(self, name: str, datasets: tuple[str, ...]) -> None:
+        presence = self._all[name]
+        for dataset in set(presence.datasets):
+            self.with_dataset[dataset].remove(name)
+            if not self.with_dataset[dataset]:
+                del self.with_dataset[dataset]
+        presence.datasets = datasets
+        for dataset in datasets:
+            self.with_dataset.setdefault(dataset, set()).add(name)
+
+    def hear(self, name: str, now: float) -> None:
+        presence = self._heard[name] = self._all[name]
+        presence.heard_at, presence.reported = now, True
+        self._heard.move_to_end(name)
+        self.awaited.discard(name)
+        self.silent.discard(name)
+
+    def expire(self, heard_before: float) -> list[str]:
+        """Marks the machines not heard from since then as silent, and returns them."""
+        expired = []
+        while self._heard and next(iter(self._heard.values())).heard_at < heard_before:
+            expired.append(self._heard.popitem(last=False)[0])
+        self.awaited.difference_update(expired)
+        self.silent.update(expired)
+        return expired

@@ -1,0 +1,249 @@
+"""The fleet's durable state in memory: the records, and the indexes derived from them.
+
+`put` and `delete` are the only ways in, for the leader's decisions and for a standby's watch alike.
+No index depends on the order in which records arrive.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+from sortedcontainers import SortedDict, SortedList
+
+from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.messages.policy import PoolSettings
+from gpufleet.schemas.records import (
+    BOOKED,
+    Account,
+    Alias,
+    Identity,
+    Instance,
+    Job,
+    Machine,
+    Phase,
+    Pool,
+    Record,
+    Removal,
+    Template,
+)
+
+K = TypeVar("K")
+L = TypeVar("L")
+V = TypeVar("V")
+Changes = dict[str, Record | None]  # by key; None deletes
+
+
+@dataclass(slots=True)
+class Members:
+    """A job's instances that have records."""
+
+    by_index: dict[int, Instance] = field(default_factory=dict)  # in no order
+    by_phase: dict[Phase, dict[int, Instance]] = field(default_factory=dict)
+    # Pending, and not in a pause: by version, and then by index.
+    due: dict[int, dict[int, Instance]] = field(default_factory=dict)
+
+    def add(self, instance: Instance) -> None:
+        if instance.phase == "pending" and instance.not_before is None:
+            self.due.setdefault(instance.version, {})[instance.index] = instance
+        self.by_index[instance.index] = instance
+        self.by_phase.setdefault(instance.phase, {})[instance.index] = instance
+
+    def discard(self, instance: Instance) -> None:
+        del self.by_index[instance.index]
+        if instance.index in self.due.get(instance.version, ()):
+            _discard(self.due, instance.version, instance.index)
+        _discard(self.by_phase, instance.phase, instance.index)
+
+    def in_order(self, first: int = 0) -> Iterator[Instance]:
+        return (self.by_index[index] for index in sorted(self.by_index) if index >= first)
+
+    def count(self, *phases: Phase) -> int:
+        total = 0
+        for phase, instances in self.by_phase.items():
+            if phase in phases:
+                total += len(instances)
+        return total
+
+    def having(self, *phases: Phase) -> list[Instance]:
+        found = [instance for phase in phases for instance in self.by_phase.get(phase, {}).values()]
+        return sorted(found, key=lambda instance: instance.index)
+
+
+_NO_MEMBERS = Members()
+# An ended service stays this long, so that its history can be found by its model id.
+SERVICE_KEPT_S = 35 * 86400
+_DEFAULT_POOL = PoolSettings()
+
+
+class State:
+    def __init__(self) -> None:
+        self.records: dict[str, Record] = {}
+        self.machines: SortedDict[str, Machine] = SortedDict()
+        self.removals: dict[str, Removal] = {}
+        self.pools: dict[str, Pool] = {}
+        self.aliases: dict[str, Alias] = {}
+        self.accounts: dict[str, Account] = {}
+        self._by_name: dict[type, MutableMapping[str, Any]] = {
+            Machine: self.machines,
+            Removal: self.removals,
+            Pool: self.pools,
+            Alias: self.aliases,
+            Account: self.accounts,
+        }
+        self.jobs: SortedDict[int, Job] = SortedDict()
+        self.live_jobs: SortedList[int] = SortedList()
+        self.ended_jobs: SortedList[tuple[float, int]] = SortedList()  # see `archive_order`
+        self.with_streaks: SortedList[int] = SortedList()  # jobs
+        self.paused: SortedList[tuple[float, int, int]] = SortedList()  # `not_before`, job and index
+        self.live_services: dict[str, int] = {}  # by name
+        self.live_by_user: Counter[str] = Counter()
+        self.dependencies_by_user: Counter[str] = Counter()
+        self.bytes_by_user: Counter[str] = Counter()  # of their jobs' templates
+        self._bytes_by_job: dict[int, int] = {}
+        self._services: set[int] = set()
+        self._named: SortedList[tuple[str, str, float, int]] = SortedList()
+        self._templates: dict[int, dict[int, Template]] = {}
+        self._members: dict[int, Members] = {}
+        self._booked: dict[str, dict[str, Instance]] = {}
+
+    def put(self, record: Record) -> None:
+        key = record.key
+        if (old := self.records.get(key)) is not None:
+            if type(old) is Job and type(record) is Job and _indexed(old) == _indexed(record):
+                self.records[key] = self.jobs[record.id] = record
+                return
+            self.delete(key)
+        self.records[key] = record
+        match record:
+            case Instance():
+                if record.job not in self._members:
+                    self._members[record.job] = Members()
+                self._members[record.job].add(record)
+                if record.not_before is not None:
+                    self.paused.add((record.not_before, record.job, record.index))
+                if record.machine is not None and record.phase in BOOKED:
+                    self._booked.setdefault(record.machine, {})[record.attempt_key] = record
+            case Job():
+                self._add_job(record)
+            case Template():
+                self._templates.setdefault(record.job, {})[record.version] = record
+                self._weigh(record, 1)
+            case Machine() | Removal() | Pool() | Alias() | Account():
+                self._by_name[type(record)][record.name] = record
+
+    def delete(self, key: str) -> None:
+        match record := self.records.pop(key, None):
+            case Instance():
+                self._members[record.job].discard(record)
+                if record.not_before is not None:
+                    self.paused.remove((record.not_before, record.job, record.index))
+                if record.machine is not None and record.phase in BOOKED:
+                    _discard(self._booked, record.machine, record.attempt_key)
+                if not self._members[record.job].by_index and record.job not in self.jobs:
+                    del self._members[record.job]
+            case Job():
+                self._remove_job(record)
+            case Template():
+                _discard(self._templates, record.job, record.version)
+                self._weigh(record, -1)
+            case Machine() | Removal() | Pool() | Alias() | Account():
+                del self._by_name[type(record)][record.name]
+
+    def _weigh(self, template: Template, sign: int) -> None:
+        change = sign * len(msgspec.json.encode(template.request))
+        if total := self._bytes_by_job.pop(template.job, 0) + change:
+            self._bytes_by_job[template.job] = total
+        if job := self.jobs.get(template.job):
+            self.bytes_by_user[job.user] += change
+
+    def _add_job(self, job: Job) -> None:
+        self.jobs[job.id] = job
+        self.bytes_by_user[job.user] += self._bytes_by_job.get(job.id, 0)
+        self._named.add(_name_entry(job))
+        if job.streaks:
+            self.with_streaks.add(job.id)
+        if job.ended:
+            self.ended_jobs.add(archive_order(job))
+        else:
+            self.live_jobs.add(job.id)
+            self.live_by_user[job.user] += 1
+            if job.after_ok or job.after_any:
+                self.dependencies_by_user[job.user] += len(job.after_ok) + len(job.after_any)
+        if job.service is not None:
+            self._services.add(job.id)
+            if not job.verdict:
+                self.live_services[job.name] = job.id
+
+    def _remove_job(self, job: Job) -> None:
+        del self.jobs[job.id]
+        self.bytes_by_user[job.user] -= self._bytes_by_job.get(job.id, 0)
+        self._named.remove(_name_entry(job))
+        if job.streaks:
+            self.with_streaks.remove(job.id)
+        if job.ended:
+            self.ended_jobs.remove(archive_order(job))
+        else:
+            self.live_jobs.remove(job.id)
+            self.live_by_user[job.user] -= 1
+            if job.after_ok or job.after_any:
+                self.dependencies_by_user[job.user] -= len(job.after_ok) + len(job.after_any)
+        if not self.members(job.id).by_index:
+            self._members.pop(job.id, None)
+        self._services.discard(job.id)
+        if self.live_services.get(job.name) == job.id:
+            del self.live_services[job.name]
+
+    def services_of(self, model_id: str | None) -> list[Job]:
+        """Live and ended services by id: those of one model, or all."""
+        services = (self.jobs[job] for job in sorted(self._services))
+        return [job for job in services if model_id in (None, self.request(job).model_id)]
+
+    @property
+    def identity(self) -> Identity:
+        identity = self.records["identity"]
+        assert isinstance(identity, Identity)
+        return identity
+
+    def pool_settings(self, pool: str) -> PoolSettings:
+        return self.pools[pool].settings if pool in self.pools else _DEFAULT_POOL
+
+    def templates(self, job: int) -> dict[int, Template]:
+        return self._templates[job]
+
+    def request(self, job: Job) -> JobRequest:
+        return self._templates[job.id][job.version].request
+
+    def members(self, job: int) -> Members:
+        return self._members.get(job, _NO_MEMBERS)
+
+    def booked_on(self, machine: str) -> dict[str, Instance]:
+        """The instances that hold a booking there, by attempt key."""
+        return self._booked.get(machine, {})
+
+    def named(self, user: str, name: str) -> Iterator[Job]:
+        """A user's jobs of that name: the live ones, then the others from the latest to end."""
+        bounds = (user, name, -math.inf, 0), (user, name, math.inf, 2**63)
+        return (self.jobs[entry[3]] for entry in self._named.irange(*bounds, reverse=True))
+
+
+def archive_order(job: Job) -> tuple[float, int]:
+    return (job.ended_at or 0.0) + (0 if job.service is None else SERVICE_KEPT_S), job.id
+
+
+def _indexed(job: Job) -> tuple[object, ...]:
+    """All that `_add_job` reads, apart from the id."""
+    kind = job.service is None, not job.streaks
+    return job.user, job.name, job.ended, job.ended_at, job.after_ok, job.after_any, job.verdict, kind
+
+
+def _name_entry(job: Job) -> tuple[str, str, float, int]:
+    return job.user, job.name, math.inf if job.ended_at is None else job.ended_at, job.id
+
+
+def _discard(groups: dict[K, dict[L, V]], group: K, member: L) -> None:
+    del groups[group][member]
+    if not groups[group]:
+        del groups[group]

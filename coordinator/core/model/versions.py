@@ -1,0 +1,32 @@
+"""Which request each instance of a task runs. A retry with changes makes versions for those that it retries.
+
+The job's own version is for the instances that have no record yet. It moves only when a retry includes
+those, or includes every instance.
+"""
+
+import msgspec
+
+from gpufleet.coordinator.core.model.state import State
+from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.records import Instance, Job, Template
+from gpufleet.schemas.wire import MAX_REQUEST_BYTES
+
+
+def next_version(job: Job, instance: Instance) -> int:
+    """The version of an instance's next attempt. One that was never placed has the job's."""
+    return max(job.version, instance.version)
+
+
+def request_for(state: State, job: Job, instance: Instance) -> JobRequest:
+    """The request of an instance's next attempt."""
+    return state.templates(job.id)[next_version(job, instance)].request
+
+
+def other_requests(job: Job, templates: dict[int, Template]) -> dict[str, JobRequest]:
+    """The versions beside the job's own, the newest first, as many as leave room for the rest of a reply."""
+    requests, room = {}, 2 * MAX_REQUEST_BYTES
+    for version in sorted(templates.keys() - {job.version}, reverse=True):
+        if (room := room - len(msgspec.json.encode(templates[version].request))) < 0:
+            break
+        requests[str(version)] = templates[version].request
+    return requests

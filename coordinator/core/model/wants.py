@@ -1,0 +1,104 @@
+"""What a job wants placed next, given the instances that it already has."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.model import streaks
+from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.core.placement.model import Demand, Shape, demand_of, shape_of
+from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.records import BOOKED, Instance, Job
+
+
+class Want(NamedTuple):
+    """One all-or-nothing placement."""
+
+    demand: Demand
+    shape: Shape
+    holds_s: float | None  # the longest that it can keep its booking
+    existing: tuple[tuple[str, int], ...] = ()  # the job's instances on each machine, where that matters
+    dataset: str | None = None  # machines that have it are preferred
+
+
+def first_want(request: JobRequest) -> Want:
+    holds_s = None if request.time is None else request.time + request.stop_grace
+    return Want(demand_of(request), shape_of(request), holds_s, dataset=request.dataset)
+
+
+def next_wants(state: State, outlook: streaks.Outlook, job: Job) -> dict[Want, int]:
+    """What each version would place next, so that one which finds no room holds up no other."""
+    if job.verdict or job.held or job.after_ok or job.after_any or not has_unplaced(state, job):
+        return {}
+    if is_paused(state, job):
+        return {}
+    wants: dict[Want, int] = {}
+    for version in due_versions(state, job):
+        request = state.templates(job.id)[version].request
+        if request.max_parallel and state.members(job.id).count(*BOOKED) >= request.max_parallel:
+            continue
+        want = _want_of(state, job, request, next_pending(state, job, version))
+        if job.streaks and (avoided := streaks.avoided(state, outlook, job, want.demand)):
+            want = want._replace(demand=replace(want.demand, avoided=avoided))
+        wants.setdefault(want, version)
+    return wants
+
+
+def due_versions(state: State, job: Job) -> list[int]:
+    """The versions that have an instance to place, the newest first."""
+    members = state.members(job.id)
+    versions = {max(version, job.version) for version in members.due}
+    if len(members.by_index) < job.size:
+        versions.add(job.version)
+    return sorted(versions, reverse=True)
+
+
+def _want_of(state: State, job: Job, request: JobRequest, instance: Instance | None) -> Want:
+    want, members = first_want(request), state.members(job.id)
+    if want.shape.strategy in ("each", "fill") and not members.by_index:
+        # A machine that joins while it waits, and could never take it, must not keep it waiting.
+        return want._replace(shape=replace(want.shape, all_means=job.size // want.shape.count))
+    if request.is_gang or instance is None:
+        return want
+    # One instance of several goes again by itself, within the limits that held for them all.
+    if instance.home is not None and instance.home in state.machines:
+        return Want(replace(want.demand, on=(instance.home,)), Shape(), want.holds_s)
+    if not (request.max_machines or request.max_per_machine):
+        return want._replace(shape=Shape())
+    existing = Counter(other.machine or "" for other in members.having(*BOOKED))
+    if len(existing) == request.max_machines:
+        want = want._replace(demand=replace(want.demand, on=tuple(sorted(existing))))
+    shape = Shape(max_machines=request.max_machines, max_per_machine=request.max_per_machine)
+    return want._replace(shape=shape, existing=tuple(sorted(existing.items())))
+
+
+def has_unplaced(state: State, job: Job) -> bool:
+    """Whether a task has instances to place. Services place their own."""
+    members = state.members(job.id)
+    return not (job.verdict or job.service) and (
+        members.count("pending") > 0 or len(members.by_index) < job.size
+    )
+
+
+def is_paused(state: State, job: Job) -> bool:
+    """Whether all that a job with unplaced instances could place is in its pause before a retry."""
+    members = state.members(job.id)
+    if sum(map(len, members.due.values())) == members.count("pending"):
+        return False
+    return state.request(job).is_gang or not (members.due or len(members.by_index) < job.size)
+
+
+def next_pending(state: State, job: Job, version: int) -> Instance | None:
+    """The instance of a version to place next, or None if that is one which has no record yet."""
+    members = state.members(job.id)
+    groups = (due for own, due in members.due.items() if max(own, job.version) == version)
+    first = next((instance for due in groups for instance in due.values()), None)
+    has_new = version == job.version and len(members.by_index) < job.size
+    return None if first and has_new and streaks.is_better_last(job, first) else first
+
+
+def shunned(state: State, job: Job, version: int) -> list[str]:
+    """The machines that the next placement leaves out if others have room now. The worst comes last."""
+    failed_on = pending.failed_on if (pending := next_pending(state, job, version)) else ()
+    return [*(name for name, streak in job.streaks.items() if streak.rests_until is not None), *failed_on]

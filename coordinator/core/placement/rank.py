@@ -1,0 +1,201 @@
+"""Machines in order of their room for a demand, without looking at every machine each time.
+
+The first job with some demand costs one pass over the machines. After that its ranking is kept, and
+only the machines that changed in between are judged again.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+from sortedcontainers import SortedList
+
+from gpufleet.coordinator.core.placement.fit import capacity, matches_conditions, owns_models
+from gpufleet.coordinator.core.placement.gpus import Score, asks_served, policy_score
+from gpufleet.coordinator.core.placement.model import Demand, Placement, Room, Shape
+from gpufleet.coordinator.core.placement.span import Offers
+from gpufleet.schemas.gpu_names import model_of
+
+MAX_RANKINGS = 512
+MAX_SETS = 256
+
+
+class Order(NamedTuple):
+    by_policy: bool  # the shared GPUs' policy comes before room
+    most_room: bool
+
+
+class Ranking:
+    """The machines with room for at least one instance."""
+
+    def __init__(self, demand: Demand) -> None:
+        self.demand = demand
+        self.seen = 0  # the last change that it has taken in
+        self.capacities: dict[str, int] = {}
+        self.scores: dict[str, Score] = {}  # empty unless GPUs are shared
+        self.total = 0
+        self.full: set[str] = set()  # the candidates that have no room
+        self._levels: dict[int, int] = {}  # how many machines have each capacity
+        self._orders: dict[Order, SortedList[tuple[Score, int, str]]] = {}
+
+    def update(self, machine: str, room: Room | None) -> None:
+        if machine in self.capacities:
+            self._remove(machine)
+        self.full.discard(machine)
+        if room is None:
+            return
+        if count := capacity(room, self.demand):
+            self.capacities[machine] = count
+            self.total += count
+            self._levels[count] = self._levels.get(count, 0) + 1
+            if self.demand.vram:
+                self.scores[machine] = policy_score(room, self.demand)
+            for order, entries in self._orders.items():
+                entries.add(self._entry(order, machine))
+        elif matches_conditions(room, self.demand) and owns_models(room, self.demand):
+            self.full.add(machine)
+
+    def _remove(self, machine: str) -> None:
+        for order, entries in self._orders.items():
+            entries.remove(self._entry(order, machine))
+        count = self.capacities.pop(machine)
+        self.scores.pop(machine, None)
+        self.total -= count
+        self._levels[count] -= 1
+        if not self._levels[count]:
+            del self._levels[count]
+
+    def _entry(self, order: Order, machine: str) -> tuple[Score, int, str]:
+        count = self.capacities[machine]
+        return self.scores[machine] if order.by_policy else (), -count if order.most_room else count, machine
+
+    def _sorted(self, order: Order) -> SortedList[tuple[Score, int, str]]:
+        if order not in self._orders:
+            self._orders[order] = SortedList(self._entry(order, machine) for machine in self.capacities)
+        return self._orders[order]
+
+    def best(self, *, most_room: bool = False) -> Iterator[str]:
+        """By the policy for shared GPUs, then by room, then by name."""
+        return (entry[2] for entry in self._sorted(Order(bool(self.demand.vram), most_room)))
+
+    def roomiest(self) -> Iterator[str]:
+        return (entry[2] for entry in self._sorted(Order(False, True)))
+
+    def tightest(self, at_least: int) -> Iterator[str]:
+        return (entry[2] for entry in self._sorted(Order(False, False)).irange(((), at_least, "")))
+
+    def machines_with(self, count: int) -> int:
+        """How many have room for `count` instances or more."""
+        return sum(machines for level, machines in self._levels.items() if level >= count)
+
+    def total_within(self, max_machines: int | None, max_per_machine: int | None) -> int:
+        if max_machines is None and max_per_machine is None:
+            return self.total
+        total, left = 0, max_machines or len(self.capacities)
+        for level in sorted(self._levels, reverse=True):
+            machines = min(left, self._levels[level])
+            total += machines * min(level, max_per_machine or level)
+            left -= machines
+        return total
+
+
+Index = TypeVar("Index", Ranking, Offers)
+
+
+class Rooms:
+    """The room of every machine that may take work."""
+
+    def __init__(self) -> None:
+        self.by_machine: dict[str, Room] = {}
+        self.owned: dict[tuple[str, int | None, bool], int] = {}  # GPUs by name, memory and `simulated`
+        self.plans: dict[tuple[Demand, Shape], list[Placement] | None] = {}  # made since the last change
+        self._only_for: dict[tuple[Demand, ...], frozenset[str]] = {}  # likewise
+        # How many more rankings to keep. With too few, a pass over the queue would rebuild each in turn.
+        self.in_demand = 0
+        self._changes = 0
+        self._changed: OrderedDict[str, int] = OrderedDict()  # each machine's last change, oldest first
+        self._rankings: OrderedDict[Demand, Ranking] = OrderedDict()  # least recently used first
+        self._offers: OrderedDict[Demand, Offers] = OrderedDict()
+
+    def set(self, machine: str, room: Room | None) -> None:
+        old = self.by_machine.get(machine)
+        if room == old:
+            return
+        if room is None:
+            del self.by_machine[machine]
+        else:
+            self.by_machine[machine] = room
+        if old is None or room is None or old.inventory is not room.inventory:
+            self._count_owned(room, 1)
+            self._count_owned(old, -1)
+        self.plans, self._only_for = {}, {}
+        self._changes = self._changed[machine] = self._changes + 1
+        self._changed.move_to_end(machine)
+
+    def _count_owned(self, room: Room | None, change: int) -> None:
+        if room is None:
+            return
+        for gpu in room.inventory.gpus:
+            card = gpu.model, gpu.memory_total, room.inventory.simulated
+            if count := self.owned.pop(card, 0) + change:
+                self.owned[card] = count
+
+    @contextmanager
+    def overridden(self, rooms: Mapping[str, Room | None]) -> Iterator[None]:
+        """Other rooms for some machines during a block, which must not `set` those machines itself."""
+        saved = {machine: self.by_machine.get(machine) for machine in rooms}
+        before = self.plans
+        for machine, room in rooms.items():
+            self.set(machine, room)
+        during = self.plans
+        try:
+            yield
+        finally:
+            untouched = self.plans is during  # any change of a room replaces them
+            for machine, room in saved.items():
+                self.set(machine, room)
+            if untouched:
+                self.plans = before
+
+    def ranking(self, demand: Demand) -> Ranking:
+        """It is current until the rooms next change."""
+        return self._current(self._rankings, Ranking, demand)
+
+    def only_for(self, demand: Demand, others: tuple[Demand, ...]) -> frozenset[str]:
+        """The machines with room for this demand, and for none of the others."""
+        if (found := self._only_for.get(key := (demand, *others))) is None:
+            found = frozenset(self.ranking(demand).capacities)
+            found = found.difference(*(self.ranking(other).capacities for other in others))
+            if len(self._only_for) == MAX_SETS:
+                del self._only_for[next(iter(self._only_for))]
+            self._only_for[key] = found
+        return found
+
+    def offers(self, demand: Demand) -> Offers:
+        """What the machines can give to a span."""
+        return self._current(self._offers, Offers, demand)
+
+    def models(self, demand: Demand) -> list[str]:
+        """The fleet's GPU models, by `model_of`, that the demand can use."""
+        return sorted({model_of(name) for name, memory, _ in self.owned if asks_served(demand, name, memory)})
+
+    def _current(self, kept: OrderedDict[Demand, Index], kind: type[Index], demand: Demand) -> Index:
+        if (index := kept.get(demand)) is None:
+            index = kept[demand] = kind(demand)
+        kept.move_to_end(demand)
+        if len(kept) > MAX_RANKINGS + self.in_demand:
+            kept.popitem(last=False)
+        if index.seen == self._changes:
+            return index
+        changes: Iterable[tuple[str, int]] = reversed(self._changed.items())
+        if demand.on:  # no other machine can be in it
+            changes = [
+                (name, self._changed[name]) for name in demand.on if self._changed.get(name, 0) > index.seen
+            ]
+        for machine, change in changes:
+            if change <= index.seen:
+                break
+            index.update(machine, self.by_machine.get(machine))
+        index.seen = self._changes
+        return index

@@ -1,0 +1,81 @@
+"""Users' standing: recent GPU-hours for fair share, and quotas."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.offers import WHOLE_GPU, cards_in
+from gpufleet.coordinator.core.model.wants import Want
+from gpufleet.coordinator.core.placement.model import Placement
+from gpufleet.coordinator.core.placement.plan import plan
+from gpufleet.coordinator.core.placement.rank import Rooms
+from gpufleet.schemas.gpu_names import matches
+from gpufleet.schemas.messages.policy import GpuLimit
+from gpufleet.schemas.records import Account
+
+HALF_LIFE_S = 86400.0
+SAVE_INTERVAL_S = 60.0  # a change of leader forgets at most this much use
+
+
+def account_of(fleet: Fleet, user: str) -> Account:
+    return fleet.state.accounts.get(user) or Account(name=user)
+
+
+def recent_gpu_hours(fleet: Fleet, user: str) -> float:
+    account = fleet.state.accounts.get(user)
+    saved = (
+        account.gpu_hours * 0.5 ** (max(fleet.now.wall - account.as_of, 0) / HALF_LIFE_S) if account else 0
+    )
+    return float(saved + fleet.unsaved_gpu_hours.get(user, 0.0))
+
+
+def accrue(fleet: Fleet) -> None:
+    """Charges each user for what they have held since the last call."""
+    hours, fleet.accrued_at = (fleet.now.mono - fleet.accrued_at) / 3600, fleet.now.mono
+    unsaved = fleet.unsaved_gpu_hours
+    for user in fleet.holdings.by_user:
+        if gpus := fleet.holdings.gpus(user):
+            unsaved[user] = unsaved.get(user, 0.0) + gpus * hours
+    if fleet.now.mono - fleet.accounts_saved_at >= SAVE_INTERVAL_S:
+        fleet.accounts_saved_at = fleet.now.mono
+        for user in sorted(unsaved):
+            fleet.put(
+                replace(
+                    account_of(fleet, user), gpu_hours=recent_gpu_hours(fleet, user), as_of=fleet.now.wall
+                )
+            )
+        unsaved.clear()
+
+
+def plan_within_quota(
+    fleet: Fleet, rooms: Rooms, user: str, want: Want, *, alone: bool = False
+) -> tuple[Want, list[Placement]] | None:
+    """A plan, and the want without the models that would have broken a quota.
+
+    `alone` judges it as if the user held nothing else.
+    """
+    while (placements := plan(rooms, want.demand, want.shape, dict(want.existing))) is not None:
+        if (limit := broken_limit(fleet, user, placements, alone=alone)) is None:
+            return want, placements
+        if limit.model in want.demand.excluded:
+            break
+        want = want._replace(demand=replace(want.demand, excluded=(*want.demand.excluded, limit.model)))
+    return None
+
+
+def broken_limit(
+    fleet: Fleet, user: str, placements: list[Placement], *, alone: bool = False
+) -> GpuLimit | None:
+    if (account := fleet.state.accounts.get(user)) is None or not account.quota:
+        return None
+    added = [
+        pair for p in placements for pair in cards_in(p.booking, fleet.state.machines[p.machine].inventory)
+    ]
+    held = [] if alone else list(fleet.holdings.by_user.get(user, Counter()).items())
+    for limit in account.quota:
+        new = [amount for card, amount in added if matches(limit.model, *card)]
+        old = [amount for card, amount in held if matches(limit.model, *card)]
+        if new and (not limit.count or sum(new) + sum(old) > limit.count * WHOLE_GPU):
+            return limit
+    return None

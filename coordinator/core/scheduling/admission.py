@@ -1,0 +1,189 @@
+"""Whether the fleet takes a request at all, and where it would go right now."""
+
+import math
+from itertools import islice
+
+import msgspec
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.queue import Contender, Lane
+from gpufleet.coordinator.core.model.wants import Want, first_want
+from gpufleet.coordinator.core.placement.fit import matches_conditions
+from gpufleet.coordinator.core.placement.model import Demand, Placement, Shape
+from gpufleet.coordinator.core.placement.plan import plan, total_capacity
+from gpufleet.coordinator.core.scheduling import explain, reservations, scheduler
+from gpufleet.coordinator.core.scheduling.accounts import broken_limit, plan_within_quota
+from gpufleet.coordinator.core.scheduling.reservations import Blocked
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.fields import MAX_NAME_CHARS
+from gpufleet.schemas.gpu_names import squash
+from gpufleet.schemas.inputs.request import MAX_TOGETHER, JobRequest, check_combination
+from gpufleet.schemas.messages.link import PIECES_PER_CORE
+from gpufleet.schemas.messages.views import PlannedInstance, PlanView, Skipped
+from gpufleet.schemas.units import format_size
+
+MAX_SKIPPED = 50
+# A machine's desired set repeats these for each of its attempts, and must fit one message.
+MAX_ELEMENT_BYTES = 4096
+
+
+def admit(fleet: Fleet, call: Call, request: JobRequest) -> JobRequest:
+    """The request as it is stored, with GPU aliases spelt out."""
+    _check_size(request)
+    check_combination(request)
+    check_priority(fleet, call, request.priority)
+    if fleet.state.aliases:
+        asks = tuple(replace(ask, model=resolve_aliases(fleet, ask.model)) for ask in request.gpus)
+        request = replace(request, gpus=asks)
+    return request
+
+
+def _check_size(request: JobRequest) -> None:
+    if len(request.on) > MAX_TOGETHER:
+        raise FleetError(
+            "too_large",
+            f"on names {len(request.on)} machines; the limit is {MAX_TOGETHER}, so use a selector",
+        )
+    if request.grid:
+        longest = {key: max(values, key=_json_size) for key, values in request.grid.items()}
+        if (size := _json_size(longest)) > MAX_ELEMENT_BYTES:
+            raise FleetError(
+                "too_large",
+                f"the keys and values of one element of the grid take {size} bytes; the limit is "
+                f"{MAX_ELEMENT_BYTES}, so pass long values in files",
+            )
+
+
+def _json_size(value: object) -> int:
+    return len(msgspec.json.encode(value))
+
+
+def check_room(fleet: Fleet, user: str, request: JobRequest) -> None:
+    """Refuses one more live job where the user, or the fleet, has all that it may."""
+    state, limits = fleet.state, fleet.settings.limits
+    if state.live_by_user[user] >= limits.jobs_per_user:
+        problem = f"{user} has {limits.jobs_per_user} jobs that have not ended"
+        raise _full(f"{problem}; wait for some, or submit many as one array", "jobs_per_user")
+    if len(state.live_jobs) >= limits.jobs:
+        raise _full(f"the fleet has {limits.jobs} jobs that have not ended; wait for some", "jobs")
+    if state.bytes_by_user[user] >= limits.stored_per_user:
+        problem = f"the jobs of {user} take {format_size(limits.stored_per_user)} in etcd"
+        raise _full(f"{problem}; wait until ended ones have been archived", "stored_per_user")
+    # A job's end reaches all that wait for it, and for those, in one turn.
+    added = len(request.after_ok) + len(request.after_any)
+    if added and state.dependencies_by_user[user] + added > limits.dependencies_per_user:
+        problem = f"the jobs of {user} would wait on more than {limits.dependencies_per_user} dependencies"
+        raise _full(f"{problem}; submit many as one array", "dependencies_per_user")
+    if len(fleet.queue.lanes) >= limits.kinds_per_user:
+        check_kinds(fleet, Lane(request.priority, user, first_want(request)))
+
+
+def check_kinds(fleet: Fleet, lane: Lane) -> None:
+    """Each turn of the scheduler looks at every lane, however few jobs it has."""
+    lanes, allowed = fleet.queue.lanes, fleet.settings.limits.kinds_per_user
+    if lane not in lanes and sum(other.user == lane.user for other in lanes) >= allowed:
+        problem = f"{lane.user} has waiting jobs with {allowed} different needs or priorities"
+        raise _full(f"{problem}; round their sizes and time limits to fewer values", "kinds_per_user")
+
+
+def _full(problem: str, setting: str) -> FleetError:
+    return FleetError("over_quota", f"{problem}, or ask an admin to raise limits.{setting}")
+
+
+def check_priority(fleet: Fleet, call: Call, priority: int) -> None:
+    if priority > 0 and not fleet.is_admin(call.user):
+        raise FleetError(
+            "forbidden", "only an admin may give a priority above 0; lower your other jobs instead"
+        )
+
+
+def resolve_aliases(fleet: Fleet, model: str) -> str:
+    aliases = fleet.state.aliases
+    spelt = "|".join(alias.model if (alias := aliases.get(squash(one))) else one for one in model.split("|"))
+    if len(spelt) > MAX_NAME_CHARS:
+        problem = f"{model!r} has {len(spelt)} characters with its aliases spelt out"
+        raise FleetError("too_large", f"{problem}; the limit is {MAX_NAME_CHARS}, so name fewer models")
+    return spelt
+
+
+def check_possible(fleet: Fleet, user: str, want: Want) -> list[Placement]:
+    """Refuses what could not run even in an empty fleet. Gives its plan there."""
+    if found := plan_within_quota(fleet, fleet.offers.empty, user, want, alone=True):
+        if len(found[1]) > MAX_TOGETHER:
+            raise FleetError(
+                "too_large", f"that makes {len(found[1])} instances; the limit is {MAX_TOGETHER}"
+            )
+        return found[1]
+    placements = plan(fleet.offers.empty, want.demand, want.shape, dict(want.existing))
+    if placements and (limit := broken_limit(fleet, user, placements, alone=True)):
+        raise FleetError(
+            "over_quota", f"it would pass {explain.quota(user, limit)}; ask for fewer, or name other models"
+        )
+    raise explain.never_fits(fleet, want)
+
+
+def want_at_once(request: JobRequest) -> Want:
+    """All that must fit for a job not to wait. For an array that is each element that may run at a time."""
+    want = first_want(request)
+    if request.elements is None:
+        return want
+    count = min(request.elements, request.max_parallel or request.elements)
+    if count > MAX_TOGETHER:
+        raise FleetError(
+            "too_large", f"at most {MAX_TOGETHER} elements are planned at once; set max_parallel"
+        )
+    return want._replace(shape=Shape(count=count))
+
+
+def plan_now(fleet: Fleet, lane: Lane) -> list[Placement]:
+    """Where a newcomer would go without delaying any job that waits ahead of it."""
+    ahead = scheduler.ahead_of(fleet, Contender(fleet.state.identity.next_job, lane))
+    if (placements := scheduler.find_room(fleet, lane, Blocked(fleet, ahead))) is not None:
+        return placements
+    if fleet.attendance.awaited or fleet.unsettled:
+        raise FleetError("unavailable", "the leader is still catching up with the machines; try again")
+    raise explain.not_free(fleet, lane, skipped(fleet, lane.want.demand))
+
+
+def plan_verb(fleet: Fleet, call: Call, request: JobRequest) -> PlanView:
+    request = admit(fleet, call, request)
+    return plan_view(fleet, Lane(request.priority, call.user, want_at_once(request)))
+
+
+def plan_view(fleet: Fleet, lane: Lane) -> PlanView:
+    want = lane.want
+    # The instances that exist may make a plan possible. If they are what is in its way, it only has no room.
+    helped = plan(fleet.offers.empty, want.demand, want.shape, dict(want.existing)) is not None
+    check_possible(fleet, lane.user, want if helped else want._replace(existing=()))
+    if not (placements := plan_now(fleet, lane)):
+        raise explain.already_filled(want)
+    ahead = scheduler.ahead_of(fleet, Contender(fleet.state.identity.next_job, lane))
+    due_at = fleet.now.wall + (want.holds_s or math.inf)
+    with fleet.offers.free.overridden(reservations.held_back(Blocked(fleet, ahead).reserve(), due_at)):
+        capacity = total_capacity(fleet.offers.free, want.demand, want.shape)
+    planned = [
+        PlannedInstance(
+            machine=machine,
+            gpus=list(indexes),
+            cores={str(core): pieces / PIECES_PER_CORE for core, pieces in booking.cores},
+            simulated=fleet.state.machines[machine].inventory.simulated,
+        )
+        for machine, booking, indexes in placements
+    ]
+    return PlanView(capacity=capacity, placements=planned, skipped=skipped(fleet, want.demand))
+
+
+def skipped(fleet: Fleet, demand: Demand) -> list[Skipped]:
+    silent, rooms = fleet.attendance.silent, fleet.offers.empty.by_machine
+    if not (absent := silent | fleet.draining | fleet.short_of_disk):
+        return []
+    matching = (name for name in sorted(absent) if matches_conditions(rooms[name], demand))
+    return [
+        Skipped(
+            machine=name,
+            reason="silent" if name in silent else "draining" if name in fleet.draining else "short of disk",
+        )
+        for name in islice(matching, MAX_SKIPPED)
+    ]

@@ -1,0 +1,100 @@
+"""Writes a plan into the records: instances, their ports, and a gang's rendezvous."""
+
+import zlib
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.model import streaks
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.versions import next_version, request_for
+from gpufleet.coordinator.core.model.wants import Want, next_pending
+from gpufleet.coordinator.core.placement.model import Placement
+from gpufleet.schemas.inputs.request import AUTO_PORT
+from gpufleet.schemas.messages.link import Booking, Inventory, Rendezvous
+from gpufleet.schemas.records import Instance, Job
+
+
+def book(fleet: Fleet, job: Job, version: int, want: Want, placements: Sequence[Placement]) -> None:
+    request, members = fleet.state.request(job), fleet.state.members(job.id)
+    if request.is_gang:
+        instances = _ranks(fleet, job, len(placements))
+    elif pending := next_pending(fleet.state, job, version):
+        instances, request = [pending], request_for(fleet.state, job, pending)
+    else:
+        instances = [Instance(job=job.id, index=len(members.by_index) + i) for i in range(len(placements))]
+    whole_job = request.is_gang or not (members.by_index or request.elements)
+
+    booked = []
+    for instance, placement in zip(instances, placements, strict=True):
+        needs_port = instance.index == 0 if request.is_gang else request.port == AUTO_PORT
+        home = placement.machine if want.shape.strategy in ("each", "fill") else instance.home
+        due_at = None if want.holds_s is None else fleet.now.wall + want.holds_s
+        instance = replace(instance, version=next_version(job, instance), home=home, due_at=due_at)
+        booked.append(start(fleet, instance, placement, needs_port))
+    if (on_trial := streaks.after_placement(job, placements[0].machine, fleet.now.wall)) is not job:
+        fleet.put(job := on_trial)
+    if request.is_gang:
+        job = replace(job, rendezvous=_rendezvous(fleet, placements, booked[0]))
+    if whole_job and (job := replace(job, size=len(booked))) != fleet.state.jobs[job.id]:
+        fleet.put(job)
+
+
+def start(fleet: Fleet, instance: Instance, placement: Placement, needs_port: bool) -> Instance:
+    machine, booking, indexes = placement
+    inventory = fleet.state.machines[machine].inventory
+    if needs_port and booking.port is None:
+        booking = replace(booking, port=_free_port(fleet, machine, instance))
+    instance = replace(
+        instance,
+        phase="starting",
+        machine=machine,
+        booking=booking,
+        gpu_indexes=tuple(indexes),
+        address=address_of(inventory, booking),
+        simulated=inventory.simulated,
+        reason=None,
+    )
+    fleet.put(instance)
+    fleet.announce("job", instance.job, "placed", instance=instance.id, machine=machine, gpus=indexes)
+    return instance
+
+
+def _ranks(fleet: Fleet, job: Job, count: int) -> list[Instance]:
+    """A span that goes again may need more machines than before, or fewer."""
+    ranks = list(fleet.state.members(job.id).in_order())
+    for surplus in ranks[count:]:
+        fleet.delete(surplus)
+    attempt, retries_used = (ranks[0].attempt, ranks[0].retries_used) if ranks else (1, 0)
+    new = [
+        Instance(job=job.id, index=i, attempt=attempt, retries_used=retries_used)
+        for i in range(len(ranks), count)
+    ]
+    return ranks[:count] + new
+
+
+def _rendezvous(fleet: Fleet, placements: Sequence[Placement], first: Instance) -> Rendezvous:
+    assert first.booking.port is not None
+    return Rendezvous(
+        address=fleet.state.machines[placements[0].machine].inventory.address,
+        port=first.booking.port,
+        peers={placement.machine: tuple(placement.gpu_indexes) for placement in placements},
+    )
+
+
+def _free_port(fleet: Fleet, machine: str, instance: Instance) -> int:
+    """Each attempt starts its search elsewhere, so a port that an outsider holds is not offered twice.
+
+    So does each fleet, as several local ones may share a host.
+    """
+    first, last = fleet.state.machines[machine].inventory.ports
+    taken = {other.booking.port for other in fleet.state.booked_on(machine).values()}
+    seed = f"{fleet.state.identity.fleet} {instance.attempt_key}"
+    size, offset = last - first + 1, zlib.crc32(seed.encode())
+    ports = (first + (offset + step) % size for step in range(size))
+    return next(port for port in ports if port not in taken)
+
+
+def address_of(inventory: Inventory, booking: Booking) -> str | None:
+    host = f"[{inventory.address}]" if ":" in inventory.address else inventory.address
+    return None if booking.port is None else f"{host}:{booking.port}"

@@ -1,0 +1,66 @@
+"""Derives what each changed machine offers, and what users hold on it, from its bookings."""
+
+import math
+
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.offers import Card, Hold, Site, part_of
+from gpufleet.coordinator.core.model.presence import Presence
+from gpufleet.schemas.records import Machine
+
+
+def derive_machines(fleet: Fleet) -> None:
+    if not fleet.touched_machines:
+        return
+    names, fleet.touched_machines, fleet.worth_a_pass = fleet.touched_machines, {}, True
+    for name in names:
+        machine = fleet.state.machines.get(name)
+        if machine is not None and machine.draining:
+            fleet.draining.add(name)
+        else:
+            fleet.draining.discard(name)
+        if machine is not None and fleet.attendance[name].disk_problem:
+            fleet.short_of_disk.add(name)
+        else:
+            fleet.short_of_disk.discard(name)
+        if machine is None:
+            fleet.offers.remove(name)
+            fleet.holdings.set(name, {})
+        else:
+            _derive(fleet, machine)
+    fleet.stale_sets |= names
+    fleet.services.changed_machines |= names
+
+
+def _derive(fleet: Fleet, machine: Machine) -> None:
+    name, inventory, presence = machine.name, machine.inventory, fleet.attendance[machine.name]
+    presence.known_attempts = None  # its bookings may have changed
+    holds, lasting = [], []
+    held: dict[tuple[str, Card], int] = {}
+    gpus, jobs = {gpu.uuid: gpu for gpu in inventory.gpus}, fleet.state.jobs
+    for instance in fleet.state.booked_on(name).values():
+        job, booking = jobs[instance.job], instance.booking
+        if job.service is None:
+            holds.append(Hold(job.id, booking, instance.due_at or math.inf))
+        else:
+            lasting.append(booking)
+        for uuid in booking.gpus:
+            if gpu := gpus.get(uuid):
+                key = job.user, (gpu.model, gpu.memory_total)
+                held[key] = held.get(key, 0) + part_of(gpu, booking, inventory)
+    is_closed = machine.draining or name in fleet.resting or name in fleet.short_of_disk
+    site = Site(
+        name,
+        inventory,
+        fleet.state.pool_settings(inventory.pool),
+        takes_work=fleet.attendance.is_ready(name) and not is_closed,
+        unusable=_unusable(machine, presence),
+        foreign=presence.foreign,
+        lasting=tuple(lasting),
+    )
+    fleet.offers.set(site, holds, presence.measured() if site.takes_work else {})
+    fleet.holdings.set(name, held)
+
+
+def _unusable(machine: Machine, presence: Presence) -> frozenset[str]:
+    withheld = [gpu.uuid for gpu in machine.inventory.gpus if gpu.mig or presence.gpu_problem]
+    return presence.stray_gpus.union(withheld, machine.quarantined)

@@ -1,0 +1,145 @@
+"""Says in plain words what a job needs, and why it is refused."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.queue import Lane
+from gpufleet.coordinator.core.model.wants import Want
+from gpufleet.coordinator.core.placement.fit import Rejection, matches_conditions, rejection
+from gpufleet.coordinator.core.placement.plan import plan, unit_demand
+from gpufleet.coordinator.core.placement.rank import Rooms
+from gpufleet.coordinator.core.scheduling.accounts import broken_limit
+from gpufleet.schemas.errors import Code, FleetError, suggest
+from gpufleet.schemas.gpu_names import ANY
+from gpufleet.schemas.messages.link import PIECES_PER_CORE
+from gpufleet.schemas.messages.policy import GpuLimit
+from gpufleet.schemas.messages.views import Skipped
+from gpufleet.schemas.units import format_size, plural
+
+FITS = "room for it"
+MAX_MODELS_NAMED = 12
+
+
+def describe(want: Want) -> str:
+    """Such as `2 machines with 8 a100 GPUs and 16G of memory each`."""
+    demand, shape = want.demand, want.shape
+    gpus = [_gpus(ask.count, ask.model) for ask in demand.gpus]
+    if demand.vram:
+        gpus = [
+            f"{format_size(demand.vram)} on {'each of ' * (ask.count > 1)}{text}"
+            for ask, text in zip(demand.gpus, gpus, strict=True)
+        ]
+    rest = []
+    if not gpus or demand.pieces != PIECES_PER_CORE or demand.cpu_mode == "pin":
+        rest.append(
+            plural(demand.pieces / PIECES_PER_CORE, "pinned core" if demand.cpu_mode == "pin" else "CPU")
+        )
+    if demand.memory:
+        rest.append(f"{format_size(demand.memory)} of memory")
+    if demand.port:
+        rest.append(f"port {demand.port}")
+    if shape.kind == "span":
+        return f"{_join(gpus)} in all" + (f", with {_join(rest)} on each machine" if rest else "")
+    each = _join(gpus + rest)
+    if shape.kind == "nodes":
+        return f"{plural(shape.count, 'machine')} with {each} each"
+    if shape.strategy in ("each", "fill"):
+        where = plural(shape.max_machines, "machine") if shape.max_machines else "the matching machines"
+        return f"{plural(shape.count, 'instance')} of {each} on each of {where}"
+    return each if shape.count == 1 else f"{shape.count} instances of {each}"
+
+
+def quota(user: str, limit: GpuLimit) -> str:
+    return f"{user}'s quota of {_gpus(limit.count, limit.model)}"
+
+
+def census(rooms: Rooms, want: Want) -> Counter[Rejection | None]:
+    """Machines by why one instance does not fit there; None counts those where it does."""
+    unit = unit_demand(want.demand, want.shape)
+    return Counter(rejection(room, unit) for room in rooms.by_machine.values())
+
+
+def never_fits(fleet: Fleet, want: Want) -> FleetError:
+    return FleetError("never_fits", f"the fleet can never give {describe(want)}: {_what_exists(fleet, want)}")
+
+
+def not_free(fleet: Fleet, lane: Lane, skipped: list[Skipped]) -> FleetError:
+    want, free = lane.want, fleet.offers.free
+    counts = census(free, want)
+    details = [f"{plural(count, 'machine')}: {why or FITS}" for why, count in counts.most_common()]
+    if placements := plan(free, want.demand, want.shape, dict(want.existing)):
+        if limit := broken_limit(fleet, lane.user, placements):
+            return FleetError(
+                "over_quota", f"with what already runs, it would pass {quota(lane.user, limit)}"
+            )
+        details = ["the free room is reserved for a job that waits ahead of it"]
+    details += [f"{each.machine} is {each.reason}" for each in skipped[:5]]
+    # GPUs are what is short if they alone would not fit either.
+    only_gpus = replace(want.demand, pieces=1, cpu_mode="reserve", memory=1, port=None, any_port=False)
+    short = want.demand.gpus and (
+        placements or plan(free, only_gpus, want.shape, dict(want.existing)) is None
+    )
+    code: Code = "gpu_not_free" if short else "insufficient_resources"
+    return FleetError(
+        code, f"there is no room now for {describe(want)} ({'; '.join(details)})", skipped=skipped
+    )
+
+
+def already_filled(want: Want) -> FleetError:
+    return FleetError("already_filled", f"each machine already has {plural(want.shape.count, 'instance')}")
+
+
+def _what_exists(fleet: Fleet, want: Want) -> str:
+    machines, demand = fleet.state.machines, want.demand
+    if not machines:
+        return "no machine has joined it; start `gpufleet agent` on one"
+    if unknown := [name for name in demand.on if name not in machines]:
+        return f"no machine is named {unknown[0]!r}; {suggest(unknown[0], machines)}"
+    pools = {machine.inventory.pool for machine in machines.values()}
+    if demand.pool is not None and demand.pool not in pools:
+        return f"no machine is in the pool {demand.pool!r}; {suggest(demand.pool, pools)}"
+    rooms = fleet.offers.empty.by_machine
+    matching = [
+        machine.inventory for name, machine in machines.items() if matches_conditions(rooms[name], demand)
+    ]
+    if demand.abilities and not any(
+        set(demand.abilities) <= set(m.inventory.abilities) for m in machines.values()
+    ):
+        return "no machine can run container images; `gpufleet doctor --local` on one says why"
+    if not matching:
+        labels = {f"{k}={v}" for machine in machines.values() for k, v in machine.inventory.labels.items()}
+        return (
+            f"no machine meets all its conditions; the labels are: {', '.join(sorted(labels)[:20]) or 'none'}"
+        )
+    total: Counter[str] = Counter()
+    most: Counter[str] = Counter()
+    for inventory in matching:
+        cards = Counter(
+            gpu.model + (f" ({format_size(gpu.memory_total)})" if gpu.memory_total else "")
+            for gpu in inventory.gpus
+        )
+        total += cards
+        most |= cards
+    gpus = [
+        f"{count} x {card}" + (f", up to {most[card]} on a machine" if most[card] < count else "")
+        for card, count in total.most_common(MAX_MODELS_NAMED)
+    ]
+    cpus = plural(max(len(inventory.cores) for inventory in matching), "CPU")
+    memory = format_size(max(inventory.memory for inventory in matching))
+    which = "machine" if len(matching) == len(machines) else "matching machine"
+    return (
+        f"it has {plural(len(matching), which)}, of at most {cpus} and {memory} of memory, "
+        f"with {'; '.join(gpus) or 'no GPU'}"
+    )
+
+
+def _gpus(count: int, model: str) -> str:
+    return plural(count, "GPU" if model == ANY else f"{model} GPU")
+
+
+def _join(parts: Iterable[str]) -> str:
+    *first, last = parts
+    return f"{', '.join(first)} and {last}" if first else last

@@ -1,0 +1,79 @@
+"""Sizes a service by its instances' GPU utilization."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from statistics import fmean
+
+from gpufleet.coordinator.core.model.fleet import Fleet, Load
+from gpufleet.coordinator.core.model.queue import Contender, Lane
+from gpufleet.coordinator.core.scheduling import scheduler
+from gpufleet.coordinator.core.scheduling.reservations import Blocked
+from gpufleet.coordinator.core.services import rolling_update, room
+from gpufleet.coordinator.core.services.roster import Roster, change_service, serves, shrink
+from gpufleet.schemas.messages.services import Autoscale
+
+SAMPLE_INTERVAL_S = 1.0
+MAX_WINDOW_S = 60.0
+TOLERANCE = 0.1  # of the target, within which the size stays
+
+
+def wanted_size(policy: Autoscale, size: int, loads: Sequence[Load]) -> int:
+    """A missing reading counts as idle only against growing, and forbids shrinking: missing is not idle."""
+    wanted = size
+    if loads:
+        needed = fmean(load.total for load in loads) / policy.target
+        if needed > size * (1 + TOLERANCE) or (
+            needed < size * (1 - TOLERANCE) and all(e.complete for e in loads)
+        ):
+            wanted = math.ceil(needed)
+    return min(max(wanted, policy.min), policy.max)
+
+
+def proceed(fleet: Fleet, roster: Roster) -> None:
+    job, policy, now = roster.job, roster.service.autoscale, fleet.now.mono
+    if policy is None or rolling_update.under_way(roster):
+        fleet.services.loads.pop(job.id, None)
+        return
+    fleet.services.restless[job.id] = None
+    loads = fleet.services.loads.setdefault(job.id, deque())
+    if loads and now - loads[-1].at < SAMPLE_INTERVAL_S:
+        return
+    loads.append(_sample(fleet, roster))
+    window_s = min(policy.cooldown, MAX_WINDOW_S)
+    while len(loads) > 1 and now - loads[1].at >= window_s:
+        loads.popleft()
+    may_judge = now - loads[0].at >= window_s and fleet.now.wall - roster.service.scaled_at >= policy.cooldown
+    size = len(roster.replicas)
+    wanted = wanted_size(policy, size, loads if may_judge else ())
+    if wanted < size:
+        shrink(fleet, roster, wanted, "the autoscaler needs fewer instances")
+    else:
+        wanted = size + _grow(fleet, roster, wanted - size)
+    if wanted == size:
+        return
+    loads.clear()
+    change_service(fleet, job.id, scaled_at=fleet.now.wall)
+    fleet.announce("job", job.id, "scaled", size=wanted, was=size)
+
+
+def _sample(fleet: Fleet, roster: Roster) -> Load:
+    readings = [
+        fleet.attendance[each.machine].utilization.get(each.attempt_key)
+        if each.machine and serves(fleet, each)
+        else None
+        for each in roster.replicas
+        if each.phase != "pending"
+    ]
+    return Load(fleet.now.mono, sum(filter(None, readings)), bool(readings) and None not in readings)
+
+
+def _grow(fleet: Fleet, roster: Roster, most: int) -> int:
+    """Adds them all or, failing that, half as many, and so on. Gives how many."""
+    while most:
+        lane = Lane(roster.job.priority, roster.job.user, room.want_of(roster, room.spread(roster, most)))
+        ahead = Blocked(fleet, scheduler.ahead_of(fleet, Contender(roster.job.id, lane)))
+        if placements := scheduler.find_room(fleet, lane, ahead):
+            return len(room.add(fleet, roster.job.id, placements))
+        most //= 2
+    return 0

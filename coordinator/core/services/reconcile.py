@@ -1,0 +1,138 @@
+"""Keeps each service as it should be. A step looks only at the records, so any leader can take the next."""
+
+from msgspec.structs import asdict, replace
+
+from gpufleet.coordinator.core.jobs.attempts import stop_instance
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.services import autoscaler, rolling_update, room
+from gpufleet.coordinator.core.services.endpoints import endpoint_view
+from gpufleet.coordinator.core.services.roster import Roster, retire, roster_of, serves
+from gpufleet.schemas.records import BOOKED, Instance
+
+MAX_ENDED_INSTANCES = 1000  # kept for their logs and their history
+
+
+def step_services(fleet: Fleet) -> bool:
+    """True if it changed anything."""
+    watch, writes = fleet.services, fleet.writes
+    machines, watch.changed_machines = watch.changed_machines, {}
+    if not (watch.due or watch.unplaced or watch.standing):
+        return False
+    due, watch.due = watch.due | (watch.unplaced if machines else {}), {}
+    for job_id in due:
+        _step(fleet, job_id)
+    for job_id in list(watch.standing) if machines else ():
+        room.top_up(fleet, job_id, machines)
+    return fleet.writes != writes
+
+
+def _step(fleet: Fleet, job_id: int) -> None:
+    watch, job = fleet.services, fleet.state.jobs.get(job_id)
+    for group in (watch.unplaced, watch.restless, watch.standing):
+        group.pop(job_id, None)
+    if job is None or job.service is None:
+        return
+    goes_on = job.verdict is None and not job.held
+    if goes_on and not job.service.paused:
+        _hand_over(fleet, roster_of(fleet, job_id))
+        _place_pending(fleet, roster_of(fleet, job_id))
+        _move(fleet, roster_of(fleet, job_id))
+        rolling_update.proceed(fleet, job_id)
+        autoscaler.proceed(fleet, roster_of(fleet, job_id))
+        if fleet.state.request(fleet.state.jobs[job_id]).standing:
+            watch.standing[job_id] = None
+    elif goes_on:
+        rolling_update.proceed(fleet, job_id)
+    _stop_leavers(fleet, job_id)
+    _announce_endpoints(fleet, job_id)
+    _prune(fleet, job_id)
+    if job.ended:
+        watch.endpoints.pop(job_id, None)
+        watch.loads.pop(job_id, None)
+
+
+def _hand_over(fleet: Fleet, roster: Roster) -> None:
+    for new in (each for each in roster.replicas if each.replaces is not None):
+        old = roster.replaced.get(new.replaces) if new.replaces is not None else None
+        outdated = new.phase != "pending" and new.version != roster.job.version
+        homeless = new.phase == "pending" and old is not None and old.phase != "pending"
+        if old is not None and homeless and room.room_for(fleet, roster, new) is None:
+            retire(fleet, new, f"no room for it as the replacement of {old.id}")
+        elif old is not None and (outdated or _must_move(fleet, roster, new)):
+            retire(fleet, new, f"given up as the replacement of {old.id}")
+        elif old is None or serves(fleet, new):
+            fleet.put(replace(new, replaces=None))
+            if old is not None:
+                retire(fleet, old, f"replaced by {new.id}")
+
+
+def _place_pending(fleet: Fleet, roster: Roster) -> None:
+    no_room = False  # then there is none for the others that may go anywhere, either
+    update = rolling_update.under_way(roster)
+    made_room = update.stopped_first if update else ()
+    pending = [each for each in roster.replicas if each.phase == "pending"]
+    for instance in sorted(pending, key=lambda each: each.id not in made_room):
+        if instance.home is not None and instance.home not in fleet.state.machines:
+            if roster.request.on_silence != "replace":
+                retire(fleet, instance, f"{instance.home} was removed")
+                continue
+            instance = replace(instance, home=None)
+        free_to_roam = instance.home is None
+        if not (no_room and free_to_roam) and (placement := room.room_for(fleet, roster, instance)):
+            room.start(fleet, roster, instance, placement)
+            roster = roster_of(fleet, instance.job)
+        else:
+            no_room |= free_to_roam
+            fleet.services.unplaced[instance.job] = None
+
+
+def _move(fleet: Fleet, roster: Roster) -> None:
+    """Replaces instances on machines that drain or stay silent. Each runs until its replacement is ready."""
+    absent = fleet.attendance.silent | fleet.draining
+    for instance in (each for each in roster.replicas if each.machine in absent):
+        fleet.services.restless[instance.job] = None
+        if instance.replaces is None and instance.stop_as is None and _must_move(fleet, roster, instance):
+            if not room.start_replacement(fleet, roster, replace(instance, home=None)):
+                return
+            roster = roster_of(fleet, instance.job)
+
+
+def _must_move(fleet: Fleet, roster: Roster, instance: Instance) -> bool:
+    if instance.machine is None:
+        return False
+    if instance.machine not in fleet.attendance.silent:
+        return instance.machine in fleet.draining and instance.home is None
+    stays = instance.home is not None or bool(roster.request.on)
+    choice = roster.request.on_silence or ("wait" if stays else "replace")
+    return choice == "replace" and fleet.is_given_up(instance.machine)
+
+
+def _stop_leavers(fleet: Fleet, job_id: int) -> None:
+    for instance in fleet.state.members(job_id).having("starting", "running"):
+        if instance.leaves_at is None or instance.stop_as is None:
+            continue
+        if instance.leaves_at <= fleet.now.wall:
+            stop_instance(fleet, instance, instance.stop_as, instance.reason or "")
+        else:
+            fleet.services.restless[job_id] = None
+
+
+def _announce_endpoints(fleet: Fleet, job_id: int) -> None:
+    """A new leader announces every endpoint once, which also makes up for events that the last one lost."""
+    job, members = fleet.state.jobs[job_id], fleet.state.members(job_id)
+    told, live = fleet.services.endpoints.get(job_id, {}), members.having("pending", *BOOKED)
+    fleet.services.endpoints[job_id] = {each.index: endpoint_view(fleet, job, each) for each in live}
+    for index in sorted(told.keys() | {each.index for each in live}):
+        endpoint = fleet.services.endpoints[job_id].get(index) or endpoint_view(
+            fleet, job, members.by_index[index]
+        )
+        if endpoint != told.get(index):
+            fleet.announce("job", job_id, "endpoint", **asdict(endpoint))
+
+
+def _prune(fleet: Fleet, job_id: int) -> None:
+    members = fleet.state.members(job_id)
+    if (surplus := members.count("succeeded", "failed", "stopped") - MAX_ENDED_INSTANCES) > 0:
+        ended = sorted(members.having("succeeded", "failed", "stopped"), key=lambda each: each.ended_at or 0)
+        for instance in ended[:surplus]:
+            fleet.delete(instance)

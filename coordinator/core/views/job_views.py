@@ -1,0 +1,203 @@
+"""Turns jobs and their instances into the documents that users see."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.lookup import Dossier
+from gpufleet.coordinator.core.model.versions import next_version, other_requests, request_for
+from gpufleet.coordinator.core.model.wants import Want, due_versions, has_unplaced, is_paused
+from gpufleet.coordinator.core.placement.model import demand_of
+from gpufleet.coordinator.core.placement.plan import candidates
+from gpufleet.coordinator.core.scheduling.explain import describe
+from gpufleet.coordinator.core.services.endpoints import shown_state
+from gpufleet.coordinator.core.services.roster import roster_of, serves
+from gpufleet.schemas.inputs.request import grid_values
+from gpufleet.schemas.messages.views import (
+    InstanceView,
+    JobView,
+    ServiceView,
+    Totals,
+)
+from gpufleet.schemas.records import BOOKED, Instance, Job, Phase, Service
+from gpufleet.schemas.units import format_duration, plural
+from gpufleet.schemas.wire import ENDED
+
+INSTANCES_IN_A_JOB = 100
+MAX_SHORT_MACHINES = 100
+
+
+def job_view(fleet: Fleet, dossier: Dossier, *, with_env: bool = False) -> JobView:
+    job, request = dossier.job, dossier.request
+    return JobView(
+        id=str(job.id),
+        name=job.name,
+        kind="task" if job.service is None else "service",
+        user=job.user,
+        model_id=request.model_id,
+        request=request if with_env else replace(request, env={}, inherited=(), script=None),
+        submitted_at=job.submitted_at,
+        ended_at=job.ended_at,
+        state=job.state,
+        reason=job.reason or waiting_reason(fleet, dossier),
+        exit_code=job.exit_code,
+        counts=instance_counts(fleet, dossier),
+        instances=[
+            instance_view(fleet, dossier, i) for i in islice(instances_of(dossier), INSTANCES_IN_A_JOB)
+        ],
+        priority=job.priority,
+        totals=_totals(dossier),
+        version=job.version,
+        other_requests=other_requests(job, dossier.templates) if with_env else {},
+        keeps_results=job.service is None and (request.keeps_results or job.retry_keeps_results),
+        service=_service_view(fleet, dossier, job.service) if job.service else None,
+    )
+
+
+def waiting_reason(fleet: Fleet, dossier: Dossier) -> str | None:
+    """Cheap enough for a list. `why` says more."""
+    job, request = dossier.job, dossier.request
+    if job.held and not job.ended and (job.service or has_unplaced(fleet.state, job)):
+        return f"held since a restore, until an admin runs `gpufleet release {job.id}`"
+    if job.service and not job.ended:
+        pending = dossier.members.count("pending")
+        return (
+            "paused"
+            if job.service.paused
+            else f"no room for {plural(pending, 'instance')}"
+            if pending
+            else None
+        )
+    if job.ended or not has_unplaced(fleet.state, job):
+        return None
+    if others := (*job.after_ok, *job.after_any):
+        return f"waiting for job {', '.join(map(str, others[:10]))} to end"
+    if (lane := fleet.queue.lane_of.get(job.id)) is None:
+        if is_paused(fleet.state, job):
+            return _pause(fleet, dossier)
+        request = dossier.templates[max(due_versions(fleet.state, job), default=job.version)].request
+        return f"at its max_parallel of {request.max_parallel}"
+    return "; ".join(
+        [f"waiting for {describe(lane.want)}", *avoidance(lane.want), *_full_disks(fleet, lane.want)]
+    )
+
+
+def _pause(fleet: Fleet, dossier: Dossier) -> str:
+    """Of the instance that has been pausing for longest."""
+    first = next(each for each in dossier.members.by_phase["pending"].values() if each.not_before is not None)
+    left_s = max(math.ceil((first.not_before or 0.0) - fleet.now.wall), 1)
+    allowed = request_for(fleet.state, dossier.job, first).retries
+    where = f", after a failure on {first.failed_on[-1]}" if first.failed_on else ""
+    return f"pausing for {format_duration(left_s)} before retry {first.retries_used} of {allowed}{where}"
+
+
+def avoidance(want: Want) -> list[str]:
+    names = want.demand.avoided
+    return [f"it avoids {_some(names)}, where its elements failed"] if names else []
+
+
+def _full_disks(fleet: Fleet, want: Want) -> list[str]:
+    if not fleet.short_of_disk:
+        return []
+    names = sorted(fleet.short_of_disk.intersection(candidates(fleet.offers.empty, want.demand, want.shape)))
+    return [f"{_some(names)} {'is' if len(names) == 1 else 'are'} short of disk"] if names else []
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _totals(dossier: Dossier) -> Totals:
+    job, request = dossier.job, dossier.request
+    size = job.size if job.service is None else dossier.members.count("pending", *BOOKED)
+    gpus = sum(ask.count for ask in request.gpus) or int(request.vram is not None)
+    return Totals(
+        instances=size,
+        gpus=gpus if request.span else gpus * size,
+        cpus=round((request.cpus or 1) * size, 2),
+        memory=(request.memory or 0) * size,
+    )
+
+
+def _service_view(fleet: Fleet, dossier: Dossier, service: Service) -> ServiceView:
+    job, request = dossier.job, dossier.request
+    roster = None if job.ended else roster_of(fleet, job.id)
+    short = []
+    if roster and request.standing:
+        ranking, existing = fleet.offers.empty.ranking(demand_of(request)), roster.on_machines()
+        short = sorted(
+            name for name in ranking.full.union(ranking.capacities) if existing[name] < (request.count or 1)
+        )
+    return ServiceView(
+        version=job.version,
+        previous_version=service.previous_version,
+        size=len(roster.replicas) if roster else 0,
+        ready=sum(serves(fleet, each) for each in dossier.members.having("running")),
+        paused=service.paused,
+        autoscale=service.autoscale,
+        updates=service.updates,
+        short_machines=short[:MAX_SHORT_MACHINES],
+    )
+
+
+def instances_of(dossier: Dossier, start: int = 0, *, past: bool = False) -> Iterator[Instance]:
+    """Those that were never placed too, although they have no record.
+
+    A live service's ended instances come only with `past`.
+    """
+    job = dossier.job
+    if job.service is not None:
+        recorded = dossier.members.in_order(start)
+        yield from (each for each in recorded if past or job.ended or each.phase not in ENDED)
+        return
+    for index in range(start, job.size):
+        yield dossier.members.by_index.get(index) or Instance(
+            job=job.id, index=index, phase=_unplaced_phase(job), ended_at=job.ended_at
+        )
+
+
+def instance_counts(fleet: Fleet, dossier: Dossier) -> dict[str, int]:
+    job, members = dossier.job, dossier.members
+    counts: dict[str, int] = {phase: len(group) for phase, group in members.by_phase.items()}
+    if job.service is None:
+        unplaced = _unplaced_phase(job)
+        counts[unplaced] = counts.get(unplaced, 0) + job.size - len(members.by_index)
+    elif not job.ended:
+        counts = {phase: count for phase, count in counts.items() if phase not in ENDED}
+    if fleet.attendance.silent:
+        for instance in members.having(*BOOKED):
+            if instance.machine in fleet.attendance.silent:
+                counts[instance.phase] -= 1
+                counts["unknown"] = counts.get("unknown", 0) + 1
+    return {state: count for state, count in counts.items() if count > 0}
+
+
+def _unplaced_phase(job: Job) -> Phase:
+    return "pending" if job.verdict is None else "succeeded" if job.verdict == "succeeded" else "stopped"
+
+
+def instance_view(fleet: Fleet, dossier: Dossier, instance: Instance) -> InstanceView:
+    state, is_placed = shown_state(fleet, instance), dossier.job.service or instance.machine
+    return InstanceView(
+        id=instance.id,
+        attempt=instance.attempt + instance.restarts,
+        machine=instance.machine,
+        gpus=list(instance.gpu_indexes),
+        simulated=instance.simulated,
+        cause=instance.cause,
+        address=instance.address,
+        ready=serves(fleet, instance) if dossier.job.service else state == "running",
+        version=instance.version if is_placed else next_version(dossier.job, instance),
+        state=state,
+        exit_code=instance.exit_code,
+        reason=f"{instance.machine} is silent"
+        if state == "unknown"
+        else "; ".join(filter(None, (instance.reason, instance.note))) or None,
+        started_at=instance.started_at,
+        ended_at=instance.ended_at,
+        values=grid_values(grid, instance.index) if (grid := dossier.request.grid) else {},
+        earlier=instance.earlier,
+    )

@@ -1,0 +1,115 @@
+"""Turns machines and their GPUs into the documents that users see."""
+
+from collections import Counter
+
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.presence import Presence
+from gpufleet.schemas.messages.link import PIECES_PER_CORE, Gpu, GpuLoad, Outsider
+from gpufleet.schemas.messages.views import Capacity, GpuState, GpuView, MachineView, ModelCapacity
+from gpufleet.schemas.names import token
+from gpufleet.schemas.records import Instance, Machine
+from gpufleet.schemas.units import format_duration, plural
+
+
+def machine_view(fleet: Fleet, machine: Machine) -> MachineView:
+    inventory, presence = machine.inventory, fleet.attendance[machine.name]
+    bookings = [instance.booking for instance in fleet.state.booked_on(machine.name).values()]
+    problems = [presence.gpu_problem] if presence.gpu_problem else []
+    if presence.disk_problem:
+        problems.append(f"takes no new work: {presence.disk_problem}")
+    if presence.start_problem:
+        problems.append(
+            f"backed off after {plural(presence.failed_starts, 'failed start')}: {presence.start_problem}"
+        )
+    if presence.skew_s:
+        direction = "ahead" if presence.skew_s > 0 else "behind"
+        problems.append(f"its clock is {format_duration(abs(presence.skew_s))} {direction}")
+    return MachineView(
+        name=machine.name,
+        token=token(machine.name),
+        state="ready" if fleet.attendance.is_ready(machine.name) else "silent",
+        draining=machine.draining,
+        simulated=inventory.simulated,
+        pool=inventory.pool,
+        labels=inventory.labels,
+        address=inventory.address,
+        version=inventory.version,
+        cpus=len(inventory.cores),
+        cpus_booked=sum(booking.pieces for booking in bookings) / PIECES_PER_CORE,
+        memory=inventory.memory,
+        memory_booked=sum(booking.memory for booking in bookings),
+        instance_count=len(bookings),
+        isolation=inventory.isolation,
+        problems=problems,
+        gpus=gpu_views(fleet, machine),
+    )
+
+
+def gpu_views(fleet: Fleet, machine: Machine) -> list[GpuView]:
+    presence = fleet.attendance[machine.name]
+    loads = {load.uuid: load for load in presence.loads} if fleet.attendance.is_ready(machine.name) else {}
+    booked = fleet.state.booked_on(machine.name).values()
+    views = []
+    for gpu in machine.inventory.gpus:
+        load = loads.get(gpu.uuid) or GpuLoad(uuid=gpu.uuid)
+        holders = [instance for instance in booked if gpu.uuid in instance.booking.gpus]
+        jobs = [str(instance.job) for instance in holders]
+        state, reason = _gpu_state(machine, presence, gpu, load, holders)
+        views.append(
+            GpuView(
+                machine=machine.name,
+                index=gpu.index,
+                uuid=gpu.uuid,
+                model=gpu.model,
+                memory_total=gpu.memory_total,
+                memory_used=load.memory_used,
+                memory_free=load.memory_free,
+                utilization=load.utilization,
+                job_count=len(jobs),
+                jobs=jobs,
+                state=state,
+                reason=reason,
+                mig=gpu.mig,
+                outsiders=load.outsiders,
+                simulated=machine.inventory.simulated,
+            )
+        )
+    return views
+
+
+def _gpu_state(
+    machine: Machine, presence: Presence, gpu: Gpu, load: GpuLoad, holders: list[Instance]
+) -> tuple[GpuState, str | None]:
+    if reason := machine.quarantined.get(gpu.uuid):
+        return "quarantined", reason
+    if holders:
+        return "shared" if holders[0].booking.vram else "busy", next(
+            filter(None, (h.note for h in holders)), None
+        )
+    if gpu.mig:
+        return "foreign", "it is in MIG mode"
+    if load.outsiders:
+        return "foreign", "in use outside the fleet: " + ", ".join(map(_describe, load.outsiders))
+    if gpu.uuid in presence.stray_gpus:
+        return "busy", "an attempt that was given up is still stopping"
+    return ("quarantined", presence.gpu_problem) if presence.gpu_problem else ("free", None)
+
+
+def _describe(outsider: Outsider) -> str:
+    return f"pid {outsider.pid}" + (f" of {outsider.user}" if outsider.user else "")
+
+
+def capacity_view(fleet: Fleet) -> Capacity:
+    rooms = fleet.offers.free.by_machine.values()
+    total: Counter[tuple[str, bool]] = Counter()
+    for (model, _, simulated), count in fleet.offers.free.owned.items():
+        total[model, simulated] += count
+    free = Counter(
+        (card.gpu.model, room.inventory.simulated) for room in rooms for card in room.gpus if card.whole
+    )
+    return Capacity(
+        gpus=[
+            ModelCapacity(model=model, free=free[model, simulated], total=count, simulated=simulated)
+            for (model, simulated), count in sorted(total.items())
+        ]
+    )

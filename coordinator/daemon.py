@@ -1,0 +1,187 @@
+"""A coordinator's life: stand by with a warm copy of etcd, lead when elected, and start over."""
+
+import asyncio
+import contextlib
+import gc
+import time
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import structlog
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import stay_connected
+from gpufleet.bus.context import load_context
+from gpufleet.bus.intake import Intake
+from gpufleet.bus.replies import answer, caller_of
+from gpufleet.coordinator import checkup
+from gpufleet.coordinator.concurrency import Errands, until_first_ends
+from gpufleet.coordinator.etcd.client import Etcd, EtcdError
+from gpufleet.coordinator.etcd.keyspace import Keyspace
+from gpufleet.coordinator.etcd.lease import Deposed, Lease
+from gpufleet.coordinator.etcd.mirror import Mirror
+from gpufleet.coordinator.etcd.store import Store
+from gpufleet.coordinator.hooks import Hooks
+from gpufleet.coordinator.leader import Leader, load_core
+from gpufleet.coordinator.roles import Roles
+from gpufleet.coordinator.usage.reader import UsageReader
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import CoordinatorConfig
+from gpufleet.schemas.messages.views import CoordinatorView, StatusView
+from gpufleet.schemas.version import __version__
+
+log = structlog.get_logger()
+
+MAX_BACKOFF_S = 2.0
+# A standby that cannot see a leader lets any real one answer first.
+LEADERLESS_DELAY_S = 0.3
+MAX_LATE_ANSWERS = 1000
+# How long a leader that steps down holds back its successor for `on_deposed`.
+HOOK_HEAD_START_S = 1.0
+# The records form no cycles. By default Python would walk them all each time that they grow by a quarter.
+GC_THRESHOLDS = 10_000, 10, 1000
+
+
+async def run_coordinator(config: CoordinatorConfig) -> None:
+    """Runs until it is cancelled, and then hands over at once."""
+    gc.set_threshold(*GC_THRESHOLDS)
+    context = load_context(Path(config.context))
+    coordinator = Coordinator(config, Etcd(config.etcd, config.etcd_tls), UsageReader(context))
+    coordinator.usage.start()
+    try:
+        await stay_connected(context, f"coordinator {config.name}", coordinator.serve, near=True)
+    finally:
+        coordinator.usage.stop()
+        await coordinator.hooks.wait()
+        await coordinator.etcd.close()
+
+
+class Coordinator:
+    def __init__(self, config: CoordinatorConfig, etcd: Etcd, usage: UsageReader) -> None:
+        self.config = config
+        self.etcd = etcd
+        self.usage = usage
+        self.hooks = Hooks(config.name)
+        self._keys = Keyspace(config.etcd_prefix)
+        self._roles = Roles(config.users_file)
+        self._me = CoordinatorView(name=config.name, version=__version__)
+        self._mirror: Mirror | None = None
+        self._problem: str | None = None  # why this coordinator cannot lead
+        self._late_answers = Errands(in_all=MAX_LATE_ANSWERS)
+
+    async def serve(self, client: Client) -> None:
+        on_status, per_s = partial(self._on_status, client), self.config.limits.requests_per_second
+        async with (
+            Intake(client, f"{subjects.API}.*.status", on_status, per_s, lambda: self._roles.current).open(),
+            checkup.serving(self.config, client),
+        ):
+            backoff_s = 0.05
+            while True:
+                began = time.monotonic()
+                await self._hold_one_lease(client)
+                lasted = time.monotonic() - began > 2 * self.config.lease_ttl
+                backoff_s = 0.05 if lasted else min(2 * backoff_s, MAX_BACKOFF_S)
+                await asyncio.sleep(backoff_s)
+
+    async def _hold_one_lease(self, client: Client) -> None:
+        """A leader's state runs ahead of etcd, so every new lease starts from a new copy."""
+        gc.collect()  # the last copy may hang on a cycle
+        lease = None
+        try:
+            lease = await Lease.grant(self.etcd, self.config.lease_ttl)
+            await until_first_ends(lease.keep_alive(), self._stand_by_then_lead(client, lease))
+        except EtcdError as error:
+            if self._problem is None:
+                log.warning("cannot reach etcd; retrying until it answers", cause=str(error))
+            self._problem = f"{self.config.name} cannot reach {error}"
+        except Deposed as error:
+            log.warning("starting over as a standby", cause=str(error))
+        except Exception:
+            log.exception("starting over as a standby")
+        finally:
+            self._mirror = None
+            if lease is not None:
+                await self.hooks.wait(HOOK_HEAD_START_S)
+                await lease.revoke()
+
+    async def _stand_by_then_lead(self, client: Client, lease: Lease) -> None:
+        keys = self._keys
+        mirror = Mirror(keys)
+        async for revision, entries in self.etcd.pages(keys.root):
+            mirror.apply(revision, entries)
+        await self.etcd.create(keys.coordinators + b"%x" % lease.id, msgspec.json.encode(self._me), lease.id)
+        self._mirror, self._problem = mirror, None
+        log.info("standing by", leader=mirror.status().leader)
+        epoch = await self._win(client, lease, mirror)
+
+        store = Store(self.etcd, keys, lease, epoch)
+        for key, value in await store.open():
+            mirror.apply_record(key, value)
+        if obstacle := mirror.obstacle():
+            raise Deposed(obstacle)
+        core = await load_core(self.config, mirror.state, epoch)
+        leader = Leader(self.config, client, self.etcd, lease, store, mirror, self._roles, self.usage, core)
+        log.info("leading", epoch=epoch, jobs=len(mirror.state.jobs), machines=len(mirror.state.machines))
+        self.hooks.start("on_elected", self.config.on_elected, epoch)
+        try:
+            await until_first_ends(leader.run(), self._follow_election(mirror, epoch))
+        finally:
+            log.info("no longer leading", epoch=epoch)
+            self.hooks.start("on_deposed", self.config.on_deposed, epoch)
+
+    async def _win(self, client: Client, lease: Lease, mirror: Mirror) -> int:
+        """Follows etcd until we are elected and have seen all that came before. Gives our epoch."""
+        epoch = None
+        async with contextlib.aclosing(self.etcd.watch(self._keys.root, mirror.revision)) as changes:
+            while epoch is None or mirror.revision < epoch:
+                mirror.apply(*await anext(changes))
+                if (obstacle := mirror.obstacle()) and obstacle != self._problem:
+                    log.error("this coordinator will not lead", cause=obstacle)
+                self._problem = obstacle
+                if epoch is None and mirror.leader is None and not obstacle:
+                    while not client.is_connected:
+                        await asyncio.sleep(0.05)
+                    epoch = await self.etcd.create(self._keys.leader, self.config.name.encode(), lease.id)
+        if obstacle := mirror.obstacle():
+            raise Deposed(obstacle)
+        return epoch
+
+    async def _follow_election(self, mirror: Mirror, epoch: int) -> NoReturn:
+        while True:
+            # These keys change so seldom that a watch which reconnects may find its revision compacted.
+            with contextlib.suppress(EtcdError):
+                async with contextlib.aclosing(
+                    self.etcd.watch(self._keys.election, mirror.revision)
+                ) as changes:
+                    while mirror.leader is not None and mirror.leader.created == epoch:
+                        mirror.apply(*await anext(changes))
+                raise Deposed("the leader key is gone")
+            pages = [page async for page in self.etcd.pages(self._keys.election)]
+            mirror.forget_election()
+            for page in pages:
+                mirror.apply(*page)
+
+    async def _on_status(self, client: Client, message: Msg) -> None:
+        """`status` is the one verb that is answered when nobody leads."""
+        caller = caller_of(message, subjects.API)
+        if caller is not None and self._leaderless_status() and self._late_answers.has_room_for(caller.user):
+            self._late_answers.start(caller.user, self._answer_late(client, caller.reply))
+
+    async def _answer_late(self, client: Client, reply: str) -> None:
+        await asyncio.sleep(LEADERLESS_DELAY_S)
+        await answer(
+            client, reply, self._leaderless_status() or FleetError("unavailable", "an election is on")
+        )
+
+    def _leaderless_status(self) -> StatusView | None:
+        if self._mirror is not None and self._mirror.leader is None:
+            return msgspec.structs.replace(
+                self._mirror.status(), problem=self._problem or "an election is on"
+            )
+        if self._mirror is None and self._problem is not None:
+            return StatusView(leader=None, epoch=None, coordinators=[self._me], problem=self._problem)
+        return None

@@ -1,0 +1,268 @@
+"""Every call to etcd.
+
+This uses aetcd's generated stubs on channels of our own, because its client has no client
+certificates, no failover between endpoints and no deadline for a call.
+"""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grpc
+from aetcd import rpc
+
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import EtcdTls
+from gpufleet.schemas.messages.checkup import EtcdEndpoint
+
+CALL_TIMEOUT_S = 2.0
+PAGE_KEYS = 1000
+
+# A member that is cut off from its cluster then fails our calls, instead of leaving a watch silent.
+_REQUIRE_LEADER = (("hasleader", "true"),)
+_CHANNEL_OPTIONS = [
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+]
+
+Write = tuple[bytes, bytes | None]  # None deletes the key
+
+
+class EtcdError(Exception):
+    """A call failed or timed out. If it was a write, it may or may not have happened."""
+
+
+class Entry(NamedTuple):
+    key: bytes
+    value: bytes | None  # None in a watch: the key was deleted
+    created: int  # the revision
+
+
+class _Member:
+    def __init__(self, endpoint: str, tls: EtcdTls | None) -> None:
+        self.endpoint = endpoint
+        self._tls = tls
+        self._directory: int | None = None
+        self.channel: grpc.aio.Channel | None = None
+
+    def open(self) -> "_Member":
+        if self.channel is None:
+            if self._tls is None:
+                self.channel = grpc.aio.insecure_channel(self._target(), _CHANNEL_OPTIONS)
+            else:
+                self.channel = grpc.aio.secure_channel(
+                    self._target(), _credentials(self._tls), _CHANNEL_OPTIONS
+                )
+            self.kv = rpc.KVStub(self.channel)
+            self.lease = rpc.LeaseStub(self.channel)
+            self.watch = rpc.WatchStub(self.channel)
+            self.maintenance = rpc.MaintenanceStub(self.channel)
+            self.cluster = rpc.ClusterStub(self.channel)
+        return self
+
+    async def close(self) -> None:
+        if self.channel is not None:
+            await self.channel.close()
+        if self._directory is not None:
+            os.close(self._directory)
+
+    def _target(self) -> str:
+        if not self.endpoint.startswith("unix:"):
+            return self.endpoint.split("://")[-1].rstrip("/")
+        # Through the directory's descriptor, as a socket's path is short and gRPC reads it as a URL.
+        path = Path(self.endpoint.removeprefix("unix:").removeprefix("//"))
+        self._directory = os.open(path.parent, os.O_PATH)
+        return f"unix:/proc/self/fd/{self._directory}/{path.name}"
+
+
+class Etcd:
+    """A call that fails is not repeated, but the next one goes to the next endpoint."""
+
+    def __init__(self, endpoints: Sequence[str], tls: EtcdTls | None = None) -> None:
+        if tls is not None:
+            _credentials(tls)  # a missing file is a mistake in the settings, not an outage
+        self._members = [_Member(endpoint, tls) for endpoint in endpoints]
+        self._current = self._members[0]
+        self._watches: set[Any] = set()
+
+    async def close(self) -> None:
+        for member in self._members:
+            await member.close()
+
+    async def grant(self, ttl_s: int) -> tuple[int, int]:
+        """A new lease, and its TTL, which etcd may have raised."""
+        reply = await self._call(lambda m: m.lease.LeaseGrant, rpc.LeaseGrantRequest(TTL=ttl_s))
+        return reply.ID, reply.TTL
+
+    async def renew(self, lease: int, timeout_s: float) -> int:
+        """The lease's new TTL; 0 if it has expired."""
+
+        def stream(member: _Member) -> Callable[..., Awaitable[Any]]:
+            async def once(request: Any, **options: Any) -> Any:
+                return [reply async for reply in member.lease.LeaseKeepAlive(iter([request]), **options)]
+
+            return once
+
+        replies = await self._call(stream, rpc.LeaseKeepAliveRequest(ID=lease), timeout_s)
+        if not replies:
+            raise EtcdError("etcd did not answer a renewal")
+        return max(int(replies[0].TTL), 0)
+
+    async def revoke(self, lease: int, timeout_s: float = CALL_TIMEOUT_S) -> None:
+        await self._call(lambda m: m.lease.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease), timeout_s)
+
+    async def create(self, key: bytes, value: bytes, lease: int) -> int | None:
+        """Puts a key on a lease unless it exists. Gives its creation revision if it is on that lease."""
+        request = rpc.TxnRequest(
+            compare=[rpc.Compare(key=key, target=rpc.Compare.CREATE, create_revision=0)],
+            success=[rpc.RequestOp(request_put=rpc.PutRequest(key=key, value=value, lease=lease))],
+            failure=[rpc.RequestOp(request_range=rpc.RangeRequest(key=key))],
+        )
+        reply = await self._call(lambda m: m.kv.Txn, request)
+        if reply.succeeded:
+            return int(reply.header.revision)
+        existing = reply.responses[0].response_range.kvs[0]
+        return existing.create_revision if existing.lease == lease else None
+
+    async def write_if(self, created: tuple[bytes, int], holds: Write, writes: Iterable[Write]) -> bool:
+        """One transaction, if one key has that creation revision and another that value (None: is absent)."""
+        request = rpc.TxnRequest()
+        request.compare.add(key=created[0], target=rpc.Compare.CREATE, create_revision=created[1])
+        if holds[1] is None:
+            request.compare.add(key=holds[0], target=rpc.Compare.CREATE, create_revision=0)
+        else:
+            request.compare.add(key=holds[0], target=rpc.Compare.VALUE, value=holds[1])
+        for key, value in writes:
+            operation = request.success.add()
+            if value is None:
+                operation.request_delete_range.key = key
+            else:
+                operation.request_put.key, operation.request_put.value = key, value
+        return bool((await self._call(lambda m: m.kv.Txn, request)).succeeded)
+
+    async def get(self, key: bytes) -> bytes | None:
+        reply = await self._call(lambda m: m.kv.Range, rpc.RangeRequest(key=key))
+        return reply.kvs[0].value if reply.kvs else None
+
+    async def delete(self, key: bytes) -> None:
+        await self._call(lambda m: m.kv.DeleteRange, rpc.DeleteRangeRequest(key=key))
+
+    async def find_member(self) -> None:
+        """Moves on to an endpoint that answers, for a caller that will not repeat its calls."""
+        for _ in self._members[1:]:
+            with contextlib.suppress(EtcdError):
+                await self.get(b"any")
+                return
+
+    async def pages(self, prefix: bytes) -> AsyncIterator[tuple[int, list[Entry]]]:
+        """All keys below a prefix as of one revision, which comes with each page."""
+        start, revision = prefix, 0
+        while True:
+            request = rpc.RangeRequest(key=start, range_end=_end(prefix), limit=PAGE_KEYS, revision=revision)
+            reply = await self._call(lambda m: m.kv.Range, request, 5 * CALL_TIMEOUT_S if revision else None)
+            revision = revision or reply.header.revision
+            yield revision, [Entry(kv.key, kv.value, kv.create_revision) for kv in reply.kvs]
+            if not reply.more:
+                return
+            start = reply.kvs[-1].key + b"\0"
+
+    async def watch(self, prefix: bytes, after: int) -> AsyncGenerator[tuple[int, list[Entry]], None]:
+        """Every change below a prefix after a revision, in whole revisions, across endpoints.
+
+        Raises EtcdError only if the history it needs has been compacted away.
+        """
+        while True:
+            member = self._current
+            create = rpc.WatchCreateRequest(key=prefix, range_end=_end(prefix), start_revision=after + 1)
+            call = None
+            try:
+                call = member.open().watch.Watch(metadata=_REQUIRE_LEADER)
+                await call.write(rpc.WatchRequest(create_request=create))
+                self._watches.add(call)
+                while (reply := await call.read()) is not grpc.aio.EOF:
+                    if reply.compact_revision:
+                        raise EtcdError("this coordinator fell behind etcd's history")
+                    if reply.canceled:
+                        break
+                    if reply.events:
+                        after = reply.events[-1].kv.mod_revision
+                        yield after, [_entry(event) for event in reply.events]
+            except (grpc.aio.AioRpcError, asyncio.InvalidStateError, OSError):
+                self._fail_over(member)
+            except asyncio.CancelledError:
+                if (task := asyncio.current_task()) is None or task.cancelling():
+                    raise  # else it was only the call that `_fail_over` cancelled
+            finally:
+                if call is not None:
+                    self._watches.discard(call)
+                    call.cancel()
+            await asyncio.sleep(0.1)
+
+    async def usage(self) -> tuple[int, int]:
+        """The bytes that etcd has in use, and its revision."""
+        reply = await self._call(lambda m: m.maintenance.Status, rpc.StatusRequest())
+        return reply.dbSizeInUse, reply.header.revision
+
+    async def describe(self) -> tuple[EtcdEndpoint, tuple[str, ...]]:
+        """One endpoint's state and the names of all members, which it knows even without a quorum."""
+        endpoint = self._current.endpoint
+        status = await self._call(lambda m: m.maintenance.Status, rpc.StatusRequest(), metadata=())
+        listed = await self._call(lambda m: m.cluster.MemberList, rpc.MemberListRequest(), metadata=())
+        state = EtcdEndpoint(
+            endpoint=endpoint,
+            version=status.version,
+            size=status.dbSize,
+            size_in_use=status.dbSizeInUse,
+            alarms=tuple(error.strip() for error in status.errors if "alarm:" in error),
+        )
+        return state, tuple(sorted(member.name or f"{member.ID:x}" for member in listed.members))
+
+    async def compact(self, revision: int) -> None:
+        await self._call(lambda m: m.kv.Compact, rpc.CompactionRequest(revision=revision))
+
+    async def _call(
+        self,
+        method: Callable[[_Member], Callable[..., Awaitable[Any]]],
+        request: Any,
+        timeout_s: float | None = None,
+        metadata: tuple[tuple[str, str], ...] = _REQUIRE_LEADER,
+    ) -> Any:
+        member = self._current
+        try:
+            call = method(member.open())
+            return await call(request, timeout=timeout_s or CALL_TIMEOUT_S, metadata=metadata)
+        except (grpc.aio.AioRpcError, OSError) as error:
+            self._fail_over(member)
+            cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error.strerror
+            raise EtcdError(f"etcd at {member.endpoint}: {cause}") from None
+
+    def _fail_over(self, failed: _Member) -> None:
+        if self._current is failed and len(self._members) > 1:
+            self._current = self._members[(self._members.index(failed) + 1) % len(self._members)]
+            # A watch has no deadline, so on a member that hangs it would hang too.
+            for call in list(self._watches):
+                call.cancel()
+
+
+def _entry(event: Any) -> Entry:
+    deleted = event.type == rpc.Event.DELETE
+    return Entry(event.kv.key, None if deleted else event.kv.value, event.kv.create_revision)
+
+
+def _end(prefix: bytes) -> bytes:
+    return prefix[:-1] + bytes([prefix[-1] + 1])
+
+
+def _credentials(tls: EtcdTls) -> grpc.ChannelCredentials:
+    try:
+        ca, key, cert = (Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert))
+    except OSError as error:
+        raise FleetError(
+            "invalid_request", f"etcd_tls: cannot read {error.filename}: {error.strerror}"
+        ) from None
+    return grpc.ssl_channel_credentials(ca, key, cert)

@@ -1,0 +1,66 @@
+"""A standby's warm copy of etcd: the records, and who leads."""
+
+import msgspec
+
+from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.etcd.client import Entry
+from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record
+from gpufleet.schemas.messages.views import CoordinatorView, StatusView
+from gpufleet.schemas.records import FORMAT
+
+
+class Mirror:
+    def __init__(self, keys: Keyspace) -> None:
+        self.keys = keys
+        self.state = State()
+        self.revision = 0
+        self.leader: Entry | None = None
+        self.format = FORMAT
+        self._coordinators: dict[bytes, CoordinatorView] = {}
+        self._unreadable: set[str] = set()
+
+    def apply(self, revision: int, entries: list[Entry]) -> None:
+        keys = self.keys
+        for entry in entries:
+            if entry.key.startswith(keys.records):
+                self.apply_record(entry.key, entry.value)
+            elif entry.key == keys.leader:
+                self.leader = None if entry.value is None else entry
+            elif entry.key == keys.format:
+                self.format = int(entry.value or FORMAT)
+            elif entry.key.startswith(keys.coordinators) and entry.value is not None:
+                self._coordinators[entry.key] = msgspec.json.decode(entry.value, type=CoordinatorView)
+            else:
+                self._coordinators.pop(entry.key, None)
+        self.revision = revision
+
+    def apply_record(self, full_key: bytes, value: bytes | None) -> None:
+        key = full_key[len(self.keys.records) :].decode(errors="replace")
+        self._unreadable.discard(key)
+        try:
+            if value is None:
+                self.state.delete(key)
+            else:
+                self.state.put(decode_record(value))
+        except msgspec.DecodeError:
+            self._unreadable.add(key)
+
+    def forget_election(self) -> None:
+        self.leader = None
+        self._coordinators.clear()
+
+    def obstacle(self) -> str | None:
+        """Why this coordinator must not lead: it would decide on a state that it only partly knows."""
+        if self.format > FORMAT:
+            return f"etcd holds format {self.format}, and this version knows only {FORMAT}; upgrade it"
+        if self._unreadable:
+            return f"the record {min(self._unreadable)} in etcd cannot be read; restore or delete it"
+        return None
+
+    def status(self) -> StatusView:
+        by_name = {view.name: view for view in self._coordinators.values()}
+        return StatusView(
+            leader=self.leader.value.decode() if self.leader and self.leader.value else None,
+            epoch=self.leader.created if self.leader else None,
+            coordinators=[by_name[name] for name in sorted(by_name)],
+        )

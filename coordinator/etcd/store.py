@@ -1,0 +1,115 @@
+"""The leader's writes to etcd: fenced, settled, and whole or not at all.
+
+Every transaction compares the leader key's creation revision with our epoch, so a deposed leader
+writes nothing. It also compares and replaces a commit mark. After a timeout the same transaction is
+sent again until the mark shows that one copy landed, and from then on no late copy can.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from gpufleet.coordinator.core.model.state import Changes
+from gpufleet.coordinator.etcd.client import Etcd, EtcdError, Write
+from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record, encode_record
+from gpufleet.coordinator.etcd.lease import Deposed, Lease
+from gpufleet.schemas.records import FORMAT, Record
+
+# etcd's defaults are 128 operations and 1.5 MiB. The commit mark takes one operation.
+MAX_WRITES = 127
+MAX_BYTES = 1024 * 1024
+RETRY_PAUSE_S = 0.05
+PATIENCE_S = 10.0  # for an etcd that renews the lease but takes no writes, as when it is full
+
+
+class Store:
+    """One commit at a time."""
+
+    def __init__(self, etcd: Etcd, keys: Keyspace, lease: Lease, epoch: int) -> None:
+        self._etcd = etcd
+        self._keys = keys
+        self._lease = lease
+        self.epoch = epoch
+        self._count = 0
+        self._last_mark: bytes | None = None
+
+    async def open(self) -> list[Write]:
+        """Finishes or discards a large commit that an earlier leader left. Gives the writes it finished."""
+        keys = self._keys
+        self._last_mark = await self._etcd.get(keys.commit)
+        await self._transact([(keys.format, b"%d" % FORMAT)])
+        parts = [entry async for _, page in self._etcd.pages(keys.staged) for entry in page]
+        writes: list[Write] = []
+        if await self._etcd.get(keys.sealed) is not None:
+            for part in parts:
+                writes += msgspec.msgpack.decode(part.value or b"", type=list[Write])
+        if parts:
+            await self._apply_staged(writes, [part.key for part in parts])
+        return writes
+
+    async def commit(self, changes: Changes) -> None:
+        """Returns when the changes are durable. After any exception they may or may not be."""
+        writes = [
+            (self._keys.records + key.encode(), None if record is None else _readable(record))
+            for key, record in changes.items()
+        ]
+        groups = list(_split(writes, MAX_WRITES))
+        if len(groups) == 1:
+            await self._transact(writes)
+            return
+        # Too large for one transaction. Stage it all, seal it, and only then touch the records: whoever
+        # leads next applies a sealed commit again and discards any other.
+        parts: list[Write] = [
+            (self._keys.staged + b"%08d" % number, msgspec.msgpack.encode(group))
+            for number, group in enumerate(_split(writes, len(writes)))
+        ]
+        await self._write_all([*parts, (self._keys.sealed, b"yes")])
+        await self._apply_staged(writes, [key for key, _ in parts])
+
+    async def _apply_staged(self, writes: list[Write], part_keys: list[bytes]) -> None:
+        # The seal goes before any part does, so that a sealed commit is never partial.
+        await self._write_all([*writes, (self._keys.sealed, None), *((key, None) for key in part_keys)])
+
+    async def _write_all(self, writes: list[Write]) -> None:
+        for group in _split(writes, MAX_WRITES):
+            await self._transact(group)
+
+    async def _transact(self, writes: list[Write]) -> None:
+        keys = self._keys
+        self._count += 1
+        mark = b"%d.%d" % (self.epoch, self._count)
+        fence, previous = (keys.leader, self.epoch), (keys.commit, self._last_mark)
+        give_up_at = time.monotonic() + PATIENCE_S
+        while True:
+            self._lease.check()
+            try:
+                landed = await self._etcd.write_if(fence, previous, [*writes, (keys.commit, mark)])
+                if not landed and await self._etcd.get(keys.commit) != mark:
+                    raise Deposed("another coordinator has been elected")
+                self._last_mark = mark
+                return
+            except EtcdError:
+                if time.monotonic() > give_up_at:
+                    raise
+                await asyncio.sleep(RETRY_PAUSE_S)
+
+
+def _readable(record: Record) -> bytes:
+    """Only decoding checks a record's limits. Past one, a write would keep every coordinator from leading."""
+    decode_record(encoded := encode_record(record))
+    return encoded
+
+
+def _split(writes: list[Write], max_writes: int) -> Iterator[list[Write]]:
+    group: list[Write] = []
+    size = 0
+    for key, value in writes:
+        cost = len(key) + len(value or b"") + 16
+        if group and (len(group) == max_writes or size + cost > MAX_BYTES):
+            yield group
+            group, size = [], 0
+        group.append((key, value))
+        size += cost
+    yield group

@@ -1,0 +1,45 @@
+"""An attempt's way out: it is stopped, it ends, and it is forgotten."""
+
+import msgspec
+
+from gpufleet.edge_agent.core import needed_files, services
+from gpufleet.edge_agent.core.state import Attempt, Forget, State, Stop, save
+from gpufleet.schemas.messages.link import MAX_REASON_CHARS, Cause, Ending
+
+
+def stop(state: State, attempt: Attempt) -> None:
+    if attempt.stopping or attempt.ending:
+        return
+    attempt.stopping = True
+    services.set_unready(state, attempt, None)
+    save(state, attempt)
+    if attempt.launched and state.keeper_up:
+        state.effects.orders.append(Stop(attempt.run_key))
+
+
+def end(state: State, attempt: Attempt, ending: Ending) -> None:
+    ending = msgspec.structs.replace(ending, reason=ending.reason[:MAX_REASON_CHARS])
+    needed_files.release(state, attempt)
+    if services.outlives(attempt, ending):
+        services.restart_later(state, attempt, ending)
+        return
+    attempt.ending, attempt.ready, attempt.unready = ending, False, None
+    save(state, attempt)
+    state.effects.report = True
+    state.effects.sync |= attempt.service  # or a power cut would bring it back, beside its successor
+    key = attempt.assignment.key
+    if attempt.service or (attempt.started_at is None and key not in state.newcomers):
+        state.revivable.add(key)
+    if not attempt.listed:
+        forget(state, key)
+
+
+def forget(state: State, key: str) -> None:
+    attempt = state.attempts.pop(key)
+    needed_files.release(state, attempt)
+    if attempt.launched and state.keeper_up:
+        state.effects.orders.append(Forget(attempt.run_key))
+
+
+def verdict(cause: Cause, reason: str, now: float) -> Ending:
+    return Ending(cause=cause, at=now, reason=reason)

@@ -1,0 +1,91 @@
+"""Which attempts wait for an upload, a dataset or earlier results, and which files must stay."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpufleet.edge_agent.core.places import WORK, Place, place_of
+from gpufleet.edge_agent.core.state import Attempt, Staged, State
+from gpufleet.schemas.messages.link import Spec
+
+
+class Need(Struct, frozen=True):
+    """The files that one attempt lacks."""
+
+    key: str  # the assignment's
+    run_key: str
+    user: str
+    bucket: str
+    upload: str | None
+    dataset: str | None
+    place: Place | None  # of its working directory, if that is kept
+    results_key: str
+    earlier: tuple[tuple[int, str], ...]
+
+
+def lacks_files(state: State, attempt: Attempt, spec: Spec) -> bool:
+    wants_some = spec.upload or spec.dataset or attempt.assignment.earlier
+    return bool(wants_some) and attempt.run_key not in state.staged
+
+
+def take_files(state: State, attempt: Attempt, spec: Spec) -> Staged | None:
+    """What it starts with. An empty working directory needs no wait: it is made as the attempt starts."""
+    files = state.staged.pop(attempt.run_key, None)
+    place = place_of(state.membership.fleet, attempt.assignment, spec.user)
+    if place is None or (files and files.workdir):
+        return files
+    return replace(files or Staged(), workdir=f"{state.results_dir}/{place.path}/{WORK}", is_new=True)
+
+
+def needs(state: State) -> set[Need]:
+    return {
+        _need(state, attempt, spec)
+        for attempt in state.attempts.values()
+        if _is_due(attempt)
+        and (spec := state.specs.get(attempt.assignment.spec))
+        and lacks_files(state, attempt, spec)
+    }
+
+
+def waiting_for(state: State, need: Need) -> Attempt | None:
+    attempt = state.attempts.get(need.key)
+    return attempt if attempt and _is_due(attempt) and attempt.run_key == need.run_key else None
+
+
+def take_progress(state: State, need: Need, progress: str) -> None:
+    if waiting_for(state, need) and state.fetching.get(need.run_key) != progress:
+        state.fetching[need.run_key] = progress
+        state.effects.report = True
+
+
+def release(state: State, attempt: Attempt) -> None:
+    """A copy serves one start, and a note one wait."""
+    state.staged.pop(attempt.run_key, None)
+    state.fetching.pop(attempt.run_key, None)
+
+
+def unfinished(state: State) -> set[str]:
+    """The attempts whose working directories must stay."""
+    return {attempt.run_key for attempt in state.attempts.values() if not attempt.ending}
+
+
+def objects_in_use(state: State) -> set[tuple[str, str]] | None:
+    """Users and names. None if an attempt's spec is missing, since it could be using any."""
+    held = set()
+    for attempt in state.attempts.values():
+        if attempt.ending:
+            continue
+        if (spec := state.specs.get(attempt.assignment.spec)) is None:
+            return None
+        held |= {(spec.user, name) for name in (spec.upload, spec.dataset) if name}
+    return held
+
+
+def _need(state: State, attempt: Attempt, spec: Spec) -> Need:
+    assignment = attempt.assignment
+    place = place_of(state.membership.fleet, assignment, spec.user)
+    sent = spec.user, spec.bucket, spec.upload, spec.dataset
+    return Need(assignment.key, attempt.run_key, *sent, place, assignment.results_key, assignment.earlier)
+
+
+def _is_due(attempt: Attempt) -> bool:
+    return not (attempt.launched or attempt.ending or attempt.stopping or attempt.resting)

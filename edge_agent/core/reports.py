@@ -1,0 +1,151 @@
+"""What the agent says of itself: its report to the leader, and its status for people."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec.structs import replace
+
+from gpufleet.edge_agent.core.reconcile import missing_specs
+from gpufleet.edge_agent.core.state import Attempt, State
+from gpufleet.schemas.messages.agent_api import AgentAttempt
+from gpufleet.schemas.messages.link import AttemptStatus, GpuLoad, Held, Inventory, Report, digest
+
+ConductOf = Callable[[str], tuple[float | None, int | None]]  # a run's `idle_since` and `vram_used`
+END_UNSAVED = "it has ended, but keeps its booking until its machine's disk has room to record that"
+
+
+def report(
+    state: State,
+    inventory: Inventory,
+    loads: tuple[GpuLoad, ...],
+    *,
+    process: str,
+    seq: int,
+    now: float,
+    gpu_utilization: Callable[[str], float | None] = lambda _instance: None,
+    conduct: ConductOf = lambda _key: (None, None),
+) -> Report:
+    return Report(
+        incarnation=state.membership.incarnation,
+        process=process,
+        seq=seq,
+        time=now,
+        fleet=state.membership.fleet,
+        # Only one that the next agent will know too, or the leader would take that one for a clone.
+        stamp=state.saved_stamp if state.behind else state.membership.stamp,
+        inventory=None if state.leader_inventory == digest(inventory) else inventory,
+        attempts={
+            key: _status(state, each, gpu_utilization, conduct) for key, each in state.attempts.items()
+        },
+        held=_held(state) if state.refusal and state.refusal.code == "restored" else None,
+        missing_specs=tuple(sorted(missing_specs(state))),
+        loads=loads,
+        datasets=state.datasets,
+        faults=state.gpu_faults,
+        gpu_problem=state.gpu_problem,
+        disk_problem=state.disk_problem,
+    )
+
+
+def _status(
+    state: State, attempt: Attempt, gpu_utilization: Callable[[str], float | None], conduct: ConductOf
+) -> AttemptStatus:
+    idle_since, vram_used = conduct(attempt.run_key) if attempt.serving else (None, None)
+    unready = attempt.unready
+    if attempt.service and not (unready or attempt.ready or attempt.ending):
+        unready = "stopping" if attempt.stopping else "starting"
+    # An end frees the booking, so the leader must not hear of one that the next agent would undo.
+    withheld = state.behind and attempt.assignment.key in state.revivable
+    notice = attempt.files.notice if attempt.files and not attempt.ending else None
+    return AttemptStatus(
+        gpus=attempt.assignment.booking.gpus,
+        started_at=attempt.started_at,
+        ending=None if withheld else attempt.ending,
+        note=END_UNSAVED if withheld else attempt.holdup or state.fetching.get(attempt.run_key) or notice,
+        idle_since=idle_since,
+        vram_used=vram_used,
+        restarts=attempt.restarts,
+        last_ending=attempt.last_ending,
+        ready=attempt.ready,
+        unready=unready,
+        gpu_utilization=gpu_utilization(attempt.instance) if attempt.service and attempt.serving else None,
+    )
+
+
+def _held(state: State) -> dict[str, Held]:
+    """An attempt whose spec never arrived has not run, so it is left out."""
+    held = {}
+    for key, each in state.attempts.items():
+        if spec := state.specs.get(each.assignment.spec):
+            stop = each.stopping or not each.listed
+            assignment = replace(each.assignment, stop=stop, values={}, rendezvous=None, earlier=())
+            held[key] = Held(assignment=assignment, spec=replace(spec, env={}, inherited=(), script=None))
+    return held
+
+
+def booked_gpus(state: State) -> set[str]:
+    return {
+        uuid for each in state.attempts.values() if each.launched for uuid in each.assignment.booking.gpus
+    }
+
+
+def failed_on_gpus(state: State) -> set[str]:
+    """The attempts whose end a GPU may have caused."""
+    return {
+        key
+        for key, each in state.attempts.items()
+        if each.assignment.booking.gpus and each.ending and each.ending.exit_code and not each.stopping
+    }
+
+
+def is_over(state: State, instance: str, number: int) -> bool:
+    """Whether that attempt will write no more."""
+    key = f"{instance}.{number}"
+    if (attempt := state.attempts.get(key)) and not attempt.restarts:
+        return attempt.ending is not None
+    return not any(
+        each.restarts and not each.ending and each.run_key == key for each in state.attempts.values()
+    )
+
+
+def name_taken(state: State) -> bool:
+    return state.refusal is not None and state.refusal.code == "name_taken"
+
+
+def problems(state: State) -> list[str]:
+    found = []
+    if state.refusal and state.refusal.code not in ("unregistered", "restored"):
+        found.append(f"the leader refuses this machine, which keeps its work: {state.refusal.message}")
+    if state.unreadable or state.unreadable_specs:
+        names = ", ".join(sorted([*state.unreadable, *state.unreadable_specs])[:10])
+        found.append(f"cannot read part of the desired set ({names}); upgrade this agent")
+    found += filter(None, (state.gpu_problem, state.disk_problem))
+    indexes = {gpu.uuid: gpu.index for gpu in state.gpus or ()}
+    for fault in state.gpu_faults:
+        if fault.ongoing and fault.uuid in indexes:
+            found.append(f"GPU {indexes[fault.uuid]} is at fault: {fault.reason}")
+    return found
+
+
+def attempt_views(state: State) -> list[AgentAttempt]:
+    indexes = {gpu.uuid: gpu.index for gpu in state.gpus or ()}
+    return [
+        AgentAttempt(
+            instance=attempt.instance,
+            attempt=attempt.number,
+            user=attempt.user,
+            state=_phase(attempt),
+            pid=attempt.pid,
+            gpus=[indexes[uuid] for uuid in attempt.assignment.booking.gpus if uuid in indexes],
+            exit_code=attempt.ending.exit_code if attempt.ending else None,
+        )
+        for attempt in state.attempts.values()
+    ]
+
+
+def _phase(attempt: Attempt) -> Literal["starting", "running", "stopping", "ended"]:
+    if attempt.ending:
+        return "ended"
+    if attempt.stopping:
+        return "stopping"
+    return "starting" if attempt.started_at is None else "running"

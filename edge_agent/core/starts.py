@@ -1,0 +1,116 @@
+"""Which waiting attempts start, which are refused, and which wait on."""
+
+from gpufleet.edge_agent.core import needed_files, services
+from gpufleet.edge_agent.core.ends import end, verdict
+from gpufleet.edge_agent.core.state import Attempt, Note, Staged, Start, State, save
+from gpufleet.schemas.messages.link import MAX_REASON_CHARS, Assignment, Booking, Spec
+
+
+def advance(state: State, now: float) -> None:
+    """Settles each waiting attempt that can be settled, in the order in which they began to wait."""
+    waiting = [each for each in state.attempts.values() if not (each.launched or each.ending)]
+    if not waiting:
+        return
+    live = [each for each in state.attempts.values() if each.live]
+    between = [each for each in waiting if each.restarts and not each.stopping]
+    ahead = [each for each in live if services.is_loading(state, each)]
+    for attempt in waiting:
+        assignment = attempt.assignment
+        if (spec := state.specs.get(assignment.spec)) and not attempt.user:
+            attempt.user, attempt.grace_s, attempt.service = spec.user, spec.stop_grace_s, spec.service
+            save(state, attempt)
+        if attempt.stopping:
+            reason = "stopped between attempts" if attempt.restarts else "stopped before it started"
+            end(state, attempt, verdict("cancelled", reason, now))
+        elif (
+            spec is None
+            or attempt.resting
+            or not _can_decide(state, assignment)
+            or needed_files.lacks_files(state, attempt, spec)
+        ):
+            continue
+        elif state.membership.unaccepted_copy:
+            services.set_unready(state, attempt, "the state directory is a copy that no leader has accepted")
+        elif objection := _objection(state, attempt, live if attempt.restarts else live + between):
+            if attempt.restarts:
+                services.set_unready(state, attempt, objection[:MAX_REASON_CHARS])
+            else:
+                end(state, attempt, verdict("refused", objection, now))
+        elif other := services.held_back_by(attempt, ahead):
+            services.set_unready(
+                state, attempt, f"waits for {other.instance}, which shares its GPU, to start"
+            )
+            ahead.append(attempt)  # or services that keep crashing could pass it for ever
+        else:
+            _launch(state, attempt, spec)
+            live.append(attempt)
+            if services.is_loading(state, attempt):
+                ahead.append(attempt)
+
+
+def _launch(state: State, attempt: Attempt, spec: Spec) -> None:
+    attempt.launched = True
+    services.set_unready(state, attempt, None)
+    by_uuid = {gpu.uuid: gpu for gpu in state.gpus or ()}
+    attempt.gpus = tuple(by_uuid[uuid] for uuid in attempt.assignment.booking.gpus)
+    attempt.interface, attempt.files = state.interface or "", needed_files.take_files(state, attempt, spec)
+    save(state, attempt)
+    # No leader knows this number, so after a power cut only our own record keeps it from being used again.
+    state.effects.sync |= attempt.restarts > 0
+    state.effects.orders.append(start_of(state, attempt, spec))
+
+
+def start_of(state: State, attempt: Attempt, spec: Spec) -> Start:
+    return Start(note_for(state, attempt), spec, attempt.gpus, attempt.interface, attempt.files or Staged())
+
+
+def _can_decide(state: State, assignment: Assignment) -> bool:
+    return (
+        state.keeper_up
+        and (state.gpus is not None or not assignment.booking.gpus)
+        and (state.interface is not None or assignment.rendezvous is None)
+    )
+
+
+def _objection(state: State, attempt: Attempt, others: list[Attempt]) -> str | None:
+    booking, holders = attempt.assignment.booking, [other.assignment for other in others]
+    if attempt.service:
+        # The leader cannot know how often a service has restarted on a machine that is silent.
+        for other in state.attempts.values():
+            if other.launched and other.number == attempt.number and other.instance == attempt.instance:
+                return f"the number {attempt.number} is still in use by attempt {other.assignment.key}"
+    if objection := _gpu_objection(state, booking, holders):
+        return objection
+    if booking.port is not None:
+        for holder in holders:
+            if holder.booking.port == booking.port:
+                return f"port {booking.port} is still held by attempt {holder.key}"
+    return None
+
+
+def _gpu_objection(state: State, booking: Booking, holders: list[Assignment]) -> str | None:
+    if booking.gpus and state.gpu_problem:
+        return f"the machine's GPUs cannot be used: {state.gpu_problem}"
+    for uuid in booking.gpus:
+        if all(gpu.uuid != uuid for gpu in state.gpus or ()):
+            return f"the machine has no GPU {uuid}"
+        for fault in state.gpu_faults:
+            if fault.uuid == uuid and fault.ongoing:
+                return f"GPU {uuid} is at fault: {fault.reason}"
+        for holder in holders:
+            if uuid in holder.booking.gpus and not (booking.vram and holder.booking.vram):
+                return f"GPU {uuid} is still held by attempt {holder.key}"
+    return None
+
+
+def note_for(state: State, attempt: Attempt) -> Note:
+    return Note(
+        incarnation=attempt.inherited_from or state.membership.incarnation,
+        fleet=state.membership.fleet,
+        stamp=state.membership.stamp,
+        assignment=attempt.assignment,
+        user=attempt.user,
+        grace_s=attempt.grace_s,
+        service=attempt.service,
+        restarts=attempt.restarts,
+    )

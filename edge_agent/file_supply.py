@@ -1,0 +1,235 @@
+"""Gets ready the files that the core says attempts need, and clears away those that none does."""
+
+import asyncio
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import structlog
+from nats.aio.client import Client
+
+from gpufleet.edge_agent.core import needed_files, reconcile
+from gpufleet.edge_agent.core.places import WORK
+from gpufleet.edge_agent.core.state import Staged, State
+from gpufleet.edge_agent.files import cache, room
+from gpufleet.edge_agent.files.archive import Owner, Unusable, unpack
+from gpufleet.edge_agent.files.cache import Cached, Key
+from gpufleet.edge_agent.files.download import fetch
+from gpufleet.edge_agent.results import workspace
+from gpufleet.edge_agent.results.handover import Handover
+from gpufleet.edge_agent.results.store import Store
+from gpufleet.schemas.inputs.config import AgentConfig
+from gpufleet.schemas.messages.link import MAX_DATASETS_REPORTED
+
+SWEEP_INTERVAL_S = 1.0
+TOUCH_INTERVAL_S = 60.0
+MAX_FETCHES = 4
+MAX_UNPACKINGS = 2
+
+log = structlog.get_logger()
+
+
+class Supply:
+    def __init__(
+        self, config: AgentConfig, state_dir: Path, state: State, results: Store, settle: Callable[[], None]
+    ) -> None:
+        self.client: Client | None = None
+        self._config = config
+        self._root = cache.root_of(config, state_dir)
+        self._state_dir = state_dir
+        self._state = state
+        self._results = results
+        self._settle = settle
+        self._changed = asyncio.Event()
+        self._cached: dict[Key, Cached] = {}
+        self._drafts: set[str] = set()  # those in use
+        self._locks: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._fetches = asyncio.Semaphore(MAX_FETCHES)
+        self._unpackings = asyncio.Semaphore(MAX_UNPACKINGS)
+
+    def attempts_changed(self) -> None:
+        self._changed.set()
+
+    async def run(self) -> None:
+        with contextlib.suppress(OSError, Unusable):  # an attempt that needs the folder says what is wrong
+            if self._root.exists():
+                cache.prepare(self._root)
+                self._cached = cache.survey(self._root)
+                self._list_datasets()
+        working: dict[needed_files.Need, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._keep_sweeping())
+            while True:
+                self._changed.clear()
+                needs = needed_files.needs(self._state)
+                for need in [each for each, task in working.items() if each not in needs or task.done()]:
+                    working.pop(need).cancel()
+                for need in needs - working.keys():
+                    working[need] = group.create_task(self._stage(need))
+                await self._changed.wait()
+
+    async def _stage(self, need: needed_files.Need) -> None:
+        what, workdir, dataset, archive, notice = "its files", None, None, None, None
+
+        def tell(progress: str) -> None:
+            needed_files.take_progress(self._state, need, f"fetching {what}: {progress}")
+            if self._state.effects.report:
+                self._settle()
+
+        outcome: Staged | str
+        try:
+            cache.prepare(self._root)
+            owner = await asyncio.to_thread(cache.owner_for, self._config, need.user)
+            if need.dataset:
+                what = f"the dataset {need.dataset[:19]}"
+                dataset = str(await self._obtain(need, need.dataset, owner, tell) / cache.DATA)
+            if need.upload:
+                what = f"the upload {need.upload[:19]}"
+                archive = await self._obtain(need, need.upload, None, tell)
+            if need.place and (archive or need.earlier):
+                handover = Handover(self._results, self._config.name, lambda: self.client, need, tell)
+                while need.run_key not in await self._results.of_job(need.place.job):
+                    with self._draft() as draft:
+                        await self._in_thread(_begin_workspace, archive, draft, owner)
+                        what = "the last attempt's files" if need.earlier else what
+                        await handover.complete(draft, owner)
+                folder = self._results.folder(need.place)
+                workdir, notice = str(folder / WORK), workspace.notice_of(folder) or None
+            elif archive:
+                self._discard_copies(need)
+                workdir = str(await self._copy(archive, need.run_key, owner))
+            outcome = Staged(workdir, dataset, notice=notice)
+        except Unusable as error:
+            outcome = f"cannot use {what}: {error}"
+        except OSError as error:
+            outcome = f"cannot put {what} in {self._root}: {error.strerror}"
+        reconcile.on_staged(self._state, need, outcome, time.time())
+        self._settle()
+        self._changed.set()
+
+    async def _obtain(
+        self, need: needed_files.Need, name: str, reader: Owner | None, tell: Callable[[str], None]
+    ) -> Path:
+        """The archive or, given a reader, the dataset. Of attempts that lack the same one, one fetches it."""
+        key = Key(cache.user_tag(need.user), name, str(reader.uid) if reader else cache.ARCHIVE)
+        lock = self._locks.setdefault(key, asyncio.Lock())
+        if lock.locked() or self._fetches.locked():
+            tell("waiting for another fetch")
+        async with lock:
+            if key not in self._cached or not self._cached[key].path.exists():
+                with self._draft() as archive, self._draft() as gate:
+                    async with self._fetches:
+                        await fetch(lambda: self.client, need.bucket, name, archive, tell)
+                    size = archive.stat().st_size
+                    archive.chmod(0o600)
+                    if reader:
+                        tell("unpacking")
+                        await self._in_thread(cache.make_dataset, archive, gate, reader)
+                    path = (gate if reader else archive).rename(cache.path_for(self._root, key, size))
+                self._cached[key] = Cached(path, size, 0.0)
+            self._touch(key)
+            self._list_datasets()
+            return self._cached[key].path
+
+    def _discard_copies(self, need: needed_files.Need) -> None:
+        """A refused restart keeps its number, so the sweep would take its copy for one in use."""
+        if self._state.keeper_up and needed_files.waiting_for(self._state, need):  # so nothing runs in them
+            for copy in (self._root / cache.WORK).glob(f"{need.run_key}.*"):
+                copy.rename(cache.new_draft(self._root))
+
+    async def _copy(self, archive: Path, run_key: str, owner: Owner) -> Path:
+        with self._draft() as draft:
+            await self._in_thread(unpack, archive, draft, owner)
+            return draft.rename(self._root / cache.WORK / f"{run_key}.{draft.name}")
+
+    async def _in_thread(self, work: Callable[..., None], *arguments: Any) -> None:
+        stop = threading.Event()
+        try:
+            async with self._unpackings:
+                await asyncio.to_thread(work, *arguments, stop)
+        finally:
+            stop.set()
+
+    @contextlib.contextmanager
+    def _draft(self) -> Iterator[Path]:
+        """A new path. Whatever is left there afterwards gets swept."""
+        path = cache.new_draft(self._root)
+        self._drafts.add(path.name)
+        try:
+            yield path
+        finally:
+            self._drafts.remove(path.name)
+
+    def _touch(self, key: Key) -> None:
+        self._cached[key] = self._cached[key]._replace(used_at=time.time())
+        with contextlib.suppress(OSError):
+            os.utime(self._cached[key].path)
+
+    def _list_datasets(self) -> None:
+        latest = sorted(self._cached, key=lambda key: -self._cached[key].used_at)
+        names = dict.fromkeys(key.name for key in latest if key.form != cache.ARCHIVE)
+        self._state.datasets = tuple(sorted(list(names)[:MAX_DATASETS_REPORTED]))
+
+    async def _keep_sweeping(self) -> None:
+        failure = ""
+        while True:
+            await asyncio.sleep(SWEEP_INTERVAL_S)
+            try:
+                shortfall = self._look_at_disks()
+                # Until the keeper has spoken, there may be attempts that we do not know of.
+                if self._state.keeper_up and self._root.exists():
+                    cache.prepare(self._root)
+                    await self._sweep(shortfall)
+            except (OSError, Unusable) as error:
+                if failure != str(error):
+                    log.warning("cannot clear away unused files", cause=(failure := str(error)))
+
+    def _look_at_disks(self) -> int:
+        """Has the leader told if one is nearly full. Returns how much room the one with our files lacks."""
+        lacking = {
+            path: room.shortfall_bytes(path, self._config.min_free_disk)
+            for path in (self._state_dir, self._root if self._root.exists() else self._state_dir)
+        }
+        problem = next((room.problem(path) for path, shortfall in lacking.items() if shortfall), None)
+        if problem != self._state.disk_problem:
+            reconcile.on_disk(self._state, problem)
+            self._settle()
+        return lacking.get(self._root, 0)
+
+    async def _sweep(self, shortfall: int) -> None:
+        root, now = self._root, time.time()
+        going = []
+        if (held := needed_files.objects_in_use(self._state)) is not None:
+            tagged = {(cache.user_tag(user), name) for user, name in held}
+            in_use = {key for key in self._cached if (key.user, key.name) in tagged}
+            for key in in_use:
+                if self._cached[key].used_at < now - min(TOUCH_INTERVAL_S, self._config.cache_age / 2):
+                    self._touch(key)
+            # What is cached can be fetched again, so it gives way to results.
+            limit = min(self._config.cache_size, sum(each.size for each in self._cached.values()) - shortfall)
+            for key in cache.surplus(self._cached, in_use, now - self._config.cache_age, limit):
+                going.append(self._cached.pop(key).path)
+            self._list_datasets()
+        for path in going:  # at once, since an attempt may want the same name again
+            with contextlib.suppress(FileNotFoundError):
+                path.rename(cache.new_draft(root))
+        unfinished = needed_files.unfinished(self._state)
+        copies = [n for n in cache.names_in(root / cache.WORK) if n.rpartition(".")[0] not in unfinished]
+        drafts = set(cache.names_in(root / cache.DRAFTS)) - self._drafts
+        for path in [*(root / cache.WORK / n for n in copies), *(root / cache.DRAFTS / n for n in drafts)]:
+            await asyncio.to_thread(cache.remove, path)
+
+
+def _begin_workspace(archive: Path | None, draft: Path, owner: Owner, stop: threading.Event) -> None:
+    workspace.make(draft)
+    if archive:
+        unpack(archive, draft / WORK, owner, stop)
+        workspace.record_upload(draft)
+    else:
+        (draft / WORK).mkdir(0o700)
+        os.chown(draft / WORK, *owner)

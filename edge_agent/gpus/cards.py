@@ -1,0 +1,192 @@
+"""Decides from a look at NVML which GPUs a machine has, and makes up simulated ones. No I/O."""
+
+import uuid
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpufleet.edge_agent.gpus.readings import CpuMark, Measured, Sharers
+from gpufleet.schemas.inputs.config import Hardware
+from gpufleet.schemas.messages.link import Gpu
+from gpufleet.schemas.messages.telemetry import GpuReading
+
+# By their bits in NVML's mask of clock event reasons.
+THROTTLE_REASONS = (
+    "idle",
+    "application_clocks",
+    "power_cap",
+    "hardware_slowdown",
+    "sync_boost",
+    "software_thermal",
+    "hardware_thermal",
+    "power_brake",
+    "display_clocks",
+)
+
+
+class Card(Struct, frozen=True, kw_only=True):
+    """What the sampler could read of one GPU."""
+
+    uuid: str | None = None
+    model: str | None = None
+    pci: tuple[int, int, int] | None = None
+    minor: int | None = None  # of /dev/nvidiaN, which need not follow the PCI order
+    mig: bool = False
+    persistent: bool | None = None
+    memory_total: int | None = None
+    memory_used: int | None = None
+    memory_free: int | None = None
+    utilization: float | None = None
+    temperature: float | None = None
+    power: float | None = None
+    clock_sm: int | None = None
+    clock_memory: int | None = None
+    throttle: int | None = None
+    ecc: bool | None = None
+    ecc_corrected: int | None = None
+    ecc_uncorrected: int | None = None
+    xids: tuple[int, ...] = ()  # since the last look
+    xids_watched: bool = False
+    processes: dict[int, int | None] | None = None  # each compute process's memory, by pid
+    lists_mps_clients: bool = False
+    sharers: Sharers = Sharers()
+    problem: str | None = None
+    lost: bool = False  # this and the next are kinds of problem
+    hangs: bool = False
+
+
+class Look(Struct, frozen=True, kw_only=True):
+    """One answer of the sampler: the cards in NVML's order, or why there are none."""
+
+    cards: tuple[Card, ...] = ()
+    error: str | None = None
+    no_driver: bool = False
+    driver_version: str | None = None
+    outdated: bool = False  # the library that it has loaded is no longer the one on disk
+
+
+class Sight(Struct, frozen=True):
+    """What to believe after a look."""
+
+    known: tuple[Gpu, ...] = ()  # all cards, those at fault too; remembered for when the driver fails
+    readings: tuple[GpuReading, ...] = ()
+    problem: str | None = None  # why none can be used
+    cards: dict[str, Card] = {}  # by UUID, unless they are simulated
+
+
+def judge(look: Look, known: tuple[Gpu, ...]) -> Sight:
+    if look.no_driver and not known:
+        return Sight()
+    if look.error:
+        problem = f"the NVIDIA driver fails: {look.error}; check it with nvidia-smi"
+        return _sight([(gpu, Card(problem=problem)) for gpu in known], problem)
+    found = _identify(look.cards, known)
+    if look.cards and all(card.problem for card in look.cards):
+        return _sight(found, f"no GPU works: {look.cards[0].problem}; check them with nvidia-smi")
+    return _sight(found, None)
+
+
+def _identify(cards: tuple[Card, ...], known: tuple[Gpu, ...]) -> list[tuple[Gpu, Card]]:
+    named = {card.uuid for card in cards}
+    before = {gpu.uuid: gpu for gpu in known}
+    missing = {gpu.index: gpu for gpu in known if gpu.uuid not in named}
+    found, nameless = [], []
+    for index, card in zip(_indexes(cards, known), cards, strict=True):
+        if card.uuid and card.problem and card.uuid in before:
+            found.append((replace(before[card.uuid], index=index), card))
+        elif card.uuid:
+            found.append((Gpu(index, card.uuid, card.model or "unknown", card.memory_total, card.mig), card))
+        elif index in missing:  # a lost card may not even give its UUID, but it is the one that was there
+            found.append((missing.pop(index), card))
+        else:
+            nameless.append((index, card))
+    # CUDA counts only the cards that the driver lists, so one that has vanished goes after them.
+    vanished = Card(problem="the driver no longer lists it", lost=True)
+    places = nameless + [(index, vanished) for index in range(len(cards), len(known))]
+    for (index, card), gpu in zip(places, missing.values(), strict=False):
+        found.append((replace(gpu, index=index), card))
+    return sorted(found, key=lambda pair: pair[0].index)
+
+
+def _sight(found: list[tuple[Gpu, Card]], problem: str | None) -> Sight:
+    return Sight(
+        tuple(gpu for gpu, _ in found),
+        tuple(_reading(gpu, Card(problem=card.problem) if card.problem else card) for gpu, card in found),
+        problem,
+        {gpu.uuid: card for gpu, card in found},
+    )
+
+
+def throttle_names(mask: int) -> list[str]:
+    bits = (bit for bit in range(mask.bit_length()) if mask >> bit & 1)
+    return [THROTTLE_REASONS[bit] if bit < len(THROTTLE_REASONS) else f"bit_{bit}" for bit in bits]
+
+
+def _indexes(cards: tuple[Card, ...], known: tuple[Gpu, ...]) -> list[int]:
+    """Each card's place in PCI bus order. A card that gives no address must not move its neighbours."""
+    before = {gpu.uuid: gpu.index for gpu in known}
+    slots = range(len(cards))
+    addressed = sorted((card.pci, slot) for slot, card in enumerate(cards) if card.pci)
+    named = {slot: card.uuid for slot, card in enumerate(cards) if card.uuid}
+    same_cards = len(cards) == len(known) and set(named.values()) <= set(before)
+    if len(addressed) < len(cards) and same_cards and all(index in slots for index in before.values()):
+        places = {slot: before[name] for slot, name in named.items()}
+    else:
+        places = {slot: slot for slot, card in enumerate(cards) if not card.pci}
+    free = (index for index in slots if index not in places.values())
+    for slot in [*(slot for _, slot in addressed), *slots]:
+        if slot not in places:
+            places[slot] = next(free)
+    return [places[slot] for slot in slots]
+
+
+def _reading(gpu: Gpu, card: Card) -> GpuReading:
+    return GpuReading(
+        index=gpu.index,
+        uuid=gpu.uuid,
+        model=gpu.model,
+        memory_total=gpu.memory_total,
+        memory_used=card.memory_used,
+        memory_free=card.memory_free,
+        utilization=card.utilization,
+        temperature=card.temperature,
+        power=card.power,
+        clock_sm=card.clock_sm,
+        clock_memory=card.clock_memory,
+        throttle_reasons=None if card.throttle is None else throttle_names(card.throttle),
+        ecc_corrected=card.ecc_corrected,
+        ecc_uncorrected=card.ecc_uncorrected,
+        mig=gpu.mig,
+        problem=card.problem,
+    )
+
+
+def declared(machine: str, hardware: Hardware) -> tuple[Gpu, ...]:
+    kinds = [kind for kind in hardware.gpus for _ in range(kind.count)]
+    return tuple(
+        Gpu(index, f"GPU-{uuid.uuid5(uuid.NAMESPACE_URL, f'{machine}/{index}')}", kind.model, kind.memory)
+        for index, kind in enumerate(kinds)
+    )
+
+
+def simulate(gpus: tuple[Gpu, ...], running: Iterable[Measured], marks: Mapping[str, CpuMark]) -> Sight:
+    """A simulated GPU is as busy as its tasks keep one core, and holds their memory, each up to its share."""
+    busy = {gpu.uuid: 0.0 for gpu in gpus}
+    used = {gpu.uuid: 0 for gpu in gpus}
+    for attempt in running:
+        for name in busy.keys() & attempt.booking.gpus:
+            busy[name] += marks[attempt.key].utilization or 0
+            used[name] += attempt.simulated_gpu_bytes
+    readings = []
+    for gpu in gpus:
+        total, utilization = gpu.memory_total or 0, round(min(busy[gpu.uuid], 100.0), 1)
+        card = Card(
+            memory_used=min(used[gpu.uuid], total),
+            memory_free=max(total - used[gpu.uuid], 0),
+            utilization=utilization,
+            temperature=round(30 + 0.45 * utilization, 1),
+            power=round(50 + 2.5 * utilization, 1),
+        )
+        readings.append(replace(_reading(gpu, card), simulated=True))
+    return Sight(gpus, tuple(readings))

@@ -1,0 +1,74 @@
+"""Decides which of a GPU's troubles are hardware faults, and remembers the latest of each GPU. No I/O."""
+
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpufleet.edge_agent.gpus.cards import Card
+from gpufleet.schemas.messages.link import GpuFault
+
+KEEP_S = 7 * 86400.0  # so that a leader which was out of reach still hears of it
+# A quarantine ends jobs, so a card that is only slow for a while must not earn one.
+MAX_TROUBLE_S = 60.0
+XID_MEANINGS = {
+    46: "it stopped processing",
+    48: "a double-bit memory error",
+    62: "its microcontroller halted",
+    64: "it could not remap bad memory",
+    74: "an NVLink error",
+    79: "it fell off the bus",
+    95: "a memory error that was not contained",
+    109: "a context switch timed out",
+    110: "a security fault",
+    119: "its system processor timed out",
+    120: "its system processor failed",
+    136: "link training failed",
+    140: "an unrecovered memory error",
+    143: "it failed to initialize",
+    158: "a fatal timeout",
+}
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    """What is saved of one GPU's health."""
+
+    fault: GpuFault | None = None
+    ecc_uncorrected: int | None = None
+
+
+def review(
+    records: Mapping[str, Record],
+    cards: Mapping[str, Card],
+    troubled_s: Mapping[str, float],
+    hardware_xids: Collection[int],
+    now: float,
+) -> dict[str, Record]:
+    """The records after a look. All is by UUID; `troubled_s` is how long a card has had its problem."""
+    return {
+        uuid: _review(uuid, records.get(uuid, Record()), card, troubled_s.get(uuid, 0), hardware_xids, now)
+        for uuid, card in cards.items()
+    }
+
+
+def _review(
+    uuid: str, record: Record, card: Card, troubled_s: float, hardware_xids: Collection[int], now: float
+) -> Record:
+    fault, before, count = record.fault, record.ecc_uncorrected, card.ecc_uncorrected
+    reasons = [_describe_xid(xid) for xid in dict.fromkeys(card.xids) if xid in hardware_xids]
+    if before is not None and count is not None and count > before:
+        reasons.append(f"its uncorrectable ECC errors rose from {before} to {count}")
+    gone = card.lost or troubled_s >= MAX_TROUBLE_S
+    if gone:
+        reasons.append(card.problem or "it is lost")
+    if fault and fault.ongoing and card.problem:
+        pass  # the same fault, so it keeps its time
+    elif reasons:
+        fault = GpuFault(uuid=uuid, at=now, reason="; ".join(reasons[-3:]), ongoing=gone)
+    elif fault:
+        fault = replace(fault, ongoing=False) if now - fault.at < KEEP_S else None
+    return Record(fault, before if count is None else count)
+
+
+def _describe_xid(xid: int) -> str:
+    return f"Xid {xid} ({XID_MEANINGS[xid]})" if xid in XID_MEANINGS else f"Xid {xid}"

@@ -1,0 +1,55 @@
+"""Keeps each GPU's latest hardware fault, on disk too, so that a restart neither loses nor repeats one."""
+
+import contextlib
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from gpufleet.edge_agent.gpus.cards import Sight
+from gpufleet.edge_agent.gpus.faults import Record, review
+from gpufleet.edge_agent.storage.disk import write_atomically
+from gpufleet.schemas.messages.link import GpuFault
+
+FILE = "gpu-health.json"
+
+log = structlog.get_logger()
+
+
+class Health:
+    def __init__(self, state_dir: Path, hardware_xids: Collection[int]) -> None:
+        self._file = state_dir / FILE
+        self._hardware_xids = hardware_xids
+        self._records: dict[str, Record] = {}
+        with contextlib.suppress(OSError, ValueError):
+            self._records = msgspec.json.decode(self._file.read_bytes(), type=dict[str, Record])
+        self._saved = self._records
+        self._troubled_since: dict[str, float] = {}
+
+    @property
+    def faults(self) -> tuple[GpuFault, ...]:
+        return tuple(record.fault for record in self._records.values() if record.fault)
+
+    def take(self, sight: Sight) -> None:
+        now_s, before = time.monotonic(), self.faults
+        # If all fail it is the driver, and no card's fault.
+        troubled = [uuid for uuid, card in sight.cards.items() if card.problem and not sight.problem]
+        for uuid in set(troubled) - self._troubled_since.keys():
+            log.warning(
+                "a GPU gives no readings, and gets no work", gpu=uuid, cause=sight.cards[uuid].problem
+            )
+        self._troubled_since = {uuid: self._troubled_since.get(uuid, now_s) for uuid in troubled}
+        troubled_s = {uuid: now_s - since for uuid, since in self._troubled_since.items()}
+        self._records = review(self._records, sight.cards, troubled_s, self._hardware_xids, time.time())
+        for uuid, card in sight.cards.items():
+            if others := sorted(set(card.xids).difference(self._hardware_xids)):
+                log.info("a GPU reported Xids that are not in hardware_xids", gpu=uuid, xids=others)
+        for fault in self.faults:
+            if all((fault.uuid, fault.at) != (known.uuid, known.at) for known in before):
+                log.warning("a GPU has a hardware fault", gpu=fault.uuid, cause=fault.reason)
+        if self._records != self._saved:
+            with contextlib.suppress(OSError):  # the next look tries again
+                write_atomically(self._file, msgspec.json.encode(self._records))
+                self._saved = self._records

@@ -1,0 +1,83 @@
+"""Tells a GPU's compute processes that were started outside the fleet from those of attempts.
+
+NVML's list and ours are taken at different moments, so a process that may be ours gets some time to
+prove it. Any other is an outsider at first sight.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+import psutil
+
+from gpufleet.edge_agent.gpus.cards import Card
+from gpufleet.edge_agent.keeper.processes import trees
+from gpufleet.schemas.messages.link import MAX_OUTSIDERS_PER_GPU, Outsider
+
+DOUBT_S = 10.0
+MPS_SERVER = "nvidia-cuda-mps-server"
+MAX_NAME_CHARS = 40
+
+
+class Identity(NamedTuple):
+    user: str
+    name: str
+    marked: bool  # some keeper started it, or an ancestor of it
+
+
+class Trace(NamedTuple):
+    """What is remembered of a pid for as long as NVML lists it."""
+
+    unclaimed_since_s: float
+    came_unbooked: bool  # nothing of ours was on the GPU when it appeared
+
+
+class Census(NamedTuple):
+    """Of one GPU."""
+
+    outsiders: tuple[Outsider, ...] = ()
+    traces: Mapping[int, Trace] = {}
+
+
+def identify(pid: int) -> Identity | None:
+    """None for a process that has ended, or is hidden from us, as in another pid namespace."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return Identity(_text(process.username()), _text(process.name()), trees.mark_of(pid) is not None)
+    except (psutil.Error, OverflowError):
+        return None
+
+
+def _text(name: str) -> str:
+    return name.encode(errors="replace").decode()[:MAX_NAME_CHARS]
+
+
+def take_census(
+    before: Census,
+    card: Card,
+    own: Collection[int],
+    booked: bool,
+    now_s: float,
+    identify: Callable[[int], Identity | None] = identify,
+) -> Census:
+    """`own` holds the pids of all attempts, and `booked` says whether any attempt has this GPU."""
+    if card.processes is None:
+        return before
+    found, traces = [], {}
+    for pid, memory in card.processes.items():
+        trace = before.traces.get(pid, Trace(now_s, came_unbooked=not booked))
+        who = None if pid in own else identify(pid)
+        if who and who.name == MPS_SERVER and card.lists_mps_clients:
+            continue  # its clients are judged in its place
+        nameless = who is None or who.name == MPS_SERVER
+        if pid in own or (nameless and booked and not trace.came_unbooked):
+            traces[pid] = Trace(now_s, came_unbooked=False)
+            continue
+        traces[pid] = trace
+        may_be_ours = (who and who.marked) or (nameless and not trace.came_unbooked)
+        if not may_be_ours or now_s - trace.unclaimed_since_s >= DOUBT_S:
+            user, name = (who.user, who.name) if who else (None, None)
+            found.append(Outsider(pid=pid, user=user, name=name, memory=memory))
+    found.sort(key=lambda outsider: (-(outsider.memory or 0), outsider.pid))
+    return Census(tuple(found[:MAX_OUTSIDERS_PER_GPU]), traces)

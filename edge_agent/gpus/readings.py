@@ -1,0 +1,159 @@
+"""Turns the counters of running attempts and the GPUs' readings into instance readings. No I/O."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpufleet.schemas.messages.link import Booking, attempt_key
+from gpufleet.schemas.messages.telemetry import GpuProcess, GpuReading, InstanceReading
+
+# The kernel counts CPU time in ticks of 10 ms, so a rate over less than this is mostly rounding.
+MIN_RATE_SPAN_S = 0.1
+MAX_PROCESSES_PER_GPU = 32
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Measured:
+    """One running attempt's counters, over its whole process tree."""
+
+    job: int
+    index: int
+    attempt: int
+    user: str
+    booking: Booking
+    pids: tuple[int, ...]
+    cpu_s: float  # since the attempt started
+    memory_bytes: int
+
+    @property
+    def key(self) -> str:
+        return attempt_key(self.job, self.index, self.attempt)
+
+    @property
+    def instance(self) -> str:
+        return f"{self.job}-{self.index}"
+
+    @property
+    def simulated_gpu_bytes(self) -> int:
+        """What it holds on each of its GPUs, if they are simulated."""
+        return min(self.memory_bytes, self.booking.vram or self.memory_bytes)
+
+
+@dataclass(frozen=True, slots=True)
+class CpuMark:
+    """An attempt's CPU counter at a moment on the monotonic clock, and its rate up to then in percent."""
+
+    at: float
+    cpu_s: float
+    utilization: float | None = None
+
+
+class Sharers(Struct, frozen=True):
+    """One GPU's use by pid, in bytes and in percent. None where NVML does not tell."""
+
+    memory: dict[int, int] | None = None
+    utilization: dict[int, float] | None = None
+
+
+class Conduct(NamedTuple):
+    """How an attempt treats its GPUs. None stands for what is not so, or not known."""
+
+    idle_since_s: float | None = None  # on the monotonic clock
+    vram_used: int | None = None
+
+
+class _Use(NamedTuple):
+    utilization: float | None
+    memory: int | None
+    device_wide: bool = False
+
+
+def advance(marks: Mapping[str, CpuMark], running: Iterable[Measured], now: float) -> dict[str, CpuMark]:
+    """The marks of the attempts that run now. The first sight of one gives no rate yet."""
+    advanced = {}
+    for attempt in running:
+        mark = marks.get(attempt.key)
+        if mark is None:
+            mark = CpuMark(now, attempt.cpu_s)
+        elif now - mark.at >= MIN_RATE_SPAN_S:
+            # Without a cgroup, the total drops when a process ends and is not reaped inside the tree.
+            used_s = max(attempt.cpu_s - mark.cpu_s, 0.0)
+            mark = CpuMark(now, attempt.cpu_s, round(100 * used_s / (now - mark.at), 1))
+        advanced[attempt.key] = mark
+    return advanced
+
+
+def _use(attempt: Measured, cpu_utilization: float | None, gpu: GpuReading, sharers: Sharers) -> _Use:
+    """An attempt's part of one GPU."""
+    if not attempt.booking.vram or gpu.problem:
+        return _Use(gpu.utilization, gpu.memory_used)
+    if gpu.simulated:
+        return _Use(min(cpu_utilization or 0, 100), attempt.simulated_gpu_bytes)
+    utilization, memory = gpu.utilization, gpu.memory_used
+    if sharers.utilization is not None:
+        own = min(sum(sharers.utilization.get(pid, 0) for pid in attempt.pids), 100)
+        # A busy card without samples of any process does not show that this one is idle.
+        utilization = own if sharers.utilization or not gpu.utilization else None
+    if sharers.memory is not None:
+        memory = sum(sharers.memory.get(pid, 0) for pid in attempt.pids)
+    unsplit = [(sharers.utilization, utilization), (sharers.memory, memory)]
+    return _Use(utilization, memory, any(by_pid is None and value is not None for by_pid, value in unsplit))
+
+
+def conduct(
+    before: Conduct,
+    attempt: Measured,
+    cpu_utilization: float,
+    gpus: Mapping[str, GpuReading],
+    sharers: Mapping[str, Sharers],
+    now_s: float,
+) -> Conduct:
+    """It is idle only if each of its GPUs says so, and is charged only memory that is known to be its own."""
+    held = [(gpus[uuid], sharers.get(uuid, Sharers())) for uuid in attempt.booking.gpus if uuid in gpus]
+    uses = [_use(attempt, cpu_utilization, gpu, by_pid) for gpu, by_pid in held]
+    idle = len(held) == len(attempt.booking.gpus) > 0 and all(use.utilization == 0 for use in uses)
+    own = [
+        use.memory
+        for use, (gpu, by_pid) in zip(uses, held, strict=True)
+        if use.memory is not None and (gpu.simulated or by_pid.memory is not None)
+    ]
+    return Conduct(
+        (now_s if before.idle_since_s is None else before.idle_since_s) if idle else None,
+        max(own) if own and attempt.booking.vram else None,
+    )
+
+
+def gpu_processes(memory: Mapping[int, int | None], instances: Mapping[int, str]) -> list[GpuProcess]:
+    """The largest few. Both maps are by pid."""
+    pids = sorted(memory, key=lambda pid: -(memory[pid] or 0))[:MAX_PROCESSES_PER_GPU]
+    return [GpuProcess(pid=pid, memory_used=memory[pid], instance=instances.get(pid)) for pid in pids]
+
+
+def instance_reading(
+    attempt: Measured,
+    cpu_utilization: float | None,
+    gpus: Mapping[str, GpuReading],
+    machine_memory: int,
+    sharers: Mapping[str, Sharers] | None = None,
+) -> InstanceReading:
+    """`gpus` and `sharers` are by UUID. A GPU that gives no value is left out of the mean and the sum."""
+    held = [gpus[uuid] for uuid in attempt.booking.gpus if uuid in gpus]
+    uses = [_use(attempt, cpu_utilization, gpu, (sharers or {}).get(gpu.uuid, Sharers())) for gpu in held]
+    busy = [use.utilization for use in uses if use.utilization is not None]
+    used = [use.memory for use in uses if use.memory is not None]
+    return InstanceReading(
+        id=attempt.instance,
+        job=str(attempt.job),
+        attempt=attempt.attempt,
+        user=attempt.user,
+        gpus=[gpu.index for gpu in held],
+        cpu_utilization=cpu_utilization,
+        memory_utilization=round(100 * attempt.memory_bytes / (attempt.booking.memory or machine_memory), 4),
+        memory_used=attempt.memory_bytes,
+        gpu_utilization=round(fmean(busy), 1) if busy else None,
+        gpu_memory_used=sum(used) if used else None,
+        gpu_device_wide=any(use.device_wide for use in uses),
+    )

@@ -1,0 +1,117 @@
+"""Records samples as history, and sends the spool to JetStream whenever there is a link."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import nats.errors
+import structlog
+from nats.aio.client import Client
+
+from gpufleet.bus import subjects
+from gpufleet.edge_agent.history.open_chunks import Journal
+from gpufleet.edge_agent.history.spool import Message
+from gpufleet.schemas.messages.telemetry import Sample
+
+T = TypeVar("T")
+
+ACK_TIMEOUT_S = 10.0
+RETRY_PAUSE_S = 1.0
+IN_FLIGHT = 16  # few enough that heartbeats get through a slow link beside them
+BAD_REQUEST = 400  # JetStream's code for a message that it will never take
+
+log = structlog.get_logger()
+
+
+class _Refusal(msgspec.Struct):
+    code: int = 0
+    description: str = ""
+
+
+class _Ack(msgspec.Struct):
+    seq: int = 0
+    error: _Refusal | None = None
+
+
+class Recorder:
+    """`link` gives the client if it may be used now."""
+
+    def __init__(
+        self, folder: Path, machine: str, simulated: bool, link: Callable[[], Client | None]
+    ) -> None:
+        self._folder = folder
+        self._machine = machine
+        self._simulated = simulated
+        self._link = link
+        # One thread does all the disk work, in order, so that a slow disk delays no heartbeat.
+        self._disk = ThreadPoolExecutor(1, "history")
+        self._spooled = asyncio.Event()
+
+    async def add(self, sample: Sample, *, flush: bool = False) -> None:
+        await self._record(lambda journal: journal.add(sample, flush=flush))
+
+    async def hold(self, sample: Sample, uptime_s: float) -> None:
+        await self._record(lambda journal: journal.hold(sample, uptime_s))
+
+    async def release(self, boot_id: str, booted_at: float) -> None:
+        await self._record(lambda journal: journal.release({boot_id: booted_at}))
+
+    async def send_forever(self) -> None:
+        while True:
+            self._spooled.clear()
+            if self._link() is None:
+                await asyncio.sleep(RETRY_PAUSE_S)
+            elif batch := await self._on_disk(lambda journal: journal.spool.oldest()):
+                await self._send_batch(*batch)
+            else:
+                await self._spooled.wait()
+
+    def close(self) -> None:
+        self._disk.shutdown(wait=False)
+
+    @cached_property
+    def _journal(self) -> Journal:
+        return Journal(self._folder, self._machine, self._simulated)
+
+    async def _record(self, work: Callable[[Journal], bool]) -> None:
+        if await self._on_disk(work):
+            self._spooled.set()
+
+    async def _on_disk(self, work: Callable[[Journal], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._disk, lambda: work(self._journal))
+
+    async def _send_batch(self, name: str, messages: list[Message]) -> None:
+        for first in range(0, len(messages), IN_FLIGHT):
+            sending = messages[first : first + IN_FLIGHT]
+            while sending:
+                done = await asyncio.gather(*(self._send(*message) for message in sending))
+                if sending := [message for message, sent in zip(sending, done, strict=True) if not sent]:
+                    await asyncio.sleep(RETRY_PAUSE_S)
+        await self._on_disk(lambda journal: journal.spool.remove(name))
+
+    async def _send(self, subject: str, body: bytes) -> bool:
+        """False means that it should be sent again."""
+        if (client := self._link()) is None:
+            return False
+        if not subject.startswith(f"{subjects.USAGE}.{subjects.token(self._machine)}."):
+            return True  # spooled under an earlier name, for which this machine may no longer publish
+        # JetStream drops a repeat of this id, so a lost ack seldom stores a chunk twice.
+        headers = {"Nats-Msg-Id": hashlib.blake2b(body, digest_size=12).hexdigest()}
+        try:
+            reply = await client.request(subject, body, ACK_TIMEOUT_S, headers=headers)
+            ack = msgspec.json.decode(reply.data, type=_Ack)
+        except nats.errors.MaxPayloadError as error:
+            ack = _Ack(error=_Refusal(BAD_REQUEST, str(error)))
+        except (OSError, ValueError, nats.errors.Error):
+            return False
+        if ack.error and ack.error.code == BAD_REQUEST:
+            log.warning(
+                "dropped history that JetStream refuses", subject=subject, cause=ack.error.description
+            )
+            return True
+        return ack.error is None and ack.seq > 0

@@ -1,0 +1,56 @@
+"""The agent's side of isolation: an attempt's limits, and what the machine says that it enforces."""
+
+from collections.abc import Mapping, Sequence
+
+from gpufleet.edge_agent.core.state import Start
+from gpufleet.edge_agent.keeper.isolation.enforcement import WITHOUT_CGROUPS, Finding
+from gpufleet.edge_agent.keeper.protocol import Limits
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import AgentConfig
+from gpufleet.schemas.messages.link import Gpu, Isolation
+
+# The driver's first GPUs. They are denied even if none has been seen, since a driver may come up late.
+_USUAL_MINORS = range(32)
+
+
+def limits(start: Start, config: AgentConfig, minors: Mapping[str, int]) -> Limits | None:
+    if config.isolation == "off":
+        return None
+    denied: set[int] = set()
+    if config.simulate is None and all(gpu.uuid in minors for gpu in start.gpus):
+        denied = {*_USUAL_MINORS, *minors.values()} - {minors[gpu.uuid] for gpu in start.gpus}
+    memory = start.note.assignment.booking.memory
+    return Limits(memory=memory, cpus=start.spec.cpu_limit, denied_minors=sorted(denied))
+
+
+def renumbered(gpus: Sequence[Gpu]) -> str:
+    """CUDA_VISIBLE_DEVICES where the other GPUs are denied: CUDA counts only those that it can open."""
+    indexes = sorted(gpu.index for gpu in gpus)
+    return ",".join(str(indexes.index(gpu.index)) for gpu in gpus)
+
+
+def insist(found: Finding | None, config: AgentConfig) -> None:
+    if config.isolation == "required" and (found is None or found.lacking):
+        why = found.lacking if found else "the keeper does not say what it enforces; restart it"
+        raise FleetError("unavailable", f"`isolation` is required, and this machine lacks it: {why}")
+
+
+def describe(
+    found: Finding | None, config: AgentConfig, gpus: Sequence[Gpu], minors: Mapping[str, int], is_root: bool
+) -> Isolation:
+    if config.isolation == "off":
+        found = Finding(WITHOUT_CGROUPS, (), "`isolation` is off in the agent's settings")
+    elif found is None:
+        found = Finding("none", (), "no keeper has said what it enforces; start or restart the keeper")
+    enforced, lacking = list(found.enforced), [found.lacking] if found.lacking else []
+    unnumbered = [str(gpu.index) for gpu in gpus if gpu.uuid not in minors]
+    if "devices" in enforced and (config.simulate or unnumbered):
+        enforced.remove("devices")
+        why = f"the driver gives no minor number for GPU {', '.join(unnumbered)}"
+        lacking.append(f"devices: {'simulated GPUs have no device nodes' if config.simulate else why}")
+    if is_root and not config.run_as_agent:
+        enforced.append("accounts")
+    else:
+        remedy = "turn `run_as_agent` off" if is_root else "run the agent as root"
+        lacking.append(f"accounts: tasks run as the agent's own; {remedy}")
+    return Isolation(mechanism=found.mechanism, enforced=tuple(enforced), lacking="; ".join(lacking) or None)

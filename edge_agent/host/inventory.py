@@ -1,0 +1,40 @@
+"""What this machine has, apart from its GPUs: found, or declared under `simulate`."""
+
+import os
+import socket
+from collections.abc import Iterable
+
+from gpufleet.edge_agent.host import containers
+from gpufleet.schemas.inputs.config import AgentConfig
+from gpufleet.schemas.messages.link import IMAGES, Inventory
+from gpufleet.schemas.version import __version__
+
+
+def take_inventory(config: AgentConfig, address: str) -> Inventory:
+    declared = config.simulate
+    return Inventory(
+        hostname=socket.gethostname(),
+        address=address,
+        version=__version__,
+        cores=tuple(range(declared.cpus) if declared else sorted(os.sched_getaffinity(0))),
+        memory=machine_memory(config),
+        pool=config.pool,
+        labels=config.labels,
+        simulated=declared is not None,
+        abilities=() if containers.probe().podman else (IMAGES,),
+        max_shared_cores=config.max_shared_cores,
+        ports=config.ports,
+    )
+
+
+def machine_memory(config: AgentConfig) -> int:
+    declared = config.simulate
+    return declared.memory if declared else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def real_cores(config: AgentConfig, cores: Iterable[int]) -> list[int]:
+    """Declared cores map onto real ones, modulo their number."""
+    if config.simulate is None:
+        return sorted(cores)
+    real = sorted(os.sched_getaffinity(0))
+    return sorted({real[core % len(real)] for core in cores})

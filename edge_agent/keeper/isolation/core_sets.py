@@ -1,0 +1,78 @@
+"""Which cores each task runs on: a pinned one on its own, and the rest off those that are pinned whole."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+
+from gpufleet.edge_agent.keeper.isolation import enforcement
+from gpufleet.edge_agent.keeper.protocol import Task
+
+MAX_MOVE_PASSES = 5
+
+
+class Cores:
+    def __init__(self) -> None:
+        self.pins_changed = False  # since the last `move_unpinned`
+        self._all = self._open = os.sched_getaffinity(0)
+        self._pinned: dict[str, Task] = {}  # those that hold whole cores
+
+    def of(self, task: Task) -> set[int]:
+        return set(task.cores) or self._open
+
+    def take(self, task: Task) -> None:
+        if task.whole_cores:
+            self._pinned[task.key], self.pins_changed = task, True
+
+    def give_back(self, task: Task) -> None:
+        if self._pinned.pop(task.key, None):
+            self.pins_changed = True
+
+    def resume(self, adopted: list[Task]) -> None:
+        self._open = open_cores(self._all, self._pinned.values())
+        self._restrict(adopted)
+
+    def move_unpinned(self, tasks: list[Task], pids_of: Callable[[list[Task]], list[int]]) -> None:
+        before, self._open = self._open, open_cores(self._all, self._pinned.values())
+        self.pins_changed = False
+        unpinned = [task for task in tasks if not task.cores]
+        self._restrict(unpinned)
+        self.move(unpinned, before, pids_of)
+
+    def move(
+        self, unpinned: list[Task], before: set[int], pids_of: Callable[[list[Task]], list[int]]
+    ) -> None:
+        """From the cores that were open to those that are."""
+        # What is forked during one pass may inherit the old cores, and is found by the next.
+        for _ in range(MAX_MOVE_PASSES):
+            if not sum(_move(pid, before, self._open) for pid in pids_of(unpinned)):
+                return
+
+    def _restrict(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            with contextlib.suppress(OSError):  # its cgroup is gone, or is yet to be made
+                enforcement.restrict(task.cgroup, task.limits, self.of(task))
+
+
+def open_cores(all_cores: set[int], live: Iterable[Task]) -> set[int]:
+    """Where unpinned tasks run. If every core is pinned whole, they have to share them all."""
+    return all_cores.difference(*(task.whole_cores for task in live)) or all_cores
+
+
+def _move(pid: int, before: set[int], after: set[int]) -> bool:
+    """Takes a process's threads from one set of open cores to the next, and says whether any had to move.
+
+    A thread that chose its own cores keeps those of them that are open.
+    """
+    try:
+        threads = [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return False
+    moved = False
+    for thread in threads:
+        with contextlib.suppress(OSError):  # it has ended, or is another account's
+            current = os.sched_getaffinity(thread)
+            wanted = after if current == before else (current & after or after)
+            if wanted != current:
+                os.sched_setaffinity(thread, wanted)
+                moved = True
+    return moved

@@ -1,0 +1,100 @@
+"""Where a keeper makes its attempts' cgroups: right below its own, so that its limits hold for them too."""
+
+import contextlib
+import glob
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpufleet.edge_agent.keeper.isolation import cgroups
+from gpufleet.edge_agent.keeper.isolation.cgroups import UNIFIED, Group
+
+PREFIX = "gpufleet-"
+KEEPER_LEAF = "gpufleet.keeper"
+ABANDONED_AFTER_S = 600.0
+_V1_CONTROLLERS = ("memory", "cpu", "cpuacct", "cpuset", "devices", "freezer", "pids")
+_V2_CONTROLLERS = ("memory", "cpu", "cpuset", "pids")
+
+
+class Site(NamedTuple):
+    parent: Group  # of the attempts' cgroups
+    crowded: bool = False  # on v2, other processes in the parent keep it from handing controllers down
+
+
+def own_cgroup(mountinfo: str, memberships: str) -> Group:
+    """From the texts of /proc/self/mountinfo and /proc/self/cgroup. On a mixed host, v1 is used."""
+    paths: dict[str, str] = {}
+    for line in memberships.splitlines():
+        _, names, path = line.split(":", 2)
+        paths |= dict.fromkeys((names or UNIFIED).split(","), path)
+    found: Group = {}
+    for line in mountinfo.splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        kind, options = filesystem.split(" ")[0], filesystem.split(" ")[-1].split(",")
+        held = [name for name in _V1_CONTROLLERS if kind == "cgroup" and name in options]
+        for name in paths.keys() & ([UNIFIED] if kind == "cgroup2" else held):
+            root, point = map(_unescaped, mount.split(" ")[3:5])
+            within = (paths[name] + "/").startswith(root.rstrip("/") + "/") and "/.." not in paths[name]
+            if within:
+                found[name] = os.path.normpath(f"{point}/{paths[name].removeprefix(root)}")
+    return {name: path for name, path in found.items() if name != UNIFIED} or found
+
+
+@contextlib.contextmanager
+def settled() -> Iterator[Site]:
+    """Prepares this process's cgroup to have children, and undoes that if none is left at the end."""
+    own = own_cgroup(cgroups.read("/proc/self/mountinfo"), cgroups.read("/proc/self/cgroup"))
+    if UNIFIED not in own:
+        yield Site(own)
+        return
+    home = own[UNIFIED]
+    top = home.removesuffix(f"/{KEEPER_LEAF}")
+    # Only the root may both hold processes and hand controllers down.
+    is_root = not os.path.exists(f"{top}/cgroup.type")
+    crowded = not is_root and bool(set(cgroups.read(f"{top}/cgroup.procs").split()) - {str(os.getpid())})
+    moves = home == top and not (is_root or crowded)
+    with contextlib.suppress(OSError):  # the probe tells what came of it
+        if moves:
+            os.makedirs(f"{top}/{KEEPER_LEAF}", exist_ok=True)
+            cgroups.enter([f"{top}/{KEEPER_LEAF}/cgroup.procs"])
+            home = f"{top}/{KEEPER_LEAF}"
+        if not crowded:
+            _hand_down(top, "+")
+    handed = set(cgroups.read(f"{top}/cgroup.subtree_control").split()).intersection(_V2_CONTROLLERS)
+    try:
+        yield Site(dict.fromkeys([UNIFIED, "devices", *handed], top), crowded)
+    finally:
+        if moves and home != top and not _attempts_in(top):
+            with contextlib.suppress(OSError):
+                _hand_down(top, "-")
+                cgroups.enter([f"{top}/cgroup.procs"])
+                os.rmdir(home)
+
+
+def child(parent: Group, name: str) -> Group:
+    return {controller: f"{directory}/{PREFIX}{name}" for controller, directory in parent.items()}
+
+
+def sweep(parent: Group) -> None:
+    """Removes the empty cgroups of keepers that were killed and never came back."""
+    for top in set(parent.values()):
+        for directory in _attempts_in(top):
+            with contextlib.suppress(OSError):  # it is in use
+                if time.time() - os.stat(directory).st_mtime > ABANDONED_AFTER_S:
+                    os.rmdir(directory)
+
+
+def _attempts_in(top: str) -> list[str]:
+    return glob.glob(f"{glob.escape(top)}/{PREFIX}*.*-{'[0-9a-f]' * 16}")
+
+
+def _hand_down(top: str, sign: str) -> None:
+    for name in _V2_CONTROLLERS:
+        with contextlib.suppress(OSError):  # it was not delegated
+            cgroups.write(f"{top}/cgroup.subtree_control", sign + name)
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)

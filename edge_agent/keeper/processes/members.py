@@ -1,0 +1,123 @@
+"""Describes a task's processes from /proc, for the choice that `stop_order` makes."""
+
+import contextlib
+import os
+import signal
+import stat
+import threading
+
+from gpufleet.edge_agent.keeper.processes import trees
+from gpufleet.edge_agent.keeper.processes.stop_order import Kind, Member
+
+MEMORY_PATIENCE_S = 1.0
+_NAMES: dict[Kind, str] = {
+    "shell": "sh bash dash ash ksh mksh zsh fish csh tcsh",
+    "filter": "tee cat grep egrep fgrep rg sed awk gawk mawk cut tr ts uniq head tail nl jq pv logger "
+    "gzip pigz bzip2 xz zstd rotatelogs",
+    "forwarder": "timeout uv",
+    "loader": "pt_data_worker torch_shm_manag",
+}
+_KIND_BY_NAME = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40  # among the kernel's flags of a process
+_TERM = 1 << signal.SIGTERM - 1
+# Before PyTorch named its loaders, they were known by their handlers. faulthandler takes SIGABRT as well.
+_LOADER_HANDLERS = _TERM | sum(1 << each - 1 for each in (signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE))
+_ABORT = 1 << signal.SIGABRT - 1
+
+
+def describe(pids: list[int], *, late: bool) -> list[Member]:
+    """Leaves out those that are gone."""
+    texts = {} if late else _commands_and_environments(pids)
+    found = (_describe(pid, *texts.get(pid, (b"", b"")), late) for pid in pids)
+    return [member for member in found if member]
+
+
+def refreshed(member: Member, early_pids: set[int]) -> Member:
+    """One that has begun to exit counts as ended: that is known before its parent can learn of it."""
+    _, fields = _status(member.pid)
+    exiting = not fields or (int(fields[6]) & _EXITING and fields[0] != b"Z")
+    return member._replace(alive=not exiting, joining=member.handles and _is_joining(member.pid, early_pids))
+
+
+def _is_joining(pid: int, early_pids: set[int]) -> bool:
+    """Asked twice, since a command of its own may end while its children are listed."""
+    wchan = f"/proc/{pid}/wchan"
+    return (
+        trees.read(wchan) == b"do_wait"
+        and early_pids.issuperset(trees.children_of(pid))
+        and trees.read(wchan) == b"do_wait"
+    )
+
+
+def _describe(pid: int, command: bytes, environment: bytes, late: bool) -> Member | None:
+    name, fields = _status(pid)
+    if not fields:
+        return None
+    blocked, ignored, caught = map(int, fields[29:32])
+    pipes = _pipes(pid)
+    return Member(
+        pid=pid,
+        parent=int(fields[1]),
+        kind=_kind(pid, name, command, bool(int(fields[6]) & _FORKED_WITHOUT_EXEC), caught),
+        handles=bool((blocked | ignored | caught) & _TERM),
+        is_rank=b"\0TORCHELASTIC_RUN_ID=" in b"\0" + environment,
+        is_late=late,
+        # Any other group gets SIGHUP from the kernel if it loses its parent while a member is suspended.
+        can_pause=fields[2] == fields[3],
+        stdin=pipes[0][0] if 0 in pipes else None,
+        reads=frozenset(pipe for pipe, written in pipes.values() if not written),
+        prints_to=frozenset(pipes[fd][0] for fd in (1, 2) if fd in pipes),
+        writes=frozenset(pipe for pipe, written in pipes.values() if written),
+    )
+
+
+def _kind(pid: int, name: str, command: bytes, forked: bool, caught: int) -> Kind:
+    # A script that is run by its path has its own name, and not its shell's.
+    with contextlib.suppress(OSError):
+        if _KIND_BY_NAME.get(os.path.basename(os.readlink(f"/proc/{pid}/exe"))) == "shell":
+            return "shell"
+    if name in _KIND_BY_NAME:
+        return _KIND_BY_NAME[name]
+    by_forkserver = b"from multiprocessing.forkserver " in command
+    if not (forked or by_forkserver or b"from multiprocessing.spawn " in command):
+        return "program"
+    if caught & (_LOADER_HANDLERS | _ABORT) == _LOADER_HANDLERS or (by_forkserver and not forked):
+        return "loader"
+    return "fork" if forked and not by_forkserver else "spawn"
+
+
+def _status(pid: int) -> tuple[str, list[bytes]]:
+    """Its name, and the fields of its `stat` that follow the name."""
+    before, _, after = trees.read(f"/proc/{pid}/stat").rpartition(b")")
+    return os.fsdecode(before.partition(b"(")[2]), after.split()
+
+
+def _pipes(pid: int) -> dict[int, tuple[str, bool]]:
+    """By descriptor, each with whether it is open for writing.
+
+    A standard stream that has a path may be a named pipe. To ask would wait for its filesystem.
+    """
+    found = {}
+    with contextlib.suppress(OSError):
+        for fd in map(int, os.listdir(f"/proc/{pid}/fd")):
+            with contextlib.suppress(OSError):
+                target = os.readlink(link := f"/proc/{pid}/fd/{fd}")
+                if target.startswith("pipe:") or (fd <= 2 and not target.startswith(("/dev/", "socket:"))):
+                    found[fd] = target, bool(os.lstat(link).st_mode & stat.S_IWUSR)
+    return found
+
+
+def _commands_and_environments(pids: list[int]) -> dict[int, tuple[bytes, bytes]]:
+    """In a thread: these lie in a process's memory, which one that is stuck in a driver can keep locked."""
+    found = {}
+
+    def read_all() -> None:
+        for pid in pids:
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as environment:
+                found[pid] = trees.read(f"/proc/{pid}/cmdline"), environment.read()
+
+    reader = threading.Thread(target=read_all, daemon=True)
+    with contextlib.suppress(RuntimeError):  # the machine has no room for a thread
+        reader.start()
+        reader.join(MEMORY_PATIENCE_S)
+    return found.copy()

@@ -1,0 +1,155 @@
+"""Holds live logs to their cap, and off the last of the disk. The keeper runs it, so it needs no agent."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from gpufleet.edge_agent.logs import stream_file
+from gpufleet.edge_agent.logs.log_order import ORDER
+from gpufleet.edge_agent.storage.allocation import reserve
+from gpufleet.edge_agent.storage.disk import write_atomically
+from gpufleet.edge_agent.storage.state_dir import LOG_LIMITS, STREAMS, log_file, log_name
+
+FILES = (*STREAMS, ORDER)  # the record of their order is held to the limits of a stream
+FLOOR_BYTES = 2**20  # what a stream keeps however full the disk is
+HEADROOM_BYTES = 2**18  # what a stream can still write once the disk is full
+FLOOD_BYTES = 2**20  # growth between two looks that brings the next one forward
+LAST_READ_S = 60.0  # even a full disk leaves this long to read what has just ended
+LOOK_INTERVAL_S = 0.25
+FLOOD_INTERVAL_S = 0.02
+REST_PER_STREAM_S = 0.0005
+
+K = TypeVar("K")
+Writer = tuple[str, int]  # a directory of logs, and an attempt's number
+
+
+class Limits(NamedTuple):
+    stream_bytes: int = 2**30
+    min_free_bytes: int = 2**30
+
+
+def save_limits(state_dir: Path, limits: Limits) -> None:
+    if limits != load_limits(state_dir):
+        write_atomically(state_dir / LOG_LIMITS, json.dumps(limits._asdict()).encode())
+
+
+def load_limits(state_dir: Path) -> Limits:
+    try:
+        saved = json.loads((state_dir / LOG_LIMITS).read_bytes())
+        return Limits(*(int(saved[name]) for name in Limits._fields))
+    except (OSError, ValueError, KeyError, TypeError):
+        return Limits()
+
+
+def shortfall_bytes(state_dir: Path, limits: Limits) -> int:
+    """How far the disk's free room is below the minimum, which is at most a quarter of a small disk."""
+    disk = os.statvfs(state_dir)
+    wanted = min(limits.min_free_bytes, disk.f_blocks * disk.f_frsize // 4)
+    return max(wanted - disk.f_bavail * disk.f_frsize, 0)
+
+
+def trims(held: Mapping[K, int], cap_bytes: int, shortfall: int) -> dict[K, int]:
+    """How much each stream that must shrink may keep. A shortfall is met by the largest first."""
+    keep = {key: cap_bytes for key, size in held.items() if size > cap_bytes}
+    shortfall -= sum(held[key] - cap_bytes for key in keep)
+    for key in sorted(held, key=held.__getitem__, reverse=True):
+        size = min(held[key], cap_bytes)
+        if shortfall <= 0 or size <= FLOOR_BYTES:
+            break
+        keep[key] = FLOOR_BYTES
+        shortfall -= size - FLOOR_BYTES
+    return keep
+
+
+@dataclass
+class _Stream:
+    length: int = 0
+    held: int = 0
+    reserved_at: int | None = None  # its length when it last got headroom
+
+
+def _wrote_nothing(writer: Writer) -> bool:
+    directory, number = writer
+    try:
+        return not any(os.stat(f"{directory}/{log_name(number, stream)}").st_size for stream in STREAMS)
+    except OSError:
+        return False
+
+
+class Trimmer:
+    def __init__(self, state_dir: Path) -> None:
+        self._state_dir = state_dir
+        self._writers: set[Writer] = set()  # all that were live at some time since the last look
+        self._seen: set[Writer] = set()  # those that the last look left
+        self._streams: dict[Path, _Stream] = {}
+        self._look_at = 0.0
+
+    @property
+    def rest_s(self) -> float | None:
+        """How long `advance` can wait if nothing happens."""
+        return max(self._look_at - time.monotonic(), 0) if self._writers else None
+
+    def advance(self, live_writers: Iterable[Writer]) -> None:
+        live = set(live_writers)
+        self._writers |= live
+        if not self._writers or time.monotonic() < self._look_at:
+            return
+        self._writers -= {writer for writer in self._writers - self._seen - live if _wrote_nothing(writer)}
+        paths = {
+            log_file(Path(directory), number, stream): (directory, number) in live
+            for directory, number in self._writers
+            for stream in FILES
+        }
+        growth = sum(self._measure(path) for path in paths)
+        busy = self._trim()
+        for path, is_live in paths.items():
+            with contextlib.suppress(OSError):
+                if is_live:
+                    self._give_headroom(path)
+                elif path not in busy and self._streams.pop(path).reserved_at is not None:
+                    os.truncate(path, path.stat().st_size)  # frees the headroom
+        self._writers = live | {(str(path.parent), int(path.stem)) for path in busy}
+        self._seen = set(self._writers)
+        interval_s = FLOOD_INTERVAL_S if busy or growth >= FLOOD_BYTES else LOOK_INTERVAL_S
+        self._look_at = time.monotonic() + max(interval_s, len(live) * len(STREAMS) * REST_PER_STREAM_S)
+
+    def _measure(self, path: Path) -> int:
+        """Returns how much it has grown."""
+        stream = self._streams.setdefault(path, _Stream())
+        try:
+            length = path.stat().st_size
+        except OSError:
+            length = 0
+        growth = length - stream.length
+        stream.length, stream.held = length, stream.held + growth if growth >= 0 else length
+        return max(growth, 0)
+
+    def _trim(self) -> set[Path]:
+        """Returns those that a reader holds just now."""
+        limits, busy = load_limits(self._state_dir), set()
+        held = {path: stream.held for path, stream in self._streams.items() if stream.held}
+        shortfall = 0
+        with contextlib.suppress(OSError):
+            shortfall = shortfall_bytes(self._state_dir, limits)
+        for path, keep_bytes in trims(held, limits.stream_bytes, shortfall).items():
+            try:
+                with stream_file.opened(path, to_trim=True) as log:
+                    log.trim(keep_bytes)
+                self._streams[path].held = keep_bytes
+            except BlockingIOError:
+                busy.add(path)
+            except OSError:
+                continue
+        return busy
+
+    def _give_headroom(self, path: Path) -> None:
+        stream = self._streams[path]
+        if stream.reserved_at != stream.length:
+            with path.open("r+b", buffering=0) as file:
+                reserve(file.fileno(), stream.length, HEADROOM_BYTES)
+            stream.reserved_at = stream.length

@@ -1,0 +1,265 @@
+"""Samples the machine at each interval: for the agent's reports, for telemetry and for history."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+
+import msgspec
+import psutil
+import structlog
+from nats.aio.client import Client
+
+from gpufleet.edge_agent.boot_clock import since_boot_s
+from gpufleet.edge_agent.gpus import cards
+from gpufleet.edge_agent.gpus.driver import MEMORY_FILE, Driver
+from gpufleet.edge_agent.gpus.health import Health
+from gpufleet.edge_agent.gpus.outsiders import Census, take_census
+from gpufleet.edge_agent.gpus.readings import (
+    Conduct,
+    CpuMark,
+    Measured,
+    advance,
+    conduct,
+    gpu_processes,
+    instance_reading,
+)
+from gpufleet.edge_agent.gpus.recent import RecentUtilization
+from gpufleet.edge_agent.telemetry.fleet_clock import FleetClock
+from gpufleet.edge_agent.telemetry.outlet import Sender
+from gpufleet.schemas.inputs.config import AgentConfig
+from gpufleet.schemas.messages.link import Gpu, GpuFault, GpuLoad
+from gpufleet.schemas.messages.telemetry import GpuReading, Sample
+
+# Between samples it glances for new attempts, so that a short task gets a point too. Measuring costs
+# time for each attempt, so a machine that runs many does without.
+GLANCE_S = 0.5
+MAX_GLANCED_ATTEMPTS = 8
+FIRST_RATE_S = 0.2
+FRESH_INTERVALS = 3
+RECHECK_PATIENCE_S = 0.5
+
+log = structlog.get_logger()
+
+
+class Observer:
+    """Calls `changed` when `gpus`, `problem` or `faults` change, or outsiders come to a GPU or leave it.
+
+    `booked` gives the GPUs that attempts hold, even those whose processes `measure` cannot see yet.
+    """
+
+    def __init__(
+        self,
+        config: AgentConfig,
+        boot_id: str,
+        measure: Callable[[], list[Measured]],
+        changed: Callable[[], None],
+        booked: Callable[[], Collection[str]] = tuple,
+    ) -> None:
+        # Set by the agent.
+        self.client: Client | None = None
+        self.fleet = ""
+        self.muted = False
+        # Read by the agent.
+        self.gpus: tuple[Gpu, ...] | None = None  # None until the first look ends
+        self.minors: Mapping[str, int] = {}  # by UUID, the N of /dev/nvidiaN; empty for simulated GPUs
+        self.loads: tuple[GpuLoad, ...] = ()
+        self.faults: tuple[GpuFault, ...] = ()
+        self.problem: str | None = None  # why no GPU work can start
+
+        self._config = config
+        self._boot_id = boot_id
+        self._measure = measure
+        self._changed = changed
+        self._booked = booked
+        folder = Path(config.state_dir)
+        self._declared = cards.declared(config.name, config.simulate) if config.simulate else None
+        self._driver = Driver(folder / MEMORY_FILE)
+        self._health = Health(folder, config.hardware_xids)
+        self._looking = asyncio.Lock()
+        self._recheck_due = asyncio.Event()
+        self._rechecked = asyncio.Event()
+        self._failed: set[str] = set()
+        self._sender = Sender(config, folder / "history", self._link)
+        self._marks: dict[str, CpuMark] = {}
+        self._census: dict[str, Census] = {}
+        self._conduct: dict[str, Conduct] = {}
+        self._recent: dict[str, RecentUtilization] = {}
+        self._seq = 0
+        self._busy: dict[str, float | None] = {}  # each instance's GPU utilization at the latest sample
+        self._sampled_at = 0.0
+        self._clock = FleetClock(folder / "history" / "clock.json", boot_id)
+
+    @property
+    def clock_offset_s(self) -> float:
+        """The fleet's time less our wall clock. Set it whenever a leader tells the time."""
+        return self._clock.now() - time.time()
+
+    @clock_offset_s.setter
+    def clock_offset_s(self, offset_s: float) -> None:
+        self._clock.hear(time.time() + offset_s, since_boot_s())
+
+    def gpu_utilization(self, instance_id: str) -> float | None:
+        """At the latest sample, if that is fresh. Device-wide where NVML cannot tell sharers apart."""
+        return self._busy.get(instance_id) if self._is_fresh() else None
+
+    def conduct(self, attempt_key: str) -> tuple[float | None, int | None]:
+        """An attempt's `idle_since`, on the wall clock, and its `vram_used`."""
+        since_s, vram_used = self._conduct.get(attempt_key, Conduct()) if self._is_fresh() else Conduct()
+        return None if since_s is None else round(time.time() - time.monotonic() + since_s, 1), vram_used
+
+    async def check_after(self, failed: set[str]) -> None:
+        """Looks at the GPUs if attempts have newly failed, so that a fault is reported with its victim."""
+        new, self._failed = failed - self._failed, failed
+        if new and self._declared is None:
+            self._rechecked = asyncio.Event()
+            self._recheck_due.set()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._rechecked.wait(), RECHECK_PATIENCE_S)
+
+    def _is_fresh(self) -> bool:
+        return time.monotonic() - self._sampled_at <= FRESH_INTERVALS * self._config.telemetry_interval
+
+    async def run(self) -> None:
+        """Runs until it is cancelled."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._sender.recorder.send_forever())
+                tasks.create_task(self._sample_forever())
+                tasks.create_task(self._recheck_forever())
+        finally:
+            self._sender.recorder.close()
+            await self._driver.close()
+
+    async def _sample_forever(self) -> None:
+        psutil.cpu_percent()  # starts its count
+        await self._look()
+        await asyncio.sleep(FIRST_RATE_S)
+        while True:
+            due = time.monotonic() + self._config.telemetry_interval
+            sample = await self._sample()
+            self._busy = {instance.id: instance.gpu_utilization for instance in sample.instances}
+            self._sampled_at = time.monotonic()
+            await self._sender.send(sample, self._clock.booted_at)
+            await self._rest_until(due)
+
+    async def _recheck_forever(self) -> None:
+        while True:
+            await self._recheck_due.wait()
+            self._recheck_due.clear()
+            done = self._rechecked
+            await self._look()
+            done.set()
+
+    async def _rest_until(self, due: float) -> None:
+        """Returns early for a new attempt that lives long enough to have a CPU rate."""
+        while due - time.monotonic() > GLANCE_S + FIRST_RATE_S:
+            await asyncio.sleep(GLANCE_S)
+            if len(self._marks) <= MAX_GLANCED_ATTEMPTS and (new := self._glance()):
+                await asyncio.sleep(FIRST_RATE_S)
+                if any(attempt.key in new for attempt in self._measure()):
+                    return
+        await asyncio.sleep(max(due - time.monotonic(), 0))
+
+    def _glance(self) -> set[str]:
+        """Starts the CPU count of attempts that are new, and names those that have no rate yet."""
+        seen = advance({}, self._measure(), time.monotonic())
+        self._marks = {key: self._marks.get(key, mark) for key, mark in seen.items()}
+        return {key for key, mark in self._marks.items() if mark.utilization is None}
+
+    async def _look(self) -> tuple[cards.Sight, list[Measured]]:
+        async with self._looking:
+            booked = set(self._booked())
+            sight = await self._driver.look() if self._declared is None else None
+            running = self._measure()  # after the look, so that it has every process of ours that NVML saw
+            self._marks = advance(self._marks, running, time.monotonic())
+            if sight is None:
+                sight = cards.simulate(self._declared or (), running, self._marks)
+            else:
+                self._health.take(sight)
+            self._believe(sight, running, booked.union(self._booked()))
+            return sight, running
+
+    async def _sample(self) -> Sample:
+        sight, running = await self._look()
+        gpus = _with_holders(sight, running)
+        sharers = {uuid: card.sharers for uuid, card in sight.cards.items() if not card.problem}
+        rated = [(each, rate) for each in running if (rate := self._marks[each.key].utilization) is not None]
+        now_s = time.monotonic()
+        self._conduct = {
+            each.key: conduct(self._conduct.get(each.key, Conduct()), each, rate, gpus, sharers, now_s)
+            for each, rate in rated
+            if each.booking.gpus
+        }
+        memory, simulate = psutil.virtual_memory(), self._config.simulate
+        memory_total = simulate.memory if simulate else memory.total
+        self._seq += 1
+        return Sample(
+            machine=self._config.name,
+            time=round(self._clock.now(), 3),
+            own_clock=self._clock.booted_at is None,
+            seq=self._seq,
+            boot_id=self._boot_id,
+            fleet=self.fleet,
+            simulated=simulate is not None,
+            cpu_utilization=round(psutil.cpu_percent() * (psutil.cpu_count() or 1), 1),
+            memory_total=memory_total,
+            memory_used=min(memory.total - memory.available, memory_total),
+            gpus=list(gpus.values()),
+            instances=[
+                instance_reading(attempt, rate, gpus, memory_total, sharers) for attempt, rate in rated
+            ],
+        )
+
+    def _believe(self, sight: cards.Sight, running: list[Measured], booked: set[str]) -> None:
+        now_s, foreign = time.monotonic(), self._foreign()
+        own = {pid for attempt in running for pid in attempt.pids}
+        self._census = {
+            uuid: take_census(self._census.get(uuid, Census()), card, own, uuid in booked, now_s)
+            for uuid, card in sight.cards.items()
+        }
+        self._recent = {gpu.uuid: self._recent.get(gpu.uuid) or RecentUtilization() for gpu in sight.readings}
+        for gpu in sight.readings:
+            self._recent[gpu.uuid].add(gpu.utilization, now_s)
+        self.loads = tuple(
+            GpuLoad(
+                uuid=gpu.uuid,
+                memory_used=gpu.memory_used,
+                memory_free=gpu.memory_free,
+                utilization=gpu.utilization,
+                recent_utilization=self._recent[gpu.uuid].percentile,
+                outsiders=self._census.get(gpu.uuid, Census()).outsiders,
+            )
+            for gpu in sight.readings
+        )
+        minors = {uuid: card.minor for uuid, card in sight.cards.items() if card.minor is not None}
+        self.minors = {**self.minors, **minors}
+        if sight.problem and sight.problem != self.problem:
+            log.warning("no GPU work can start", cause=sight.problem)
+        faults = self._health.faults if self._declared is None else ()
+        # A card that fails and has no fault yet is left out, or the leader would send it work.
+        unsure = {gpu.uuid for gpu in sight.readings if gpu.problem and not sight.problem}
+        unsure -= {fault.uuid for fault in faults if fault.ongoing}
+        gpus = tuple(gpu for gpu in sight.known if gpu.uuid not in unsure)
+        if (gpus, sight.problem, faults, self._foreign()) != (self.gpus, self.problem, self.faults, foreign):
+            self.gpus, self.problem, self.faults = gpus, sight.problem, faults
+            self._changed()
+
+    def _foreign(self) -> set[str]:
+        return {load.uuid for load in self.loads if load.outsiders}
+
+    def _link(self) -> Client | None:
+        return self.client if self.client and self.client.is_connected and not self.muted else None
+
+
+def _with_holders(sight: cards.Sight, running: list[Measured]) -> dict[str, GpuReading]:
+    holders = Counter(uuid for attempt in running for uuid in attempt.booking.gpus)
+    instances = {pid: attempt.instance for attempt in running for pid in attempt.pids}
+    readings = {}
+    for gpu in sight.readings:
+        memory = sight.cards.get(gpu.uuid, cards.Card()).processes
+        processes = None if memory is None else gpu_processes(memory, instances)
+        readings[gpu.uuid] = msgspec.structs.replace(gpu, job_count=holders[gpu.uuid], processes=processes)
+    return readings

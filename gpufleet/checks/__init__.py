@@ -1,1 +1,0 @@
-"""What `gpufleet doctor` checks. Each check gives findings, and prints nothing."""

@@ -1,0 +1,97 @@
+"""`gpufleet doctor`: runs checks, and prints each finding with its remedy."""
+
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from gpufleet.bus.connection import Unreachable
+from gpufleet.cli.connection import ContextFlag, JsonFlag, find_context
+from gpufleet.console import exits
+from gpufleet.console.tables import GAP, print_json
+from gpufleet.console.terminal import columns, plain, wrapped
+from gpufleet.doctor.findings import Finding
+from gpufleet.local import current
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.units import plural
+
+USUAL_CONFIG = Path("/etc/gpufleet/agent.yaml")
+
+
+async def doctor(
+    local: Annotated[bool, typer.Option("--local", help="Check this machine, with no fleet.")] = False,
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help=f"With --local, the agent's settings. Default: {USUAL_CONFIG}, if it is there. "
+            "Without, a coordinator's, to look at etcd when no coordinator answers.",
+        ),
+    ] = None,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check the fleet or a GPU host, with a remedy for each finding.
+
+    The fleet takes an admin's context; run --local as the agent's account. It ends with 1 if a check
+    fails; warnings leave it 0.
+    """
+    if not local:
+        conclude(await _check_fleet(context, config), as_json)
+        return
+    from gpufleet.daemon import read_settings
+    from gpufleet.doctor.host import check_host
+    from gpufleet.schemas.inputs.config import AgentConfig
+
+    path = config or (USUAL_CONFIG if os.path.exists(USUAL_CONFIG) else None)
+    conclude(await check_host(read_settings(AgentConfig, "agent", path, os.environ)), as_json)
+
+
+async def _check_fleet(context: str | None, config: Path | None) -> list[Finding]:
+    from gpufleet.bus.context import load_context
+    from gpufleet.daemon import read_settings
+    from gpufleet.doctor.fleet import check_fleet
+    from gpufleet.doctor.local import check_processes
+    from gpufleet.schemas.inputs.config import CoordinatorConfig
+
+    try:
+        settings = read_settings(CoordinatorConfig, "coordinator", config, os.environ) if config else None
+    except FleetError as error:
+        hint = "--config takes a coordinator's settings; for an agent's, add --local"
+        raise FleetError(error.code, f"{error.message}\n{hint}") from None
+    try:
+        path = find_context(context)
+    except Unreachable:
+        # A local fleet whose NATS has died counts as no fleet, and is just what needs a doctor.
+        if found := check_processes(current.latest_dir() or current.default_dir()):
+            return found
+        raise
+    return check_processes(path.parent) + await check_fleet(load_context(path), settings)
+
+
+def conclude(findings: list[Finding], as_json: bool) -> None:
+    """Prints the findings, and ends the command with 1 if any is a failure."""
+    levels = Counter(finding.level for finding in findings)
+    if as_json:
+        print_json({"ok": not levels["failure"], "findings": msgspec.to_builtins(findings)})
+    else:
+        print(*finding_lines(findings, columns(sys.stdout)), sep="\n")
+        print(f"\n{plural(levels['failure'], 'failure')}, {plural(levels['warning'], 'warning')}")
+    if levels["failure"]:
+        raise typer.Exit(exits.FAILED)
+
+
+def finding_lines(findings: list[Finding], width: int | None) -> list[str]:
+    check_width = max(len(plain(finding.check)) for finding in findings)
+    lines = []
+    for finding in findings:
+        head = f"{finding.level:7}{GAP}{plain(finding.check):{check_width}}{GAP}"
+        margin = " " * len(head)
+        lines += wrapped(head + plain(finding.message), width, margin)
+        if finding.remedy:
+            lines += wrapped(f"{margin}remedy: {plain(finding.remedy)}", width, margin + GAP)
+    return lines

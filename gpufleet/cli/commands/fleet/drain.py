@@ -1,0 +1,104 @@
+"""`gpufleet machine drain`, `resume` and `remove`."""
+
+import asyncio
+import shlex
+from typing import Annotated
+
+import typer
+
+from gpufleet.bus.caller import Fleet
+from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.requests import change
+from gpufleet.console.tables import Document, labelled, print_json, print_sentence
+from gpufleet.console.terminal import say
+from gpufleet.name_lists import some
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.units import plural
+
+POLL_S = 0.25
+
+MachineArgument = Annotated[str, typer.Argument(metavar="NAME", help="The machine's name.")]
+
+
+async def machine_drain(
+    name: MachineArgument,
+    deadline: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Stop whatever still runs after this long.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Return only once nothing runs there.")] = False,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Give a machine no new work, move its services and let its tasks finish.
+
+    A service's instance leaves once another is ready elsewhere. Without room for that, or if each, fill or
+    --standing placed it, it stays until --deadline. `machine resume` ends the drain.
+    """
+    request = change("machine-drain", machine=name, deadline=deadline)
+    async with connected(context) as fleet:
+        machine = await fleet.call("machine-drain", request)
+        if deadline is None and machine["instance_count"]:
+            await _tell_of_services(fleet, machine["name"])
+        if wait:
+            try:
+                machine = await _until_empty(fleet, machine)
+            except asyncio.CancelledError:
+                say(f"the drain goes on; to end it, use `gpufleet machine resume {shlex.quote(name)}`")
+                raise
+    left = machine["instance_count"]
+    _report(machine, f"is draining, with {plural(left, 'instance')} left" if left else "is drained", as_json)
+
+
+async def machine_resume(
+    name: MachineArgument, context: ContextFlag = None, as_json: JsonFlag = False
+) -> None:
+    """End a drain, so that the machine takes work again."""
+    request = change("machine-resume", machine=name)
+    async with connected(context) as fleet:
+        machine = await fleet.call("machine-resume", request)
+    _report(machine, "takes work again" if machine["state"] == "ready" else "is resumed, but silent", as_json)
+
+
+async def machine_remove(
+    name: MachineArgument, context: ContextFlag = None, as_json: JsonFlag = False
+) -> None:
+    """Forget a machine.
+
+    One that answers must be drained first. A silent one's instances are given up as lost. It joins again if
+    its agent is restarted, so turn that off.
+    """
+    request = change("machine-remove", machine=name)
+    async with connected(context) as fleet:
+        machine = await fleet.call("machine-remove", request)
+    _report(machine, "is removed; it joins again if its agent is restarted", as_json)
+
+
+async def _tell_of_services(fleet: Fleet, machine: str) -> None:
+    """Unlike a task, a service's instance may never end, and nor would the drain."""
+    endpoints = await fleet.items("service-endpoints")
+    if here := [f"{each['id']} of {each['service']}" for each in endpoints if each["machine"] == machine]:
+        say(
+            f"still serving there: {some(here)}. Each stays until another is ready elsewhere, which takes "
+            "room, and for good if each, fill or --standing placed it; --deadline stops them"
+        )
+
+
+async def _until_empty(fleet: Fleet, machine: Document) -> Document:
+    name, told = machine["name"], None
+    while machine["instance_count"]:
+        if not machine["draining"]:
+            raise FleetError("invalid_request", f"{name} was resumed before it was empty; drain it again")
+        line = f"waiting for {plural(machine['instance_count'], 'instance')} on {name}"
+        line += ", which is silent" if machine["state"] == "silent" else ""
+        if line != told:
+            say(told := line)
+        await asyncio.sleep(POLL_S)
+        machine = await fleet.call("machine", {"machine": name})
+    return machine
+
+
+def _report(machine: Document, news: str, as_json: bool) -> None:
+    if as_json:
+        print_json(machine)
+    else:
+        print_sentence(f"{labelled(machine['name'], machine['simulated'])} {news}")

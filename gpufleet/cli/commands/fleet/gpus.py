@@ -1,0 +1,125 @@
+"""The commands about GPUs: their states, quarantine, and the jobs that misuse theirs."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.requests import change
+from gpufleet.console.exits import BadUsage
+from gpufleet.console.tables import (
+    Document,
+    hardware,
+    labelled,
+    percent,
+    print_json,
+    print_sentence,
+    print_table,
+    size,
+)
+
+GpuArgument = Annotated[str, typer.Argument(metavar="NAME:INDEX", help="A machine and its GPU's index.")]
+
+
+async def gpus(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+    """List the GPUs, their load, and the jobs and outsiders that hold them."""
+    async with connected(context) as fleet:
+        if as_json:
+            print_json(await fleet.items("gpus"))
+            return
+        machines = await fleet.items("machines")
+    _print_gpus([gpu for machine in machines for gpu in machine["gpus"]])
+    for machine in machines:
+        if machine["gpus"] and (machine["state"] == "silent" or machine["draining"]):
+            how = "is silent" if machine["state"] == "silent" else "drains"
+            print_sentence(
+                f"{labelled(machine['name'], machine['simulated'])} {how}, so its GPUs take no work"
+            )
+
+
+async def gpu_quarantine(
+    gpu: GpuArgument,
+    reason: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Shown in `gpus` and to its jobs.")
+    ] = None,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Take a GPU out of use until it is cleared.
+
+    Its jobs are stopped, and go again elsewhere if they have retries left.
+    """
+    await _change("gpu-quarantine", gpu, context, as_json, **({"reason": reason} if reason else {}))
+
+
+async def gpu_clear(gpu: GpuArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+    """Put a quarantined GPU back into use.
+
+    It is refused while the GPU is still lost.
+    """
+    await _change("gpu-clear", gpu, context, as_json)
+
+
+async def warnings(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+    """List the jobs that leave GPUs idle, overdraw a share, or keep failing on one machine."""
+    async with connected(context) as fleet:
+        listed = await fleet.items("warnings")
+    if as_json:
+        print_json(listed)
+        return
+    rows = [
+        [
+            each["instance"],
+            each["user"],
+            hardware(each["machine"], each["simulated"]),
+            ",".join(map(str, each["gpus"])),
+            each["kind"],
+            each["message"],
+        ]
+        for each in listed
+    ]
+    print_table(["INSTANCE", "USER", "MACHINE", "GPUS", "KIND", "WARNING"], rows, prose=["WARNING"])
+
+
+async def _change(verb: str, gpu: str, context: str | None, as_json: bool, **more: str) -> None:
+    if not (found := re.fullmatch(r"(.+):([0-9]{1,6})", gpu)):
+        raise BadUsage(f"{gpu!r} is not NAME:INDEX, such as gpu1:0; `gpufleet gpus` lists them")
+    request = change(verb, machine=found[1], index=found[2], **more)
+    async with connected(context) as fleet:
+        view = await fleet.call(verb, request)
+    if as_json:
+        print_json(view)
+    else:
+        _print_gpus([view])
+
+
+def _print_gpus(listed: list[Document]) -> None:
+    """Notes go below the table, where a narrow terminal does not cut them."""
+    rows = [
+        [
+            hardware(gpu["machine"], gpu["simulated"]),
+            gpu["index"],
+            hardware(gpu["model"].removeprefix("NVIDIA "), gpu["simulated"]),
+            f"{size(gpu['memory_used'])}/{size(gpu['memory_total'])}",
+            percent(gpu["utilization"]),
+            gpu["state"] + (",mig" if gpu["mig"] else ""),
+            ",".join(gpu["jobs"]),
+        ]
+        for gpu in listed
+    ]
+    print_table(["MACHINE", "GPU", "MODEL", "MEMORY", "UTIL", "STATE", "JOBS"], rows)
+    for gpu in listed:
+        for note in _gpu_notes(gpu):
+            print_sentence(f"{labelled(gpu['machine'] + ':' + str(gpu['index']), gpu['simulated'])}: {note}")
+
+
+def _gpu_notes(gpu: Document) -> list[str]:
+    reason_is_outsiders = gpu["state"] == "foreign" and not gpu["mig"]
+    notes = [gpu["reason"]] if gpu["reason"] and not reason_is_outsiders else []
+    for each in gpu["outsiders"]:
+        who = f"pid {each['pid']} of {each['user'] or 'an unknown user'}"
+        name = f" ({each['name']})" if each["name"] else ""
+        memory = f", holding {size(each['memory'])}" if each["memory"] else ""
+        notes.append(f"in use outside the fleet by {who}{name}{memory}")
+    return notes

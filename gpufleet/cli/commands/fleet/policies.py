@@ -1,0 +1,141 @@
+"""The commands that set and list what admins decide: pools' settings, quotas and names for GPU models."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.flags import pairs
+from gpufleet.cli.requests import change
+from gpufleet.console.exits import BadUsage
+from gpufleet.console.job_words import gpus_asked
+from gpufleet.console.tables import Document, print_json, print_sentence, print_table, size
+from gpufleet.console.terminal import say
+from gpufleet.schemas.units import format_duration
+
+Show = Callable[[list[Document]], None]
+AliasArgument = Annotated[str, typer.Argument(metavar="NAME", help="The name, as --gpus will take it.")]
+
+
+async def pool_set(
+    pool: Annotated[str, typer.Argument(metavar="POOL", help="As `gpufleet machines` shows it.")],
+    settings: Annotated[
+        list[str], typer.Argument(metavar="KEY=VALUE...", help="`KEY=` restores the default.")
+    ],
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Change a pool's settings.
+
+    The keys are policy (pack, most-free-memory, least-utilized or fewest-jobs), max_jobs_per_gpu,
+    default_memory, idle_after (how long a job may leave its GPUs idle), and on_idle and on_overdraft
+    (warn or stop).
+    """
+    try:
+        values = {key: value or None for key, value in pairs(settings).items()}
+    except ValueError as error:
+        raise BadUsage(str(error)) from None
+    await _set("pool-set", change("pool-set", pool=pool, settings=values), _print_pools, context, as_json)
+
+
+async def pool_list(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+    """List the pools and their settings.
+
+    JOBS/GPU is max_jobs_per_gpu, and MEMORY is default_memory.
+    """
+    await _list("pool-list", _print_pools, context, as_json)
+
+
+async def quota_set(
+    user: Annotated[str, typer.Argument(metavar="USER", help="Any name is taken, so check its spelling.")],
+    gpus: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODEL:N", help="At most this many at once: 8 or a100:4. Repeatable."),
+    ] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove the quota.")] = False,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Limit the GPUs that a user holds at once.
+
+    It replaces the user's whole quota.
+    """
+    if bool(gpus) == clear:
+        raise BadUsage("give either --gpus MODEL:N or --clear")
+    await _set("quota-set", change("quota-set", user=user, gpus=gpus), _print_quotas, context, as_json)
+
+
+async def quota_list(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+    """List the users' quotas and recent use."""
+    await _list("quota-list", _print_quotas, context, as_json)
+
+
+async def alias_set(
+    name: AliasArgument,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model, or several joined by |.")],
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Give a GPU model another name."""
+    await _set("alias-set", change("alias-set", name=name, model=model), _print_aliases, context, as_json)
+
+
+async def alias_remove(name: AliasArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+    """Remove a GPU model's other name."""
+    request = change("alias-set", name=name)
+    await _set(
+        "alias-set", request, lambda _: print_sentence(f"the alias {name} is removed"), context, as_json
+    )
+
+
+async def alias_list(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+    """List the other names of GPU models."""
+    await _list("alias-list", _print_aliases, context, as_json)
+
+
+async def _set(verb: str, request: Document, show: Show, context: str | None, as_json: bool) -> None:
+    async with connected(context) as fleet:
+        view = await fleet.call(verb, request)
+    if as_json:
+        print_json(view)
+    else:
+        show([view])
+
+
+async def _list(verb: str, show: Show, context: str | None, as_json: bool) -> None:
+    async with connected(context) as fleet:
+        (print_json if as_json else show)(await fleet.items(verb))
+
+
+def _print_pools(pools: list[Document]) -> None:
+    rows = []
+    for pool in pools:
+        settings = pool["settings"]
+        sharing = [settings["policy"], settings["max_jobs_per_gpu"]]
+        conduct = [
+            f"{settings['on_idle']} at {format_duration(settings['idle_after'])}",
+            settings["on_overdraft"],
+        ]
+        rows.append([pool["name"], pool["machines"], *sharing, size(settings["default_memory"]), *conduct])
+    print_table(["POOL", "MACHINES", "POLICY", "JOBS/GPU", "MEMORY", "IDLE", "OVERDRAFT"], rows)
+    for pool in pools:
+        if not pool["machines"]:
+            say(f"no machine is in the pool {pool['name']!r}; an agent's `pool` setting puts one there")
+
+
+def _print_quotas(quotas: list[Document]) -> None:
+    rows = [
+        [
+            each["user"],
+            gpus_asked(each),
+            f"{round(each['gpus_held'], 2):g}",
+            f"{each['recent_gpu_hours']:.1f}",
+        ]
+        for each in quotas
+    ]
+    print_table(["USER", "QUOTA", "GPUS HELD", "RECENT GPU-HOURS"], rows)
+
+
+def _print_aliases(aliases: list[Document]) -> None:
+    print_table(["NAME", "MODEL"], [[each["name"], each["model"]] for each in aliases])

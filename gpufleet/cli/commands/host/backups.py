@@ -1,0 +1,128 @@
+"""`gpufleet backup`, `restore` and `release`: saving a fleet's state, and getting it back."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpufleet.bus.caller import new_request_id
+from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.console.exits import BadUsage
+from gpufleet.console.tables import moment, print_json, print_sentence, print_table, size
+from gpufleet.local import current
+from gpufleet.name_lists import some
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import CoordinatorConfig
+from gpufleet.schemas.units import plural
+
+USUAL_CONFIG = Path("/etc/gpufleet/coordinator.yaml")
+
+FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="The backup file.")]
+ConfigFlag = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        help=f"A coordinator's settings. Default: {USUAL_CONFIG}, if no local fleet runs.",
+    ),
+]
+DirFlag = Annotated[
+    Path | None, typer.Option("--dir", metavar="DIR", help="A local fleet. Default: the one that runs.")
+]
+
+
+async def backup(
+    path: FileArgument,
+    config: ConfigFlag = None,
+    directory: DirFlag = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace a file that is no backup of this fleet.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Save jobs, history and uploads to a file.
+
+    Run it on a control host; work goes on meanwhile. The file holds every job's environment.
+    """
+    from gpufleet.coordinator.backup.procedures import back_up
+
+    if path.is_dir():
+        raise BadUsage(f"{path} is a directory; name a file, such as {path / 'fleet.backup'}")
+    manifest = await back_up(_settings(config, directory), path, force)
+    streams = [{"stream": saved.name, "messages": saved.state["messages"]} for saved in manifest.streams]
+    written = path.stat().st_size
+    if as_json:
+        about = {"fleet": manifest.fleet, "taken_at": manifest.taken_at, "jobs": manifest.jobs}
+        print_json({"file": os.path.abspath(path), "size": written, **about, "streams": streams})
+    else:
+        held = f"{plural(manifest.jobs, 'job')} and {plural(len(streams), 'stream')}"
+        print_sentence(f"wrote {path} ({size(written)}): {held}")
+
+
+async def restore(
+    path: FileArgument,
+    config: ConfigFlag = None,
+    directory: DirFlag = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the jobs that the fleet has.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Bring back a fleet's state from a backup.
+
+    Run it on a control host, with etcd and NATS up. Running work is adopted, and nothing is run again.
+    """
+    from gpufleet.coordinator.backup.procedures import restore
+
+    manifest, live_jobs, streams = await restore(_settings(config, directory), path, force)
+    if as_json:
+        about = {"fleet": manifest.fleet, "taken_at": manifest.taken_at, "jobs": manifest.jobs}
+        print_json({**about, "live_jobs": live_jobs, "streams": [each._asdict() for each in streams]})
+        return
+    print(f"restored {plural(manifest.jobs, 'job')}, {live_jobs} live, as of {moment(manifest.taken_at)}\n")
+    print_table(["STREAM", "ACTION", "MESSAGES", "NEWER KEPT", "DROPPED"], streams)
+    print(
+        "\nA coordinator now adopts what the machines run; what none reports is lost.\n"
+        "Live jobs are held, since what waited at the backup may have run after it.\n"
+        "  1. `gpufleet doctor` shows whether every machine is back.\n"
+        "  2. Look through `gpufleet jobs`, and stop those that must not run.\n"
+        "  3. `gpufleet release --all`, or `gpufleet release JOB`, lets the rest go on."
+    )
+
+
+async def release(
+    reference: Annotated[str | None, typer.Argument(metavar="JOB", help="A job's id or name.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Every job that is held.")] = False,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Let jobs go on that a restore has held."""
+    if every == (reference is not None):
+        raise BadUsage("give either a job or --all")
+    which = {"all": True} if every else {"job": reference}
+    async with connected(context) as fleet:
+        reply = await fleet.call("release", {**which, "request_id": new_request_id()})
+    if as_json:
+        print_json(reply)
+    else:
+        ids = [str(each) for each in reply["released"]]
+        print_sentence(f"released {plural(len(ids), 'job')}: {some(ids)}" if ids else "nothing was held")
+
+
+def _settings(config: Path | None, directory: Path | None) -> CoordinatorConfig:
+    from gpufleet.daemon import read_settings
+    from gpufleet.local.directory import Directory
+
+    if config and directory:
+        raise BadUsage("give --config or --dir, not both")
+    if not config and (directory := directory or current.running_dir()):
+        local = Directory(directory)
+        local.require_fleet()
+        folder = local.folder("coordinator", local.record().coordinator_names()[0])
+        return read_settings(CoordinatorConfig, "coordinator", folder / "settings.json", {})
+    if not config and not os.path.exists(USUAL_CONFIG):
+        raise FleetError(
+            "not_found",
+            f"no local fleet runs and {USUAL_CONFIG} is not there, or not yours to see; run this as root on "
+            "a control host, or give --config or --dir",
+        )
+    return read_settings(CoordinatorConfig, "coordinator", config or USUAL_CONFIG, os.environ)

@@ -1,0 +1,68 @@
+"""`gpufleet user add` and `user remove`, for a fleet on this machine."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec import Struct
+
+from gpufleet.cli.connection import JsonFlag
+from gpufleet.console.exits import BadUsage
+from gpufleet.console.tables import print_json, print_sentence
+from gpufleet.local import current, users
+from gpufleet.local.directory import Directory
+from gpufleet.schemas.fields import Name
+from gpufleet.schemas.inputs.config import Role
+from gpufleet.schemas.inputs.reader import InputError, read
+
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The user's name.")]
+DirFlag = Annotated[
+    Path | None,
+    typer.Option("--dir", metavar="DIR", help="The fleet's directory. Default: the running fleet's."),
+]
+
+
+class _NewUser(Struct):
+    name: Name
+    role: Role
+
+
+async def user_add(
+    name: NameArgument,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the user's context.")],
+    role: Annotated[str, typer.Option("--role", metavar="ROLE", help="user, reader or admin.")] = "user",
+    path: DirFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add a user, and write their context.
+
+    Their tasks run as you, like all tasks of a local fleet.
+    """
+    try:
+        new = read(_NewUser, {"name": name, "role": role})
+    except InputError as error:
+        raise BadUsage(error.message) from None
+    await users.add(_directory(path), new.name, new.role, output)
+    if as_json:
+        print_json({"name": name, "role": role, "context": os.path.abspath(output)})
+    else:
+        print_sentence(f"added {name} as {role}; their context is {output}")
+
+
+async def user_remove(name: NameArgument, path: DirFlag = None, as_json: JsonFlag = False) -> None:
+    """Remove a user, and end their connections.
+
+    Their jobs run on.
+    """
+    await users.remove(_directory(path), name)
+    if as_json:
+        print_json({"name": name})
+    else:
+        print_sentence(f"removed {name}")
+
+
+def _directory(path: Path | None) -> Directory:
+    directory = Directory(path or current.running_dir() or current.default_dir())
+    directory.require_fleet(or_else=". On hosts, the inventory lists the users")
+    return directory

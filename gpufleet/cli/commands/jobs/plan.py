@@ -1,0 +1,100 @@
+"""`gpufleet plan` and `gpufleet why`: where a job would go, and what keeps one waiting."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
+from gpufleet.cli.flags import with_resource_flags
+from gpufleet.cli.requests import CommandArgument, FileFlag, asked
+from gpufleet.console.job_words import clock, skipped, where_to_look
+from gpufleet.console.tables import Document, hardware, print_json, print_sentence, print_table
+from gpufleet.schemas.inputs import files
+from gpufleet.schemas.inputs.config import FleetFile
+from gpufleet.schemas.units import plural
+
+FleetFlag = Annotated[
+    Path | None,
+    typer.Option(
+        "--fleet", metavar="FLEET.yaml", help="Plan on the machines of this file, with no connection."
+    ),
+]
+
+
+@with_resource_flags()
+async def plan(
+    command: CommandArgument = None,
+    file: FileFlag = None,
+    fleet_file: FleetFlag = None,
+    *,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Show where a job would go now, and book nothing.
+
+    It needs no command. A job that would have to wait is refused, as with --no-queue.
+    """
+    request = asked(command, flags, file).request
+    if fleet_file:
+        from gpufleet.coordinator.core.api.offline import (
+            plan_offline,  # here, because no other command needs the core
+        )
+
+        view = msgspec.to_builtins(plan_offline(files.load(fleet_file).read(FleetFile), request))
+    else:
+        async with connected(context) as fleet:
+            view = await fleet.call("plan", msgspec.to_builtins(request))
+    (print_json if as_json else _print_plan)(view)
+
+
+async def why(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+    """Say what a job waits for and who holds that, or why it failed."""
+    async with connected(context) as fleet:
+        view = await fleet.call("why", {"job": reference})
+        if as_json:
+            print_json(view)
+            return
+        job = await fleet.call("job", {"job": reference})
+    _print_why(view)
+    if command := where_to_look(job):
+        print_sentence(f"for its last output, see `{command}`")
+
+
+def _print_plan(view: Document) -> None:
+    rows = [
+        [
+            hardware(each["machine"], each["simulated"]),
+            ",".join(map(str, each["gpus"])),
+            ",".join(core if share == 1 else f"{core}:{share:g}" for core, share in each["cores"].items()),
+        ]
+        for each in view["placements"]
+    ]
+    print_table(["MACHINE", "GPUS", "PINNED CORES"], rows)
+    print(f"{plural(len(rows), 'instance')}; there is room for {view['capacity']}")
+    for line in skipped(view):
+        print_sentence(line)
+
+
+def _print_why(view: Document) -> None:
+    print_sentence(view["summary"])
+    if view["starts_by"] is not None:
+        print(f"time limits let it start by {clock(view['starts_by'])}")
+    if view["machines"]:
+        print()
+        counts = sorted(view["machines"].items(), key=lambda item: -item[1])
+        print_table(["MACHINES", "REASON"], [[count, reason] for reason, count in counts], ["REASON"])
+    if view["holders"]:
+        print()
+        rows = [
+            [
+                each["machine"],
+                each["job"],
+                each["user"],
+                clock(each["until"]) if each["until"] else "no limit",
+            ]
+            for each in view["holders"]
+        ]
+        print_table(["MACHINE", "HELD BY JOB", "USER", "UNTIL"], rows)

@@ -1,0 +1,204 @@
+"""`gpufleet usage`: the history of instances, machines and GPUs, as small charts, CSV or JSON."""
+
+import csv
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.console.exits import BadUsage
+from gpufleet.console.job_words import outcome, progress
+from gpufleet.console.tables import (
+    Document,
+    labelled,
+    moment,
+    percent,
+    print_json,
+    print_sentence,
+    print_table,
+    size,
+)
+from gpufleet.console.terminal import plain, say
+from gpufleet.schemas.inputs.reader import InputError, read
+from gpufleet.schemas.messages.api import AskUsage
+from gpufleet.schemas.messages.history import parse_moment
+from gpufleet.schemas.messages.views import Series
+from gpufleet.schemas.units import format_duration
+
+BARS = "▁▂▃▄▅▆▇█"
+CHART_COLUMNS = 40
+QUERY_S = 10.0  # a read of cold history takes seconds
+STEPPED_PAGE = 8  # instances share a page's points, so a small page can keep a finer step
+KINDS = ("machines", "gpus", "instances")
+# By key: its title, how a value is written, and the least that a full bar stands for.
+SERIES: dict[str, tuple[str, Callable[[float], str], float]] = {
+    "cpu_utilization": ("CPU", percent, 100),
+    "memory_utilization": ("memory", percent, 100),
+    "gpu_utilization": ("GPU", percent, 100),
+    "gpu_memory_used": ("GPU memory", size, 1),
+    "utilization": ("utilization", percent, 100),
+    "memory_used": ("memory", size, 1),
+    "temperature": ("temperature", "{:.0f}C".format, 100),
+    "power": ("power", "{:.0f}W".format, 1),
+}
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+async def usage(
+    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="A job's id or name.")] = None,
+    model_id: Annotated[str | None, _option("ID", "Every service of this model, ended ones too.")] = None,
+    machine: Annotated[str | None, _option("NAME", "A machine, its GPUs, and what runs there now.")] = None,
+    gpu: Annotated[str | None, _option("NAME:INDEX", "A GPU, and what runs on it now.")] = None,
+    since: Annotated[
+        str | None,
+        _option("WHEN", "A duration ago, or a time like 2026-03-01T14:30. Default: 1h before --until."),
+    ] = None,
+    until: Annotated[str | None, _option("WHEN", "Like --since. Default: now.")] = None,
+    step: Annotated[str | None, _option("DURATION", "One point for each. Default: as fine as fits.")] = None,
+    maxima: Annotated[bool, typer.Option("--max", help="Give each step's maximum, not its mean.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print one row for each point.")] = False,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the use of CPU, memory and GPUs over time.
+
+    CPU is in percent of one core, and memory in percent of the instance's limit, else of the machine's.
+    """
+    if as_csv and as_json:
+        raise BadUsage("give either --csv or --json")
+    whose = {"job": job, "model_id": model_id, "machine": machine, "gpu": gpu}
+    if sum(value is not None for value in whose.values()) != 1:
+        raise BadUsage("give exactly one of JOB, --model-id, --machine and --gpu")
+    when = {"since": read_moment("--since", since), "until": read_moment("--until", until), "step": step}
+    try:
+        asked = read(AskUsage, whose | when | {"max": maxima, "limit": STEPPED_PAGE if step else None})
+    except InputError as error:
+        flag = "".join(f"--{key}: ".replace("_", "-").replace("--job", "JOB") for key in error.path[:1])
+        raise BadUsage(flag + error.problem) from None
+    request = msgspec.to_builtins(asked)
+    async with connected(context) as fleet:
+        view = await fleet.call("usage", request, takes_s=QUERY_S)
+        while view["next"]:
+            more = {"cursor": view["next"], "since": view["since"], "until": view["until"]}
+            page = await fleet.call("usage", request | more, takes_s=QUERY_S)
+            view["instances"] += page["instances"]
+            view["next"] = page["next"]
+        if job and not as_json and not any(_sampled_at(entry) for _, _, entry in _entries(view)):
+            say(why_no_samples(await fleet.call("job", {"job": job}), view["since"]))
+    given_s = max((entry["step"] or 0 for _, _, entry in _entries(view)), default=0)
+    if asked.step and given_s > asked.step + 0.001:
+        say(f"the step is {format_duration(given_s)}, to fit the answer; a shorter range allows a finer one")
+    if as_json:
+        print_json(view)
+    elif as_csv:
+        _print_csv(view)
+    else:
+        _print_charts(view)
+
+
+def read_moment(flag: str, text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_moment(text, local=True)
+    except ValueError as error:
+        raise BadUsage(f"{flag}: {error}") from None
+
+
+def _entries(view: Document) -> Iterator[tuple[str, str, Document]]:
+    """Each with its kind and its name."""
+    yield from (("machine", each["name"], each) for each in view["machines"])
+    yield from (("gpu", f"{each['machine']}:{each['index']}", each) for each in view["gpus"])
+    yield from (("instance", each["id"], each) for each in view["instances"])
+
+
+def _sampled_at(entry: Document) -> list[float]:
+    return sorted({at for key in SERIES for at, value in entry.get(key, ()) if value is not None})
+
+
+def why_no_samples(job: Document, since: float) -> str:
+    starts = [each["started_at"] for each in job["instances"] if each["started_at"] is not None]
+    if not starts:
+        return outcome(job) if job["ended_at"] else progress(job)
+    if job["ended_at"] and job["ended_at"] < since:
+        start, end = (moment(at, "%Y-%m-%dT%H:%M") for at in (job["submitted_at"], job["ended_at"] + 60))
+        return f"job {job['id']} had ended by then; add `--since {start} --until {end}`"
+    ran = format_duration((job["ended_at"] or time.time()) - min(starts))
+    return (
+        f"job {job['id']} {'ran' if job['ended_at'] else 'has run'} for {ran}, with no sample in this range"
+    )
+
+
+def _print_csv(view: Document) -> None:
+    keys = [key for key in SERIES if any(key in entry for _, _, entry in _entries(view))]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["time", "kind", "id", "machine", "simulated", "gpu_device_wide", *keys])
+    for kind, name, entry in _entries(view):
+        labels = [kind, as_text(name), as_text(entry.get("machine", name) or "")]
+        labels += [str(entry.get(key, False)).lower() for key in ("simulated", "gpu_device_wide")]
+        values = {key: dict(entry[key]) for key in keys if key in entry}
+        for at in next(iter(values.values())):
+            when = datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")
+            writer.writerow([when, *labels, *(values.get(key, {}).get(at) for key in keys)])
+
+
+def as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{plain(cell)}" if cell.lstrip().startswith(("=", "+", "-", "@")) else plain(cell)
+
+
+def _print_charts(view: Document) -> None:
+    nothing = f"no samples from {moment(view['since'])} to {moment(view['until'])}"
+    for number, (kind, name, entry) in enumerate(_entries(view)):
+        if number:
+            print()
+        if kind != "instance":
+            name = labelled(name, entry["simulated"])
+        elif entry["machine"]:
+            name += f" on {labelled(entry['machine'], entry['simulated'])}"
+        _print_chart(name, entry, nothing)
+    if not any(view[kind] for kind in KINDS):
+        print(f"there are {nothing}")
+
+
+def _print_chart(name: str, entry: Document, nothing: str) -> None:
+    keys = [key for key in SERIES if key in entry]
+    if not (times := _sampled_at(entry)):
+        print_sentence(f"{name} has {nothing}")
+        return
+    print(plain(name))
+    steps = f", in steps of {format_duration(entry['step'])}" if entry["step"] else ""
+    print(f"{moment(times[0])} to {moment(times[-1])}{steps}")
+    rows = []
+    for key in keys:
+        title, written, full = SERIES[key]
+        if values := [value for _, value in entry[key] if value is not None]:
+            figures = map(written, (values[-1], statistics.fmean(values), max(values)))
+            rows.append([title, *figures, chart(entry[key], times, max(full, *values))])
+    print_table(["SERIES", "LAST", "MEAN", "MAX", "HISTORY"], rows)
+    if entry.get("gpu_device_wide"):
+        print_sentence("GPU readings are device-wide: the driver does not tell the card's sharers apart")
+
+
+def chart(series: Series, times: list[float], full: float) -> str:
+    """One bar for the mean of each equal part of `times`' span. A part with no sample stays blank."""
+    span = times[-1] - times[0]
+    step = statistics.median_low(b - a for a, b in itertools.pairwise(times)) if span else 1
+    # Samples jitter, so a part no longer than their step would show gaps that are not there.
+    columns = max(1, min(CHART_COLUMNS, int(span / (step * 1.25))))
+    parts: list[list[float]] = [[] for _ in range(columns)]
+    for at, value in series:
+        if value is not None:
+            parts[min(int((at - times[0]) / (span or 1) * columns), columns - 1)].append(value)
+    top = len(BARS) - 1
+    return "".join(
+        BARS[max(0, round(statistics.fmean(part) / full * top))] if part else " " for part in parts
+    )

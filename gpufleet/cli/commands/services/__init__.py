@@ -1,0 +1,4 @@
+"""The `gpufleet service` commands.
+
+They may import `client` and `console`.
+"""

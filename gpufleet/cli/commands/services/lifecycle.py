@@ -1,0 +1,154 @@
+"""The commands that create a service, size it, pause it and delete it."""
+
+from typing import Annotated, Any
+
+import typer
+
+from gpufleet.cli.commands.services.outcome import call_in_turn, until_ready
+from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, connected
+from gpufleet.cli.flags import with_flags, with_service_flags
+from gpufleet.cli.requests import CommandArgument, FileFlag, build_service, change, changes
+from gpufleet.client.submission.uploads import with_files_sent
+from gpufleet.console.exits import BadUsage
+from gpufleet.console.job_words import skipped
+from gpufleet.console.service_words import autoscaling, condition
+from gpufleet.console.tables import Document, print_json, print_sentence
+from gpufleet.console.terminal import say
+from gpufleet.name_lists import some
+from gpufleet.schemas.units import plural
+from gpufleet.schemas.wire import ENDED
+
+RESIZING = ("service-add", "service-scale", "service-remove-instance")
+
+WaitFlag = Annotated[bool, typer.Option("--wait", help="Return only once every instance is ready.")]
+
+
+@with_service_flags()
+async def service_create(
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Unique in the fleet.")] = None,
+    command: CommandArgument = None,
+    file: FileFlag = None,
+    *,
+    wait: WaitFlag = False,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Create a service, which is kept running.
+
+    It gets neither your environment nor your directory. It is refused if it does not fit now.
+    """
+    job = await _send(context, "service-create", build_service(command, flags | {"name": name}, file), wait)
+    _report(job, f"is job {job['id']}: {condition(job)}", as_json)
+
+
+@with_flags(["count", "strategy", "max_machines", "max_per_machine", "env", "dataset", "request_id"])
+async def service_add(
+    name: ServiceArgument,
+    *,
+    wait: WaitFlag = False,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Add instances, all or none.
+
+    --env adds to the service's environment, and --dataset replaces its dataset, for these instances only.
+    """
+    job = await _send(context, "service-add", change("service-add", job=name) | changes(flags), wait)
+    _report(job, f"has gained {some(job['added'])}: {condition(job)}", as_json)
+
+
+async def service_scale(
+    name: ServiceArgument,
+    count: Annotated[str, typer.Argument(metavar="N", help="How many instances it is to have.")],
+    wait: WaitFlag = False,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Set the number of instances.
+
+    Those that are least ready go first.
+    """
+    job = await _send(context, "service-scale", change("service-scale", job=name, count=count), wait)
+    _report(job, f"has {plural(job['service']['size'], 'instance')}: {condition(job)}", as_json)
+
+
+async def service_remove_instance(
+    name: ServiceArgument,
+    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Instances, such as 12-0.")],
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Remove these instances."""
+    request = change("service-remove-instance", job=name, instances=ids)
+    job = await _send(context, "service-remove-instance", request)
+    _report(job, f"is giving up {some(ids)}: {condition(job)}", as_json)
+
+
+async def service_autoscale(
+    name: ServiceArgument,
+    fewest: Annotated[str | None, typer.Option("--min", metavar="N", help="The fewest instances.")] = None,
+    most: Annotated[str | None, typer.Option("--max", metavar="N", help="The most instances.")] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="The mean GPU utilization to aim at. Default: 70.")
+    ] = None,
+    cooldown: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="The least time between changes. Default: 5m.")
+    ] = None,
+    off: Annotated[bool, typer.Option("--off", help="Keep the present number from now on.")] = False,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Scale a service on its GPU utilization."""
+    typed = {"min": fewest, "max": most, "target": target and target.removesuffix("%"), "cooldown": cooldown}
+    policy = {key: value for key, value in typed.items() if value is not None}
+    if bool(policy) if off else None in (fewest, most):
+        raise BadUsage("give both --min and --max, or else --off alone")
+    request = change("service-autoscale", job=name, autoscale=policy or None)
+    job = await _send(context, "service-autoscale", request)
+    _report(job, "is not autoscaled" if off else f"has {autoscaling(job['service']['autoscale'])}", as_json)
+
+
+async def service_pause(
+    name: ServiceArgument, context: ContextFlag = None, as_json: JsonFlag = False
+) -> None:
+    """Stop the instances and free their room, until `resume`."""
+    _report(await _send(context, "service-pause", change("service-pause", job=name)), "is paused", as_json)
+
+
+async def service_resume(
+    name: ServiceArgument, wait: WaitFlag = False, context: ContextFlag = None, as_json: JsonFlag = False
+) -> None:
+    """Start a paused service's instances again."""
+    job = await _send(context, "service-resume", change("service-resume", job=name), wait)
+    _report(job, f"is resumed: {condition(job)}", as_json)
+
+
+async def service_delete(
+    name: ServiceArgument, context: ContextFlag = None, as_json: JsonFlag = False
+) -> None:
+    """Stop a service for good.
+
+    It returns once the request is recorded. `gpufleet wait` waits for the end.
+    """
+    job = await _send(context, "service-delete", change("service-delete", job=name))
+    _report(job, "is deleted" + ("" if job["state"] in ENDED else "; its instances are stopping"), as_json)
+
+
+async def _send(context: str | None, verb: str, request: Document, wait: bool = False) -> Document:
+    async with connected(context) as fleet:
+        request = await with_files_sent(fleet, request, request.get("job"))
+        job = await call_in_turn(fleet, verb, request)
+        for line in skipped(job):
+            say(line)
+        if verb in RESIZING and job["service"]["autoscale"]:
+            say(f"autoscaling may undo this; `gpufleet service autoscale {job['id']} --off` ends it")
+        return await until_ready(fleet, job) if wait else job
+
+
+def _report(job: Document, news: str, as_json: bool) -> None:
+    if as_json:
+        print_json(job)
+    else:
+        print_sentence(f"{job['name']} {news}")

@@ -1,0 +1,107 @@
+"""`gpufleet service list` and `service endpoints`: which models run, and where."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from gpufleet.bus.caller import Fleet
+from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.console.job_words import gpus_asked
+from gpufleet.console.service_words import readiness, remarks
+from gpufleet.console.tables import Document, hardware, print_json, print_sentence, print_table, table
+from gpufleet.console.terminal import columns
+from gpufleet.schemas.errors import FleetError
+
+ENDPOINT_HEADINGS = ["ID", "SERVICE", "MODEL", "ADDRESS", "READY", "STATE", "VERSION", "MACHINE"]
+
+ModelFlag = Annotated[str | None, typer.Option("--model-id", metavar="ID", help="Only this model.")]
+
+
+async def service_list(
+    model_id: ModelFlag = None, context: ContextFlag = None, as_json: JsonFlag = False
+) -> None:
+    """List the services, and what is amiss with any."""
+    async with connected(context) as fleet:
+        listed = await fleet.items("service-list", {"model_id": model_id})
+    if as_json:
+        print_json(listed)
+        return
+    rows = [
+        [
+            job["id"],
+            job["name"],
+            job["user"],
+            job["model_id"],
+            readiness(job),
+            job["service"]["version"],
+            hardware(gpus_asked(job["request"]), any(each["simulated"] for each in job["instances"])),
+        ]
+        for job in listed
+    ]
+    print_table(["ID", "NAME", "USER", "MODEL", "READY", "VERSION", "GPUS"], rows)
+    for job in listed:
+        if found := remarks(job):
+            print_sentence(f"{job['name']}: {', '.join(found)}")
+
+
+async def service_endpoints(
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A service, or else a model id.")] = None,
+    model_id: ModelFlag = None,
+    ready: Annotated[bool, typer.Option("--ready", help="Only those that take requests.")] = False,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the addresses of services' instances."""
+    async with connected(context) as fleet:
+        if name is not None and model_id is None:
+            listed = await _of_service_or_model(fleet, name)
+        else:
+            listed = await fleet.items("service-endpoints", {"job": name, "model_id": model_id})
+    listed = [each for each in listed if each["ready"] or not ready]
+    (print_json if as_json else _print_endpoints)(listed)
+
+
+def _print_endpoints(listed: list[Document]) -> None:
+    """An address is of no use unless it is whole, so a narrow terminal gets service and model as titles."""
+    rows = [
+        [
+            each["id"],
+            each["service"],
+            each["model_id"],
+            each["address"],
+            "yes" if each["ready"] else "no",
+            each["state"],
+            each["version"],
+            each["machine"] and hardware(each["machine"], each["simulated"]),
+        ]
+        for each in listed
+    ]
+    if not rows or table(ENDPOINT_HEADINGS, rows, columns(sys.stdout)) == table(
+        ENDPOINT_HEADINGS, rows, None
+    ):
+        print_table(ENDPOINT_HEADINGS, rows)
+        return
+    titled: dict[str, list[list[object]]] = {}
+    for instance, service, model, *rest in rows:
+        titled.setdefault(f"{service} serves {model}" if model else service, []).append([instance, *rest])
+    for number, (title, its_rows) in enumerate(titled.items()):
+        if number:
+            print()
+        print_sentence(title)
+        print_table(["ID", *ENDPOINT_HEADINGS[3:]], its_rows, prose=["ADDRESS"])
+
+
+async def _of_service_or_model(fleet: Fleet, name: str) -> list[Document]:
+    """A task or a deleted service of that name does not hide a model."""
+    refusal = None
+    try:
+        if listed := await fleet.items("service-endpoints", {"job": name}):
+            return listed
+    except FleetError as error:
+        if error.code not in ("not_found", "invalid_request", "ambiguous"):
+            raise
+        refusal = FleetError("not_found", f"{name!r} is no service and no model; see `gpufleet service list`")
+    if refusal and not await fleet.items("service-list", {"model_id": name}):
+        raise refusal
+    return await fleet.items("service-endpoints", {"model_id": name})

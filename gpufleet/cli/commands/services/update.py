@@ -1,0 +1,92 @@
+"""`gpufleet service update`, `rollback` and `restart`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from gpufleet.cli.commands.services.outcome import call_in_turn, until_updated
+from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, connected
+from gpufleet.cli.flags import with_service_flags
+from gpufleet.cli.requests import CommandArgument, FileFlag, change, changes, check_uploaded_script
+from gpufleet.client.submission.uploads import with_files_sent
+from gpufleet.console.exits import BadUsage
+from gpufleet.console.service_words import condition, update_line
+from gpufleet.console.tables import Document, print_json, print_sentence
+
+NoWaitFlag = Annotated[bool, typer.Option("--no-wait", help="Return once it has begun.")]
+
+
+@with_service_flags(without=["standing", "max_machines"])
+async def service_update(
+    name: ServiceArgument,
+    command: CommandArgument = None,
+    file: FileFlag = None,
+    *,
+    update_strategy: Annotated[
+        str | None, typer.Option(metavar="rolling|parallel", help="In turn (default), or all at once.")
+    ] = None,
+    max_unavailable: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="How many to replace at a time. 0 never stops one first. Default: 1."),
+    ] = None,
+    canary: Annotated[
+        str | None, typer.Option(metavar="N", help="This many go first, and the rest only if they stay up.")
+    ] = None,
+    canary_time: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="How long canaries must stay up. Default: 10s.")
+    ] = None,
+    no_wait: NoWaitFlag = False,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Replace the instances with a new version, and go back if it fails.
+
+    Flags that are left out keep their values, and --env adds to the environment. It waits for the
+    outcome; Ctrl-C leaves the update running.
+    """
+    pace = {
+        "update_strategy": update_strategy,
+        "max_unavailable": max_unavailable,
+        "canary": canary,
+        "canary_time": canary_time,
+    }
+    request = change("service-update", job=name, **{k: v for k, v in pace.items() if v is not None})
+    keys = changes(flags, file) | ({"command": command} if command else {})
+    request["request_id"] = keys.pop("request_id", request["request_id"])
+    check_uploaded_script(keys)
+    if not keys:
+        raise BadUsage("there is nothing to change; give flags or `-- CMD`, or use `service restart`")
+    await _begin(context, "service-update", request | {"changes": keys}, no_wait, as_json)
+
+
+async def service_rollback(
+    name: ServiceArgument, no_wait: NoWaitFlag = False, context: ContextFlag = None, as_json: JsonFlag = False
+) -> None:
+    """Return to the version before.
+
+    It cancels an update that is under way. An update that failed has gone back by itself, so a rollback
+    after it goes one version further. A second rollback undoes the first.
+    """
+    await _begin(context, "service-rollback", change("service-rollback", job=name), no_wait, as_json)
+
+
+async def service_restart(
+    name: ServiceArgument, no_wait: NoWaitFlag = False, context: ContextFlag = None, as_json: JsonFlag = False
+) -> None:
+    """Restart the instances, one at a time."""
+    await _begin(context, "service-restart", change("service-restart", job=name), no_wait, as_json)
+
+
+async def _begin(context: str | None, verb: str, request: Document, no_wait: bool, as_json: bool) -> None:
+    async with connected(context) as fleet:
+        if "changes" in request:
+            request["changes"] = await with_files_sent(fleet, request["changes"], request["job"])
+        job = await call_in_turn(fleet, verb, request)
+        update = job["service"]["updates"][-1]
+        if not no_wait:
+            job, update = await until_updated(fleet, job)
+    if as_json:
+        print_json(job)
+    else:
+        print_sentence(f"{update_line(update)}; {job['name']} has {condition(job)}")

@@ -1,0 +1,190 @@
+"""`-i` and `-t`: joins the caller's terminal, or standard input, to a command on a machine."""
+
+import asyncio
+import base64
+import contextlib
+import os
+import signal
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+
+from gpufleet.bus.caller import Fleet
+from gpufleet.bus.connection import Unreachable
+from gpufleet.cli.running.output import WAIT_S
+from gpufleet.console import keyboard
+from gpufleet.console.exits import BadUsage
+from gpufleet.console.outlet import Outlet
+from gpufleet.console.tables import Document
+from gpufleet.console.terminal import say
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.agent_api import TERMINAL_PATIENCE_S, WINDOW_VARIABLE
+from gpufleet.schemas.units import format_duration
+
+TerminalFlag = Annotated[bool, typer.Option("--tty", "-t", help="As -it: give the command a terminal.")]
+
+HANG_UP_S = 2.0
+MAX_UNSENT_BYTES = 2**22
+LEAVING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+
+
+@dataclass(frozen=True)
+class Remote:
+    """One command's terminal or input."""
+
+    fleet: Fleet
+    machine: str
+    name: Document  # the instance, with an attempt or a request_id
+
+    async def ask(self, verb: str, request: Document) -> Document:
+        takes_s = request.get("wait", 0)
+        answer: Document = await self.fleet.call_agent(
+            self.machine, verb, self.name | request, takes_s=takes_s
+        )
+        return answer
+
+
+def check_terminal(interactive: bool) -> None:
+    if not interactive:
+        raise BadUsage("-t is for a terminal, and goes with -i: write -it, or --time for a time limit")
+    if not (os.isatty(0) and os.isatty(1)):
+        raise BadUsage("-it needs a terminal as standard input and output; drop -t, or redirect neither")
+
+
+def terminal_type() -> str:
+    name = os.environ.get("TERM", "")
+    return name if name.strip() and name.isprintable() else "dumb"
+
+
+def with_terminal(request: Document, interactive: bool, tty: bool) -> Document:
+    """The request of `run`, as these flags change it."""
+    if not (interactive or tty or request.get("terminal")):
+        return request
+    if interactive and not tty:
+        raise BadUsage("`run` takes -i only as -it; to pipe data into a job, use `gpufleet exec -i`")
+    several = [key for key in ("nodes", "count", "array") if (request.get(key) or 1) > 1]
+    several += [key for key in ("span", "grid") if request.get(key)]
+    if request.get("strategy") in ("each", "fill"):
+        several.append("strategy")
+    if several:
+        raise BadUsage(f"-it needs exactly one instance; drop --{several[0]}")
+    if request.get("retries"):
+        raise BadUsage("-it would start again with nobody there after a hang-up; drop --retries")
+    check_terminal(interactive or not tty)
+    size = "{rows}x{columns}".format_map(keyboard.window())
+    env = {"TERM": terminal_type()} | request.get("env", {}) | {WINDOW_VARIABLE: size}
+    return request | {"terminal": True, "env": env}
+
+
+async def follow_terminal(fleet: Fleet, views: AsyncIterator[Document], leave: asyncio.Event) -> None:
+    """Attaches to a job's one instance once that has started, and returns when the job has ended."""
+    attached = 0
+    async for job in views:
+        for each in job["instances"]:
+            if each["started_at"] is not None and each["attempt"] > attached and not leave.is_set():
+                attached = each["attempt"]
+                name = {"instance": each["id"], "attempt": attached}
+                await attach(Remote(fleet, each["machine"], name), leave)
+
+
+async def attach(remote: Remote, leave: asyncio.Event) -> None:
+    """Returns at the command's end. Leaving before that hangs it up, and raises FleetError."""
+    session, loop = _Session(remote), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGWINCH, session.unsent.set)
+    with keyboard.raw_mode():
+        showing = asyncio.create_task(session.show())
+        others = [asyncio.create_task(each) for each in (session.listen(), session.send(), leave.wait())]
+        try:
+            done, _ = await asyncio.wait([showing, *others], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            loop.remove_signal_handler(signal.SIGWINCH)
+            for task in (showing, *others):
+                task.cancel()
+            await asyncio.gather(showing, *others, return_exceptions=True)
+    if showing in done and not showing.exception():
+        return
+    outcome = "the command was hung up"
+    try:
+        async with asyncio.timeout(HANG_UP_S):
+            await remote.ask("terminal-hang-up", {})
+    except (TimeoutError, FleetError):
+        outcome = f"{remote.machine} will hang the command up within {format_duration(TERMINAL_PATIENCE_S)}"
+    for task in done:
+        with contextlib.suppress(OSError):  # our terminal has closed
+            task.result()
+    raise FleetError("unavailable", f"left {remote.name['instance']}; {outcome}")
+
+
+async def pass_input(remote: Remote) -> None:
+    """Sends standard input and then its end, unless the command ends first."""
+    offset, last = 0, False
+    while not last:
+        data = await keyboard.read_input()
+        last = not data
+        while True:
+            taken = await remote.ask("terminal-write", _piece(offset, data) | {"last": last})
+            if taken["closed"]:
+                return
+            offset, data = taken["next"], data[taken["next"] - offset :]
+            if not data:
+                break
+
+
+def _piece(offset: int, data: bytes | bytearray) -> Document:
+    return {"offset": offset, "data": base64.b64encode(data[: keyboard.READ_BYTES]).decode(), "wait": WAIT_S}
+
+
+class _Session:
+    def __init__(self, remote: Remote) -> None:
+        self.unsent = asyncio.Event()  # keys, or a new size
+        self._remote = remote
+        self._keys = bytearray()
+        self._room = asyncio.Event()
+        self._silent = False
+
+    async def show(self) -> None:
+        outlet, chunk = Outlet(1), Document(next=0, ended=False)
+        while not chunk["ended"]:
+            chunk = await self._ask("terminal-read", {"offset": chunk["next"], "wait": WAIT_S})
+            await outlet.write(b"", base64.b64decode(chunk["data"]))
+
+    async def listen(self) -> None:
+        """Returns at the escape sequence, or when the terminal closes. It never waits for the link."""
+        escape = keyboard.Escape()
+        while not escape.found and (keys := await keyboard.read_keys()):
+            self._keys += escape.passed(keys)
+            self.unsent.set()
+            while len(self._keys) > MAX_UNSENT_BYTES:
+                self._room.clear()
+                await self._room.wait()
+
+    async def send(self) -> None:
+        """One request at a time keeps the order. The first learns where an earlier caller left off."""
+        offset = (await self._ask("terminal-write", {"window": keyboard.window()}))["next"]
+        while True:
+            if not self._keys:
+                await self.unsent.wait()
+            self.unsent.clear()
+            taken = await self._ask(
+                "terminal-write", _piece(offset, self._keys) | {"window": keyboard.window()}
+            )
+            del self._keys[: None if taken["closed"] else taken["next"] - offset]
+            offset = taken["next"]
+            self._room.set()
+
+    async def _ask(self, verb: str, request: Document) -> Document:
+        while True:
+            try:
+                answer = await self._remote.ask(verb, request)
+            except Unreachable as error:
+                if self._remote.fleet.client.is_closed:
+                    raise
+                if not self._silent:
+                    os.write(1, b"\r\n")
+                    say(f"{error.message}; still trying ({keyboard.ESCAPE_HINT})")
+                self._silent = True
+            else:
+                self._silent = False
+                return answer

@@ -1,0 +1,61 @@
+"""What a task inherits from the caller's shell: variables, umask and limits."""
+
+import json
+import os
+import re
+import resource
+from collections.abc import Mapping
+
+from gpufleet.schemas.messages.link import UNLIMITED, Ulimit
+
+# Each describes the caller's own machine, job or login, and would mislead a task elsewhere.
+_LOCAL = {
+    "GPUs": "CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER CUDA_MPS_* NVIDIA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL "
+    "HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES",
+    "rendezvous": "MASTER_ADDR MASTER_PORT NODE_RANK NNODES RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE "
+    "GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK ROLE_WORLD_SIZE PET_* TORCHELASTIC_*",
+    "login": "HOME USER LOGNAME SHELL MAIL HOSTNAME PWD OLDPWD SHLVL _ DISPLAY WAYLAND_DISPLAY XAUTHORITY "
+    "DBUS_SESSION_BUS_ADDRESS KRB5CCNAME TMUX TMUX_PANE STY XDG_RUNTIME_DIR XDG_SESSION_* SSH_* SUDO_*",
+    "gpufleet": "GPUFLEET_* NATS_CONTEXT",
+}
+_NAMES = frozenset(" ".join(_LOCAL.values()).split())
+_PREFIXES = tuple(name.removesuffix("*") for name in _NAMES if name.endswith("*"))
+_LIMITS: dict[Ulimit, int] = {
+    "nofile": resource.RLIMIT_NOFILE,
+    "memlock": resource.RLIMIT_MEMLOCK,
+    "stack": resource.RLIMIT_STACK,
+}
+
+
+def inherited(environment: Mapping[str, str]) -> dict[str, str]:
+    """If the caller is a task, what gpufleet gave it stays behind too, unless the task has changed it."""
+    added = json.loads(environment.get("GPUFLEET_ADDED") or "{}")
+    for name in ("TMPDIR", "TMP", "TEMP"):
+        if is_callers_own(environment.get(name, ""), environment):
+            added[name] = environment[name]
+    return {
+        name: value
+        for name, value in environment.items()
+        if name and name not in _NAMES and not name.startswith(_PREFIXES) and added.get(name) != value
+    }
+
+
+def is_callers_own(path: str, environment: Mapping[str, str]) -> bool:
+    """Whether the caller is a task, and the path lies in a folder that was made for it and will not last."""
+    if not (path and (instance := environment.get("GPUFLEET_INSTANCE"))):
+        return False
+    path = os.path.realpath(path) + "/"
+    if (own := environment.get("GPUFLEET_OWN_DIR")) and path.startswith(os.path.realpath(own) + "/"):
+        return True
+    # The keeper names its temporary folders for the attempt.
+    return re.search(rf"/gpufleet-{re.escape(instance)}[.-]", path) is not None
+
+
+def umask() -> int:
+    os.umask(mask := os.umask(0o077))  # the only call that reads it also sets it
+    return mask
+
+
+def soft_limits() -> dict[Ulimit, int]:
+    limits = {name: resource.getrlimit(kind)[0] for name, kind in _LIMITS.items()}
+    return {name: limit if 0 <= limit < 2**62 else UNLIMITED for name, limit in limits.items()}

@@ -1,0 +1,119 @@
+"""Tables and JSON on standard output."""
+
+import itertools
+import sys
+import time
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import orjson
+
+from gpufleet.console.terminal import cells, columns, plain, wrapped
+from gpufleet.schemas.units import format_size
+
+Document = dict[str, Any]
+
+ABSENT = "-"
+GAP = "  "
+NARROWEST_CUT = 9
+
+
+class Simulated(str):
+    """A cell that names simulated hardware. A table marks it, and explains the mark."""
+
+
+def hardware(name: str, simulated: bool) -> str:
+    return Simulated(name) if simulated else name
+
+
+def labelled(name: str, simulated: bool) -> str:
+    """The name of a machine or GPU, outside a table."""
+    return f"{name} (simulated)" if simulated else name
+
+
+def size(value: float | None) -> str:
+    return ABSENT if value is None else format_size(value)
+
+
+def percent(value: float | None) -> str:
+    return ABSENT if value is None else f"{value:.0f}%"
+
+
+def moment(unix_s: float | None, layout: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return ABSENT if unix_s is None else time.strftime(layout, time.localtime(unix_s))
+
+
+def print_json(document: object) -> None:
+    layout = orjson.OPT_INDENT_2 if sys.stdout.isatty() else 0
+    text = orjson.dumps(document, option=layout).decode()
+    if not text.isascii():
+        import json  # orjson leaves C1 control characters as they are, and some terminals obey them
+
+        text = json.dumps(document, indent=2 if layout else None)
+    print(text)
+
+
+def print_sentence(text: str) -> None:
+    print(*wrapped(plain(text), columns(sys.stdout), GAP), sep="\n")
+
+
+def print_fields(fields: Iterable[tuple[str, object]], prose: Collection[str] = ()) -> None:
+    """A label and a value on each line. Empty values are left out, and those labelled in `prose` wrap."""
+    shown = [(label, value) for label, value in fields if value not in (None, "")]
+    margin = max(len(label) for label, _ in shown) + len(GAP)
+    for label, value in shown:
+        width = columns(sys.stdout) if label in prose else None
+        print(*wrapped(f"{label:{margin}}{plain(value)}", width, " " * margin), sep="\n")
+
+
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], prose: Collection[str] = ()
+) -> None:
+    print(*table(headings, rows, columns(sys.stdout), prose), sep="\n")
+
+
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None, prose: Collection[str] = ()
+) -> list[str]:
+    """Lines of aligned cells. To fit in `width`, the widest columns give way first.
+
+    Their cells are cut, but for those under the headings in `prose`, which go on in further lines.
+    """
+    rows = [headings, *rows]
+    texts = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(cells, column)) for column in zip(*texts, strict=True)]
+    while width and sum(widths) + len(GAP) * (len(widths) - 1) > width and max(widths) > NARROWEST_CUT:
+        widths[widths.index(max(widths))] -= 1
+    limits = [room if heading in prose else None for heading, room in zip(headings, widths, strict=True)]
+    lines = [
+        GAP.join(map(fit_name, line, widths)).rstrip()
+        for row in texts
+        for line in itertools.zip_longest(*map(_prose_lines, row, limits), fillvalue="")
+    ]
+    if any(isinstance(value, Simulated) for row in rows for value in row):
+        lines.append("* simulated")
+    return lines
+
+
+def _prose_lines(text: str, width: int | None) -> list[str]:
+    """Nothing is lost: what is too long for a line, such as a path, is broken too."""
+    if width is None or cells(text) <= width:
+        return [text]
+    from rich.cells import chop_cells  # here, because few tables need it
+
+    return [piece for line in wrapped(text, width) for piece in chop_cells(line, width)]
+
+
+def _cell(value: object) -> str:
+    if value is None or value == "":
+        return ABSENT
+    return plain(value) + ("*" if isinstance(value, Simulated) else "")
+
+
+def fit_name(text: str, width: int) -> str:
+    """Exactly `width` cells. The middle goes, as names tend to differ at their ends."""
+    whole, kept = text, min(len(text), width)
+    while cells(text) > width:
+        kept -= 1
+        text = whole[: kept - kept // 2] + "…" + whole[len(whole) - kept // 2 :]
+    return text + " " * (width - cells(text))

@@ -1,0 +1,148 @@
+"""Gathers what a fleet says of itself, from whichever of its parts answer."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+import nats.errors
+import orjson
+
+from gpufleet.bus import subjects
+from gpufleet.bus.caller import Fleet, open_fleet
+from gpufleet.bus.connection import Unreachable
+from gpufleet.bus.context import Context
+from gpufleet.coordinator import certificates
+from gpufleet.doctor import control, members
+from gpufleet.doctor.findings import Finding, failure, ok, warning
+from gpufleet.name_lists import some
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import CoordinatorConfig
+from gpufleet.schemas.messages.checkup import Certificate, Checkup
+from gpufleet.schemas.messages.views import StatusView
+
+NATS_PORT = 4222
+GREETING_TIMEOUT_S = 3.0
+PATIENCE_S = 3.0  # long enough for an election after a leader's death
+CHECKUP_TIMEOUT_S = 7.0
+FIND_COORDINATORS = "start the coordinators, or read their log: `journalctl -u gpufleet-coordinator`"
+
+
+async def check_fleet(context: Context, config: CoordinatorConfig | None) -> list[Finding]:
+    """With a coordinator's settings, it looks at etcd by itself if no coordinator answers."""
+    context.fleet_user()
+    greetings = await asyncio.gather(*(_greet(url.strip(), context) for url in context.url.split(",")))
+    found = [finding for finding, _ in greetings]
+    known = [certificate for _, certificate in greetings if certificate]
+    known += certificates.in_file("the CA of this context", context.ca)
+    known += certificates.in_file("this context's own", context.cert)
+    checkups: list[Checkup] = []
+    try:
+        async with open_fleet(context) as fleet:
+            fleet.patience_s = PATIENCE_S
+            found += await _ask_fleet(fleet, checkups)
+    except Unreachable as error:
+        remedy = "start nats-server on the control hosts, and check the network and the certificates"
+        found.append(failure("NATS", f"{error.message}; running work goes on, and nothing else", remedy))
+    if not checkups and config is not None:
+        from gpufleet.coordinator.checkup import examine
+
+        checkups.append(await examine(config, None))
+    if checkups:
+        found += [*control.check_etcd(checkups), *control.check_streams(checkups)]
+    else:
+        remedy = "on a control host, `gpufleet doctor --config /etc/gpufleet/coordinator.yaml` looks at etcd"
+        found.append(
+            warning("etcd", "neither it nor the streams were checked: no coordinator told of them", remedy)
+        )
+    known += [certificate for checkup in checkups for certificate in checkup.certificates]
+    return found + list(control.check_certificates(known, time.time()))
+
+
+async def _greet(url: str, context: Context) -> tuple[Finding, Certificate | None]:
+    """A server introduces itself before it asks for credentials."""
+    try:
+        address = urlsplit(url if "://" in url else f"nats://{url}")
+        host, port = address.hostname or "", address.port or NATS_PORT
+    except ValueError:
+        raise FleetError("invalid_request", "the context's url is not nats://HOST:PORT") from None
+    name, certificate = f"NATS at {host}:{port}", None
+    try:
+        async with asyncio.timeout(GREETING_TIMEOUT_S):
+            reader, link = await asyncio.open_connection(host, port)
+            with contextlib.closing(link):
+                info = msgspec.json.decode(
+                    (await reader.readline()).removeprefix(b"INFO"), type=dict[str, Any]
+                )
+                if info.get("tls_required") or info.get("tls_available"):
+                    certificate = await certificates.presented(name, link, host, context.cert, context.key)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        remedy = "start nats-server there, or open the way to its port"
+        return warning("NATS", f"{host}:{port} does not answer: {str(error) or 'timed out'}", remedy), None
+    return ok("NATS", f"{host}:{port} runs version {info.get('version')}"), certificate
+
+
+async def _ask_fleet(fleet: Fleet, checkups: list[Checkup]) -> list[Finding]:
+    try:
+        status = msgspec.convert(await fleet.call("status"), StatusView)
+    except Unreachable:
+        status = StatusView(leader=None, epoch=None, coordinators=[], problem="no coordinator answers")
+    found = list(_check_leader(status))
+    offsets_s = {}
+    for checkup, offset_s in await _checkups(fleet, {each.name for each in status.coordinators}):
+        checkups.append(checkup)
+        offsets_s[checkup.coordinator] = offset_s
+    if mute := [each.name for each in status.coordinators if each.name not in offsets_s]:
+        found.append(warning("coordinators", f"no answer on NATS from {some(mute)}", FIND_COORDINATORS))
+    machines = []
+    if status.leader is not None:
+        try:
+            machines = await fleet.items("machines")
+        except Unreachable as error:
+            found.append(failure("machines", f"they cannot be listed: {error.message}", FIND_COORDINATORS))
+        else:
+            found += members.check_machines(machines)
+    versions = {each.name: each.version for each in status.coordinators}
+    versions |= {each.coordinator: each.version for each in checkups}
+    return [
+        *found,
+        *members.check_clocks(offsets_s, status.leader),
+        members.check_versions(versions, machines),
+    ]
+
+
+def _check_leader(status: StatusView) -> Iterator[Finding]:
+    if status.leader is None:
+        yield failure(
+            "leader", f"there is none: {status.problem}", f"mend etcd if it fails; {FIND_COORDINATORS}"
+        )
+        return
+    yield ok("leader", f"{status.leader}, in epoch {status.epoch}")
+    if standbys := [each.name for each in status.coordinators if each.name != status.leader]:
+        yield ok("standbys", some(standbys))
+    else:
+        yield warning("standbys", "there is none to take over", "run a coordinator on another host")
+
+
+async def _checkups(fleet: Fleet, expected: set[str]) -> list[tuple[Checkup, float]]:
+    """Each coordinator's answer, with how far its clock is ahead of ours."""
+    answers: dict[str, tuple[Checkup, float]] = {}
+    inbox = fleet.client.new_inbox()
+    with contextlib.suppress(TimeoutError, nats.errors.Error):
+        subscription, sent_at = await fleet.client.subscribe(inbox), time.time()
+        await fleet.client.publish(subjects.api(fleet.user, "checkup"), b"{}", reply=inbox)
+        async with asyncio.timeout(CHECKUP_TIMEOUT_S):
+            while not expected or expected - answers.keys():
+                if not (body := (await subscription.next_msg(CHECKUP_TIMEOUT_S)).data):
+                    break  # NATS's word that nobody listens
+                if error := (reply := orjson.loads(body)).get("error"):
+                    if error["code"] == "invalid_request":  # a leader from before this verb
+                        continue
+                    raise FleetError(**error)
+                checkup = msgspec.convert(reply, Checkup)
+                offset_s = (checkup.asked_at - sent_at + checkup.answered_at - time.time()) / 2
+                answers[checkup.coordinator] = checkup, offset_s
+    return [answers[name] for name in sorted(answers)]

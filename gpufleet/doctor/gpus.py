@@ -1,0 +1,105 @@
+"""Checks this machine's driver and GPUs, from one look at NVML."""
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpufleet.doctor.findings import Finding, failure, ok, warning
+from gpufleet.edge_agent.gpus.cards import Card, Look, Sight, throttle_names
+from gpufleet.edge_agent.gpus.outsiders import MPS_SERVER, identify
+from gpufleet.schemas.messages.link import Gpu
+from gpufleet.schemas.units import format_size, plural
+
+NVIDIA_MAJOR = 195
+CONTROL_MINOR = 255
+HARMFUL_THROTTLES = ("hardware_slowdown", "software_thermal", "hardware_thermal", "power_brake")
+_KERNEL_LOG = "read `dmesg | grep NVRM`"
+_RESET = "stop the agent and run `nvidia-smi --gpu-reset -i {}`, or reboot"
+
+
+def check_driver(look: Look, sight: Sight) -> Finding:
+    if look.no_driver:
+        remedy = "install NVIDIA's driver, and load it with `modprobe nvidia`"
+        if sight.known:
+            return failure("driver", f"{look.error}, though this machine had GPUs", remedy)
+        return warning("driver", f"{look.error}, so this is a CPU machine", f"if it has GPUs, {remedy}")
+    if look.error and "mismatch" in look.error:
+        return failure("driver", look.error, "reboot, so that the kernel loads the upgraded driver")
+    if look.error:
+        return failure("driver", look.error, f"run `nvidia-smi` and {_KERNEL_LOG}; a hang takes a reboot")
+    found = f"version {look.driver_version or 'unknown'}; NVML lists {plural(len(look.cards), 'GPU')}"
+    if not look.cards:
+        return warning("driver", found, f"if it has GPUs, {_KERNEL_LOG}")
+    if (unnamed := len(look.cards) - len(sight.known)) > 0:
+        return failure("driver", f"{found}, and {unnamed} cannot be read", f"{_KERNEL_LOG}, then reboot")
+    return ok("driver", found)
+
+
+def check_gpu(gpu: Gpu, card: Card) -> Iterator[Finding]:
+    check, target = f"GPU {gpu.index}", f"nvidia-smi -i {gpu.uuid}"
+    if card.problem:
+        remedy = f"{_KERNEL_LOG}; {_RESET.format(gpu.uuid)}; then `gpufleet gpu clear`"
+        yield failure(check, f"{gpu.model}: {card.problem}", remedy)
+        return
+    memory = format_size(gpu.memory_total) if gpu.memory_total else "the host's memory"
+    yield ok(check, f"{gpu.model}, {memory}, {gpu.uuid}")
+    if card.persistent is False:
+        remedy = "run `systemctl enable --now nvidia-persistenced`, or `nvidia-smi -pm 1`"
+        yield warning(check, "persistence mode is off, so it is slow to wake", remedy)
+    if card.mig:
+        yield warning(check, "it is in MIG mode, so it is not handed out", f"run `{target} -mig 0`")
+    if card.ecc is False:
+        yield warning(check, "ECC is off, so memory errors go unseen", f"run `{target} -e 1`, and reboot")
+    if card.ecc_uncorrected:
+        problem = f"{plural(card.ecc_uncorrected, 'uncorrectable ECC error')} since the driver started"
+        yield failure(check, problem, f"{_RESET.format(gpu.uuid)}; replace the card if they return")
+    if slowed := [name for name in throttle_names(card.throttle or 0) if name in HARMFUL_THROTTLES]:
+        yield warning(check, f"it is slowed down: {', '.join(slowed)}", "check its cooling and its power")
+    if not card.xids_watched:
+        yield warning(check, "NVML gives no Xid events for it", f"{_KERNEL_LOG}, and quarantine it by hand")
+    if card.processes is None:
+        problem = "NVML lists no processes for it, so outsiders go unseen"
+        yield warning(check, problem, "upgrade the driver, or let nobody use this GPU outside the fleet")
+    yield from _outsiders(check, card)
+
+
+def _outsiders(check: str, card: Card) -> Iterator[Finding]:
+    for pid, memory in (card.processes or {}).items():
+        who, held = identify(pid), f" with {format_size(memory)}" if memory else ""
+        if who is None:
+            remedy = "run the agent in the host's pid namespace, with all of /proc in view"
+            yield warning(check, f"in use{held} by pid {pid}, which cannot be seen from here", remedy)
+        elif not who.marked and not (who.name == MPS_SERVER and card.lists_mps_clients):
+            problem = f"in use{held} outside the fleet, by pid {pid} of {who.user} ({who.name})"
+            yield warning(
+                check, problem, "ask its owner to end it; until then the GPU is not handed out whole"
+            )
+
+
+def check_device_nodes(sight: Sight, folder: Path = Path("/dev")) -> Iterator[Finding]:
+    check, make = "device nodes", "run `nvidia-modprobe -u -c 0` and `nvidia-smi` as root at each boot"
+    minors = [card.minor for card in sight.cards.values() if card.minor is not None]
+    if not minors:
+        return
+    # The major of nvidia-uvm is chosen when its module loads.
+    wanted = {"nvidiactl": CONTROL_MINOR, "nvidia-uvm": None} | {f"nvidia{minor}": minor for minor in minors}
+    missing, closed = [], []
+    for name, minor in wanted.items():
+        try:
+            node = (folder / name).stat()
+        except OSError:
+            missing.append(name)
+            continue
+        right = minor is None or node.st_rdev == os.makedev(NVIDIA_MAJOR, minor)
+        if not (right and stat.S_ISCHR(node.st_mode)):
+            missing.append(name)
+        elif ~node.st_mode & (stat.S_IROTH | stat.S_IWOTH):
+            closed.append(name)
+    if missing:
+        yield failure(check, f"missing from {folder}, or wrong: {', '.join(missing)}", make)
+    if closed:
+        remedy = "put the tasks' accounts in the nodes' group, or set NVreg_DeviceFileMode=0666"
+        yield warning(check, f"not open to all accounts: {', '.join(closed)}", remedy)
+    if not missing and not closed:
+        yield ok(check, ", ".join(wanted))

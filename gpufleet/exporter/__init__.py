@@ -1,0 +1,4 @@
+"""`gpufleet exporter`: the fleet's metrics, and the server that Prometheus scrapes.
+
+It may import `client`.
+"""

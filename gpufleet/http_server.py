@@ -1,0 +1,119 @@
+"""Reads `--listen`, and serves an aiohttp application there until it is time to end."""
+
+import asyncio
+import contextlib
+import errno
+import ipaddress
+import logging
+import re
+import socket
+from collections.abc import AsyncIterator, Iterator
+from typing import NamedTuple
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from nats.aio.client import Client
+
+from gpufleet.bus.connection import Unreachable
+from gpufleet.console.exits import BadUsage
+from gpufleet.daemon import STOP_SIGNALS
+from gpufleet.schemas.errors import FleetError
+
+LOOPBACK = "127.0.0.1"
+SHUTDOWN_S = 0.5
+CHECK_S = 0.5
+MAX_HEADER_BYTES = 256 * 1024  # a browser sends us the cookies of every other server on this host
+_FORM = re.compile(r"(?:(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[A-Za-z0-9_.-]*)):)?(?P<port>[0-9]{1,5})")
+_REMEDIES = {
+    errno.EADDRINUSE: "the port is taken; stop what uses it, or choose another with --listen",
+    errno.EADDRNOTAVAIL: "that is not an address of this machine",
+    errno.EACCES: "this account may not use that port; choose one from 1024 up",
+}
+
+
+class Address(NamedTuple):
+    host: str
+    port: int  # 0 is any free one
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+def parse_listen(text: str) -> Address:
+    """`HOST:PORT` or `[IPV6]:PORT`. With no host it is loopback, so that nothing is opened by accident."""
+    found = _FORM.fullmatch(text.strip())
+    if not found or int(found["port"]) > 65535:
+        raise BadUsage(f"--listen: {text!r} is not HOST:PORT, such as 127.0.0.1:8000 or [::1]:8000")
+    return Address((found["ipv6"] or found["host"] or LOOPBACK).lower(), int(found["port"]))
+
+
+@contextlib.asynccontextmanager
+async def serving(app: web.Application, address: Address) -> AsyncIterator[Address]:
+    """Gives the address with the port that it got. Requests are answered until the block ends."""
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    with _bind(address) as listener:
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            shutdown_timeout=SHUTDOWN_S,
+            handler_cancellation=True,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener).start()
+            host, port = listener.getsockname()[:2]
+            # Not `localhost`: a browser first tries that as ::1, where another account may have this port.
+            yield Address(host if address.is_loopback else address.host, port)
+        finally:
+            await runner.cleanup()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp would print a traceback for whatever is not HTTP, such as an address typed with https."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+@contextlib.contextmanager
+def stop_signals() -> Iterator[asyncio.Event]:
+    """Set at SIGTERM or Ctrl-C, by which a server is meant to end. Enter it before giving the address."""
+    stopped, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, stopped.set)
+    try:
+        yield stopped
+    finally:
+        for number in STOP_SIGNALS:
+            loop.remove_signal_handler(number)
+
+
+async def until_stopped(stopped: asyncio.Event, client: Client) -> None:
+    """A lost link comes back by itself. This raises for one that never will."""
+    while not stopped.is_set():
+        if not client.is_connected and "authorization" in str(client.last_error).lower():
+            raise FleetError(
+                "forbidden", "NATS no longer takes the credentials; ask an admin for a new context"
+            )
+        if client.is_closed:
+            raise Unreachable(f"NATS closed the connection: {client.last_error or 'no reason given'}")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stopped.wait(), CHECK_S)
+
+
+def _bind(address: Address) -> socket.socket:
+    try:
+        # IPv4 first, where a name has both.
+        family, _, _, _, place = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))
+        return socket.create_server(place, family=family, dualstack_ipv6=address.host == "::")
+    except (socket.gaierror, UnicodeError):
+        why = f"no host is named {address.host!r}"
+    except OSError as error:
+        why = _REMEDIES.get(error.errno or 0, str(error))
+    raise FleetError("unavailable", f"cannot listen on {address}: {why}")

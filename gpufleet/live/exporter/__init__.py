@@ -1,1 +1,0 @@
-"""`gpufleet exporter`: the metrics of a picture, and the server that Prometheus scrapes."""

@@ -1,1 +1,0 @@
-"""`gpufleet report`: the ledger asks the fleet, and accounting does the sums."""

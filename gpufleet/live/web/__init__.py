@@ -1,1 +1,0 @@
-"""The read-only dashboard: a small server, and the page in static/ that it feeds."""

@@ -1,0 +1,204 @@
+"""Brings a local fleet up: starts whichever of its processes do not run, and waits until it takes work."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+import nats.errors
+
+from gpufleet.bus.caller import Fleet, open_fleet
+from gpufleet.bus.streams import TELEMETRY_STREAM
+from gpufleet.console.terminal import say
+from gpufleet.daemon import variable_for
+from gpufleet.local import binaries, processes, servers
+from gpufleet.local.directory import Directory, Record
+from gpufleet.local.processes import Process, Role
+from gpufleet.name_lists import some
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import DeclaredMachine
+
+PATIENCE_S = 60.0
+PATIENCE_PER_MACHINE_S = 2.0
+POLL_S = 0.05
+QUIET_S = 10.0
+
+# A variable meant for a daemon of a real fleet must not tie one of these to that fleet's state.
+_FIXED_SETTINGS = {
+    "coordinator": ["name", "context", "etcd", "etcd_tls", "etcd_prefix", "users_file"],
+    "agent": ["name", "context", "state_dir", "simulate", "run_as_agent", "start_keeper"],
+}
+
+
+class Missing(NamedTuple):
+    """What a start still waits for, and the process whose log may say why."""
+
+    role: Role
+    name: str
+    problem: str
+
+
+def fetch_servers() -> None:
+    """Ahead of `start`, which Ctrl-C could not interrupt in the middle of a download."""
+    binaries.find(binaries.NATS)
+    binaries.find(binaries.ETCD)
+
+
+async def start(
+    directory: Directory, coordinators: int | None, simulated: Sequence[DeclaredMachine]
+) -> Record:
+    """The caller holds the lock. If this fails or is cancelled, it ends what it started and nothing else."""
+    record = directory.record() if directory.holds_fleet() else directory.new_record()
+    record.grow(coordinators, simulated)
+    directory.save(record)
+    startup = _Startup(directory, record)
+    try:
+        await startup.run()
+    except BaseException:
+        startup.undo()
+        raise
+    if startup.mends and startup.started:
+        say(f"started {some([process.title for process in startup.started])}")
+    for name in sorted(startup.awaiting_restore):
+        say(f"{name} has work from a fleet that etcd has lost; bring it back with `gpufleet restore FILE`")
+    return record
+
+
+class _Startup:
+    def __init__(self, directory: Directory, record: Record) -> None:
+        self.directory = directory
+        self.record = record
+        self.found = {(p.role, p.name): p for p in [*directory.processes(), *self._keepers()] if p.alive()}
+        self.mends = bool(self.found)  # some of the fleet runs already
+        self.started: list[Process] = []
+        self.awaiting_restore: set[str] = set()
+        self.patience_s = PATIENCE_S + PATIENCE_PER_MACHINE_S * len(record.machines)
+
+    async def run(self) -> None:
+        self._start_servers()
+        await self._wait(self._unready_server)
+        self._end_surplus_coordinators()
+        for name in self.record.coordinator_names():
+            self._start_daemon("coordinator", name)
+        for name in self.record.machines:
+            self._start_daemon("agent", name)
+        roster = self.record.roster
+        async with open_fleet(roster.user_context(roster.admins()[0])) as fleet:
+            fleet.patience_s = 0  # `_wait` asks again, and looks for dead processes in between
+            await self._wait(lambda: self._unready_coordinator(fleet))
+            await self._wait(lambda: self._unready_machine(fleet))
+        self.directory.note(*self._keepers())
+
+    def undo(self) -> None:
+        processes.end([process for process in self.started if process.role in ("agent", "coordinator")])
+        state_dirs = {name: self.directory.state_dir(name) for name in self.record.machines}
+        keepers = set(processes.settled_keepers(state_dirs)) - set(self.found.values())
+        processes.end([*self.started, *keepers])  # SIGTERM leaves a keeper's tasks running
+
+    def _start_servers(self) -> None:
+        port = self.record.roster.port
+        if nats_server := self.found.get(("nats", "nats")):
+            nats_server.send(signal.SIGHUP)  # the roster may have grown
+        elif servers.port_is_free(port):
+            self._start("nats", "nats", servers.nats_command(), dict(os.environ))
+        else:
+            raise FleetError(
+                "already_exists",
+                f"another program has taken port {port}, which the fleet in {self.directory.path} keeps "
+                f"for NATS; end that program (`ss -ltnp` names it), or use another --dir",
+            )
+        if ("etcd", "etcd") not in self.found:
+            self._start("etcd", "etcd", servers.etcd_command(), servers.etcd_environment())
+
+    def _end_surplus_coordinators(self) -> None:
+        listed, wanted = self.directory.processes(), self.record.coordinator_names()
+        if surplus := [each for each in listed if each.role == "coordinator" and each.name not in wanted]:
+            processes.end(surplus)
+            self.directory.save_processes([each for each in listed if each not in surplus])
+
+    def _rejoin(self, machine: str) -> None:
+        """After `machine remove` the leader refuses that agent, and admits only a new one."""
+        if agent := self.found.pop(("agent", machine), None):
+            processes.end([agent])
+            self._start_daemon("agent", machine)
+
+    def _start_daemon(self, role: Role, name: str) -> None:
+        if (role, name) not in self.found:
+            fixed = {variable_for(role, key) for key in _FIXED_SETTINGS[role]}
+            environment = {key: value for key, value in os.environ.items() if key not in fixed}
+            settings = self.directory.folder(role, name) / "settings.json"
+            self._start(role, name, processes.gpufleet_command(role, "--config", str(settings)), environment)
+
+    def _start(self, role: Role, name: str, command: list[str], environment: dict[str, str]) -> None:
+        self.started.append(
+            processes.spawn(role, name, command, self.directory.folder(role, name), environment)
+        )
+        self.directory.note(self.started[-1])
+
+    def _keepers(self) -> list[Process]:
+        found = (processes.find_keeper(name, self.directory.state_dir(name)) for name in self.record.machines)
+        return [keeper for keeper in found if keeper]
+
+    async def _wait(self, look: Callable[[], Awaitable[Missing | None]]) -> None:
+        deadline, speak_at = time.monotonic() + self.patience_s, time.monotonic() + QUIET_S
+        while True:
+            missing = await look()
+            for process in self.started:
+                if not process.alive():
+                    raise self._failure(process.role, process.name, f"{process.title} ended as it started")
+            if missing is None:
+                return
+            if time.monotonic() >= deadline:
+                problem = f"after {self.patience_s:.0f} s, {missing.problem}"
+                raise self._failure(missing.role, missing.name, problem)
+            if time.monotonic() >= speak_at:
+                say(f"still starting: {missing.problem}")
+                speak_at = deadline
+            await asyncio.sleep(POLL_S)
+
+    def _failure(self, role: Role, name: str, problem: str) -> FleetError:
+        log = processes.log_path(self.directory.folder(role, name), role)
+        return FleetError("unavailable", f"{problem}. The end of {log}:\n{processes.log_tail(log)}")
+
+    async def _unready_server(self) -> Missing | None:
+        if not servers.nats_answers(self.record.roster.port):
+            return Missing("nats", "nats", "nats-server does not answer")
+        if not servers.etcd_answers(self.directory.etcd):
+            return Missing("etcd", "etcd", "etcd does not answer")
+        return None
+
+    async def _unready_coordinator(self, fleet: Fleet) -> Missing | None:
+        names = self.record.coordinator_names()
+        try:
+            status = await fleet.call("status")
+            await fleet.client.jetstream().stream_info(TELEMETRY_STREAM)
+        except (FleetError, nats.errors.Error) as error:
+            return Missing("coordinator", names[0], f"no coordinator serves the fleet ({error})")
+        if status["leader"] is None:
+            return Missing("coordinator", names[0], f"no coordinator leads ({status['problem']})")
+        listed = {coordinator["name"] for coordinator in status["coordinators"]}
+        return next(
+            (Missing("coordinator", n, f"{n} has not joined") for n in names if n not in listed), None
+        )
+
+    async def _unready_machine(self, fleet: Fleet) -> Missing | None:
+        name = next(iter(self.record.machines))
+        try:
+            states = {machine["name"]: machine["state"] for machine in await fleet.items("machines")}
+            ready = {name for name, state in states.items() if state == "ready"}
+            # The leader calls a machine ready for a while after its agent died, so ask the new agent too.
+            for name in sorted(self.record.machines, key=ready.__contains__):
+                status = await fleet.call_agent(name, "status")
+                if status.get("awaits_restore"):  # which needs this fleet to stay up
+                    self.awaiting_restore.add(name)
+                elif name not in ready or not status["registered"]:
+                    if name not in states and status["problems"]:
+                        self._rejoin(name)
+                    return Missing("agent", name, "; ".join([f"{name} is not ready", *status["problems"]]))
+                if not processes.find_keeper(name, self.directory.state_dir(name)):
+                    return Missing("keeper", name, f"{name} has no keeper")
+        except FleetError as error:
+            return Missing("agent", name, error.message)
+        return None

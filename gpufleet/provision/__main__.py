@@ -1,0 +1,83 @@
+"""The controller's step of a rollout. Reads a `Plan` as JSON, and prints what the roles need: no secret.
+
+credentials   brings the secrets folder in step with the plan
+all           also readies the release and the servers' programs
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gpufleet.local import binaries
+from gpufleet.local.disk import locked
+from gpufleet.provision import certificates, credentials, release
+from gpufleet.provision.plan import Plan, bracketed, exporter_user
+from gpufleet.schemas.errors import FleetError
+
+
+def prepare(plan: Plan, with_programs: bool) -> dict[str, Any]:
+    _check_sites_files(plan)
+    root = Path(plan.secrets_dir)
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    root.chmod(0o700)
+    with locked(root):
+        programs = _programs(plan, root / "cache") if with_programs else {}
+        changed = credentials.prepare(plan)
+    return programs | {
+        "changed": changed,
+        "secrets": str(root),
+        "etcd": {server.name: bracketed(server.address) for server in plan.etcd},
+        "nats": {server.name: bracketed(server.address) for server in plan.nats},
+        "existing_etcd_tls": {
+            "ca": plan.existing_etcd_ca,
+            "cert": plan.existing_etcd_cert,
+            "key": plan.existing_etcd_key,
+        },
+        "roles": {user.name: user.role for user in plan.users}
+        | dict.fromkeys(map(exporter_user, plan.exporters), "user"),
+        "accounts": {user.name: user.account for user in plan.users if user.account},
+        "admin": next(user.name for user in plan.users if user.role == "admin"),
+    }
+
+
+def _check_sites_files(plan: Plan) -> None:
+    if plan.existing_nats:
+        certificates.check_public(Path(plan.existing_nats_ca))
+    if plan.ca_cert:
+        named = [
+            each for server in (*plan.nats, *plan.etcd) for each in (server.address, server.public_address)
+        ]
+        authority = certificates.Authority(Path(plan.ca_cert), Path(plan.ca_key))
+        certificates.check_authority(authority, sorted(set(filter(None, named))))
+
+
+def _programs(plan: Plan, cache: Path) -> dict[str, Any]:
+    cache.mkdir(exist_ok=True)
+    wheelhouse = plan.wheelhouse or release.build_wheelhouse(cache, plan.python_versions)
+    archive = release.pack(Path(wheelhouse), cache)
+    return {
+        "release": archive.stem,
+        "archive": str(archive),
+        "nats_binary": plan.nats and (plan.nats_binary or str(binaries.find(binaries.NATS))),
+        "etcd_binary": plan.etcd and (plan.etcd_binary or str(binaries.find(binaries.ETCD))),
+    }
+
+
+def main() -> None:
+    try:
+        plan = msgspec.json.decode(sys.stdin.buffer.read(), type=Plan, strict=False)
+        print(json.dumps(prepare(plan, with_programs=sys.argv[1:] != ["credentials"])))
+    except msgspec.DecodeError as error:
+        sys.exit(f"the inventory is wrong: {error}")
+    except FleetError as error:
+        sys.exit(error.message)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""Keeps the controller's secrets folder in step with the inventory.
+
+ca.pem                        what clients trust NATS by
+authorities/                  the CAs and their keys
+passwords.json                one for each login
+nats-authorization.conf       whom NATS admits, and to what
+users/NAME/                   a user's context, and the CA
+hosts/NAME/                   a host's contexts and certificates
+"""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gpufleet.bus.access import accounts, identities
+from gpufleet.edge_agent.storage.disk import write_atomically
+from gpufleet.provision import certificates
+from gpufleet.provision.certificates import CLIENT, PEER, SERVER, Authority
+from gpufleet.provision.plan import Plan, exporter_user
+from gpufleet.schemas.errors import FleetError
+
+CA_ON_HOSTS = "/etc/gpufleet/ca.pem"
+NATS_CONTEXTS = "~/.config/nats/context"
+
+
+class Folder:
+    """Writes only what differs, privately and whole."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.changed = False
+        self._kept: set[Path] = set()
+
+    def keep(self, name: str) -> None:
+        self._kept |= {self.root / name, (self.root / name).parent}
+
+    def write(self, name: str, content: bytes) -> None:
+        self.keep(name)
+        path = self.root / name
+        if path.exists() and path.read_bytes() == content:
+            return
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(path, content)
+        self.changed = True
+
+    def write_json(self, name: str, document: Any) -> None:
+        self.write(name, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+
+    def read_json(self, name: str, default: Any) -> Any:
+        path = self.root / name
+        try:
+            return json.loads(path.read_bytes()) if path.exists() else default
+        except ValueError:
+            raise FleetError("invalid_request", f"{path} is damaged; restore it from a copy") from None
+
+    def sweep(self, name: str) -> None:
+        """Deletes what was neither written nor kept in the folders below `name`."""
+        for path in [*self.root.glob(f"{name}/*/*"), *self.root.glob(f"{name}/*")]:
+            if path not in self._kept:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                self.changed = True
+
+
+def prepare(plan: Plan) -> bool:
+    """True if anything changed."""
+    folder = Folder(Path(plan.secrets_dir))
+    _hold_etcd_members(plan, folder)
+    site = Authority(Path(plan.ca_cert), Path(plan.ca_key)) if plan.ca_cert else _authority(folder, "servers")
+    folder.write("servers-ca.pem", site.cert.read_bytes())
+    folder.write("ca.pem", Path(plan.existing_nats_ca if plan.existing_nats else site.cert).read_bytes())
+    _write_certificates(plan, folder, site)
+    _write_identities(plan, folder)
+    folder.sweep("users")
+    folder.sweep("hosts")
+    return folder.changed
+
+
+def _hold_etcd_members(plan: Plan, folder: Folder) -> None:
+    """etcd reads its list of members once. A later one would start a second cluster beside the first."""
+    members = {server.name: server.address for server in plan.etcd}
+    if (first := folder.read_json("etcd-members.json", members)) != members:
+        raise FleetError(
+            "invalid_request",
+            f"etcd was made with the members {first}, and the playbook cannot change them. Put them back, "
+            "or see 'Change the control hosts' in docs/deployment.md",
+        )
+    folder.write_json("etcd-members.json", dict(sorted(members.items())))
+
+
+def _authority(folder: Folder, purpose: str) -> Authority:
+    cert, key = f"authorities/{purpose}.pem", f"authorities/{purpose}.key"
+    if not (folder.root / cert).exists():
+        new_cert, new_key = certificates.new_authority(purpose)
+        folder.write(key, new_key)
+        folder.write(cert, new_cert)
+    return Authority(folder.root / cert, folder.root / key)
+
+
+def _write_certificates(plan: Plan, folder: Folder, site: Authority) -> None:
+    """A port that admits by certificate trusts a CA of its own, which signs for nobody else."""
+
+    def certify(host: str, file: str, authority: Authority, usage: str, addresses: Sequence[str]) -> None:
+        folder.keep(name := f"hosts/{host}/{file}.pem")
+        path = folder.root / name
+        if plan.renew or not certificates.is_current(path, authority, usage, addresses, plan.renew_days):
+            folder.write(name, certificates.issue(authority, host, usage, addresses, plan.certificate_days))
+
+    for server in plan.nats:
+        addresses = [server.address, *filter(None, [server.public_address])]
+        certify(server.name, "nats-server", site, SERVER, addresses)
+        certify(server.name, "nats-route", _authority(folder, "nats-routes"), PEER, [server.address])
+    for server in plan.etcd:
+        certify(server.name, "etcd-server", site, SERVER, [server.address])
+        certify(server.name, "etcd-peer", _authority(folder, "etcd-peers"), PEER, [server.address])
+    for name in plan.coordinators if plan.etcd else ():
+        certify(name, "etcd-client", _authority(folder, "etcd-clients"), CLIENT, [])
+
+
+def _write_identities(plan: Plan, folder: Folder) -> None:
+    ca = (folder.root / "ca.pem").read_bytes()
+    ca_name = f"gpufleet-ca-{hashlib.sha256(ca).hexdigest()[:8]}.pem"  # two fleets' may share a folder
+    inside, outside = plan.nats_url(public=False), plan.nats_url(public=True)
+    holders = [
+        (f"hosts/{name}/coordinator-context.json", identities.coordinator(name), inside, CA_ON_HOSTS)
+        for name in sorted(plan.coordinators)
+    ]
+    for name in sorted(plan.agents):
+        holders.append((f"hosts/{name}/agent-context.json", identities.machine(name), outside, CA_ON_HOSTS))
+    for name in sorted(plan.exporters):
+        identity = identities.watcher(exporter_user(name))
+        holders.append((f"hosts/{name}/exporter-context.json", identity, outside, CA_ON_HOSTS))
+    for user in plan.users:
+        identity = identities.user(user.name, user.role)
+        holders.append((f"users/{user.name}/gpufleet.json", identity, outside, f"{NATS_CONTEXTS}/{ca_name}"))
+        folder.write(f"users/{user.name}/{ca_name}", ca)
+
+    # Whoever left is forgotten, so a name that returns gets a new password.
+    known = folder.read_json("passwords.json", {})
+    passwords = {who.login: known.get(who.login) or identities.new_password() for _, who, _, _ in holders}
+    folder.write_json("passwords.json", passwords)
+    for file, who, url, ca_path in holders:
+        folder.write_json(file, who.context(url, passwords[who.login], ca_path))
+    settings = accounts.server_settings((who, passwords[who.login]) for _, who, _, _ in holders)
+    blocks = (f"{key}: {json.dumps(block, indent=2)}\n" for key, block in settings.items())
+    folder.write("nats-authorization.conf", "".join(blocks).encode())

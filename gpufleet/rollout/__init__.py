@@ -1,1 +1,0 @@
-"""What the Ansible roles in deploy/ansible need from gpufleet itself."""

@@ -1,0 +1,196 @@
+"""A picture's listings and samples, joined into the records that `top` shows, and filtered."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from gpufleet.client.watcher import STALE_AFTER_S, Picture
+from gpufleet.schemas.gpu_names import model_of
+from gpufleet.schemas.messages.telemetry import GpuReading, Sample
+from gpufleet.schemas.messages.views import GpuView, JobView, MachineView
+
+short_model = functools.lru_cache(maxsize=256)(model_of)
+
+
+class Holder(NamedTuple):
+    job: str
+    name: str
+    user: str
+    warning: str  # `idle`, `overdrawn` or nothing
+
+
+class Card(NamedTuple):
+    """A GPU. Beside a GPU's own states there is `silent`, and `draining` for one that would be free."""
+
+    view: GpuView
+    state: str
+    holders: list[Holder]
+    utilization: float | None
+    memory_used: int | None
+    temperature: float | None
+    power: float | None
+
+
+class Host(NamedTuple):
+    view: MachineView
+    cards: list[Card]
+    holders: list[Holder]  # also those that hold no GPU
+    sample: Sample | None
+
+    @property
+    def state(self) -> str:
+        return "draining" if self.view.draining and self.view.state == "ready" else self.view.state
+
+
+class Work(NamedTuple):
+    """A job, and what its instances use now."""
+
+    view: JobView
+    gpus: int
+    machines: list[str]
+    utilization: float | None
+    warning: str
+
+
+class Board(NamedTuple):
+    picture: Picture
+    now: float
+    stale: str | None  # why the lists are old
+    hosts: list[Host]
+    running: list[Work]
+    waiting: list[JobView]  # a job that runs in part is in both
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def total(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def board_of(picture: Picture, now: float) -> Board:
+    stale = picture.problem
+    if not stale and picture.listed_at is not None and now - picture.listed_at > STALE_AFTER_S:
+        stale = "the leader is slow to answer"
+    holders = {job.id: Holder(job.id, job.name, job.user, "") for job in picture.jobs}
+    warned = {(each.machine, each.job, i): each.kind for each in picture.warnings for i in each.gpus}
+    hosts = [
+        _host(view, picture.samples.get(view.name), holders, warned, bool(stale)) for view in picture.machines
+    ]
+    waiting = [job for job in picture.jobs if job.state == "pending" or job.counts.get("pending")]
+    waiting.sort(key=lambda job: -job.priority)
+    return Board(picture, now, stale, hosts, _running(picture, hosts), waiting)
+
+
+def _host(
+    view: MachineView,
+    sample: Sample | None,
+    known: Mapping[str, Holder],
+    warned: Mapping[tuple[str, str, int], str],
+    stale: bool,
+) -> Host:
+    if view.state != "ready":
+        sample = None
+    readings = {each.uuid: each for each in sample.gpus} if sample else {}
+    users = {each.job: each.user for each in sample.instances} if sample else {}
+    holders = {
+        job: known.get(job) or Holder(job, "", users.get(job, "?"), "")
+        for job in (*(job for gpu in view.gpus for job in gpu.jobs), *users)
+    }
+    cards = []
+    for gpu in view.gpus:
+        held = [holders[job] for job in dict.fromkeys(gpu.jobs)]
+        for place, each in enumerate(held):
+            if warning := warned.get((view.name, each.job, gpu.index)):
+                held[place] = each._replace(warning=warning)
+        cards.append(_card(view, gpu, readings.get(gpu.uuid), held, stale))
+    return Host(view, cards, list(holders.values()), sample)
+
+
+def _card(
+    machine: MachineView, gpu: GpuView, reading: GpuReading | None, holders: list[Holder], stale: bool
+) -> Card:
+    state: str = gpu.state
+    if machine.state != "ready":
+        state = "silent"
+    elif machine.draining and state == "free":
+        state = "draining"
+    if reading:
+        load, heat, power = map(_finite, (reading.utilization, reading.temperature, reading.power))
+        return Card(gpu, state, holders, load, reading.memory_used, heat, power)
+    if stale or state == "silent":
+        return Card(gpu, state, holders, None, None, None, None)
+    return Card(gpu, state, holders, gpu.utilization, gpu.memory_used, None, None)
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _running(picture: Picture, hosts: list[Host]) -> list[Work]:
+    """From the machines, since a job lists only its first instances."""
+    loads: dict[str, list[float | None]] = defaultdict(list)
+    machines: dict[str, dict[str, None]] = defaultdict(dict)
+    for host in hosts:
+        for holder in host.holders:
+            machines[holder.job][host.view.name] = None
+        for card in host.cards:
+            for holder in card.holders:
+                loads[holder.job].append(card.utilization)
+    warned: dict[str, str] = {each.job: each.kind for each in picture.warnings}
+    running = []
+    for job in picture.jobs:
+        if job.state != "pending":
+            listed = {each.machine: None for each in job.instances if each.machine and not each.ended_at}
+            where = list(listed | machines[job.id])
+            running.append(Work(job, len(loads[job.id]), where, mean(loads[job.id]), warned.get(job.id, "")))
+    return running
+
+
+def filtered(board: Board, typed: str) -> Board:
+    """What has every word, in any case, as a part of one of its names or states."""
+    if not (words := typed.casefold().split()):
+        return board
+
+    def lacking(wanted: list[str], *names: str) -> list[str]:
+        text = " ".join(names).casefold()
+        return [word for word in wanted if word not in text]
+
+    hosts = []
+    for host in board.hosts:
+        rest = lacking(words, *_host_names(host))
+        cards = [card for card in host.cards if not lacking(rest, *_card_names(card))]
+        if cards or not rest or any(not lacking(rest, *_holder_names(holder)) for holder in host.holders):
+            hosts.append(host._replace(cards=cards))
+    running = [
+        each
+        for each in board.running
+        if not lacking(words, *_job_names(each.view), each.warning, *each.machines)
+    ]
+    waiting = [job for job in board.waiting if not lacking(words, *_job_names(job), job.reason or "")]
+    return board._replace(hosts=hosts, running=running, waiting=waiting)
+
+
+def _host_names(host: Host) -> list[str]:
+    labels = [f"{key}={value}" for key, value in host.view.labels.items()]
+    return [host.view.name, host.view.pool, host.state, *labels]
+
+
+def _card_names(card: Card) -> list[str]:
+    names = [card.view.model, short_model(card.view.model), card.state]
+    for each in card.view.outsiders:
+        names += ["outside", each.user or "", each.name or ""]
+    return names + [name for holder in card.holders for name in _holder_names(holder)]
+
+
+def _holder_names(holder: Holder) -> list[str]:
+    return [f"#{holder.job}", holder.name, holder.user, holder.warning]
+
+
+def _job_names(job: JobView) -> list[str]:
+    return [f"#{job.id}", job.name, job.user, job.state, job.kind, *(ask.model for ask in job.request.gpus)]

@@ -1,0 +1,106 @@
+"""The lines above the panes: who leads, whether the data is old, and the whole fleet's totals."""
+
+from collections import Counter
+
+from gpufleet.console.tables import moment, percent, size
+from gpufleet.schemas.units import format_duration
+from gpufleet.top.board import Board, Card, mean, short_model, total
+from gpufleet.top.lines import (
+    FAINT,
+    FAULT,
+    FREE,
+    HELD,
+    MEMORY,
+    OUTSIDE,
+    STRONG,
+    WARNING,
+    Line,
+    bar,
+    ends,
+    fit,
+    joined,
+    span,
+)
+
+ALARM = "bold bright_white on red"
+GPU_STATES = [
+    ("free", "free", FREE),
+    ("foreign", "outside", OUTSIDE),
+    ("quarantined", "quarantined", FAULT),
+    ("silent", "silent", FAULT),
+    ("draining", "draining", WARNING),
+]
+
+
+def title(board: Board, width: int) -> list[Line]:
+    status = board.picture.status
+    leader = span("no leader answers", f"bold {FAULT}")
+    if status and status.leader:
+        leader = span("leader ", FAINT) + span(status.leader) + span(f"  epoch {status.epoch}", FAINT)
+    simulated = span("* simulated", WARNING) if any(host.view.simulated for host in board.hosts) else []
+    left = joined([span(" gpufleet ", f"bold reverse {HELD}"), simulated, leader])
+    lines = [ends(left, span(moment(board.now, " %H:%M:%S ")), width)]
+    if board.stale:
+        listed_at = board.picture.listed_at
+        age = "NO DATA" if listed_at is None else f"STALE for {format_duration(round(board.now - listed_at))}"
+        lines.append([each._replace(style=ALARM) for each in fit(span(f" {age}: {board.stale}"), width)])
+    return lines
+
+
+def totals(board: Board, width: int) -> list[Line]:
+    cards = [card for host in board.hosts for card in host.cards]
+    states = Counter(card.state for card in cards)
+    held = states["busy"] + states["shared"]
+    load = mean(card.utilization for card in cards)
+    used, whole = total(card.memory_used for card in cards), total(card.view.memory_total for card in cards)
+    power = total(card.power for card in cards)
+    machines = Counter(host.state for host in board.hosts)
+    machine_states = [("ready", ""), ("silent", FAULT), ("draining", WARNING)]
+    warned = len({each.job for each in board.picture.warnings if each.kind == "idle"})
+    bars = min(max((width - 58) // 2, 6), 36)
+
+    def gauge(label: str, drawn: Line, figure: str, rest: str) -> Line:
+        return span(f" {label:7}", FAINT) + drawn + fit(span(f" {figure}", STRONG) + span(rest, FAINT), 16)
+
+    def listing(label: str, *counts: tuple[int, str, str], indent: int = 9) -> Line:
+        shown = [counts[0], *(each for each in counts[1:] if each[0])]
+        return span(f"{label:{indent}}", FAINT) + joined(
+            span(f"{n} {word}", style) for n, word, style in shown
+        )
+
+    jobs = listing(
+        "Jobs",
+        (len(board.running), "running", ""),
+        (len(board.waiting), "waiting", WARNING),
+        (warned, "idle", WARNING),
+    )
+    jobs += span("  and more" * board.picture.more_jobs, WARNING)
+    gpus = [(states[state], word, style) for state, word, style in GPU_STATES]
+    return [
+        gauge("Held", bar(held, len(cards), bars, HELD), str(held), f"/{len(cards)}")
+        + listing("Machines", *((machines[state], state, style) for state, style in machine_states)),
+        gauge("Load", bar(load, 100, bars, HELD), percent(load), f"  {_watts(power)}") + jobs,
+        gauge("Memory", bar(used, whole, bars, MEMORY), size(used), f"/{size(whole)}")
+        + span(f"{'Free':9}", FAINT)
+        + _free_by_model(cards),
+        listing(" GPUs", *gpus, indent=8),
+    ]
+
+
+def _watts(power: float | None) -> str:
+    if power is None:
+        return ""
+    return f"{power:.0f} W" if power < 1000 else f"{power / 1000:.{int(power < 100_000)}f} kW"
+
+
+def _free_by_model(cards: list[Card]) -> Line:
+    models = Counter(short_model(card.view.model) for card in cards)
+    free = Counter(short_model(card.view.model) for card in cards if card.state == "free")
+    return joined(
+        (
+            span(f"{model} ")
+            + span(free[model], f"bold {FREE}" if free[model] else "")
+            + span(f"/{count}", FAINT)
+            for model, count in models.most_common()
+        ),
+    )

@@ -1,0 +1,121 @@
+"""Turns a picture of the fleet into the one document that the page asks for again and again."""
+
+from collections import Counter
+
+import msgspec
+
+from gpufleet.client.watcher import Picture
+from gpufleet.console import job_words, service_words
+from gpufleet.console.tables import Document
+from gpufleet.schemas.messages.telemetry import GpuReading, Sample
+from gpufleet.schemas.messages.views import GpuView, MachineView
+
+
+def overview(picture: Picture) -> Document:
+    machines = machine_rows(picture)
+    loads: dict[str, list[float]] = {}
+    for sample in picture.samples.values():
+        for instance in sample.instances:
+            if instance.gpu_utilization is not None:
+                loads.setdefault(instance.job, []).append(instance.gpu_utilization)
+    return {
+        "status": picture.status,
+        "problem": picture.problem,
+        "listed_at": picture.listed_at,
+        "simulated": any(machine.simulated for machine in picture.machines),
+        "totals": totals(machines),
+        "machines": machines,
+        "jobs": [
+            job_row(msgspec.to_builtins(job)) | {"load": _mean(loads.get(job.id, []))} for job in picture.jobs
+        ],
+        "more_jobs": picture.more_jobs,
+        "warnings": picture.warnings,
+    }
+
+
+def machine_rows(picture: Picture) -> list[Document]:
+    return [_machine_row(machine, picture.samples.get(machine.name)) for machine in picture.machines]
+
+
+def totals(machines: list[Document]) -> Document:
+    """The load is the mean over the GPUs that give one."""
+    gpus = [gpu for machine in machines for gpu in machine["gpus"]]
+    watts = [gpu["power"] for gpu in gpus if gpu["power"] is not None]
+    return {
+        "gpus": len(gpus),
+        "states": Counter(gpu["state"] for gpu in gpus),
+        "booked": sum(bool(gpu["jobs"]) for gpu in gpus),
+        "load": _mean([gpu["load"] for gpu in gpus if gpu["load"] is not None]),
+        "power": sum(watts) if watts else None,
+    }
+
+
+def job_row(job: Document) -> Document:
+    row = {key: job[key] for key in ("id", "name", "kind", "user", "state", "reason", "submitted_at")}
+    row |= {
+        "gpus": job_words.gpus_asked(job["request"]),
+        "waits": job_words.waits(job),
+        "progress": job_words.tally(job) if job_words.is_array(job) else None,
+        "machines": list(dict.fromkeys(each["machine"] for each in job["instances"] if each["machine"])),
+    }
+    if service := job["service"]:
+        row["waits"] = row["waits"] and bool(job["counts"].get("pending"))  # a paused one waits for nothing
+        row["service"] = {
+            "model_id": job["model_id"],
+            "version": service["version"],
+            "readiness": service_words.readiness(job),
+            "healthy": service["ready"] >= service["size"] and not service["paused"],
+            "remarks": service_words.remarks(job),
+            "instances": job["instances"],
+        }
+    return row
+
+
+def job_page(job: Document) -> Document:
+    """Leaves out the request, whose environment often holds secrets."""
+    fields = [
+        ("asks for", job_words.resources(job["request"])),
+        ("priority", job["priority"] or None),
+        ("exit code", job["exit_code"]),
+        *service_words.service_fields(job),
+    ]
+    return job_row(job) | {
+        "command": job["request"].get("command", []),
+        "fields": [(label, value) for label, value in fields if value not in (None, "")],
+        "size": job_words.size_of(job),
+        "ended_at": job["ended_at"],
+    }
+
+
+def _machine_row(machine: MachineView, sample: Sample | None) -> Document:
+    silent = machine.state != "ready"
+    readings = {gpu.uuid: gpu for gpu in sample.gpus} if sample else {}
+    keys = ("name", "pool", "labels", "simulated", "draining", "problems", "version")
+    booked = ("cpus", "cpus_booked", "memory", "memory_booked")
+    return {key: getattr(machine, key) for key in (*keys, *booked)} | {
+        "silent": silent,
+        "gpus": [_gpu_row(gpu, readings.get(gpu.uuid), silent) for gpu in machine.gpus],
+    }
+
+
+def _gpu_row(gpu: GpuView, reading: GpuReading | None, silent: bool) -> Document:
+    latest = reading or gpu  # telemetry goes on when there is no leader
+    readings = {
+        "load": latest.utilization,
+        "memory_used": latest.memory_used,
+        "temperature": reading.temperature if reading else None,
+        "power": reading.power if reading else None,
+    }
+    return (dict.fromkeys(readings) if silent else readings) | {
+        "index": gpu.index,
+        "model": gpu.model.removeprefix("NVIDIA "),
+        "state": "silent" if silent else gpu.state,
+        "reason": gpu.reason,
+        "memory_total": gpu.memory_total,
+        "jobs": gpu.jobs,
+        "outsiders": gpu.outsiders,
+    }
+
+
+def _mean(values: list[float]) -> float | None:
+    return sum(values) / len(values) if values else None  # fmean would raise at an absurd reading

@@ -1,0 +1,49 @@
+"""The only requests that the page can have sent to the fleet. All of them merely read."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import orjson
+from msgspec import Struct
+
+from gpufleet.bus.caller import Fleet
+from gpufleet.cli.commands.jobs.usage import QUERY_S
+from gpufleet.console.tables import Document
+from gpufleet.schemas.errors import FleetError, suggest
+from gpufleet.schemas.fields import Name
+from gpufleet.schemas.inputs.reader import read
+from gpufleet.web.overview import job_page
+
+
+class AskAgent(Struct, frozen=True, kw_only=True):
+    machine: Name
+    request: dict[str, Any]
+
+
+async def _job(fleet: Fleet, request: Document) -> Document:
+    return job_page(await fleet.call("job", request))
+
+
+async def _logs(fleet: Fleet, request: Document) -> Any:
+    asked = read(AskAgent, request)
+    return await fleet.call_agent(asked.machine, "logs", asked.request | {"wait": 0})
+
+
+READS: dict[str, Callable[[Fleet, Document], Awaitable[Any]]] = {
+    "job": _job,
+    "instances": lambda fleet, request: fleet.call("instances", request),
+    "why": lambda fleet, request: fleet.call("why", request),
+    "usage": lambda fleet, request: fleet.call("usage", request, takes_s=QUERY_S),
+    "logs": _logs,
+    "log-tail": lambda fleet, request: fleet.call("log-tail", request),
+}
+
+
+async def answer(fleet: Fleet, verb: str, request: Document) -> Any:
+    if verb not in READS:
+        raise FleetError("forbidden", f"the dashboard does not pass on {verb!r}; {suggest(verb, READS)}")
+    try:
+        orjson.dumps(request)  # as the bus will, which takes smaller numbers and less nesting than were read
+    except orjson.JSONEncodeError as error:
+        raise FleetError("invalid_request", f"the request cannot be sent: {error}") from None
+    return await READS[verb](fleet, request)

@@ -1,0 +1,80 @@
+"""The dashboard's HTTP routes."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from gpufleet.bus import subjects
+from gpufleet.bus.caller import Fleet
+from gpufleet.bus.connection import subscribed
+from gpufleet.client.watcher import Picture
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.reader import read_json
+from gpufleet.web import guards, reads
+from gpufleet.web.overview import overview
+from gpufleet.web.recent import STEP_S, Recent
+
+STATIC = Path(__file__).with_name("static")
+TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+STATUSES = {"forbidden": 403, "not_found": 404, "internal": 500, "unavailable": 503}
+MAX_BODY_BYTES = 16 * 1024
+
+
+class Dashboard:
+    def __init__(self, fleet: Fleet, picture: Callable[[], Picture]) -> None:
+        self._fleet = fleet
+        self._picture = picture
+        self._recent = Recent()
+        self._files = {path.name: path.read_bytes() for path in STATIC.iterdir() if path.suffix in TYPES}
+
+    def application(self, token: str, names: Collection[str]) -> web.Application:
+        """`names` are those by which a browser may know this machine."""
+        app = web.Application(middlewares=[guards.guard(token, names)], client_max_size=MAX_BODY_BYTES)
+        app.on_response_prepare.append(guards.add_headers)
+        app.cleanup_ctx.append(self._remembering)
+        app.router.add_get("/", self._file)
+        app.router.add_get("/static/{name}", self._file)
+        app.router.add_get("/api/fleet", self._overview)
+        app.router.add_post("/api/read/{verb}", self._read)
+        return app
+
+    async def _remembering(self, _app: web.Application) -> AsyncIterator[None]:
+        async def keep_noting() -> None:
+            while True:
+                self._recent.note(self._picture(), time.time())
+                await asyncio.sleep(STEP_S)
+
+        async with subscribed(self._fleet.client, f"{subjects.EVENT}.job.>", self._recent.on_job_event):
+            noting = asyncio.create_task(keep_noting())
+            yield
+            noting.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await noting
+
+    async def _file(self, request: web.Request) -> web.Response:
+        if (name := request.match_info.get("name", "index.html")) not in self._files:
+            raise web.HTTPNotFound()
+        return web.Response(body=self._files[name], content_type=TYPES[Path(name).suffix], charset="utf-8")
+
+    async def _overview(self, _request: web.Request) -> web.Response:
+        own = {"user": self._fleet.user, "linked": self._fleet.client.is_connected, "now": time.time()}
+        response = _json(overview(self._picture()) | self._recent.document() | own)
+        response.enable_compression()
+        return response
+
+    async def _read(self, request: web.Request) -> web.Response:
+        try:
+            asked = read_json(dict[str, Any], await request.read())
+            return _json(await reads.answer(self._fleet, request.match_info["verb"], asked))
+        except FleetError as error:
+            return _json(error.document(), STATUSES.get(error.code, 400))
+
+
+def _json(document: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(document), status=status, content_type="application/json")

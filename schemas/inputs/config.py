@@ -1,0 +1,180 @@
+"""The files that admins write: the daemons' settings, the list of users, and declared fleets."""
+
+import re
+import socket
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from gpufleet.schemas.fields import Duration, Name, Period, Size, parsed
+from gpufleet.schemas.messages.link import DEFAULT_PORTS
+from gpufleet.schemas.units import parse_duration
+
+Role = Literal["admin", "user", "reader"]
+
+
+def _parse_log_level(value: Any) -> Any:
+    return "warning" if isinstance(value, str) and value.strip().lower() == "warn" else value
+
+
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], parsed(_parse_log_level)]
+
+
+class DeclaredGpus(Struct, frozen=True, kw_only=True):
+    model: Name
+    memory: Size
+    count: Annotated[int, Meta(ge=1, le=64)] = 1
+
+
+class Hardware(Struct, frozen=True, kw_only=True):
+    """Simulated hardware: declared, not found."""
+
+    cpus: Annotated[int, Meta(ge=1, le=4096)]
+    memory: Size
+    gpus: tuple[DeclaredGpus, ...] = ()
+
+
+class DeclaredMachine(Hardware, frozen=True, kw_only=True):
+    name: Name
+    pool: Name = "default"
+    labels: dict[str, str] = {}
+    max_shared_cores: Annotated[int, Meta(ge=0)] | None = None
+    existing: Annotated[int, Meta(ge=0)] = 0
+
+
+class FleetFile(Struct, frozen=True, kw_only=True):
+    """The machines of `up --simulate` and `plan --fleet`."""
+
+    machines: Annotated[tuple[DeclaredMachine, ...], Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        seen = set()
+        for machine in self.machines:
+            if machine.name in seen:
+                raise ValueError(f"two machines are named {machine.name!r}")
+            seen.add(machine.name)
+
+
+class UsersFile(Struct, frozen=True, kw_only=True):
+    """Each user's role. NATS says who someone is; anyone that it admits and this omits is a `user`."""
+
+    users: dict[str, Role] = {}
+
+
+def _parse_ports(value: Any) -> tuple[int, int]:
+    text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    found = re.fullmatch(r" *([0-9]{1,5}) *- *([0-9]{1,5}) *", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]) <= 65535:
+        raise ValueError(f"{text!r} is not FIRST-LAST within 1-65535, such as 20000-29999")
+    return int(found[1]), int(found[2])
+
+
+PortRange = Annotated[tuple[int, int], parsed(_parse_ports, type=["string", "array"])]
+
+
+def _parse_chunk_span(value: Any) -> Any:
+    return parse_duration(value) if isinstance(value, str) else value
+
+
+ChunkSpan = Annotated[float, Meta(ge=2, le=300), parsed(_parse_chunk_span, type=["number", "string"])]
+
+
+# Those for which NVIDIA's catalog asks for a reset of the GPU or a reboot, and NVLink's 74.
+HARDWARE_XIDS = (46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)
+
+
+class AgentConfig(Struct, frozen=True, kw_only=True):
+    """Settings of `gpufleet agent`."""
+
+    name: Name = field(default_factory=socket.gethostname)
+    context: str = "/etc/gpufleet/agent-context.json"
+    state_dir: str = "/var/lib/gpufleet"
+    address: str | None = None  # default: that of `interface`, or else the one from which it reaches NATS
+    interface: Name | None = None  # for NCCL and Gloo; default: the one that holds the address
+    ports: PortRange = DEFAULT_PORTS
+    max_shared_cores: Annotated[int, Meta(ge=0)] | None = None
+    pool: Name = "default"
+    labels: dict[str, str] = {}
+    accounts: dict[str, str] = {}  # fleet user to Unix account
+    default_account: str = "nobody"
+    run_as_agent: bool = False  # run every task as the agent's own account, even if that is root
+    isolation: Literal["auto", "off", "required"] = "auto"  # `required`: do not run with less than all
+    start_keeper: bool = True  # start a keeper if none runs; off where systemd does that
+    telemetry_interval: Period = 2.0
+    history_chunk: ChunkSpan = 300.0  # the most time that one chunk of samples spans
+    hardware_xids: tuple[Annotated[int, Meta(ge=1)], ...] = HARDWARE_XIDS  # these quarantine a GPU
+    task_log_size: Size = 2**30  # of each stream of an attempt
+    task_logs_total: Size = 10 * 2**30  # of all instances that have ended
+    task_logs_age: Period = 14 * 86400.0
+    task_logs_min_free: Size = 2**30  # with less free disk than this, logs give way
+    files_dir: str | None = None  # for uploads and datasets; default: `<state_dir>-files`
+    cache_size: Size = 50 * 2**30  # beyond this, or after `cache_age`, unused ones are deleted
+    cache_age: Period = 7 * 86400.0
+    results_age: Period = 14 * 86400.0  # how long a task's files stay after its end
+    min_free_disk: Size = 2 * 2**30  # with less free, or less than a quarter of a small disk: no new work
+    simulate: Hardware | None = None
+    log_level: LogLevel = "info"
+
+
+class EtcdTls(Struct, frozen=True, kw_only=True):
+    ca: str
+    cert: str | None = None
+    key: str | None = None
+
+
+class StreamLimits(Struct, frozen=True, kw_only=True):
+    """How much JetStream keeps. Each stream drops its oldest messages at its own limit."""
+
+    replicas: Annotated[int, Meta(ge=1, le=5)] = 1
+    telemetry_size: Size = 2**30
+    samples_size: Size = 2**30
+    minutes_size: Size = 2**31
+    minutes_age: Period = 35 * 86400.0
+    archive_size: Size = 2**30
+    # A bucket holds one user's uploads and datasets, and refuses more at its limit.
+    bucket_size: Size = 16 * 2**30
+    upload_size: Size = 4 * 2**30  # of one directory, packed
+    upload_age: Period = 86400.0  # how long one stays after its last live job
+    tails_size: Size = 2**29
+
+
+Amount = Annotated[int, Meta(ge=1, le=10**9)]
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """How much one user, and all of them together, may ask of the leader."""
+
+    requests_per_second: Amount = 20_000  # of each user
+    jobs: Amount = 500_000  # that have not ended; an array is one
+    jobs_per_user: Amount = 200_000
+    kinds_per_user: Amount = 1000  # of waiting jobs: those that ask for the same are one kind
+    dependencies_per_user: Amount = 20_000  # that their jobs still wait for
+    stored_per_user: Size = 2**30  # the requests of their jobs in etcd
+    answers_per_user: Size = 2**28  # kept for their `request_id`s
+    waits: Amount = 200_000  # calls of `wait` that have no answer yet
+    waits_per_user: Amount = 50_000
+
+
+class CoordinatorConfig(Struct, frozen=True, kw_only=True):
+    """Settings of `gpufleet coordinator`."""
+
+    name: Name = field(default_factory=socket.gethostname)
+    context: str = "/etc/gpufleet/coordinator-context.json"
+    etcd: Annotated[tuple[str, ...], Meta(min_length=1)] = ("127.0.0.1:2379",)  # host:port or unix:PATH
+    etcd_tls: EtcdTls | None = None
+    etcd_prefix: str = "/gpufleet/"
+    etcd_quota: Size = 2**31  # etcd's own --quota-backend-bytes
+    etcd_compact: bool = True  # turn off for an etcd that others use too
+    users_file: str | None = None  # without one, the only admin is `admin`
+    lease_ttl: Period = 2.0
+    silent_after: Period = 5.0
+    replace_after: Duration = 60.0  # how long a machine is silent before `on_silence: replace` acts
+    leave_delay: Duration = 2.0  # between an instance's leaving the endpoints and its SIGTERM
+    archive_after: Duration = 600.0
+    archive_settle: Duration = 180.0  # longer than JetStream's two minutes between syncs to disk
+    request_id_age: Period = 86400.0  # how long a repeat of a request gets the first answer
+    streams: StreamLimits = StreamLimits()
+    limits: Limits = Limits()
+    on_elected: tuple[str, ...] = ()
+    on_deposed: tuple[str, ...] = ()
+    log_level: LogLevel = "info"

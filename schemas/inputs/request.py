@@ -1,0 +1,274 @@
+"""What a user asks for: the keys of `submit` on the wire, of a job file and of the resource flags."""
+
+import math
+import re
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.fields import Duration, JobRef, Name, Period, Size, parsed
+from gpufleet.schemas.gpu_names import ANY, squash
+from gpufleet.schemas.inputs.grid import check_ranges, parse_values
+from gpufleet.schemas.messages.link import UNLIMITED, Script, Ulimit
+
+# Card numbers start above this, so a larger bare number is a model that was taken for a count.
+MAX_BARE_GPU_COUNT = 512
+MAX_GPU_ASKS = 64
+DEFAULT_STOP_GRACE_S = 10.0
+DEFAULT_READY_TIMEOUT_S = 900.0
+SERVICE_KEYS = ("model_id", "ready", "ready_timeout", "standing")
+TASK_KEYS = (
+    "terminal",
+    "span",
+    "nodes",
+    "array",
+    "grid",
+    "max_parallel",
+    "time",
+    "retries",
+    "after_ok",
+    "after_any",
+)
+# These decide which instances a job has, or apply only to its submission.
+KEYS_FIXED_IN_RETRY = ("name", "span", "nodes", "count", "strategy", "array", "grid", "no_queue")
+MAX_ELEMENTS = 1_000_000  # of an array or a grid
+MAX_TOGETHER = 10_000  # instances that are placed in one step
+AUTO_PORT = 0
+PLACEHOLDERS = ("port", "index", "vram_fraction")
+
+Strategy = Literal["auto", "pack", "each", "fill"]
+CpuMode = Literal["reserve", "pin", "burst"]
+Count = Annotated[int, Meta(ge=1, le=MAX_TOGETHER)]
+Priority = Annotated[int, Meta(ge=-1_000_000, le=1_000_000)]
+
+
+class GpuAsk(Struct, frozen=True):
+    model: Name = ANY
+    count: Annotated[int, Meta(ge=1, le=100_000)] = 1
+
+    def __post_init__(self) -> None:
+        if not all(map(squash, self.model.split("|"))):
+            raise ValueError(f"{self.model!r} is not a GPU model; write it like a100, 3090|4090 or any")
+
+
+def parse_gpus(value: Any) -> list[Any]:
+    """`2`, `a100`, `a100:2` or `{"model": "a100", "count": 2}`; one of them or a list."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(items) > MAX_GPU_ASKS:
+        raise ValueError(f"it has {len(items)} entries, and the limit is {MAX_GPU_ASKS}; write MODEL:COUNT")
+    return [ask for ask in map(_parse_gpu_ask, items) if ask is not None]
+
+
+def _parse_gpu_ask(value: Any) -> Any:
+    if type(value) is not int and not isinstance(value, str):
+        return value
+    text = str(value).strip()
+    if re.fullmatch(r"-?[0-9]{1,9}", text):
+        if int(text) > MAX_BARE_GPU_COUNT:
+            raise ValueError(f"{text} looks like a model: write {text}:1 for one such card, or any:{text}")
+        return {"model": ANY, "count": int(text)} if int(text) else None
+    model, colon, count = (part.strip() for part in text.partition(":"))
+    if (
+        not model
+        or re.fullmatch(r"[0-9]*\.[0-9]+", text)
+        or (colon and not re.fullmatch(r"[0-9]{1,9}", count))
+    ):
+        raise ValueError(f"{text!r} is not MODEL:COUNT with a whole count, such as a100:2")
+    return {"model": model, "count": int(count or 1)}
+
+
+def _parse_command(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError('must be a list, such as ["python", "train.py"]; no shell splits it')
+    return value
+
+
+def _parse_umask(value: Any) -> Any:
+    """Text is octal, as in the shell."""
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"(0o?)?[0-7]{1,3}", value.strip()):
+        raise ValueError(f"{value!r} is not an octal mask, such as 077")
+    return int(value, 8)
+
+
+def _parse_port(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip().isdigit():
+        if value.strip().lower() != "auto":
+            raise ValueError(f"{value!r} is neither auto nor a port number")
+        return AUTO_PORT
+    return value
+
+
+GridValues = Annotated[tuple[str, ...], Meta(min_length=1), parsed(parse_values)]
+Grid = Annotated[
+    dict[str, GridValues],
+    parsed(
+        lambda grid: check_ranges(grid, MAX_ELEMENTS),
+        patternProperties={".": {"type": ["array", "string"], "minItems": 1}},
+    ),
+]
+Port = Annotated[int, Meta(ge=0, le=65535), parsed(_parse_port, type=["integer", "string"])]
+
+
+def _parse_image(value: Any) -> Any:
+    if isinstance(value, str) and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._/:@-]*", value):
+        raise ValueError(f"{value!r} is not an image's name, such as vllm/vllm-openai:v0.6.0")
+    return value
+
+
+def _parse_object_name(value: Any) -> Any:
+    if isinstance(value, str) and not re.fullmatch(r"sha256-[0-9a-f]{64}", value):
+        raise ValueError("on the wire this is the sha256-... name of something already uploaded, not a path")
+    return value
+
+
+ObjectName = Annotated[str, parsed(_parse_object_name)]
+
+
+def _parse_ready(value: Any) -> Any:
+    if isinstance(value, str) and not re.fullmatch(r"tcp|http:/(?!/)[!-~]*", value):
+        raise ValueError(f"{value!r} is neither tcp nor http:/PATH, such as http:/health")
+    return value
+
+
+class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A job to run. Sizes are bytes and durations seconds; both may also be text such as `16G`."""
+
+    command: Annotated[tuple[str, ...], parsed(_parse_command)] = ()
+    name: Name | None = None
+    gpus: Annotated[
+        tuple[GpuAsk, ...], parsed(parse_gpus, type=["array", "string", "integer", "object"], items={})
+    ] = ()
+    vram: Size | None = None
+    cpus: Annotated[float, Meta(ge=0.01, le=100_000)] | None = None
+    cpu_mode: CpuMode = "reserve"
+    memory: Size | None = None
+    port: Port | None = None  # 0 is `auto`
+    span: bool = False
+    nodes: Count | None = None
+    count: Count | None = None
+    strategy: Strategy | None = None
+    max_machines: Count | None = None
+    max_per_machine: Count | None = None
+    array: Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)] | None = None
+    grid: Grid = {}
+    max_parallel: Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)] | None = None
+    pool: Name | None = None
+    selector: dict[str, str] = {}
+    on: tuple[Name, ...] = ()
+    priority: Priority = 0
+    time: Period | None = None
+    retries: Annotated[int, Meta(ge=0, le=1000)] = 0
+    after_ok: Annotated[tuple[JobRef, ...], Meta(max_length=1000)] = ()
+    after_any: Annotated[tuple[JobRef, ...], Meta(max_length=1000)] = ()
+    env: dict[str, str] = {}
+    # The next four describe the caller's shell, and the command line fills them in.
+    inherited: tuple[str, ...] = ()  # the names in `env` whose values hold no placeholders
+    umask: Annotated[int, Meta(ge=0, le=0o777), parsed(_parse_umask, type=["integer", "string"])] | None = (
+        None
+    )
+    ulimits: dict[Ulimit, Annotated[int, Meta(ge=UNLIMITED, lt=2**62)]] = {}
+    script: Script | None = None
+    workdir: str | None = None
+    upload: ObjectName | None = None  # becomes the working directory
+    dataset: ObjectName | None = None
+    image: Annotated[str, Meta(max_length=500), parsed(_parse_image)] | None = None
+    terminal: bool = False  # it gets a terminal, for `run -it`
+    stop_grace: Duration = DEFAULT_STOP_GRACE_S
+    no_queue: bool = False
+    on_silence: Literal["wait", "replace"] | None = None
+    # These four are for services only.
+    model_id: Name | None = None
+    ready: Annotated[str, Meta(max_length=1000), parsed(_parse_ready)] | None = None
+    ready_timeout: Period = DEFAULT_READY_TIMEOUT_S
+    standing: bool = False
+    request_id: Name | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None and self.name.isdigit():
+            raise ValueError(f"the name {self.name!r} is all digits, and would be taken for a job id")
+        if any("\0" in text for text in (*self.command, *self.env, *self.env.values(), self.workdir or "")):
+            raise ValueError("command, env and workdir cannot hold a NUL character")
+        if bad := [key for key in self.env if not key or "=" in key]:
+            raise ValueError(f"env: {bad[0]!r} cannot be the name of a variable")
+        if self.workdir is not None and not self.workdir.startswith("/"):
+            raise ValueError(f"workdir must be an absolute path, not {self.workdir!r}")
+
+    @property
+    def is_gang(self) -> bool:
+        return self.span or self.nodes is not None
+
+    @property
+    def has_several(self) -> bool:
+        """Whether it numbers its instances, as `--array 1` and `--count 1` do too."""
+        spreads = self.strategy in ("each", "fill")
+        return self.is_gang or self.elements is not None or self.count is not None or spreads
+
+    @property
+    def keeps_results(self) -> bool:
+        """Whether a task works in a directory of its own: a copy of its upload, or an empty one."""
+        return self.upload is not None or not (self.workdir or self.image)
+
+    @property
+    def elements(self) -> int | None:
+        """How many independent elements it has, if it is an array or a grid. With both, they multiply."""
+        if self.array is None and not self.grid:
+            return None
+        return (self.array or 1) * math.prod(map(len, self.grid.values()))
+
+
+_DEFAULTS = JobRequest()
+
+
+def grid_values(grid: dict[str, tuple[str, ...]], index: int) -> dict[str, str]:
+    """One element's values. The last key changes fastest, and an array repeats the whole grid."""
+    values = {}
+    for key in reversed(grid):
+        index, position = divmod(index, len(grid[key]))
+        values[key] = grid[key][position]
+    return dict(reversed(values.items()))
+
+
+def check_absent(request: JobRequest, keys: tuple[str, ...], kind: str) -> None:
+    if given := [key for key in keys if getattr(request, key) != getattr(_DEFAULTS, key)]:
+        raise FleetError("invalid_request", f"{given[0]} does not apply to {kind}")
+
+
+def check_combination(request: JobRequest) -> None:
+    """Refuses keys that are each valid, but make no sense together."""
+    forms = {
+        "span": request.span,
+        "nodes": request.nodes,
+        "count": request.count,
+        "array" if request.array else "grid": request.elements,
+    }
+    given = [key for key, value in forms.items() if value]
+    spread = request.strategy or request.max_machines or request.max_per_machine
+    odd_keys = [key for key in request.grid if key in PLACEHOLDERS or not re.fullmatch(r"\w[\w.-]*", key)]
+    for broken, problem in [
+        (len(given) > 1, f"{' and '.join(given)} exclude each other"),
+        (request.upload and request.workdir, "upload becomes the working directory, so leave out workdir"),
+        (
+            request.script and request.script.argument >= len(request.command),
+            "script.argument is past the end of command",
+        ),
+        (request.span and not request.gpus, "span spreads a total of GPUs, so it needs gpus"),
+        (spread and set(given) - {"count"}, "strategy, max_machines and max_per_machine go only with count"),
+        (request.max_parallel and not request.elements, "max_parallel goes only with array or grid"),
+        (
+            request.cpu_mode == "burst" and not request.memory,
+            "cpu_mode burst books only memory, so give memory",
+        ),
+        (
+            odd_keys,
+            f"grid: {''.join(odd_keys[:1])!r} is no key; use a word other than {', '.join(PLACEHOLDERS)}",
+        ),
+    ]:
+        if broken:
+            raise FleetError("invalid_request", problem)
+    if (request.elements or 0) > MAX_ELEMENTS:
+        raise FleetError(
+            "too_large", f"the grid has {request.elements} elements; the limit is {MAX_ELEMENTS}"
+        )

@@ -1,0 +1,181 @@
+"""The verbs of `gpufleet.agent.<machine>.<user>.<verb>`, which work with no leader."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gpufleet.schemas.fields import Duration, Name, Period
+from gpufleet.schemas.messages import results
+from gpufleet.schemas.messages.api import Nothing, Verb
+from gpufleet.schemas.messages.link import Gpu, Isolation
+from gpufleet.schemas.messages.views import Page
+
+MAX_LOG_CHUNK_BYTES = 256 * 1024
+DEFAULT_EXEC_TIME_S = 600.0
+TERMINAL_PATIENCE_S = 300.0
+MAX_WINDOW = 9999
+WINDOW_VARIABLE = "GPUFLEET_WINDOW"  # in a job's `env`: its terminal's first size, as ROWSxCOLUMNS
+
+
+class ReadLog(Struct, frozen=True, kw_only=True):
+    """Part of an attempt's output, for its owner or an admin."""
+
+    instance: Name
+    attempt: Annotated[int, Meta(ge=1)] | None = None  # default: the latest on this machine
+    stream: Literal["stdout", "stderr"] = "stdout"
+    offset: Annotated[int, Meta(ge=0, lt=2**62)] = 0
+    # Asks for both streams in their order: stdout from `offset`, and stderr from here.
+    stderr_offset: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
+    mark: int | None = None  # ignored
+    tail: Annotated[int, Meta(ge=0)] | None = None  # start this many lines before the end instead
+    # How long to wait for output, or for the attempt to arrive here, before an empty answer.
+    wait: Duration = 0.0
+
+
+class StreamChunk(Struct, kw_only=True):
+    """Bytes as the task wrote them, in base64."""
+
+    data: bytes
+    offset: int  # where `data` starts
+    next: int  # the offset to ask for next
+    size: int  # how much the task has written so far
+    ended: bool  # the attempt is over, and nothing follows `data`
+    dropped: int = 0  # bytes that were asked for, just before `data`, and are no longer on disk
+
+
+class LogChunk(StreamChunk, kw_only=True):
+    """Bytes as the task wrote them, in base64. If both streams were asked for, those of stdout."""
+
+    stderr: StreamChunk | None = None
+    # With `stderr`: how many bytes to take from `data`, then from `stderr.data`, and so on by turns.
+    turns: list[int] | None = None
+    rewritten: bool = False  # never true
+    mark: int | None = None  # never set
+
+
+class Window(Struct, frozen=True, kw_only=True):
+    rows: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = 24
+    columns: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = 80
+
+
+class StartExec(Struct, frozen=True, kw_only=True):
+    """A command to run inside a running instance, for its owner or an admin."""
+
+    instance: Name
+    command: Annotated[tuple[str, ...], Meta(min_length=1)]
+    # With the caller and the instance, names the command. A repeat runs nothing, and tells how it stands.
+    request_id: Name | None = None
+    time: Period = DEFAULT_EXEC_TIME_S
+    wait: Duration = 0.0  # how long to wait for its end before answering
+    terminal: Window | None = None  # gives it a terminal of this size; see `terminal-read`
+    term: Name = "dumb"  # its TERM, if it has a terminal
+    stdin: bool = False  # without a terminal: gives it a pipe, which `terminal-write` fills
+
+
+class ReadExec(Struct, frozen=True, kw_only=True):
+    """Part of the output of a command that the caller started."""
+
+    instance: Name
+    request_id: Name
+    stream: Literal["stdout", "stderr"] = "stdout"
+    offset: Annotated[int, Meta(ge=0, lt=2**62)] = 0
+    # Asks for both streams in their order: stdout from `offset`, and stderr from here.
+    stderr_offset: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
+    mark: int | None = None  # ignored
+    wait: Duration = 0.0  # how long to wait for output before an empty answer
+
+
+class StopExec(Struct, frozen=True, kw_only=True):
+    """Ends a command that the caller started, unless it has ended. One that has not arrived never runs."""
+
+    instance: Name
+    request_id: Name
+    discard: bool = False  # remove its output as soon as it has ended, and not an hour later
+
+
+class _OnTerminal(Struct, frozen=True, kw_only=True):
+    instance: Name
+    request_id: Name | None = None  # of a command that the caller started; default: the instance's own
+    attempt: Annotated[int, Meta(ge=1)] = 1  # without a request_id: whose terminal
+
+
+class ReadTerminal(_OnTerminal, frozen=True, kw_only=True):
+    """What a terminal shows. Its command waits while it is 64 KiB ahead of the highest `offset`."""
+
+    offset: Annotated[int, Meta(ge=0, lt=2**62)] = 0
+    wait: Duration = 0.0  # how long to wait for output before an empty answer
+    # The command is hung up when its terminal has had no request for this long.
+    patience: Period = TERMINAL_PATIENCE_S
+
+
+class WriteTerminal(_OnTerminal, frozen=True, kw_only=True):
+    """Input, in base64. Bytes that have arrived before are skipped, so a repeat types nothing."""
+
+    offset: Annotated[int, Meta(ge=0, lt=2**62)] = 0  # where `data` starts
+    data: bytes = b""
+    last: bool = False  # a pipe ends after `data`
+    window: Window | None = None
+    wait: Duration = 0.0  # how long to wait for room
+
+
+class HangUp(_OnTerminal, frozen=True, kw_only=True):
+    """Closes a terminal, which ends its command."""
+
+
+class InputTaken(Struct, kw_only=True):
+    next: int  # the offset to go on from, which may be inside `data`
+    closed: bool  # it takes no more
+
+
+class ExecResult(Struct, kw_only=True):
+    instance: str
+    request_id: str
+    state: Literal["running", "succeeded", "failed", "timed_out", "stopped"]
+    exit_code: int | None = None
+    reason: str | None = None
+
+
+class AgentAttempt(Struct, kw_only=True):
+    instance: str
+    attempt: int
+    user: str
+    state: Literal["starting", "running", "stopping", "ended"]
+    pid: int | None
+    gpus: list[int]
+    exit_code: int | None
+
+
+class AgentStatus(Struct, kw_only=True):
+    """A machine as its own agent sees it."""
+
+    machine: str
+    version: str
+    simulated: bool
+    registered: bool
+    problems: list[str]
+    gpus: list[Gpu]
+    attempts: list[AgentAttempt]
+    isolation: Isolation = Isolation()
+    awaits_restore: bool = False  # it has work from a fleet that etcd no longer holds
+
+
+_EXEC = {"instance": "12-0", "request_id": "look-1"}
+_ATTEMPT = {"instance": "12-0", "attempt": 1}
+_FILE = _ATTEMPT | {"path": "model.pt"}
+VERBS = {
+    "status": Verb(Nothing, AgentStatus, "Show what this machine has and runs", {}),
+    "logs": Verb(ReadLog, LogChunk, "Read an instance's output", {"instance": "12-0", "tail": 20}),
+    "exec": Verb(StartExec, ExecResult, "Run a command inside an instance", _EXEC | {"command": ["ls"]}),
+    "exec-output": Verb(ReadExec, LogChunk, "Read a command's output", _EXEC),
+    "exec-stop": Verb(StopExec, ExecResult, "End a command", _EXEC),
+    "terminal-read": Verb(ReadTerminal, LogChunk, "Read what a terminal shows", _EXEC),
+    "terminal-write": Verb(WriteTerminal, InputTaken, "Type, or resize", _EXEC | {"data": "bHMK"}),
+    "terminal-hang-up": Verb(HangUp, InputTaken, "Close a terminal", _EXEC),
+    "results": Verb(
+        results.ListResults, Page[results.ResultsView], "Say which attempts left files", {"job": "12"}
+    ),
+    "results-list": Verb(results.ListFiles, Page[results.FileEntry], "List an attempt's files", _ATTEMPT),
+    "results-read": Verb(results.ReadFile, results.FilePart, "Read part of a file", _FILE),
+    "results-digest": Verb(results.DigestFile, results.FilePart, "Hash part of a file", _FILE),
+    "results-clean": Verb(results.CleanResults, results.Cleaned, "Delete files", {"instances": ["12-0"]}),
+}

@@ -1,0 +1,289 @@
+"""The verbs of `gpufleet.api.<user>.<verb>`: what each takes and gives."""
+
+import re
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta, Struct, field
+
+from gpufleet.schemas.fields import Duration, JobRef, Name, Period
+from gpufleet.schemas.inputs.request import Count, JobRequest, ObjectName, Priority, Strategy
+from gpufleet.schemas.messages import views
+from gpufleet.schemas.messages.checkup import Checkup
+from gpufleet.schemas.messages.history import Moment
+from gpufleet.schemas.messages.policy import GpuLimits
+from gpufleet.schemas.messages.services import Autoscale, InstanceCount, Pace
+from gpufleet.schemas.messages.tails import AskTail, LogTail
+from gpufleet.schemas.messages.uploads import BeginUpload, EndUpload, UploadView
+
+
+class Nothing(Struct, frozen=True):
+    """An empty request."""
+
+
+class Listing(Struct, frozen=True, kw_only=True):
+    """A page of a list. It may hold fewer items than `limit`, even when more follow."""
+
+    cursor: Annotated[str, Meta(max_length=200)] | None = None
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 200
+
+
+class ListJobs(Listing, frozen=True, kw_only=True):
+    """Everyone's live jobs; with `all`, ended ones too."""
+
+    all: bool = False
+    user: Name | None = None
+
+
+class ListInstances(Listing, frozen=True, kw_only=True):
+    job: JobRef
+    all: bool = False  # also those that a live service no longer has
+
+
+class ListEndpoints(Listing, frozen=True, kw_only=True):
+    """Of one service, of those that serve one model, or of all."""
+
+    job: JobRef | None = None
+    model_id: Name | None = None
+
+
+class ListServices(Listing, frozen=True, kw_only=True):
+    model_id: Name | None = None
+
+
+class ShowJob(Struct, frozen=True, kw_only=True):
+    job: JobRef
+
+
+class WaitForJob(Struct, frozen=True, kw_only=True):
+    """Answered when the job ends or, with the job as it is then, after `timeout`."""
+
+    job: JobRef
+    timeout: Duration = 3600.0
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    request_id: Name | None = None
+
+
+class StopJob(Change, frozen=True, kw_only=True):
+    job: JobRef
+    succeeded: bool = False
+    hung_up: bool = False  # nobody chose to stop it: the terminal of its `run -it` was closed
+
+
+class RetryJob(Change, frozen=True, kw_only=True):
+    """Runs again what failed or was stopped. `changes` are keys of `submit`, for those instances only;
+    `env` adds to theirs.
+    """
+
+    job: JobRef
+    changes: dict[str, Any] = field(default_factory=dict)
+
+
+class SetPriority(Change, frozen=True, kw_only=True):
+    job: JobRef
+    priority: Priority
+
+
+class ChangeService(Change, frozen=True, kw_only=True):
+    job: JobRef
+
+
+class AddInstances(ChangeService, frozen=True, kw_only=True):
+    """All or nothing. `env` adds to the service's, for these instances and those that replace them."""
+
+    count: Count = 1
+    strategy: Strategy = "auto"
+    max_machines: Count | None = None
+    max_per_machine: Count | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    dataset: ObjectName | None = None  # in place of the service's
+
+
+class ScaleService(ChangeService, frozen=True, kw_only=True):
+    count: InstanceCount
+
+
+class RemoveInstances(ChangeService, frozen=True, kw_only=True):
+    instances: Annotated[tuple[Name, ...], Meta(min_length=1)]
+
+
+class UpdateService(Pace, frozen=True, kw_only=True):
+    """Starts an update; `service.updates` of the job shows how it goes. Refused as `busy` during another.
+
+    `changes` are keys of `service-create`. The rest keep their values, and `env` adds to the service's.
+    """
+
+    job: JobRef
+    changes: dict[str, Any] = field(default_factory=dict)
+    request_id: Name | None = None
+
+
+class SetAutoscale(ChangeService, frozen=True, kw_only=True):
+    """Without `autoscale`, turns it off."""
+
+    autoscale: Autoscale | None = None
+
+
+class ReleaseJobs(Change, frozen=True, kw_only=True):
+    """Lets jobs that a restore held go on: one, or all."""
+
+    job: JobRef | None = None
+    all: bool = False
+
+
+class ShowMachine(Struct, frozen=True, kw_only=True):
+    machine: Name
+
+
+class ChangeMachine(Change, frozen=True, kw_only=True):
+    machine: Name
+
+
+class DrainMachine(ChangeMachine, frozen=True, kw_only=True):
+    deadline: Duration | None = None  # from now
+
+
+class ChangeGpu(ChangeMachine, frozen=True, kw_only=True):
+    index: Annotated[int, Meta(ge=0)]
+
+
+class QuarantineGpu(ChangeGpu, frozen=True, kw_only=True):
+    reason: Name | None = None
+
+
+class SetPool(Change, frozen=True, kw_only=True):
+    """Settings that are left out keep their values, and a null restores the default."""
+
+    pool: Name
+    settings: dict[str, Any]
+
+
+class SetQuota(Change, frozen=True, kw_only=True):
+    """Replaces a user's quota. With no limits they have none."""
+
+    user: Name
+    gpus: GpuLimits = ()
+
+
+class SetAlias(Change, frozen=True, kw_only=True):
+    """Gives a GPU model another name. Without `model`, removes the name."""
+
+    name: Name
+    model: Name | None = None
+
+
+class AskUsage(Listing, frozen=True, kw_only=True):
+    """Of a job, a model's services, a machine, or a GPU as NAME:INDEX. `since` and `until` are durations ago,
+    ISO 8601 times with a zone, or numbers: Unix time from 1e9 on, else seconds ago. The default is the hour
+    before `until`. With `max`, each step gives its maximum in place of its mean.
+    """
+
+    job: JobRef | None = None
+    model_id: Name | None = None
+    machine: Name | None = None
+    gpu: str | None = None
+    since: Moment | None = None
+    until: Moment = 0.0
+    step: Period | None = None
+    max: bool = False
+
+    def __post_init__(self) -> None:
+        if [self.job, self.model_id, self.machine, self.gpu].count(None) != 3:
+            raise ValueError("name exactly one of a job, a model id, a machine and a GPU")
+        if self.gpu is not None and not re.fullmatch(r".{1,128}:[0-9]{1,4}", self.gpu):
+            raise ValueError(f"{self.gpu!r} names no GPU; write NAME:INDEX, as in gpu1:0")
+
+
+class Verb(NamedTuple):
+    request: type[Struct]
+    reply: Any
+    summary: str
+    example: dict[str, Any]
+
+
+_JOB = {"job": "12"}
+_SERVICE = {"job": "chat"}
+_SERVICE_REQUEST = {
+    "name": "chat",
+    "command": ["serve", "--port", "{port}"],
+    "gpus": 1,
+    "ready": "http:/health",
+}
+_MACHINE = {"machine": "gpu1"}
+_ARCHIVE = {"name": "sha256-" + "0" * 64, "size": 2048}
+
+VERBS = {
+    "submit": Verb(JobRequest, views.JobView, "Submit a task", {"command": ["nvidia-smi"], "gpus": "a100:2"}),
+    "stop": Verb(StopJob, views.JobView, "Stop a job, or declare it finished", _JOB),
+    "retry": Verb(RetryJob, views.JobView, "Run again what failed", _JOB | {"changes": {"memory": "32G"}}),
+    "priority": Verb(SetPriority, views.JobView, "Move a job in the queue", _JOB | {"priority": -1}),
+    "release": Verb(ReleaseJobs, views.ReleasedView, "Let go of jobs held by a restore", {"all": True}),
+    "plan": Verb(JobRequest, views.PlanView, "Show where a job would go now", {"gpus": "a100:2"}),
+    "why": Verb(ShowJob, views.WhyView, "Say what a job waits for", _JOB),
+    "job": Verb(ShowJob, views.JobView, "Show a job, by id or name", _JOB),
+    "wait": Verb(WaitForJob, views.JobView, "Answer when a job has ended", _JOB | {"timeout": "1m"}),
+    "jobs": Verb(ListJobs, views.Page[views.JobView], "List jobs", {"all": True}),
+    "instances": Verb(ListInstances, views.Page[views.InstanceView], "List a job's instances", _JOB),
+    "usage": Verb(
+        AskUsage, views.UsageView, "Usage history of a job, model, machine or GPU", _JOB | {"since": "1h"}
+    ),
+    "log-tail": Verb(AskTail, LogTail, "The stored end of some output", {"instance": "12-0", "attempt": 1}),
+    "upload-begin": Verb(BeginUpload, UploadView, "Ask where to send an archive", _ARCHIVE),
+    "upload-end": Verb(EndUpload, UploadView, "Declare an archive sent", _ARCHIVE | {"draft": "0" * 16}),
+    "service-create": Verb(JobRequest, views.JobView, "Create a service", _SERVICE_REQUEST),
+    "service-add": Verb(AddInstances, views.JobView, "Add instances", _SERVICE | {"count": 1}),
+    "service-scale": Verb(
+        ScaleService, views.JobView, "Set the number of instances", _SERVICE | {"count": 2}
+    ),
+    "service-remove-instance": Verb(
+        RemoveInstances, views.JobView, "Remove instances", _SERVICE | {"instances": ["12-0"]}
+    ),
+    "service-update": Verb(
+        UpdateService, views.JobView, "Start an update", _SERVICE | {"changes": {"memory": "8G"}}
+    ),
+    "service-rollback": Verb(ChangeService, views.JobView, "Return to the version before", _SERVICE),
+    "service-restart": Verb(ChangeService, views.JobView, "Restart the instances in turn", _SERVICE),
+    "service-pause": Verb(ChangeService, views.JobView, "Stop the instances and free their room", _SERVICE),
+    "service-resume": Verb(ChangeService, views.JobView, "Start them again", _SERVICE),
+    "service-autoscale": Verb(
+        SetAutoscale,
+        views.JobView,
+        "Scale on GPU utilization",
+        _SERVICE | {"autoscale": {"min": 1, "max": 4}},
+    ),
+    "service-list": Verb(ListServices, views.Page[views.JobView], "List services", {}),
+    "service-endpoints": Verb(
+        ListEndpoints, views.Page[views.Endpoint], "List instances' addresses", _SERVICE
+    ),
+    "service-delete": Verb(ChangeService, views.JobView, "Stop a service for good", _SERVICE),
+    "machines": Verb(Listing, views.Page[views.MachineView], "List machines", {}),
+    "machine": Verb(ShowMachine, views.MachineView, "Show a machine", _MACHINE),
+    "machine-drain": Verb(DrainMachine, views.MachineView, "Give a machine no new work", _MACHINE),
+    "machine-resume": Verb(ChangeMachine, views.MachineView, "End a drain", _MACHINE),
+    "machine-remove": Verb(ChangeMachine, views.MachineView, "Forget a machine", _MACHINE),
+    "gpu-quarantine": Verb(QuarantineGpu, views.GpuView, "Take a GPU out of use", _MACHINE | {"index": 3}),
+    "gpu-clear": Verb(ChangeGpu, views.GpuView, "Put a GPU back into use", _MACHINE | {"index": 3}),
+    "warnings": Verb(Listing, views.Page[views.WarningView], "List idle holders and overdrawn shares", {}),
+    "pool-set": Verb(
+        SetPool,
+        views.PoolView,
+        "Change a pool's settings",
+        {"pool": "default", "settings": {"policy": "fewest-jobs"}},
+    ),
+    "pool-list": Verb(Listing, views.Page[views.PoolView], "List pools", {}),
+    "quota-set": Verb(SetQuota, views.QuotaView, "Limit a user's GPUs", {"user": "ana", "gpus": "a100:4"}),
+    "quota-list": Verb(Listing, views.Page[views.QuotaView], "List quotas and recent use", {}),
+    "alias-set": Verb(SetAlias, views.AliasView, "Name a GPU model", {"name": "big", "model": "a100|h100"}),
+    "alias-list": Verb(Listing, views.Page[views.AliasView], "List GPU aliases", {}),
+    "gpus": Verb(Listing, views.Page[views.GpuView], "List GPUs", {}),
+    "status": Verb(Nothing, views.StatusView, "Show the leader and the coordinators", {}),
+    "checkup": Verb(Nothing, Checkup, "Ask each coordinator what it sees of etcd and the streams", {}),
+    "help": Verb(Nothing, views.HelpView, "List the verbs", {}),
+}
+ALIASES = {"cancel": "stop", "nodes": "machines"}
+
+
+def help_view() -> views.HelpView:
+    verbs = [views.VerbHelp(verb=name, summary=v.summary, example=v.example) for name, v in VERBS.items()]
+    return views.HelpView(subject="gpufleet.api.<user>.<verb>", verbs=verbs)

@@ -1,0 +1,56 @@
+"""A service's update and its autoscaling: stored with the job, and shown as they are."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gpufleet.schemas.fields import Duration
+from gpufleet.schemas.inputs.request import MAX_TOGETHER
+
+InstanceCount = Annotated[int, Meta(ge=0, le=MAX_TOGETHER)]
+
+
+class Pace(Struct, frozen=True, kw_only=True):
+    """How an update proceeds."""
+
+    update_strategy: Literal["rolling", "parallel"] = "rolling"
+    max_unavailable: InstanceCount = 1  # also how many are replaced at a time; 0 never stops one first
+    canary: InstanceCount = 0  # this many go first, and the rest only if they stay up for `canary_time`
+    canary_time: Duration = 10.0
+
+
+class Update(Struct, frozen=True, kw_only=True):
+    """An update, a rollback or a restart. `failed` means that the service is back on `from_version`."""
+
+    number: int
+    kind: Literal["update", "rollback", "restart"]
+    from_version: int
+    to_version: int
+    pace: Pace
+    state: Literal["running", "rolling_back", "succeeded", "failed", "cancelled"] = "running"
+    started_at: float
+    progress_at: float  # it fails if nothing moves for the service's `ready_timeout`
+    done: int = 0
+    total: int = 0
+    canary_passes_at: float | None = None
+    stopped_first: tuple[str, ...] = ()  # instances with a gap, as there was no room to start first
+    deferred: tuple[str, ...] = ()  # on silent machines; they follow when those return
+    failed: tuple[str, ...] = ()
+    reason: str | None = None
+
+    @property
+    def under_way(self) -> bool:
+        return self.state in ("running", "rolling_back")
+
+
+class Autoscale(Struct, frozen=True, kw_only=True):
+    """Keeps the instances' mean GPU utilization near `target` percent."""
+
+    min: Annotated[int, Meta(ge=1, le=MAX_TOGETHER)]
+    max: Annotated[int, Meta(ge=1, le=MAX_TOGETHER)]
+    target: Annotated[float, Meta(ge=1, le=100)] = 70.0
+    cooldown: Duration = 300.0
+
+    def __post_init__(self) -> None:
+        if self.min > self.max:
+            raise ValueError(f"min is {self.min}, which is more than max")

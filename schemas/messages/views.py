@@ -1,0 +1,354 @@
+"""The documents that the API, the events and `--json` give. Consumers ignore keys they do not know."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.messages.link import Isolation, Outsider
+from gpufleet.schemas.messages.policy import GpuLimit, PoolSettings
+from gpufleet.schemas.messages.services import Autoscale, Update
+from gpufleet.schemas.wire import ENDED as ENDED
+
+T = TypeVar("T")
+
+JobState = Literal["pending", "running", "succeeded", "failed", "stopped", "skipped"]
+InstanceState = Literal[
+    "pending", "starting", "running", "stopping", "unknown", "succeeded", "failed", "stopped"
+]
+GpuState = Literal["free", "busy", "shared", "foreign", "quarantined"]
+Series = list[tuple[float, float | None]]
+
+
+class EarlierAttempt(Struct, frozen=True, kw_only=True):
+    attempt: int
+    machine: str
+    exit_code: int | None
+    reason: str | None
+    version: int | None = None  # of the job's request, which it ran with; null if that was not recorded
+
+
+class Skipped(Struct, kw_only=True):
+    """A machine that matches a request, but takes no work."""
+
+    machine: str
+    reason: Literal["silent", "draining", "short of disk"]
+
+
+class Totals(Struct, kw_only=True):
+    """What all of a job's instances ask for together."""
+
+    instances: int
+    gpus: int
+    cpus: float
+    memory: int
+
+
+class InstanceView(Struct, kw_only=True):
+    """One rank, array element or replica of a job, as of its latest attempt."""
+
+    id: str
+    attempt: int
+    machine: str | None
+    gpus: list[int]
+    simulated: bool
+    address: str | None
+    ready: bool
+    version: int
+    state: InstanceState
+    cause: str | None  # of its end, such as exited, signalled, start_failed or lost
+    exit_code: int | None
+    reason: str | None
+    started_at: float | None
+    ended_at: float | None
+    values: dict[str, str] = {}  # its element of the grid
+    earlier: tuple[EarlierAttempt, ...] = ()  # the last ten attempts before this one
+
+
+class ServiceView(Struct, kw_only=True):
+    version: int
+    previous_version: int | None  # what `rollback` returns to
+    size: int
+    ready: int
+    paused: bool
+    autoscale: Autoscale | None
+    updates: tuple[Update, ...]  # the last few, the latest last
+    short_machines: list[str]  # if it is standing: matching machines that have too few instances
+
+
+class Endpoint(Struct, kw_only=True):
+    """An instance of a service. Send requests only to those that are `ready`."""
+
+    id: str
+    job: str
+    service: str
+    model_id: str | None
+    machine: str | None
+    address: str | None
+    state: InstanceState
+    ready: bool
+    version: int
+    simulated: bool
+
+
+class JobView(Struct, kw_only=True):
+    """A job with its first 100 instances. Only `job` gives `request.env` and `other_requests`, to its owner
+    and admins.
+    """
+
+    id: str
+    name: str
+    kind: Literal["task", "service"]
+    user: str
+    model_id: str | None
+    request: JobRequest
+    submitted_at: float
+    ended_at: float | None
+    state: JobState
+    reason: str | None
+    exit_code: int | None  # what `run` and `wait` end with; null until the job has ended
+    counts: dict[str, int]
+    instances: list[InstanceView]
+    priority: int
+    totals: Totals
+    version: int = 1  # of `request`
+    other_requests: dict[str, JobRequest] = {}  # by version: what other attempts ran with, or will
+    keeps_results: bool = False  # true for a task if any of its versions does
+    skipped: list[Skipped] = []  # only in the reply to a request that places something
+    service: ServiceView | None = None  # a live service's `counts` and `instances` omit those that ended
+    added: list[str] = []  # only in the reply to a request that adds instances to a service
+
+
+class ReleasedView(Struct, kw_only=True):
+    released: list[str]
+
+
+class PlannedInstance(Struct, kw_only=True):
+    machine: str
+    gpus: list[int]
+    cores: dict[str, float]  # if it is pinned: its share of each core
+    simulated: bool
+
+
+class PlanView(Struct, kw_only=True):
+    """Where a job would go now, and how many such instances would fit in all."""
+
+    capacity: int
+    placements: list[PlannedInstance]
+    skipped: list[Skipped]
+
+
+class Holder(Struct, kw_only=True):
+    machine: str
+    job: str
+    user: str
+    until: float | None  # null if it has no time limit
+
+
+class WhyView(Struct, kw_only=True):
+    """What a job waits for."""
+
+    job: str
+    state: JobState
+    summary: str
+    machines: dict[str, int]  # how many fit, and how many are ruled out for each reason
+    holders: list[Holder]
+    starts_by: float | None  # if time limits say so
+
+
+class PoolView(Struct, kw_only=True):
+    name: str
+    machines: int
+    settings: PoolSettings
+
+
+class QuotaView(Struct, kw_only=True):
+    """A user's quota, and their standing in the queue."""
+
+    user: str
+    gpus: tuple[GpuLimit, ...]
+    gpus_held: float
+    recent_gpu_hours: float
+
+
+class AliasView(Struct, kw_only=True):
+    name: str
+    model: str | None
+
+
+class GpuView(Struct, kw_only=True):
+    """A GPU. A reading that the hardware does not give is null."""
+
+    machine: str
+    index: int
+    uuid: str
+    model: str
+    memory_total: int | None
+    memory_used: int | None
+    memory_free: int | None
+    utilization: float | None
+    job_count: int
+    jobs: list[str]
+    state: GpuState
+    reason: str | None  # why it is not handed out, if that is not for a job
+    mig: bool
+    outsiders: tuple[Outsider, ...]
+    simulated: bool
+
+
+class MachineView(Struct, kw_only=True):
+    """A machine and its GPUs."""
+
+    name: str
+    token: str
+    state: Literal["ready", "silent", "removed"]
+    draining: bool
+    simulated: bool
+    pool: str
+    labels: dict[str, str]
+    address: str
+    version: str
+    cpus: int
+    cpus_booked: float
+    memory: int
+    memory_booked: int
+    instance_count: int
+    isolation: Isolation
+    problems: list[str]
+    gpus: list[GpuView]
+
+
+class WarningView(Struct, kw_only=True):
+    """An instance that leaves GPUs idle or overdraws its share, or a machine where a job keeps failing."""
+
+    kind: Literal["idle", "overdrawn", "failing"]
+    instance: str
+    job: str
+    user: str
+    machine: str
+    gpus: list[int]
+    message: str
+    simulated: bool
+
+
+class CoordinatorView(Struct, kw_only=True):
+    name: str
+    version: str
+
+
+class StatusView(Struct, kw_only=True):
+    """Who leads. Without a leader, `problem` says why."""
+
+    leader: str | None
+    epoch: int | None
+    coordinators: list[CoordinatorView]
+    problem: str | None = None
+
+
+class Page(Struct, Generic[T]):
+    """Part of a list. For the next part, repeat the request with `next` as its `cursor`."""
+
+    items: list[T]
+    next: str | None
+
+
+class InstanceUsage(Struct, kw_only=True):
+    """Series of [Unix seconds, value], oldest first. Utilization is in percent. `step` is the seconds that a
+    point stands for, or null for points as stored. With `gpu_device_wide`, some GPU readings are those of a
+    whole card that it shares.
+    """
+
+    id: str
+    job: str
+    machine: str | None
+    address: str | None
+    simulated: bool
+    step: float | None
+    gpu_device_wide: bool
+    cpu_utilization: Series
+    memory_utilization: Series
+    gpu_utilization: Series
+    gpu_memory_used: Series
+
+
+class MachineUsage(Struct, kw_only=True):
+    """The whole host's use: CPU in percent of one core, and memory in bytes."""
+
+    name: str
+    simulated: bool
+    step: float | None
+    cpu_utilization: Series
+    memory_used: Series
+
+
+class GpuUsage(Struct, kw_only=True):
+    """The whole card's use, in percent, bytes, degrees Celsius and watts."""
+
+    machine: str
+    index: int
+    uuid: str
+    model: str
+    simulated: bool
+    step: float | None
+    utilization: Series
+    memory_used: Series
+    temperature: Series
+    power: Series
+
+
+class UsageView(Struct, kw_only=True):
+    """Usage history. For more instances, repeat the request with this range, and `next` as its `cursor`."""
+
+    since: float
+    until: float
+    instances: list[InstanceUsage]
+    machines: list[MachineUsage]
+    gpus: list[GpuUsage]
+    next: str | None
+
+
+class ModelCapacity(Struct, kw_only=True):
+    model: str
+    free: int
+    total: int
+    simulated: bool
+
+
+class Capacity(Struct, kw_only=True):
+    """The GPUs of the machines that are ready, announced every 3 s."""
+
+    gpus: list[ModelCapacity]
+
+
+class Event(Struct, kw_only=True):
+    """A change, published after it is committed. `data` depends on the kind."""
+
+    kind: Literal["job", "machine", "gpu", "leader"]
+    id: str
+    change: str
+    time: float
+    data: dict[str, Any] = {}
+
+
+class Problem(Struct):
+    code: str
+    message: str
+
+
+class ErrorView(Struct):
+    """The reply to any request that is refused."""
+
+    error: Problem
+
+
+class VerbHelp(Struct, kw_only=True):
+    verb: str
+    summary: str
+    example: dict[str, Any]
+
+
+class HelpView(Struct, kw_only=True):
+    """The verbs of the API."""
+
+    subject: str
+    verbs: list[VerbHelp]

@@ -1,9 +1,0 @@
-import pytest
-
-from tests.agent.leader import Leader
-
-
-@pytest.fixture
-async def leader(nats_server, tmp_path):
-    async with Leader(nats_server, tmp_path) as leader:
-        yield leader

@@ -1,0 +1,6 @@
+from tests.integration.fuzz.effort import TIMES, tried
+
+
+def pytest_terminal_summary(terminalreporter):
+    if TIMES:
+        terminalreporter.write_line(f"{tried.total()} examples: {dict(tried)}")

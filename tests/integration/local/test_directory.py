@@ -1,0 +1,90 @@
+"""A local fleet's files and its list of processes, with no fleet running."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import msgspec
+import pytest
+
+from gpufleet.local import current, processes
+from gpufleet.local.directory import Directory, streams_for
+from gpufleet.schemas.inputs import files
+from gpufleet.schemas.inputs.config import (
+    AgentConfig,
+    CoordinatorConfig,
+    DeclaredGpus,
+    DeclaredMachine,
+    StreamLimits,
+)
+from gpufleet.schemas.units import GIB
+
+
+@pytest.fixture
+def sleeper():
+    with subprocess.Popen(["sleep", "600"]) as child:
+        yield processes.Process("nats", "nats", child.pid, current.birth(child.pid))
+        child.kill()
+
+
+def test_a_reused_pid_is_never_signalled(sleeper):
+    earlier = msgspec.structs.replace(sleeper, birth=current.birth(1))
+    processes.end([earlier], signal.SIGKILL)
+    assert sleeper.alive()
+    assert processes.end([sleeper]) == []
+    assert not sleeper.alive()
+
+
+def test_a_pid_file_alone_makes_no_keeper(sleeper, tmp_path):
+    (tmp_path / "keeper.pid").write_text(str(sleeper.pid))
+    assert processes.find_keeper("gpu1", tmp_path) is None
+
+
+def test_the_latest_fleet_that_runs_is_the_current_one(sleeper, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    assert current.running_context() is None
+    default, latest = Directory(current.default_dir()), Directory(tmp_path / "other")
+    for directory in (default, latest):
+        directory.path.mkdir(parents=True)
+        directory.note(sleeper)
+    current.remember(latest.path)
+    assert current.running_context() == latest.context
+    (latest.path / "processes.json").write_text("[torn")
+    assert current.running_context() == default.context
+    processes.end([sleeper])
+    assert current.running_context() is None
+
+
+def test_finding_the_current_fleet_imports_no_library():
+    script = """
+import sys
+before = set(sys.modules)
+import gpufleet.local.current
+print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["gpufleet"]
+
+
+def test_streams_shrink_to_fit_a_small_disk():
+    assert streams_for(100 * GIB) == StreamLimits()
+    small = streams_for(GIB)
+    assert small.telemetry_size + small.samples_size + small.minutes_size + small.archive_size <= GIB / 2
+
+
+@pytest.mark.parametrize("name", ["gpu1.lab", "../up", "null", "007", 'a"b\\', "界" * 128])
+def test_the_daemons_read_back_what_was_declared_and_only_the_owner_can(tmp_path, name):
+    gpus = (DeclaredGpus(model="A100", memory=80 * GIB + 1, count=2),)
+    declared = DeclaredMachine(name=name, cpus=3, memory=GIB, gpus=gpus, labels={"a": "no"}, pool="p")
+    directory = Directory(tmp_path)
+    record = directory.new_record()
+    record.grow(None, [declared])
+    directory.save(record)
+
+    assert directory.record() == record
+    assert directory.folder("agent", name).parent == tmp_path / "machines"
+    agent = files.load(directory.folder("agent", name) / "settings.json").read(AgentConfig)
+    assert (agent.name, agent.pool, agent.labels, agent.simulate.gpus) == (name, "p", {"a": "no"}, gpus)
+    coordinator = files.load(tmp_path / "coordinators/coordinator-2/settings.json").read(CoordinatorConfig)
+    assert coordinator.streams == record.streams
+    assert [path for path in tmp_path.rglob("*") if os.stat(path).st_mode & 0o077] == []

@@ -1,0 +1,66 @@
+"""The identity that a rollout gives an exporter's host, on a real NATS."""
+
+import json
+
+import msgspec
+import pytest
+
+from gpufleet.bus import subjects
+from gpufleet.bus.caller import open_fleet
+from gpufleet.bus.connection import close, connect
+from gpufleet.bus.context import load_context
+from gpufleet.client.watcher import Watcher
+from gpufleet.local import binaries, servers
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.telemetry import Sample
+from tests.integration.provision.test_credentials import ADMIN, contents, prepare, running
+from tests.support.waiting import eventually
+
+
+def test_an_exporter_changes_no_other_identity_and_leaves_nothing_behind(tmp_path):
+    prepare(tmp_path)
+    before = contents(tmp_path)
+    prepare(tmp_path, exporters=["c1"])
+    changed = {name for name, content in contents(tmp_path).items() if content != before.get(name)}
+    assert changed == {"hosts/c1/exporter-context.json", "passwords.json", "nats-authorization.conf"}
+    prepare(tmp_path)
+    assert contents(tmp_path) == before
+    with pytest.raises(msgspec.ValidationError, match="exporter@c1, which is kept"):
+        prepare(tmp_path, exporters=["c1"], users=[ADMIN, {"name": "exporter@c1"}])
+
+
+async def test_it_may_watch_the_fleet_and_may_not_submit(tmp_path):
+    port, pem = servers.free_port(), "hosts/c1/nats-server.pem"
+    prepare(tmp_path, nats_port=port, exporters=["c1"])
+    (tmp_path / "nats.conf").write_text(
+        f'listen: "127.0.0.1:{port}"\ntls {{cert_file: "{pem}", key_file: "{pem}"}}\n'
+        'jetstream {store_dir: "."}\ninclude "nats-authorization.conf"\n'
+    )
+
+    def context(file):
+        return msgspec.structs.replace(load_context(tmp_path / "hosts" / file), ca=str(tmp_path / "ca.pem"))
+
+    async def answer(message):
+        empty = {"leader": "c1", "epoch": 1, "coordinators": [], "items": [], "next": None}
+        await message.respond(json.dumps(empty).encode())
+
+    async def is_heard():
+        sample = Sample(machine="gpu1.lab", time=0.0, seq=1, boot_id="b")
+        await agent.publish(subjects.telemetry("gpu1.lab"), msgspec.msgpack.encode(sample))
+        return watcher.picture().samples
+
+    with running(binaries.find(binaries.NATS), "--config", "nats.conf", cwd=tmp_path):
+        await eventually(lambda: servers.nats_answers(port))
+        leader = await connect(context("c1/coordinator-context.json"), "leader")
+        agent = await connect(context("gpu1.lab/agent-context.json"), "agent")
+        await leader.subscribe(f"{subjects.API}.>", cb=answer)
+        async with (
+            open_fleet(context("c1/exporter-context.json")) as fleet,
+            Watcher(fleet).running() as watcher,
+        ):
+            assert watcher.picture().listed_at is not None
+            await eventually(is_heard)
+            with pytest.raises(FleetError, match="may not send"):
+                await fleet.call("submit", {"command": ["true"]})
+        await close(leader)
+        await close(agent)

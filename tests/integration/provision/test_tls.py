@@ -1,0 +1,86 @@
+"""What a connection does differently under TLS."""
+
+import asyncio
+import signal
+
+import nats.errors
+import pytest
+from msgspec.structs import replace
+
+from gpufleet.bus import connection, read_pause, subjects
+from gpufleet.provision import certificates
+from tests.support.servers import NatsServer
+from tests.support.tools import needs
+
+pytestmark = needs("openssl")
+
+
+@pytest.fixture
+def server(tmp_path):
+    authority = certificates.Authority(tmp_path / "ca.pem", tmp_path / "ca.key")
+    for path, content in zip(authority, certificates.new_authority("test"), strict=True):
+        path.write_bytes(content)
+    own = tmp_path / "server.pem"
+    own.write_bytes(certificates.issue(authority, "nats", certificates.SERVER, ["127.0.0.1"], 1))
+    server = NatsServer(tmp_path / "nats")
+    plain = server.command()
+    server.command = lambda: [*plain, "--tls", f"--tlscert={own}", f"--tlskey={own}"]
+    server.context = replace(server.user(), url=f"tls://127.0.0.1:{server.port}", ca=str(authority.cert))
+    with server:
+        yield server
+
+
+async def test_a_server_that_is_gone_is_left_without_waiting_for_its_goodbye(server, monkeypatch):
+    monkeypatch.setattr(connection, "PING_INTERVAL_S", 0.2)
+    left, errors = asyncio.Event(), []
+
+    async def on_error(error):
+        errors.append(str(error))
+
+    async def on_left():
+        left.set()
+
+    client = await connection.connect(server.context, "test", on_error, disconnected_cb=on_left)
+    server.process.send_signal(signal.SIGSTOP)
+    await left.wait()
+    await connection.close(client)
+    assert "SSL shutdown timed out" not in errors
+
+
+async def test_closing_warns_of_nothing(server, caplog):
+    client = await connection.connect(server.context, "test")
+    await client.flush()
+    await connection.close(client)
+    assert not caplog.messages
+
+
+async def test_a_link_that_delivers_is_kept_though_its_pongs_are_late(server, monkeypatch):
+    monkeypatch.setattr(connection, "NEAR_PING_INTERVAL_S", 0.3)
+    client, pongs = await connection.connect(server.context, "test", near=True), []
+
+    async def hold_back():
+        pongs.append(None)
+
+    monkeypatch.setattr(client, "_process_pong", hold_back)
+    while len(pongs) < 5:
+        with pytest.raises(nats.errors.NoRespondersError):
+            await client.request(f"{subjects.API}.admin.status")
+    assert client.stats["reconnects"] == 0
+    await connection.close(client)
+
+
+async def test_a_paced_reader_takes_together_what_came_in_its_pause(server):
+    client, reads = await connection.connect(server.context, "test"), []
+    parse = client._ps.parse
+    client._ps.parse = lambda data: reads.append(data) or parse(data)
+    read_pause.pace(client, 1.0)
+    await client.flush()
+    reads.clear()
+    pongs = []
+    for _ in range(5):
+        pongs.append(asyncio.create_task(client.flush()))
+        await asyncio.sleep(0.01)
+    await asyncio.gather(*pongs)
+    assert len(reads) < 5
+    read_pause.pace(client, 0.0)
+    await connection.close(client)

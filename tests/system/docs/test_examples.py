@@ -1,0 +1,231 @@
+"""Types each page's commands into a shell, in order, on a real local fleet with simulated GPUs.
+
+A new command in a code block is run with no change here. `SCENES` gives what a page takes for granted, and
+what its commands must print.
+"""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from gpufleet.local.binaries import cache_dir
+from tests.support.fleet import COMMAND_TIMEOUT_S, Fleet, machine
+from tests.support.pages import PAGES, ROOT, blocks, shell_lines
+from tests.support.waiting import until
+
+# The lines that are ours to run. Others, such as Ansible's and the nats CLI's, have tests of their own.
+OURS = re.compile(r"(sudo |\w+=\$\(|(GPUFLEET_\w+=('.*'|\S+) )+)?(gpufleet |python examples/)")
+ONLY_PARSED = {
+    " -it ": "needs a terminal",
+    " --image ": "pulls an image",
+    "doctor --local": "judges this host",
+    "gpufleet agent": "names a real host's files",
+    "gpufleet coordinator": "names other hosts",
+}
+ENDLESS = re.compile(r"gpufleet (web|telemetry)|watch_telemetry")  # these are ended after their first line
+REWRITTEN = {
+    # To keep to our own account, folder and ports.
+    "sudo ": "",
+    " /opt/": " $HOME/opt/",
+    " /var/backups/": " $HOME/",
+    "--listen 127.0.0.1:8000": "--listen 127.0.0.1:0",
+    # To save time. Here no etcd is lost before the restore.
+    "--array 100 ": "--array 10 ",
+    "--canary 1 ": "--canary 1 --canary-time 0.5s ",
+    "gpufleet restore ": "gpufleet restore --force ",
+}
+
+MACHINES = [
+    machine("gpu1", gpus=8, cpus=32, memory="512G", labels={"site": "hq"}),
+    machine("gpu2", gpus=8, cpus=32, memory="512G", labels={"site": "hq"}),
+    machine("edge1", labels={"site": "edge"})
+    | {
+        "gpus": [
+            {"model": "NVIDIA H100 80GB HBM3", "memory": "80G"},
+            {"model": "NVIDIA GeForce GTX 1080 Ti", "memory": "11G"},
+            {"model": "NVIDIA GeForce GTX 1070 Ti", "memory": "8G", "count": 5},
+        ]
+    },
+]
+TASK = '#!/bin/sh\necho "${0##*/} $* on [$CUDA_VISIBLE_DEVICES], attempt $GPUFLEET_ATTEMPT"\n'
+SERVER = f"""#!{sys.executable} -S
+import os, socket
+with socket.create_server(("127.0.0.1", int(os.environ["PORT"]))) as server:
+    while True:
+        with server.accept()[0] as client:
+            client.recv(4096)
+            client.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\n")
+"""
+SCRIPT = 'import os, sys\nprint(*sys.argv, "on [%s]" % os.environ["CUDA_VISIBLE_DEVICES"])\n'
+STAND_INS = {
+    **dict.fromkeys(["src/train.py", "src/eval.py", "src/prepare.py"], SCRIPT),
+    **dict.fromkeys(["src/notify.sh", "bin/torchrun", "bin/nvidia-smi"], TASK),
+    **dict.fromkeys(["opt/serve/bin/serve", "opt/serve-2/bin/serve", "opt/detect"], SERVER),
+    **dict.fromkeys(["data/mnist/digits", "src/server/weights", "src/shards/b/rows"], "0123"),
+}
+
+
+@dataclass
+class Scene:
+    """Keys are parts of the page's lines. Each applies to the first line that holds it."""
+
+    before: dict[str, str] = field(default_factory=dict)  # shell to run before that line
+    prints: dict[str, str] = field(default_factory=dict)  # a pattern that its standard output must hold
+
+
+CHAT = "gpufleet service create chat --gpus 1 --model-id org/chat --ready tcp --wait -- ~/opt/detect"
+SCENES = {
+    "README.md": Scene(prints={"run": r"train.py on \[\d,\d\]", "logs": "eval.py on", "down": "is down"}),
+    "docs/backup.md": Scene(
+        prints={"gpufleet backup": "wrote", "restore": r"restored \d+ job", "doctor": "0 failures"}
+    ),
+    "docs/dashboard.md": Scene(prints={"web": r"http://127.0.0.1:\d+/\?token="}),
+    "docs/deployment.md": Scene(
+        before={"status": 'install -D "$FLEET/context.json" gpufleet-secrets/users/admin/gpufleet.json'},
+        prints={"status": "leader +coordinator-1"},
+    ),
+    "docs/files.md": Scene(
+        before={"service update": CHAT}, prints={"run": "train.py on", "service update": "succeeded"}
+    ),
+    "docs/results.md": Scene(prints={"--list": "model.pt", "clean": r"deleted 1 file \(8B\)"}),
+    "docs/gpu-health.md": Scene(prints={"quarantine": "the fan is loud", "clear": "free", "pool set": "2h"}),
+    "docs/jobs.md": Scene(
+        prints={"--nodes 2": r"-1.* torchrun train.py on \[0,1,2,3,4,5,6,7\]", "plan": "2 instances"}
+    ),
+    "docs/local-fleet.md": Scene(
+        prints={"run": r"nvidia-smi +on \[\d\]", "500ms": "The fleet is up", "user remove": "removed ana"},
+    ),
+    "docs/logs.md": Scene(
+        before={
+            "logs": "gpufleet submit --name train --retries 1 -- "
+            "sh -c 'echo attempt $GPUFLEET_ATTEMPT; [ $GPUFLEET_ATTEMPT = 2 ]'"
+        },
+        prints={"--follow": "attempt 1\nattempt 2", "--tail": "attempt 2", "--previous": r"\Aattempt 1\n\Z"},
+    ),
+    "docs/placement.md": Scene(
+        prints={"a100:10": r"gpu1\S* +0,1,2,3,4 .*\ngpu2\S* +0,1,2,3,4 ", "1080": "edge1"}
+    ),
+    "docs/queue.md": Scene(prints={"quota set": "h100"}),
+    "docs/reports.md": Scene(
+        before={"report": "gpufleet run --gpus 1 -- true"},
+        prints={"report": "admin", "--csv": "booked_gpu_hours"},
+    ),
+    "docs/services.md": Scene(
+        prints={
+            "endpoints llama-3": r"(?s)(chat +llama-3 +\S+ +yes.*){2}",
+            "--canary": "succeeded; chat has 2/2 ready",
+            "serve-2": "succeeded; chat has 2/2 ready",
+        }
+    ),
+    "docs/top.md": Scene(prints={"top": "gpu2", "h100 free": r"HELD BY *\n edge1.*\n +0 .*/80G.* free\n\Z"}),
+    "docs/usage.md": Scene(
+        before={
+            "usage train": f"gpufleet run --name train -- true && {CHAT}",
+            "watch_telemetry": 'cp "$FLEET/context.json" CONTEXT.json',
+        },
+        prints={"--model-id": r"\d+-0 on", "--csv": "time,kind", "--json": '"gpus"', "watch_": "gpu|edge"},
+    ),
+    "examples/torchrun/README.md": Scene(prints={"run": r"-1.* torchrun train.py"}),
+}
+
+
+def runnable(page):
+    lines = filter(OURS.match, shell_lines(page))
+    return [line for line in lines if not any(part in line for part in ONLY_PARSED)]
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    """It lies in the default directory of a home of its own, so a page's bare `up` and `down` mean it."""
+    home = tmp_path_factory.mktemp("home")
+    for name, content in (STAND_INS | {"src/job.yaml": blocks("docs/jobs.md", "yaml")[0]}).items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(content)
+        (home / name).chmod(0o755)
+    shutil.copytree(ROOT / "examples", home / "src/examples")
+    env = {
+        "HOME": str(home),
+        "PATH": f"{home / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "XDG_STATE_HOME": str(home),
+        "XDG_CACHE_HOME": str(cache_dir().parents[1]),
+        "FLEET": str(home / "gpufleet/fleet"),
+        "GPUFLEET_AGENT_TELEMETRY_INTERVAL": "1s",
+        "GPUFLEET_COORDINATOR_LEAVE_DELAY": "0s",
+    }
+    fleet = Fleet(home / "gpufleet", MACHINES, coordinators=1, env=env)
+    del fleet.env["GPUFLEET_CONTEXT"]
+    with fleet:
+        yield fleet
+
+
+def type_in(fleet, line, variables):
+    """The line's standard output. What it assigns is added to `variables`."""
+    for written, meant in REWRITTEN.items():
+        line = line.replace(written, meant)
+    endless, assigned = ENDLESS.search(line), re.fullmatch(r"(\w+)=\$\(.*\)", line)
+    script = f"exec {line}" if endless else f"{line} && echo ${assigned[1]}" if assigned else line
+    with subprocess.Popen(
+        ["bash", "-c", script],
+        cwd=Path(fleet.env["HOME"], "src"),
+        env=os.environ | fleet.env | variables | {"PYTHONUNBUFFERED": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        bufsize=0,
+    ) as shell:
+        try:
+            first = shell.stdout.readline() if endless else b""
+            if first:
+                shell.terminate()
+            stdout, stderr = shell.communicate(timeout=COMMAND_TIMEOUT_S)
+        finally:
+            shell.kill()
+    stdout = (first + stdout).decode()
+    assert shell.returncode in ((0, -signal.SIGTERM) if first else (0,)), f"{line}\n{stdout}{stderr.decode()}"
+    if assigned:
+        variables[assigned[1]] = stdout.strip()
+    return stdout
+
+
+@pytest.fixture
+def earlier_jobs(fleet):
+    """The ids of other pages' jobs, which have all ended."""
+    if not fleet.processes():
+        fleet.up()
+    for job in fleet.items("jobs"):
+        fleet.call("stop", {"job": job["id"]})
+        fleet.wait(job["id"])
+    return {job["id"] for job in fleet.items("jobs", {"all": True})}
+
+
+def check_outcome(fleet, job):
+    """Most commands return before their job has started."""
+    if job["service"]:
+        until(lambda: (now := fleet.job(job["id"])["service"])["ready"] == now["size"] > 0, what=job["name"])
+    else:
+        ended = fleet.wait(job["id"])
+        assert ended["state"] == "succeeded", (job["request"]["command"], ended["reason"])
+
+
+# The README comes last, as it leaves the fleet down.
+@pytest.mark.parametrize("page", sorted({*filter(runnable, PAGES), *SCENES}, key=str.lower))
+def test_a_pages_commands_work(fleet, earlier_jobs, page):
+    scene, variables = SCENES.get(page, Scene()), {}
+    before, prints = dict(scene.before), dict(scene.prints)
+    for line in runnable(page):
+        for part in [part for part in before if part in line]:
+            type_in(fleet, before.pop(part), variables)
+        output = type_in(fleet, line, variables)
+        for part in [part for part in prints if part in line]:
+            assert re.search(prints.pop(part), output), f"{line}\n{output}"
+    assert (before, prints) == ({}, {}), "the page no longer has these lines"
+    for job in fleet.items("jobs", {"all": True}) if fleet.processes() else []:
+        if job["id"] not in earlier_jobs:
+            check_outcome(fleet, job)

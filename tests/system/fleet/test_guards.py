@@ -1,0 +1,96 @@
+"""The bus's guards on a local fleet."""
+
+import json
+import select
+
+import msgpack
+import pytest
+
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import close
+from gpufleet.bus.streams import TAILS_STREAM, TELEMETRY_STREAM
+from gpufleet.local.directory import Directory
+from gpufleet.local.disk import write_json
+from tests.support import guards
+from tests.support.fleet import Fleet, machine
+from tests.support.waiting import eventually
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    machines, env = [machine("gpu1.lab"), machine("gpu2")], {"GPUFLEET_AGENT_TELEMETRY_INTERVAL": "0.2s"}
+    with Fleet(tmp_path_factory.mktemp("guards"), machines, coordinators=1, env=env) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module")
+def cast(fleet):
+    roster = Directory(fleet.dir).record().roster
+    daemons = [
+        roster.machine_context("gpu1.lab"),
+        roster.machine_context("gpu2"),
+        roster.coordinator_context(),
+    ]
+    for context in daemons:
+        write_json(fleet.folder / f"{context.user}.json", context)
+    users = [fleet.user_file("alice"), fleet.user_file("bob"), fleet.user_file("dash", "reader")]
+    return guards.Cast(fleet.context_file, *users, *(fleet.folder / f"{c.user}.json" for c in daemons))
+
+
+@pytest.mark.parametrize("check", guards.CHECKS)
+async def test_guard(check, cast):
+    await guards.run(check, cast)
+
+
+async def test_a_removed_user_is_cut_off(fleet):
+    path = fleet.user_file("leaver")
+    await guards.revocation_is_immediate(
+        path, lambda: fleet.cli("user", "remove", "leaver", "--dir", fleet.dir)
+    )
+
+
+async def test_stray_messages_in_streams_do_not_show_in_answers(cast):
+    async def check(c):
+        async def tail():
+            answer = await c.alice.ask(
+                subjects.api("alice", "log-tail"), {"instance": instance, "attempt": 1}
+            )
+            return answer.get("data")
+
+        async def readings():
+            return (await c.alice.call("usage", job=job))["instances"][0]["cpu_utilization"]
+
+        async with guards.running(c.alice, c.machine, "echo mine") as (job, instance):
+            before = await eventually(tail)
+            get = f"$JS.API.STREAM.MSG.GET.{TAILS_STREAM}"
+            last = {"last_by_subj": f"{subjects.TAIL}.*.*.{instance}.1.stdout"}
+            subject = (await c.coordinator.ask(get, last))["message"]["subject"]
+            sequence = (await c.coordinator.ask(get, last))["message"]["seq"]
+            for target in (subject, subjects.telemetry(c.machine.name)):
+                assert await c.bob.may_publish(guards.INFO, reply=target)
+
+            async def stored():
+                return (await c.coordinator.ask(get, last))["message"]["seq"] > sequence
+
+            await eventually(stored)
+            assert await tail() == before
+            await eventually(readings)
+
+    await guards.run(check, cast)
+
+
+async def test_a_sample_that_names_another_machine_is_not_shown(fleet, cast):
+    liar, reader = await guards.Actor().open(cast.other_machine), await guards.Actor().open(cast.reader)
+    sample = msgpack.unpackb((await guards.first(await reader.watch(subjects.telemetry("gpu1.lab")))).data)
+    with fleet.spawn("telemetry", "--machine", "gpu2", "--json") as process:
+        try:
+            assert json.loads(process.stdout.readline())["machine"] == "gpu2"
+            assert (await liar.ask(subjects.telemetry("gpu2"), msgpack.packb(sample)))[
+                "stream"
+            ] == TELEMETRY_STREAM
+            await eventually(lambda: select.select([process.stderr], [], [], 0)[0])
+            assert "names another machine" in process.stderr.readline()
+        finally:
+            process.kill()
+            await close(liar.client)
+            await close(reader.client)

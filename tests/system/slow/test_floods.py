@@ -1,0 +1,93 @@
+"""One sender floods a real bus at its full speed. The leader stays, and everybody else is served."""
+
+import contextlib
+import threading
+
+import pytest
+
+from gpufleet.bus import subjects
+from gpufleet.schemas.errors import FleetError
+from tests.support.misbehaving import Wire, as_machine, bob_is_served, same_leader, small_fleet
+from tests.support.waiting import until
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with small_fleet(tmp_path_factory.mktemp("fleet")) as fleet:
+        yield fleet
+
+
+@pytest.fixture(autouse=True)
+def _the_leader_stays(fleet):
+    with same_leader(fleet):
+        yield
+
+
+@contextlib.contextmanager
+def flood(context, subject, body):
+    """Sends as fast as NATS takes it, until the block ends."""
+    done, failures = threading.Event(), []
+
+    def send():
+        try:
+            while not done.is_set():
+                wire.socket.sendall(burst)
+        except OSError as error:
+            failures.append(error)
+
+    with Wire(context) as wire:
+        message = wire.message(subject, body)
+        burst = message * (1 + 65536 // len(message))
+        (thread := threading.Thread(target=send)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+    assert not failures
+
+
+def is_throttled(fleet, subject):
+    return any("throttling" in line and subject in line for line in fleet.log("coordinator").splitlines())
+
+
+@pytest.mark.parametrize(
+    ("user", "verb", "body"),
+    [
+        ("cheap", "status", {}),
+        ("costly", "plan", {"command": ["x"] * 40_000, "count": 800, "cpus": 0.01}),
+        ("huge", "submit", b"x" * 4 * 2**20),
+        ("deep", "submit", b"[" * 200_000),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_flood_from_one_user_leaves_the_others_served(fleet, user, verb, body):
+    with flood(fleet.context(user), subjects.api(user, verb), body):
+        bob_is_served(fleet)
+        until(lambda: is_throttled(fleet, f"api.{user}.>"), what="the flood to be throttled")
+        bob_is_served(fleet)
+    assert fleet.call("machine", {"machine": "gpu1"})["state"] == "ready"
+
+
+def test_whoever_was_throttled_is_served_again(fleet):
+    with flood(fleet.context("eager"), subjects.api("eager", "help"), {}):
+        until(lambda: is_throttled(fleet, "api.eager.>"), what="the flood to be throttled")
+
+    def served():
+        with contextlib.suppress(FleetError):
+            return fleet.submit("true", user="eager", on="gpu1")
+
+    assert fleet.wait(until(served))["state"] == "succeeded"
+
+
+def test_a_flood_of_discovery_leaves_the_api_served(fleet):
+    with flood(fleet.context("curious"), "$SRV.INFO", b""):
+        until(lambda: is_throttled(fleet, "$SRV"), what="the flood to be throttled")
+        bob_is_served(fleet)
+
+
+def test_a_flood_of_reports_leaves_the_other_machines_heard(fleet):
+    report = {"incarnation": "i", "process": "p", "seq": 1, "time": 0}
+    with flood(as_machine(fleet), subjects.report("odd"), report):
+        until(lambda: is_throttled(fleet, "report.odd"), what="the flood to be throttled")
+        bob_is_served(fleet)

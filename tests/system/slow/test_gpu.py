@@ -1,0 +1,83 @@
+"""A local fleet on this machine's real GPUs, with nvidia-smi and libcuda as witnesses: `./run test-gpu`.
+
+It needs a GPU that nothing else uses, and no CUDA toolkit.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpufleet.schemas.units import MIB
+from tests.support.fleet import Fleet
+from tests.support.waiting import until
+
+TASK = [sys.executable, str(Path(__file__).with_name("cuda_task.py"))]
+HELD_BYTES = 256 * MIB
+
+
+def smi(*fields):
+    """Each GPU's fields, in PCI order. None for one that is not given."""
+    command = ["nvidia-smi", f"--query-gpu=pci.bus_id,{','.join(fields)}", "--format=csv,noheader,nounits"]
+    lines = subprocess.run(
+        command, capture_output=True, text=True, check=True, timeout=60
+    ).stdout.splitlines()
+    return [[None if "[" in cell else cell for cell in line.split(", ")[1:]] for line in sorted(lines)]
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    try:
+        problem = None if smi("uuid") else "nvidia-smi lists none"
+    except (OSError, subprocess.SubprocessError) as error:
+        problem = f"nvidia-smi fails: {error}"
+    if problem:
+        pytest.fail(f"these tests need a real NVIDIA GPU and its driver; {problem}", pytrace=False)
+    with Fleet(tmp_path_factory.mktemp("fleet"), machines=[], coordinators=1) as fleet:
+        until(lambda: free(fleet), 90, "a free GPU; see `gpufleet doctor --local`")
+        yield fleet
+
+
+def free(fleet):
+    return [gpu for gpu in fleet.items("gpus") if gpu["state"] == "free"]
+
+
+def test_readings_agree_with_nvidia_smi(fleet):
+    ours = fleet.json("telemetry", "--count", 1)["gpus"]
+    theirs = smi("uuid", "name", "memory.total", "memory.used", "temperature.gpu", "power.draw")
+    assert [[gpu["uuid"], gpu["model"]] for gpu in ours] == [row[:2] for row in theirs]
+    units_and_slack = {
+        "memory_total": (MIB, 1),
+        "memory_used": (MIB, 64),
+        "temperature": (1, 5),
+        "power": (1, 50),
+    }
+    idle = {gpu["uuid"] for gpu in free(fleet)}  # a busy card changes between the two readings
+    assert idle
+    for gpu, row in zip(ours, theirs, strict=True):
+        for (key, (unit, slack)), value in zip(units_and_slack.items(), row[2:], strict=True):
+            if gpu["uuid"] in idle:
+                assert gpu[key] == (value and pytest.approx(float(value) * unit, abs=slack * unit)), key
+
+
+def test_each_task_gets_the_booked_card_and_its_use_shows(fleet):
+    cards = {gpu["index"]: gpu["uuid"] for gpu in free(fleet)}
+    jobs = [fleet.submit(*TASK, HELD_BYTES, gpus=1, cpus=0.1, time="5m") for _ in cards]
+
+    def in_use(job):
+        assert fleet.job(job)["state"] != "failed", fleet.cli("logs", job, check=False)
+        for each in fleet.call("usage", {"job": job})["instances"]:
+            memory, busy = (
+                [value or 0 for _, value in each[key]] for key in ("gpu_memory_used", "gpu_utilization")
+            )
+            # A card that uses the host's memory reports none.
+            return any(busy) and (unified or max(memory, default=0) >= HELD_BYTES)
+        return False
+
+    unified = any(gpu["memory_total"] is None for gpu in fleet.items("gpus"))
+    for job in jobs:
+        until(lambda job=job: in_use(job), 90, f"the use of job {job} to show")
+        (index,) = fleet.job(job)["instances"][0]["gpus"]
+        assert fleet.cli("logs", job).stdout.split() == [cards[index]]
+    assert not any(gpu["outsiders"] for gpu in fleet.items("gpus") if gpu["index"] in cards)

@@ -1,0 +1,137 @@
+"""`gpufleet report` on a real fleet, whose ended jobs go to the archive at once."""
+
+import csv
+import time
+from datetime import UTC, datetime
+
+import msgspec
+import pytest
+
+from gpufleet.report.ledger import FINE_STEP_S, Ledger
+from gpufleet.report.sums import Span
+from gpufleet.schemas.messages.views import ENDED, MachineView
+from tests.support.fleet import Fleet, machine
+from tests.support.waiting import until
+
+HOUR_S = 3600
+ROUNDING_S = 0.01
+SETTINGS = {
+    "GPUFLEET_AGENT_TELEMETRY_INTERVAL": "200ms",
+    "GPUFLEET_COORDINATOR_ARCHIVE_AFTER": "0.1s",
+    "GPUFLEET_COORDINATOR_ARCHIVE_SETTLE": "0.1s",
+}
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("fleet"), [machine(gpus=5, pool="lab")], 1, SETTINGS) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module")
+def ran(fleet):
+    """The only instance of each job, by the job's name. All have ended, and lie in the archive."""
+    ids = [
+        fleet.submit("sleep", 2, name="=idle", gpus=2, user="ana"),
+        fleet.submit("timeout", 2, "sh", "-c", "while :; do :; done", name="busy", gpus=1),
+        fleet.submit("sleep", 2, name="share", vram="20G"),
+        fleet.submit("sleep", 1, name="cpu"),
+    ]
+    jobs = [fleet.wait(each) for each in ids]
+    until(lambda: fleet.call("jobs", {"all": True})["items"] == [], what="the jobs to leave etcd")
+    return {job["name"]: job["instances"][0] for job in jobs}
+
+
+def seconds(instance):
+    return instance["ended_at"] - instance["started_at"]
+
+
+def by_name(fleet, *flags):
+    return {row["name"]: row for row in fleet.json("report", "--by", "job", *flags)["rows"]}
+
+
+def test_archived_jobs_are_counted_from_their_times_and_readings(fleet, ran):
+    rows = by_name(fleet, "--until", "0s")
+    assert "cpu" not in rows
+    for name, gpus in {"=idle": 2, "busy": 1, "share": 0.25}.items():
+        expected_s = gpus * seconds(ran[name])
+        assert rows[name]["booked_gpu_hours"] * HOUR_S == pytest.approx(expected_s, abs=ROUNDING_S)
+    assert rows["busy"]["used_gpu_hours"] > rows["=idle"]["used_gpu_hours"]
+    idle = rows["=idle"]
+    # A simulated GPU draws 50 W, and 2.5 W more for each percent of utilization.
+    watts = 1000 * idle["energy_kwh"] / (idle["booked_gpu_hours"] - idle["unmetered_gpu_hours"])
+    assert watts == pytest.approx(50 + 2.5 * idle["utilization"], rel=0.3)
+
+
+def test_the_table_names_the_worst_idle_holder_and_marks_simulated_gpus(fleet, ran):
+    lines = fleet.cli("report", "--by", "pool", "--user", "ana").stdout.splitlines()
+    assert lines[3].startswith("lab* ") and lines[-1] == "* simulated"
+    assert lines[lines.index("Worst idle holders") + 3].split()[1:3] == ["=idle", "ana"]
+    assert max(map(len, lines)) <= 80
+
+
+def test_csv_cuts_an_attempt_at_the_start_of_the_range(fleet, ran):
+    since = datetime.fromtimestamp(ran["=idle"]["ended_at"] - 1.5, UTC).isoformat()
+    done = fleet.cli("report", "--by", "job", "--user", "ana", "--since", since, "--csv")
+    [row] = csv.DictReader(done.stdout.splitlines())
+    assert row["name"] == "'=idle"
+    assert float(row["booked_gpu_hours"]) * HOUR_S == pytest.approx(2 * 1.5, abs=ROUNDING_S)
+
+
+def test_each_query_has_words_for_how_far_it_has_come(fleet, ran):
+    async def progress(link):
+        class Listening:
+            async def call(self, *args, **options):
+                heard.append(ledger.progress)
+                return await link.call(*args, **options)
+
+        heard, machines = [], msgspec.convert(await link.items("machines"), list[MachineView])
+        ledger = Ledger(Listening(), machines, time.time())
+        await ledger.holdings(Span(time.time() - HOUR_S, time.time()), "ana")
+        return list(dict.fromkeys(heard))
+
+    assert fleet.ask("admin", progress) == [
+        "listing the jobs",
+        "reading the history of jobs: 1 of 1",
+        "reading the power of GPUs: 1 of 2",
+        "reading the power of GPUs: 2 of 2",
+    ]
+
+
+def test_an_empty_report_names_the_user_that_was_asked_for(fleet):
+    assert fleet.cli("report", "--user", "anna").stdout.startswith("no GPU was booked by anna from ")
+
+
+def test_an_earlier_attempt_and_an_instance_that_a_service_lost_are_counted(fleet, ran):
+    request = {"name": "chat", "model_id": "org/m", "command": ["sleep", "600"], "gpus": 1, "count": 2}
+    service = fleet.call("service-create", request)["id"]
+    first_s = FINE_STEP_S + 2  # an earlier attempt is counted in steps
+    script = f'[ "$GPUFLEET_ATTEMPT" = 2 ] || {{ sleep {first_s}; exit 1; }}'
+    retried = fleet.submit("sh", "-c", script, name="retried", gpus=1, retries=1)
+    until(lambda: fleet.job(service)["counts"] == {"running": 2})
+    fleet.call("service-scale", {"job": service, "count": 1})
+    fleet.wait(retried)
+
+    def instances():
+        return fleet.items("instances", {"job": service, "all": True})
+
+    until(lambda: any(each["state"] in ENDED for each in instances()))
+    report = fleet.json("report", "--by", "job")
+    rows = {row["name"]: row["booked_gpu_hours"] * HOUR_S for row in report["rows"]}
+    expected_s = sum((each["ended_at"] or report["until"]) - each["started_at"] for each in instances())
+    assert rows["chat"] == pytest.approx(expected_s, abs=ROUNDING_S)
+    [latest] = fleet.job(retried)["instances"]
+    assert rows["retried"] - seconds(latest) == pytest.approx(first_s, abs=FINE_STEP_S + 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--since", "1h", "--until", "2h"], "earlier than"),
+        (["--by", "colour"], "'pool'"),
+        (["--since", "7"], "unit"),
+    ],
+)
+def test_bad_flags_name_their_fault(fleet, flags, words):
+    done = fleet.cli("report", *flags, check=False)
+    assert done.returncode == 2 and words in done.stderr

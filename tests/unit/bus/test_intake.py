@@ -1,0 +1,184 @@
+"""The limits on each sender, at their edges, on a real bus."""
+
+import asyncio
+import contextlib
+import json
+
+import nats.errors
+import pytest
+
+from gpufleet.bus import intake, subjects, throttle
+from gpufleet.bus.caller import open_fleet
+from gpufleet.bus.connection import Unreachable, close, connect
+from gpufleet.bus.replies import answer
+from gpufleet.bus.streams import TELEMETRY_STREAM
+from tests.support.waiting import eventually
+
+
+class Desk:
+    """Answers `{}`. A request for `slow` uses up a turn, and one for `held` lasts until `go` is set."""
+
+    def __init__(self, server, stack):
+        self.server, self.stack = server, stack
+        self.served, self.go, self.users = [], asyncio.Event(), {}
+
+    async def open(self, per_s=1e6):
+        self.client = await connect(self.server.coordinator(), "desk")
+        self.stack.push_async_callback(close, self.client)
+        pattern, known = f"{subjects.API}.*.>", lambda: ["alice", "bob"]
+        self.intake = intake.Intake(self.client, pattern, self._serve, per_s, known, refuses=True)
+        await self.stack.enter_async_context(self.intake.open())
+        await self.client.flush()
+        for name in ("alice", "bob"):
+            self.users[name] = await self.stack.enter_async_context(open_fleet(self.server.user(name)))
+
+    async def _serve(self, message):
+        self.served.append(name := message.subject.removeprefix(f"{subjects.API}."))
+        if name.endswith("slow"):
+            await asyncio.sleep(2 * intake.MAX_BUSY_S)
+        elif name.endswith("held"):
+            await self.go.wait()
+        await answer(self.client, message.reply, {})
+
+    async def send(self, user, *verbs, body=b""):
+        """Returns once they have all arrived, with a function that gives their refusals."""
+        client, arrived = self.users[user].client, self.client.stats["in_msgs"] + len(verbs)
+        inboxes = [await client.subscribe(client.new_inbox()) for _ in verbs]
+        for verb, inbox in zip(verbs, inboxes, strict=True):
+            await client.publish(subjects.api(user, verb), body, reply=inbox.subject)
+        await eventually(lambda: self.client.stats["in_msgs"] >= arrived)
+
+        async def refusals():
+            answers = [json.loads((await inbox.next_msg(30)).data) for inbox in inboxes]
+            return [each.get("error", {}).get("message", "").partition(";")[0] for each in answers]
+
+        return refusals
+
+    async def hold_up(self):
+        await self.send("alice", "slow", "held")
+        await eventually(lambda: "alice.held" in self.served)
+
+    async def is_heard(self, user):
+        try:
+            await self.users[user].client.request(subjects.api(user, "ping"), timeout=0.2)
+        except nats.errors.NoRespondersError:
+            return False
+        except TimeoutError:
+            return None
+        return True
+
+
+@pytest.fixture
+async def desk(nats_server):
+    async with contextlib.AsyncExitStack() as stack:
+        yield Desk(nats_server, stack)
+
+
+@pytest.fixture
+async def three_each(desk, monkeypatch):
+    """A rate so low that nothing is won back during a test."""
+    monkeypatch.setattr(intake, "BURST_S", 3000)
+    await desk.open(per_s=0.001)
+    return desk
+
+
+async def test_a_user_past_their_rate_is_told_so_and_another_is_served(three_each):
+    refusals = await three_each.send("alice", *"abcd")
+    assert await refusals() == ["", "", "", "alice sends more than 0.001 requests a second"]
+    assert await (await three_each.send("bob", *"abc"))() == ["", "", ""]
+
+    three_each.users["alice"].patience_s = 0
+    with pytest.raises(Unreachable, match="alice sends more than"):
+        await three_each.users["alice"].call("e")
+
+
+async def test_a_caller_who_is_told_to_wait_gets_through_later(desk):
+    await desk.open(per_s=2)
+    for _ in range(6):
+        assert await desk.users["alice"].call("a") == {}
+    assert len(desk.served) == 6
+
+
+async def test_who_has_had_least_time_goes_first_and_each_keeps_their_order(desk):
+    await desk.open()
+    await desk.hold_up()
+    of_alice = await desk.send("alice", "1-slow", "2-slow", "3-slow")
+    await desk.send("bob", "1")
+    desk.go.set()
+    await of_alice()
+    assert desk.served[2:] == ["bob.1", "alice.1-slow", "alice.2-slow", "alice.3-slow"]
+
+
+async def test_only_so_many_bytes_wait_for_each_user(desk):
+    await desk.open()
+    await desk.hold_up()
+    of_bob = await desk.send("bob", *"x" * 65, body=bytes(2**20 - throttle.OVERHEAD_BYTES))
+    of_alice = await desk.send("alice", "x")
+    desk.go.set()
+    assert await of_bob() == [""] * 64 + ["bob has 64M of requests waiting"]
+    assert await of_alice() == [""]
+
+
+async def test_a_request_that_has_waited_too_long_is_not_carried_out(desk, monkeypatch):
+    await desk.open()
+    await desk.hold_up()
+    refusals = await desk.send("alice", "late")
+    monkeypatch.setattr(intake, "MAX_WAIT_S", 0)
+    desk.go.set()
+    assert await refusals() == ["alice has had requests waiting for 0 s"]
+    assert "alice.late" not in desk.served
+
+
+async def test_a_clean_stop_serves_those_who_wait(desk):
+    await desk.open()
+    await desk.hold_up()
+    await desk.send("bob", "slow", "slow", "last")
+    desk.go.set()
+    await desk.intake.drain()
+    assert desk.served[-1] == "bob.last"
+
+
+async def test_a_flood_gets_a_ration_from_the_server_until_it_ends(three_each, monkeypatch):
+    desk = three_each
+    monkeypatch.setattr(throttle, "RATION_BYTES", 2 * throttle.OVERHEAD_BYTES)
+    monkeypatch.setattr(throttle, "RATION_S", 0.5)
+    monkeypatch.setattr(throttle, "MAX_REFUSED_BYTES_PER_S", throttle.OVERHEAD_BYTES)
+    await (await desk.send("alice", *"abcde"))()  # one refusal is allowed, and there are two
+    monkeypatch.setattr(desk.intake, "_per_s", 1e6)
+
+    async def is_cut_off():
+        assert await desk.users["bob"].client.request(subjects.api("bob", "ping"), timeout=30)
+        return False in await asyncio.gather(*(desk.is_heard("alice") for _ in range(5)))
+
+    async def gets_more_than_a_ration():
+        await asyncio.sleep(2 * throttle.RATION_S)  # asking is what would keep her throttled
+        return all([await desk.is_heard("alice") for _ in range(20)])
+
+    await eventually(is_cut_off)
+    await eventually(lambda: desk.is_heard("alice"))
+    await eventually(gets_more_than_a_ration)
+
+
+async def aim_jetstream(desk, *users):
+    """Alice has JetStream answer on these users' subjects: once to a call, and once to a chunk."""
+    client, jetstream = desk.users["alice"].client, desk.client.jetstream()
+    await jetstream.add_stream(name="CHUNKS", subjects=[chunk := f"{subjects.UPLOAD}.alice.key.C.1"])
+    arrived = desk.client.stats["in_msgs"] + 2 * len(users)
+    for user in users:
+        for subject in (f"$JS.API.STREAM.INFO.{TELEMETRY_STREAM}", chunk):
+            await client.publish(subject, reply=subjects.api(user, "stray"))
+    await eventually(lambda: desk.client.stats["in_msgs"] >= arrived)
+
+
+async def test_answers_that_are_aimed_at_a_user_do_not_use_up_their_rate(three_each):
+    await aim_jetstream(three_each, "bob", "bob")
+    assert await (await three_each.send("bob", *"abc"))() == ["", "", ""]
+
+
+async def test_names_that_are_only_aimed_at_are_not_kept(desk, monkeypatch):
+    monkeypatch.setattr(throttle, "RECENT_S", 0.05)
+    await desk.open()
+    await aim_jetstream(desk, "nobody", "else")
+    await (await desk.send("bob", "a"))()
+    assert set(desk.intake._senders) == desk.intake._throttle._heard == {"bob"}
+    await eventually(lambda: not desk.intake._throttle._traffic)

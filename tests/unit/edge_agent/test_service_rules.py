@@ -1,0 +1,213 @@
+"""The agent's decisions about services, with no process, disk or clock."""
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from gpufleet.edge_agent.core import reconcile, services
+from gpufleet.edge_agent.core.reports import END_UNSAVED
+from gpufleet.edge_agent.core.state import Forget, Start, Stop, after_saving
+from gpufleet.schemas.messages.link import Ending
+from tests.support.leader import raw
+from tests.unit.edge_agent.test_reconcile import EXITED, GPUS, ONE, SPEC, TWO, Machine, entry
+
+PLAIN = replace(SPEC, service=True)
+SPECS = {"s": SPEC, "plain": PLAIN, "checked": replace(PLAIN, ready="tcp", ready_timeout_s=100)}
+REFUSED = Ending(cause="refused", at=1, reason="port 1 is in use")
+
+
+def service(job, gpus="A", spec="checked", **fields):
+    return replace(entry(job, gpus, port=job, **fields), spec=spec)
+
+
+class Host(Machine):
+    since_boot_s = 0
+
+    def apply(self, revision, *entries, **fields):
+        return super().apply(revision, *entries, specs={k: raw(v) for k, v in SPECS.items()}, **fields)
+
+    def wait(self, seconds):
+        for step_s in (0, seconds):
+            self.since_boot_s += step_s
+            reconcile.on_tick(self.state, self.since_boot_s, 0)
+        return self.settle()
+
+    def check(self, failure=None, key=ONE):
+        (check,) = [each for each in services.checks(self.state) if each.key == key]
+        reconcile.on_check(self.state, check, failure)
+        return self.settle()
+
+    def status(self, key=ONE):
+        return self.report.attempts[key]
+
+
+@pytest.fixture
+def host():
+    host = Host()
+    assert host.apply(1, service(1, vram=1)) == [(Start, ONE)]
+    host.see(ONE)
+    return host
+
+
+def test_the_backoff_doubles_to_a_minute_and_a_steady_run_resets_it(host):
+    for number, backoff_s in enumerate([0.5, 1, 2, 4, 8, 16, 32, 60, 60, 0.5], 1):
+        host.see(f"1-0.{number}")
+        host.wait(60 if number == 10 else 59)
+        assert host.see(f"1-0.{number}", EXITED) == [(Forget, f"1-0.{number}")]
+        assert host.wait(backoff_s - 0.25) == []
+        assert host.wait(0.25) == [(Start, f"1-0.{number + 1}")]
+    assert list(host.report.attempts) == [ONE] and len(host.disk) == 3
+
+
+@pytest.mark.parametrize("cause", ["exited", "signalled", "interrupted", "start_failed", "unknown"])
+def test_any_end_leaves_the_assignment_open_and_its_booking_held(host, cause):
+    host.check()
+    host.see(ONE, Ending(cause=cause, at=1))
+    status = host.status()
+    assert (status.ending, status.started_at, status.ready, status.restarts) == (None, None, False, 1)
+    assert status.last_ending.cause == cause and host.reports_at_once
+    assert host.apply(2, service(1, vram=1), entry(2, "A"), entry(3, port=1)) == []
+    assert host.causes == {ONE: None, TWO: "refused", "3-0.1": "refused"}
+
+
+@pytest.mark.parametrize(("running", "cause"), [(True, "exited"), (False, "cancelled")])
+def test_a_stop_ends_the_restarts(host, running, cause):
+    host.see(ONE, EXITED)
+    host.wait(running)
+    assert host.apply(2, service(1, vram=1, stop=True)) == [(Stop, "1-0.2")] * running
+    if running:
+        host.see("1-0.2", EXITED)
+    assert host.wait(100) == [] and host.causes == {ONE: cause}
+    assert host.apply(3) == [(Forget, "1-0.2")] * running
+
+
+def test_only_a_first_start_is_refused_and_a_restart_waits(host):
+    host.apply(2, service(1, vram=1), service(2, "B"))
+    host.see(TWO, REFUSED)
+    host.see(ONE, EXITED)
+    reconcile.on_gpus(host.state, GPUS[1:], None, 0)
+    assert host.wait(1) == [] and host.status().unready == "the machine has no GPU A"
+    reconcile.on_gpus(host.state, GPUS, None, 0)
+    assert host.settle() == [(Start, "1-0.2")]
+    assert host.see("1-0.2", REFUSED) == [(Forget, "1-0.2")]
+    assert (host.status().unready, host.status().last_ending) == (REFUSED.reason, EXITED)
+    assert host.wait(1) == [(Start, "1-0.2")]
+    assert host.causes == {ONE: None, TWO: "refused"}
+
+
+@pytest.mark.parametrize("saved", [0, 1, 2])
+def test_a_journal_that_is_behind_the_keeper_runs_nothing_twice(host, saved):
+    disks = [host.disk]
+    for number in (1, 2):
+        host.see(f"1-0.{number}", EXITED)
+        disks.append(host.disk)
+        host.wait(1)
+    host.disk = disks[saved]
+    keeper = [host.sighting("1-0.3"), host.sighting("1-0.2", EXITED)]
+    assert host.restart(keeper) + host.wait(100) == [(Forget, "1-0.2")]
+    assert (host.status().restarts, host.status().started_at) == (2, 0.5)
+
+
+def test_a_number_that_a_restart_uses_is_not_given_to_the_keeper_twice(host):
+    host.see(ONE, EXITED)
+    host.wait(1)
+    assert host.apply(2, service(1, vram=1), replace(service(1, "B"), attempt=2)) == []
+    assert host.causes == {ONE: None, "1-0.2": "refused"}
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "ready"), [("-", False), ("-+", True), ("+--+--", True), ("+---", False), ("+---+", True)]
+)
+def test_three_failures_in_a_row_make_it_unready(host, verdicts, ready):
+    for verdict in verdicts:
+        host.check("no" if verdict == "-" else None)
+    assert (host.status().ready, host.status().unready) == (ready, None if ready else "no")
+    host.restart([host.sighting(ONE)])
+    assert host.status().ready == ready
+
+
+def test_with_no_check_it_is_ready_after_a_second_and_until_its_main_process_ends():
+    host = Host()
+    assert host.apply(1, service(1, spec="plain", vram=1), entry(2, "A", vram=1)) == [
+        (Start, ONE),
+        (Start, TWO),
+    ]
+    host.see(ONE)
+    host.wait(0.75)
+    assert not host.status().ready
+    host.wait(0.25)
+    assert host.status().ready and host.reports_at_once
+    reconcile.on_sighting(host.state, msgspec.structs.replace(host.sighting(ONE), exited=True))
+    host.wait(5)
+    assert not host.status().ready
+
+
+@pytest.mark.parametrize(
+    "release",
+    [lambda host: host.check() + host.wait(0), lambda host: host.wait(1), lambda host: host.see(ONE, EXITED)],
+    ids=["ready", "timeout", "end"],
+)
+def test_a_sharer_waits_for_the_one_that_loads(host, release):
+    assert host.apply(2, service(1, vram=1), entry(2, "A", vram=1), entry(3, "B")) == [(Start, "3-0.1")]
+    assert host.wait(99) == [] and "waits for 1-0" in host.status(TWO).unready
+    assert (Start, TWO) in release(host)
+    assert host.status(TWO).unready is None
+
+
+def test_services_that_keep_crashing_cannot_starve_a_sharer(host):
+    host.apply(2, service(1, vram=1), service(2, "B", vram=1), entry(3, "AB", vram=1))
+    host.see(ONE, EXITED)
+    assert host.wait(1) == []
+    assert host.see(TWO, EXITED) == [(Forget, TWO), (Start, "3-0.1"), (Start, "1-0.2")]
+
+
+def test_after_a_reboot_services_start_in_turn_and_tasks_do_not(host):
+    host.check()
+    host.apply(2, service(1, vram=1), service(2, vram=1), entry(3), service(4, "B"))
+    host.apply(3, service(1, vram=1), service(2, vram=1), entry(3), service(4, "B", stop=True))
+    assert host.restart([], "boot2") == [(Start, "1-0.2")]
+    assert host.causes == {ONE: None, TWO: None, "3-0.1": "lost", "4-0.1": "lost"}
+    assert not host.status().ready and host.status().last_ending.cause == "lost"
+    host.see("1-0.2")
+    assert host.check() + host.wait(0) == [(Start, "2-0.2")]
+
+
+@pytest.mark.parametrize("incarnation", ["copy:boot1", "copy:boot2"])
+def test_a_copy_starts_no_service_until_it_is_accepted(host, incarnation):
+    assert host.restart([host.sighting(ONE, EXITED)], incarnation) == [(Forget, ONE)]
+    assert host.restart([], incarnation) + host.wait(100) == []
+    assert "copy" in host.status().unready
+    assert host.apply(2, service(1, vram=1), incarnation=incarnation) == [(Start, "1-0.2")]
+
+
+def test_an_accepted_copy_restarts_the_originals_service_as_its_own(host):
+    assert host.restart([host.sighting(ONE)], "copy:boot1") + host.wait(100) == []
+    assert host.apply(2, service(1, vram=1), incarnation="copy:boot1") == [(Stop, ONE)]
+    assert host.see(ONE, EXITED) + host.wait(1) == [(Forget, ONE), (Start, "1-0.2")]
+    assert host.notes["1-0.2"].incarnation == "copy:boot1"
+
+
+def test_a_restarts_number_is_safe_from_a_power_cut_before_it_is_used(host):
+    host.see(ONE, EXITED)
+    assert not host.synced
+    assert host.wait(1) == [(Start, "1-0.2")] and host.synced
+
+
+def test_a_services_end_is_safe_from_a_power_cut_before_the_leader_hears_of_it(host):
+    host.apply(2, service(1, vram=1, stop=True), entry(2, "B"))
+    host.see(TWO, EXITED)
+    assert not host.synced
+    host.see(ONE, EXITED)
+    assert host.causes[ONE] == "exited" and host.synced
+
+
+def test_a_services_end_is_withheld_while_a_full_disk_would_bring_it_back(host):
+    after_saving(host.state, [], saved=True)
+    host.apply(2, service(1, vram=1, stop=True))
+    host.see(ONE, EXITED)
+    after_saving(host.state, [], saved=False)
+    assert (host.status().ending, host.status().note) == (None, END_UNSAVED)
+    host.wait(1)
+    assert host.synced
+    after_saving(host.state, [], saved=True)
+    assert (host.status().ending, host.status().note) == (EXITED, None)
