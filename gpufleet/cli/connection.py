@@ -8,11 +8,10 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from gpufleet.bus.caller import Fleet, open_fleet
 from gpufleet.bus.connection import Unreachable
 from gpufleet.bus.context import Context, load_context
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.console.terminal import say
 from gpufleet.local.current import running_context
 from gpufleet.schemas.errors import FleetError, suggest
@@ -21,17 +20,17 @@ QUIET_CONNECT_S = 2.0
 
 ContextFlag = Annotated[
     str | None,
-    typer.Option(
+    Option(
         "--context",
         metavar="FILE|NAME",
         help="The fleet, as a nats CLI context. Default: $GPUFLEET_CONTEXT, else the local fleet, "
         "else the nats CLI's selected context.",
     ),
 ]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result, or the error, as JSON.")]
-JsonErrorsFlag = Annotated[bool, typer.Option("--json", help="Print an error as JSON.")]
-JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A job's id or name.")]
-ServiceArgument = Annotated[str, typer.Argument(metavar="NAME", help="A service's name or id.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print the result, or the error, as JSON.")]
+JsonErrorsFlag = Annotated[bool, Option("--json", help="Print an error as JSON.")]
+JobArgument = Annotated[str, Argument(metavar="JOB", help="A job's id or name.")]
+ServiceArgument = Annotated[str, Argument(metavar="NAME", help="A service's name or id.")]
 
 
 @contextlib.asynccontextmanager

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-import typer
-
+from gpufleet.cli.parameters import Option
 from gpufleet.console.exits import BadUsage
 from gpufleet.console.terminal import is_utf8
 from gpufleet.schemas.inputs.reader import InputError, Text, read
@@ -153,7 +152,7 @@ def with_flags(keys: Collection[str]) -> Callable[[F], F]:
 
 def _parameter(flag: Flag) -> inspect.Parameter:
     kind: Any = bool if flag.metavar is None else list[str] | None if flag.repeatable else str | None
-    option = typer.Option(flag.name, *flag.aliases, metavar=flag.metavar, help=flag.help)
+    option = Option(flag.name, *flag.aliases, metavar=flag.metavar, help=flag.help)
     default = False if flag.metavar is None else None
     return inspect.Parameter(
         flag.key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]

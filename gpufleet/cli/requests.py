@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-import typer
 from msgspec.structs import replace
 
 from gpufleet.bus.caller import new_request_id
 from gpufleet.cli.flags import as_text, current_directory, directory, given_keys
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.client.submission import environment, launchers, scripts
 from gpufleet.console.exits import BadUsage
 from gpufleet.console.tables import Document
@@ -28,11 +28,11 @@ from gpufleet.schemas.wire import MAX_REQUEST_BYTES
 
 CommandArgument = Annotated[
     list[str] | None,
-    typer.Argument(metavar="-- CMD", help="The program and its arguments. No shell reads them."),
+    Argument(metavar="-- CMD", help="The program and its arguments. No shell reads them."),
 ]
 FileFlag = Annotated[
     Path | None,
-    typer.Option("--file", "-f", metavar="JOB.yaml", help="A job file, YAML or JSON. Flags override it."),
+    Option("--file", "-f", metavar="JOB.yaml", help="A job file, YAML or JSON. Flags override it."),
 ]
 _RIVALS = {"upload": "workdir", "workdir": "upload"}  # giving one drops an earlier value of the other
 _NOT_IN_FILES = ("inherited", "script")

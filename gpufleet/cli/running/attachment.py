@@ -9,10 +9,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Annotated
 
-import typer
-
 from gpufleet.bus.caller import Fleet
 from gpufleet.bus.connection import Unreachable
+from gpufleet.cli.parameters import Option
 from gpufleet.cli.running.output import WAIT_S
 from gpufleet.console import keyboard
 from gpufleet.console.exits import BadUsage
@@ -23,7 +22,7 @@ from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.agent_api import TERMINAL_PATIENCE_S, WINDOW_VARIABLE
 from gpufleet.schemas.units import format_duration
 
-TerminalFlag = Annotated[bool, typer.Option("--tty", "-t", help="As -it: give the command a terminal.")]
+TerminalFlag = Annotated[bool, Option("--tty", "-t", help="As -it: give the command a terminal.")]
 
 HANG_UP_S = 2.0
 MAX_UNSENT_BYTES = 2**22

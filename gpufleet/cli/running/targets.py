@@ -3,19 +3,18 @@
 import re
 from typing import Annotated
 
-import typer
-
 from gpufleet.bus.caller import Fleet
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.console.exits import BadUsage
 from gpufleet.console.job_words import size_of
 from gpufleet.console.tables import Document
 from gpufleet.schemas.errors import FleetError
 
 JobOrInstance = Annotated[
-    str, typer.Argument(metavar="JOB", help="A job's id or name, or an instance's id such as 12-0.")
+    str, Argument(metavar="JOB", help="A job's id or name, or an instance's id such as 12-0.")
 ]
 InstanceFlag = Annotated[
-    str | None, typer.Option("--instance", metavar="ID", help="Only this instance, such as 12-0 or 0.")
+    str | None, Option("--instance", metavar="ID", help="Only this instance, such as 12-0 or 0.")
 ]
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-import typer
 
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JsonFlag, find_context
+from gpufleet.cli.parameters import Exit, Option
 from gpufleet.console import exits
 from gpufleet.console.tables import GAP, print_json
 from gpufleet.console.terminal import columns, plain, wrapped
@@ -23,10 +23,10 @@ USUAL_CONFIG = Path("/etc/gpufleet/agent.yaml")
 
 
 async def doctor(
-    local: Annotated[bool, typer.Option("--local", help="Check this machine, with no fleet.")] = False,
+    local: Annotated[bool, Option("--local", help="Check this machine, with no fleet.")] = False,
     config: Annotated[
         Path | None,
-        typer.Option(
+        Option(
             metavar="FILE",
             help=f"With --local, the agent's settings. Default: {USUAL_CONFIG}, if it is there. "
             "Without, a coordinator's, to look at etcd when no coordinator answers.",
@@ -82,7 +82,7 @@ def conclude(findings: list[Finding], as_json: bool) -> None:
         print(*finding_lines(findings, columns(sys.stdout)), sep="\n")
         print(f"\n{plural(levels['failure'], 'failure')}, {plural(levels['warning'], 'warning')}")
     if levels["failure"]:
-        raise typer.Exit(exits.FAILED)
+        raise Exit(exits.FAILED)
 
 
 def finding_lines(findings: list[Finding], width: int | None) -> list[str]:

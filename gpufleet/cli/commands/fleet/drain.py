@@ -4,10 +4,9 @@ import asyncio
 import shlex
 from typing import Annotated
 
-import typer
-
 from gpufleet.bus.caller import Fleet
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
 from gpufleet.console.tables import Document, labelled, print_json, print_sentence
 from gpufleet.console.terminal import say
@@ -17,15 +16,15 @@ from gpufleet.schemas.units import plural
 
 POLL_S = 0.25
 
-MachineArgument = Annotated[str, typer.Argument(metavar="NAME", help="The machine's name.")]
+MachineArgument = Annotated[str, Argument(metavar="NAME", help="The machine's name.")]
 
 
 async def machine_drain(
     name: MachineArgument,
     deadline: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Stop whatever still runs after this long.")
+        str | None, Option(metavar="DURATION", help="Stop whatever still runs after this long.")
     ] = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Return only once nothing runs there.")] = False,
+    wait: Annotated[bool, Option("--wait", help="Return only once nothing runs there.")] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -2,9 +2,8 @@
 
 from typing import Annotated
 
-import typer
-
 from gpufleet.cli.connection import ContextFlag, JsonErrorsFlag, connected
+from gpufleet.cli.parameters import Option
 from gpufleet.console.terminal import say
 
 DEFAULT_LISTEN = "127.0.0.1:9847"
@@ -12,7 +11,7 @@ DEFAULT_LISTEN = "127.0.0.1:9847"
 
 async def exporter(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where to serve. Port 0 takes a free one.")
+        str, Option(metavar="HOST:PORT", help="Where to serve. Port 0 takes a free one.")
     ] = DEFAULT_LISTEN,
     context: ContextFlag = None,
     as_json: JsonErrorsFlag = False,

@@ -3,9 +3,8 @@
 import re
 from typing import Annotated
 
-import typer
-
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
 from gpufleet.console.exits import BadUsage
 from gpufleet.console.tables import (
@@ -19,7 +18,7 @@ from gpufleet.console.tables import (
     size,
 )
 
-GpuArgument = Annotated[str, typer.Argument(metavar="NAME:INDEX", help="A machine and its GPU's index.")]
+GpuArgument = Annotated[str, Argument(metavar="NAME:INDEX", help="A machine and its GPU's index.")]
 
 
 async def gpus(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
@@ -40,9 +39,7 @@ async def gpus(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
 
 async def gpu_quarantine(
     gpu: GpuArgument,
-    reason: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Shown in `gpus` and to its jobs.")
-    ] = None,
+    reason: Annotated[str | None, Option(metavar="TEXT", help="Shown in `gpus` and to its jobs.")] = None,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:

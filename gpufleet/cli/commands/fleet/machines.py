@@ -4,11 +4,11 @@ import collections
 from typing import Annotated
 
 import msgspec
-import typer
 
 from gpufleet.bus.caller import Fleet
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.console import exits
 from gpufleet.console.tables import Document, hardware, labelled, print_fields, print_json, print_table, size
 from gpufleet.console.terminal import say
@@ -43,15 +43,15 @@ async def status(context: ContextFlag = None, as_json: JsonFlag = False) -> None
             ],
             prose=["coordinators", "problem"],
         )
-    raise typer.Exit(exit_status)
+    raise Exit(exit_status)
 
 
 async def machines(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Ask this machine's agent, which needs no leader.")
+        str | None, Argument(metavar="[NAME]", help="Ask this machine's agent, which needs no leader.")
     ] = None,
     labels: Annotated[
-        bool, typer.Option("--labels", help="List their addresses and labels, which -l selects by.")
+        bool, Option("--labels", help="List their addresses and labels, which -l selects by.")
     ] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Annotated
 
-import typer
-
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.flags import pairs
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
 from gpufleet.console.exits import BadUsage
 from gpufleet.console.job_words import gpus_asked
@@ -15,14 +14,12 @@ from gpufleet.console.terminal import say
 from gpufleet.schemas.units import format_duration
 
 Show = Callable[[list[Document]], None]
-AliasArgument = Annotated[str, typer.Argument(metavar="NAME", help="The name, as --gpus will take it.")]
+AliasArgument = Annotated[str, Argument(metavar="NAME", help="The name, as --gpus will take it.")]
 
 
 async def pool_set(
-    pool: Annotated[str, typer.Argument(metavar="POOL", help="As `gpufleet machines` shows it.")],
-    settings: Annotated[
-        list[str], typer.Argument(metavar="KEY=VALUE...", help="`KEY=` restores the default.")
-    ],
+    pool: Annotated[str, Argument(metavar="POOL", help="As `gpufleet machines` shows it.")],
+    settings: Annotated[list[str], Argument(metavar="KEY=VALUE...", help="`KEY=` restores the default.")],
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -48,12 +45,12 @@ async def pool_list(context: ContextFlag = None, as_json: JsonFlag = False) -> N
 
 
 async def quota_set(
-    user: Annotated[str, typer.Argument(metavar="USER", help="Any name is taken, so check its spelling.")],
+    user: Annotated[str, Argument(metavar="USER", help="Any name is taken, so check its spelling.")],
     gpus: Annotated[
         list[str] | None,
-        typer.Option(metavar="MODEL:N", help="At most this many at once: 8 or a100:4. Repeatable."),
+        Option(metavar="MODEL:N", help="At most this many at once: 8 or a100:4. Repeatable."),
     ] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Remove the quota.")] = False,
+    clear: Annotated[bool, Option("--clear", help="Remove the quota.")] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -73,7 +70,7 @@ async def quota_list(context: ContextFlag = None, as_json: JsonFlag = False) -> 
 
 async def alias_set(
     name: AliasArgument,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model, or several joined by |.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A model, or several joined by |.")],
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-import typer
 from msgspec.structs import asdict
 
 from gpufleet.cli.commands.jobs.usage import as_text, read_moment
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.parameters import Option
 from gpufleet.console.exits import BadUsage
 from gpufleet.console.tables import ABSENT, hardware, moment, percent, print_json, print_table
 from gpufleet.console.terminal import plain, say
@@ -30,22 +30,22 @@ HEADINGS = ("BOOKED", "USED", "IDLE", "NO DATA", "USE", "KWH")
 
 async def report(
     by: Annotated[
-        Grouping, typer.Option(help="A row for each. `model` is the GPU's, and `model-id` a service's.")
+        Grouping, Option(help="A row for each. `model` is the GPU's, and `model-id` a service's.")
     ] = "user",
     since: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="WHEN",
             help="A duration ago, or a time like 2026-03-01T14:30. Default: 7d before the end.",
         ),
     ] = None,
-    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Like --since. Default: now.")] = None,
-    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's jobs.")] = None,
+    until: Annotated[str | None, Option(metavar="WHEN", help="Like --since. Default: now.")] = None,
+    user: Annotated[str | None, Option(metavar="NAME", help="Only this user's jobs.")] = None,
     sort: Annotated[
-        Literal["booked", "used", "idle", "energy"], typer.Option(help="The largest of this comes first.")
+        Literal["booked", "used", "idle", "energy"], Option(help="The largest of this comes first.")
     ] = "booked",
-    worst: Annotated[int, typer.Option(min=0, metavar="N", help="How many idle holders to name.")] = 5,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print the rows alone, as CSV.")] = False,
+    worst: Annotated[int, Option(min=0, metavar="N", help="How many idle holders to name.")] = 5,
+    as_csv: Annotated[bool, Option("--csv", help="Print the rows alone, as CSV.")] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -5,13 +5,13 @@ import itertools
 from typing import Annotated
 
 import msgspec
-import typer
 from nats.aio.subscription import Subscription
 
 from gpufleet.bus import subjects
 from gpufleet.bus.caller import Fleet
 from gpufleet.cli.commands.fleet.decode import json_lines
 from gpufleet.cli.connection import ContextFlag, connected
+from gpufleet.cli.parameters import Option
 from gpufleet.console.exits import BadUsage
 from gpufleet.console.tables import ABSENT, labelled, moment, percent, size
 from gpufleet.console.terminal import plain, say
@@ -22,10 +22,10 @@ QUIET_S = 6.0  # three samples at the default interval
 
 
 async def telemetry(
-    machine: Annotated[str | None, typer.Option(metavar="NAME", help="Only this machine.")] = None,
-    count: Annotated[int | None, typer.Option(min=1, metavar="N", help="End after N samples.")] = None,
+    machine: Annotated[str | None, Option(metavar="NAME", help="Only this machine.")] = None,
+    count: Annotated[int | None, Option(min=1, metavar="N", help="End after N samples.")] = None,
     context: ContextFlag = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document a line.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON document a line.")] = False,
 ) -> None:
     """Print live samples of machines, GPUs and instances."""
     if machine == "":

@@ -6,10 +6,9 @@ import sys
 import time
 from typing import Annotated
 
-import typer
-
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JsonErrorsFlag, connected
+from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.client.watcher import Watcher
 from gpufleet.console.exits import BadUsage
 from gpufleet.top.board import board_of
@@ -22,16 +21,14 @@ PIPE_WIDTH = 132
 async def top(
     words: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[WORD]...", help="Show only what matches: a machine, model, user, job or state."
-        ),
+        Argument(metavar="[WORD]...", help="Show only what matches: a machine, model, user, job or state."),
     ] = None,
     view: Annotated[
         str | None,
-        typer.Option(metavar="|".join(VIEWS), help="Default: gpus, or machines in a large fleet."),
+        Option(metavar="|".join(VIEWS), help="Default: gpus, or machines in a large fleet."),
     ] = None,
-    sort: Annotated[str, typer.Option(metavar="|".join(ORDERS), help="The order of machines.")] = ORDERS[0],
-    once: Annotated[bool, typer.Option("--once", help="Print every row once, as in a pipe.")] = False,
+    sort: Annotated[str, Option(metavar="|".join(ORDERS), help="The order of machines.")] = ORDERS[0],
+    once: Annotated[bool, Option("--once", help="Print every row once, as in a pipe.")] = False,
     context: ContextFlag = None,
     as_json: JsonErrorsFlag = False,
 ) -> None:
@@ -52,7 +49,7 @@ async def top(
             fleet.patience_s = PATIENCE_S
         async with Watcher(fleet).running() as watcher:
             if live:
-                raise typer.Exit(await display.Display(watcher.picture, controls).run())
+                raise Exit(await display.Display(watcher.picture, controls).run())
             picture = watcher.picture()
     if picture.problem:
         raise Unreachable(picture.problem)

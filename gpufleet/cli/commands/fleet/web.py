@@ -5,13 +5,12 @@ import secrets
 import socket
 from typing import Annotated
 
-import typer
-
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.parameters import Option
 from gpufleet.console.terminal import say
 
 ListenFlag = Annotated[
-    str, typer.Option(metavar="HOST:PORT", help="Where to serve it. Port 0 is any that is free.")
+    str, Option(metavar="HOST:PORT", help="Where to serve it. Port 0 is any that is free.")
 ]
 
 

@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from gpufleet.bus.caller import new_request_id
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.console.exits import BadUsage
 from gpufleet.console.tables import moment, print_json, print_sentence, print_table, size
 from gpufleet.local import current
@@ -18,17 +17,17 @@ from gpufleet.schemas.units import plural
 
 USUAL_CONFIG = Path("/etc/gpufleet/coordinator.yaml")
 
-FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="The backup file.")]
+FileArgument = Annotated[Path, Argument(metavar="FILE", help="The backup file.")]
 ConfigFlag = Annotated[
     Path | None,
-    typer.Option(
+    Option(
         "--config",
         metavar="FILE",
         help=f"A coordinator's settings. Default: {USUAL_CONFIG}, if no local fleet runs.",
     ),
 ]
 DirFlag = Annotated[
-    Path | None, typer.Option("--dir", metavar="DIR", help="A local fleet. Default: the one that runs.")
+    Path | None, Option("--dir", metavar="DIR", help="A local fleet. Default: the one that runs.")
 ]
 
 
@@ -36,9 +35,7 @@ async def backup(
     path: FileArgument,
     config: ConfigFlag = None,
     directory: DirFlag = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Replace a file that is no backup of this fleet.")
-    ] = False,
+    force: Annotated[bool, Option("--force", help="Replace a file that is no backup of this fleet.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Save jobs, history and uploads to a file.
@@ -64,7 +61,7 @@ async def restore(
     path: FileArgument,
     config: ConfigFlag = None,
     directory: DirFlag = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace the jobs that the fleet has.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace the jobs that the fleet has.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Bring back a fleet's state from a backup.
@@ -90,8 +87,8 @@ async def restore(
 
 
 async def release(
-    reference: Annotated[str | None, typer.Argument(metavar="JOB", help="A job's id or name.")] = None,
-    every: Annotated[bool, typer.Option("--all", help="Every job that is held.")] = False,
+    reference: Annotated[str | None, Argument(metavar="JOB", help="A job's id or name.")] = None,
+    every: Annotated[bool, Option("--all", help="Every job that is held.")] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:

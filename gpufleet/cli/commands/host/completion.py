@@ -3,14 +3,13 @@
 from importlib import resources
 from typing import Annotated
 
-import typer
-
+from gpufleet.cli.parameters import Argument
 from gpufleet.console.exits import BadUsage
 
 SHELLS = ("bash", "zsh", "fish")
 
 
-def completion(shell: Annotated[str, typer.Argument(metavar="|".join(SHELLS), help="Your shell.")]) -> None:
+def completion(shell: Annotated[str, Argument(metavar="|".join(SHELLS), help="Your shell.")]) -> None:
     """Print the script that completes commands, flags and names.
 
     \b

@@ -5,16 +5,14 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from gpufleet.cli.parameters import Option
 
-ConfigFlag = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", help="Settings, in YAML or JSON.")
-]
+ConfigFlag = Annotated[Path | None, Option("--config", metavar="FILE", help="Settings, in YAML or JSON.")]
 NameFlag = Annotated[
-    str | None, typer.Option("--name", metavar="NAME", help="Its name in the fleet. Default: the host's.")
+    str | None, Option("--name", metavar="NAME", help="Its name in the fleet. Default: the host's.")
 ]
 ContextFlag = Annotated[
-    str | None, typer.Option("--context", metavar="FILE", help="The nats context that holds its credentials.")
+    str | None, Option("--context", metavar="FILE", help="The nats context that holds its credentials.")
 ]
 
 
@@ -56,7 +54,7 @@ def agent(config: ConfigFlag = None, name: NameFlag = None, context: ContextFlag
 
 def keeper(
     state_dir: Annotated[
-        str, typer.Option("--state-dir", metavar="DIR", help="The state_dir of this machine's agent.")
+        str, Option("--state-dir", metavar="DIR", help="The state_dir of this machine's agent.")
     ] = "/var/lib/gpufleet",
 ) -> None:
     """Run this machine's keeper, the parent of its tasks.

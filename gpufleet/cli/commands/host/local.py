@@ -6,8 +6,7 @@ import signal
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from gpufleet.cli.parameters import Exit, Option
 from gpufleet.console import exits
 from gpufleet.console.tables import print_sentence
 from gpufleet.console.terminal import is_utf8, plain, say
@@ -25,19 +24,17 @@ WATCH_S = 0.25
 
 DirFlag = Annotated[
     Path | None,
-    typer.Option(
-        "--dir", metavar="DIR", help="The fleet's directory. Default: ~/.local/state/gpufleet/fleet."
-    ),
+    Option("--dir", metavar="DIR", help="The fleet's directory. Default: ~/.local/state/gpufleet/fleet."),
 ]
 CoordinatorsFlag = Annotated[
     int | None,
-    typer.Option("--coordinators", metavar="N", min=1, max=16, help="How many. Default: 2, or as before."),
+    Option("--coordinators", metavar="N", min=1, max=16, help="How many. Default: 2, or as before."),
 ]
 SimulateFlag = Annotated[
     Path | None,
-    typer.Option("--simulate", metavar="FLEET.yaml", help="Run an agent for each machine that it declares."),
+    Option("--simulate", metavar="FLEET.yaml", help="Run an agent for each machine that it declares."),
 ]
-DetachFlag = Annotated[bool, typer.Option("--detach", "-d", help="Return once the fleet takes work.")]
+DetachFlag = Annotated[bool, Option("--detach", "-d", help="Return once the fleet takes work.")]
 
 
 def up(
@@ -70,7 +67,7 @@ def up(
                     _stop(directory)
 
         if run_until_signalled(run(), _stop_signals()) and detach:
-            raise typer.Exit(exits.INTERRUPTED)
+            raise Exit(exits.INTERRUPTED)
 
 
 def down(path: DirFlag = None) -> None:
@@ -96,7 +93,7 @@ def demo() -> None:
     """
     bring_up.fetch_servers()
     if run_until_signalled(run_demo(), _stop_signals()):
-        raise typer.Exit(exits.INTERRUPTED)
+        raise Exit(exits.INTERRUPTED)
 
 
 def _create(path: Path) -> None:

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from msgspec import Struct
 
 from gpufleet.cli.connection import JsonFlag
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.console.exits import BadUsage
 from gpufleet.console.tables import print_json, print_sentence
 from gpufleet.local import current, users
@@ -16,10 +16,10 @@ from gpufleet.schemas.fields import Name
 from gpufleet.schemas.inputs.config import Role
 from gpufleet.schemas.inputs.reader import InputError, read
 
-NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The user's name.")]
+NameArgument = Annotated[str, Argument(metavar="NAME", help="The user's name.")]
 DirFlag = Annotated[
     Path | None,
-    typer.Option("--dir", metavar="DIR", help="The fleet's directory. Default: the running fleet's."),
+    Option("--dir", metavar="DIR", help="The fleet's directory. Default: the running fleet's."),
 ]
 
 
@@ -30,8 +30,8 @@ class _NewUser(Struct):
 
 async def user_add(
     name: NameArgument,
-    output: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the user's context.")],
-    role: Annotated[str, typer.Option("--role", metavar="ROLE", help="user, reader or admin.")] = "user",
+    output: Annotated[Path, Option(metavar="FILE", help="Where to write the user's context.")],
+    role: Annotated[str, Option("--role", metavar="ROLE", help="user, reader or admin.")] = "user",
     path: DirFlag = None,
     as_json: JsonFlag = False,
 ) -> None:

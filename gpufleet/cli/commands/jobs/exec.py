@@ -7,11 +7,10 @@ import signal
 from dataclasses import dataclass, field
 from typing import Annotated
 
-import typer
-
 from gpufleet.bus.caller import Fleet
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.cli.running import attachment
 from gpufleet.cli.running.attachment import Remote, TerminalFlag
 from gpufleet.cli.running.output import (
@@ -41,12 +40,12 @@ MAX_JSON_OUTPUT_BYTES = 2**20  # for each stream of each instance
 
 async def exec(
     reference: JobOrInstance,
-    command: Annotated[list[str], typer.Argument(metavar="-- CMD", help="The command and its arguments.")],
+    command: Annotated[list[str], Argument(metavar="-- CMD", help="The command and its arguments.")],
     instance: InstanceFlag = None,
     time: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="The time limit. Default: 10m, or none with -it.")
+        str | None, Option(metavar="DURATION", help="The time limit. Default: 10m, or none with -it.")
     ] = None,
-    interactive: Annotated[bool, typer.Option("--interactive", "-i", help="Pass your input on.")] = False,
+    interactive: Annotated[bool, Option("--interactive", "-i", help="Pass your input on.")] = False,
     tty: TerminalFlag = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
@@ -81,7 +80,7 @@ async def exec(
             if result["state"] != "succeeded" and not chose_it:
                 where = f" on {result['machine']}" if result["machine"] else ""
                 say(f"{result['id']}{where}: {result['state'].replace('_', ' ')}: {result['reason']}")
-    raise typer.Exit(status)
+    raise Exit(status)
 
 
 def exit_status(results: list[Document]) -> int:
@@ -189,7 +188,7 @@ class _Round:
         except asyncio.CancelledError:
             if self._left_by is None:
                 raise
-            raise typer.Exit(exits.SIGNALLED + self._left_by) from None
+            raise Exit(exits.SIGNALLED + self._left_by) from None
         if self._write_error:
             raise self._write_error
         return results

@@ -8,13 +8,12 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from gpufleet.bus.caller import Fleet
 from gpufleet.bus.connection import Unreachable
 from gpufleet.bus.files.folder import Folder, stays_inside
 from gpufleet.bus.files.transfer import Ask, Copied, Transfer, entries_of
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.running.results import WALK_S, Results, amount, find_results
 from gpufleet.cli.running.targets import JobOrInstance, chosen
 from gpufleet.console.exits import BadUsage, raise_last
@@ -36,15 +35,15 @@ DELETE_S = 300.0
 async def fetch(
     reference: JobOrInstance,
     paths: Annotated[
-        list[str] | None, typer.Argument(metavar="[PATH]", help="Only these files, folders or patterns.")
+        list[str] | None, Argument(metavar="[PATH]", help="Only these files, folders or patterns.")
     ] = None,
     into: Annotated[
-        str | None, typer.Option("--into", metavar="DIR", help="Where they go. Default: gpufleet-JOB.")
+        str | None, Option("--into", metavar="DIR", help="Where they go. Default: gpufleet-JOB.")
     ] = None,
-    only_list: Annotated[bool, typer.Option("--list", help="List them, and copy nothing.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace files that differ.")] = False,
+    only_list: Annotated[bool, Option("--list", help="List them, and copy nothing.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace files that differ.")] = False,
     attempt: Annotated[
-        int | None, typer.Option("--attempt", min=1, metavar="N", help="Those that an earlier attempt left.")
+        int | None, Option("--attempt", min=1, metavar="N", help="Those that an earlier attempt left.")
     ] = None,
     context: ContextFlag = None,
     as_json: JsonFlag = False,

@@ -3,10 +3,9 @@
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-import typer
-
 from gpufleet.bus.caller import Fleet
 from gpufleet.cli.connection import ContextFlag, JsonErrorsFlag, connected
+from gpufleet.cli.parameters import Option
 from gpufleet.cli.running.job_watch import Roll, watch
 from gpufleet.cli.running.output import follow_output, print_output
 from gpufleet.cli.running.targets import InstanceFlag, JobOrInstance, chosen, no_instance
@@ -21,13 +20,13 @@ from gpufleet.schemas.wire import ENDED
 
 async def logs(
     reference: JobOrInstance,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
     tail: Annotated[
         int | None,
-        typer.Option("--tail", "-n", min=0, max=10**9, metavar="N", help="Only each stream's last N lines."),
+        Option("--tail", "-n", min=0, max=10**9, metavar="N", help="Only each stream's last N lines."),
     ] = None,
     instance: InstanceFlag = None,
-    previous: Annotated[bool, typer.Option("--previous", help="Only the attempt before the latest.")] = False,
+    previous: Annotated[bool, Option("--previous", help="Only the attempt before the latest.")] = False,
     context: ContextFlag = None,
     as_json: JsonErrorsFlag = False,
 ) -> None:

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-import typer
 
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.flags import with_resource_flags
+from gpufleet.cli.parameters import Option
 from gpufleet.cli.requests import CommandArgument, FileFlag, asked
 from gpufleet.console.job_words import clock, skipped, where_to_look
 from gpufleet.console.tables import Document, hardware, print_json, print_sentence, print_table
@@ -17,9 +17,7 @@ from gpufleet.schemas.units import plural
 
 FleetFlag = Annotated[
     Path | None,
-    typer.Option(
-        "--fleet", metavar="FLEET.yaml", help="Plan on the machines of this file, with no connection."
-    ),
+    Option("--fleet", metavar="FLEET.yaml", help="Plan on the machines of this file, with no connection."),
 ]
 
 

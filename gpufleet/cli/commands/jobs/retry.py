@@ -4,11 +4,11 @@ import shlex
 from typing import Annotated, Any
 
 import msgspec
-import typer
 
 from gpufleet.bus.caller import new_request_id
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.flags import with_resource_flags
+from gpufleet.cli.parameters import Argument
 from gpufleet.cli.requests import CommandArgument, change, changes, checked_script
 from gpufleet.cli.running.job_watch import Roll
 from gpufleet.client.submission import scripts
@@ -93,7 +93,7 @@ def _given(request: JobRequest) -> dict[str, str]:
 
 async def priority(
     reference: JobArgument,
-    number: Annotated[str, typer.Argument(metavar="N", help="Higher goes first. Above 0 is for admins.")],
+    number: Annotated[str, Argument(metavar="N", help="Higher goes first. Above 0 is for admins.")],
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:

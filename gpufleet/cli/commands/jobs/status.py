@@ -5,11 +5,10 @@ import time
 from collections.abc import Iterable
 from typing import Annotated
 
-import typer
-
 from gpufleet.bus.caller import Fleet, new_request_id
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
+from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.cli.running.job_watch import until_ended
 from gpufleet.cli.running.results import told_results
 from gpufleet.console.exits import BadUsage, raise_last
@@ -42,7 +41,7 @@ from gpufleet.schemas.wire import ENDED
 
 
 async def jobs(
-    everything: Annotated[bool, typer.Option("--all", "-a", help="List ended jobs too.")] = False,
+    everything: Annotated[bool, Option("--all", "-a", help="List ended jobs too.")] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -95,7 +94,7 @@ async def job(reference: JobArgument, context: ContextFlag = None, as_json: Json
 async def instances(
     reference: JobArgument,
     everything: Annotated[
-        bool, typer.Option("--all", "-a", help="Also those that a service no longer has.")
+        bool, Option("--all", "-a", help="Also those that a service no longer has.")
     ] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
@@ -122,13 +121,13 @@ async def wait(reference: JobArgument, context: ContextFlag = None, as_json: Jso
     else:
         for line in [outcome(ended), *about_files]:
             say(line)
-    raise typer.Exit(exit_status(ended))
+    raise Exit(exit_status(ended))
 
 
 async def stop(
-    references: Annotated[list[str], typer.Argument(metavar="JOB", help="A job's id or name, or several.")],
+    references: Annotated[list[str], Argument(metavar="JOB", help="A job's id or name, or several.")],
     succeeded: Annotated[
-        bool, typer.Option("--succeeded", help="Declare it finished: it ends as succeeded.")
+        bool, Option("--succeeded", help="Declare it finished: it ends as succeeded.")
     ] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,

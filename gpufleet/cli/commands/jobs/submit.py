@@ -6,13 +6,12 @@ import time
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-import typer
-
 from gpufleet.bus.caller import Fleet
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.commands.jobs.status import request_stop
 from gpufleet.cli.connection import ContextFlag, JsonErrorsFlag, JsonFlag, connected
 from gpufleet.cli.flags import with_resource_flags
+from gpufleet.cli.parameters import Exit, Option
 from gpufleet.cli.requests import CommandArgument, FileFlag, build_request
 from gpufleet.cli.running.attachment import LEAVING_SIGNALS, TerminalFlag, follow_terminal, with_terminal
 from gpufleet.cli.running.job_watch import until_ended, watch
@@ -52,7 +51,7 @@ async def run(
     command: CommandArgument = None,
     file: FileFlag = None,
     *,
-    interactive: Annotated[bool, typer.Option("--interactive", "-i", help="Only as -it.")] = False,
+    interactive: Annotated[bool, Option("--interactive", "-i", help="Only as -it.")] = False,
     tty: TerminalFlag = False,
     context: ContextFlag = None,
     as_json: JsonErrorsFlag = False,
@@ -69,7 +68,7 @@ async def run(
         job, about_files = await told_results(fleet, await _Attendance(fleet).attend(request))
     for line in filter(None, [ending(job), *about_files]):
         say(line)
-    raise typer.Exit(exit_status(job))
+    raise Exit(exit_status(job))
 
 
 async def _submit(fleet: Fleet, request: Document) -> Document:
@@ -107,7 +106,7 @@ class _Attendance:
             staying.cancel()
             await asyncio.gather(staying, return_exceptions=True)
             say("leaving before the job has ended; see `gpufleet jobs`")
-            raise typer.Exit(exits.SIGNALLED + self._leaving.result())
+            raise Exit(exits.SIGNALLED + self._leaving.result())
         staying.result()
         return self._job
 

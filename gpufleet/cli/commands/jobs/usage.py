@@ -10,9 +10,9 @@ from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import msgspec
-import typer
 
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.console.exits import BadUsage
 from gpufleet.console.job_words import outcome, progress
 from gpufleet.console.tables import (
@@ -51,11 +51,11 @@ SERIES: dict[str, tuple[str, Callable[[float], str], float]] = {
 
 
 def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text)
+    return Option(metavar=metavar, help=text)
 
 
 async def usage(
-    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="A job's id or name.")] = None,
+    job: Annotated[str | None, Argument(metavar="[JOB]", help="A job's id or name.")] = None,
     model_id: Annotated[str | None, _option("ID", "Every service of this model, ended ones too.")] = None,
     machine: Annotated[str | None, _option("NAME", "A machine, its GPUs, and what runs there now.")] = None,
     gpu: Annotated[str | None, _option("NAME:INDEX", "A GPU, and what runs on it now.")] = None,
@@ -65,8 +65,8 @@ async def usage(
     ] = None,
     until: Annotated[str | None, _option("WHEN", "Like --since. Default: now.")] = None,
     step: Annotated[str | None, _option("DURATION", "One point for each. Default: as fine as fits.")] = None,
-    maxima: Annotated[bool, typer.Option("--max", help="Give each step's maximum, not its mean.")] = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print one row for each point.")] = False,
+    maxima: Annotated[bool, Option("--max", help="Give each step's maximum, not its mean.")] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print one row for each point.")] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -2,11 +2,10 @@
 
 from typing import Annotated, Any
 
-import typer
-
 from gpufleet.cli.commands.services.outcome import call_in_turn, until_ready
 from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, connected
 from gpufleet.cli.flags import with_flags, with_service_flags
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import CommandArgument, FileFlag, build_service, change, changes
 from gpufleet.client.submission.uploads import with_files_sent
 from gpufleet.console.exits import BadUsage
@@ -20,12 +19,12 @@ from gpufleet.schemas.wire import ENDED
 
 RESIZING = ("service-add", "service-scale", "service-remove-instance")
 
-WaitFlag = Annotated[bool, typer.Option("--wait", help="Return only once every instance is ready.")]
+WaitFlag = Annotated[bool, Option("--wait", help="Return only once every instance is ready.")]
 
 
 @with_service_flags()
 async def service_create(
-    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Unique in the fleet.")] = None,
+    name: Annotated[str | None, Argument(metavar="NAME", help="Unique in the fleet.")] = None,
     command: CommandArgument = None,
     file: FileFlag = None,
     *,
@@ -61,7 +60,7 @@ async def service_add(
 
 async def service_scale(
     name: ServiceArgument,
-    count: Annotated[str, typer.Argument(metavar="N", help="How many instances it is to have.")],
+    count: Annotated[str, Argument(metavar="N", help="How many instances it is to have.")],
     wait: WaitFlag = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
@@ -76,7 +75,7 @@ async def service_scale(
 
 async def service_remove_instance(
     name: ServiceArgument,
-    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Instances, such as 12-0.")],
+    ids: Annotated[list[str], Argument(metavar="ID...", help="Instances, such as 12-0.")],
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -88,15 +87,15 @@ async def service_remove_instance(
 
 async def service_autoscale(
     name: ServiceArgument,
-    fewest: Annotated[str | None, typer.Option("--min", metavar="N", help="The fewest instances.")] = None,
-    most: Annotated[str | None, typer.Option("--max", metavar="N", help="The most instances.")] = None,
+    fewest: Annotated[str | None, Option("--min", metavar="N", help="The fewest instances.")] = None,
+    most: Annotated[str | None, Option("--max", metavar="N", help="The most instances.")] = None,
     target: Annotated[
-        str | None, typer.Option(metavar="PERCENT", help="The mean GPU utilization to aim at. Default: 70.")
+        str | None, Option(metavar="PERCENT", help="The mean GPU utilization to aim at. Default: 70.")
     ] = None,
     cooldown: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="The least time between changes. Default: 5m.")
+        str | None, Option(metavar="DURATION", help="The least time between changes. Default: 5m.")
     ] = None,
-    off: Annotated[bool, typer.Option("--off", help="Keep the present number from now on.")] = False,
+    off: Annotated[bool, Option("--off", help="Keep the present number from now on.")] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:

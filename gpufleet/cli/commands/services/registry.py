@@ -3,10 +3,9 @@
 import sys
 from typing import Annotated
 
-import typer
-
 from gpufleet.bus.caller import Fleet
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.console.job_words import gpus_asked
 from gpufleet.console.service_words import readiness, remarks
 from gpufleet.console.tables import Document, hardware, print_json, print_sentence, print_table, table
@@ -15,7 +14,7 @@ from gpufleet.schemas.errors import FleetError
 
 ENDPOINT_HEADINGS = ["ID", "SERVICE", "MODEL", "ADDRESS", "READY", "STATE", "VERSION", "MACHINE"]
 
-ModelFlag = Annotated[str | None, typer.Option("--model-id", metavar="ID", help="Only this model.")]
+ModelFlag = Annotated[str | None, Option("--model-id", metavar="ID", help="Only this model.")]
 
 
 async def service_list(
@@ -46,9 +45,9 @@ async def service_list(
 
 
 async def service_endpoints(
-    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A service, or else a model id.")] = None,
+    name: Annotated[str | None, Argument(metavar="NAME", help="A service, or else a model id.")] = None,
     model_id: ModelFlag = None,
-    ready: Annotated[bool, typer.Option("--ready", help="Only those that take requests.")] = False,
+    ready: Annotated[bool, Option("--ready", help="Only those that take requests.")] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:

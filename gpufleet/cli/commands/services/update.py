@@ -2,18 +2,17 @@
 
 from typing import Annotated, Any
 
-import typer
-
 from gpufleet.cli.commands.services.outcome import call_in_turn, until_updated
 from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, connected
 from gpufleet.cli.flags import with_service_flags
+from gpufleet.cli.parameters import Option
 from gpufleet.cli.requests import CommandArgument, FileFlag, change, changes, check_uploaded_script
 from gpufleet.client.submission.uploads import with_files_sent
 from gpufleet.console.exits import BadUsage
 from gpufleet.console.service_words import condition, update_line
 from gpufleet.console.tables import Document, print_json, print_sentence
 
-NoWaitFlag = Annotated[bool, typer.Option("--no-wait", help="Return once it has begun.")]
+NoWaitFlag = Annotated[bool, Option("--no-wait", help="Return once it has begun.")]
 
 
 @with_service_flags(without=["standing", "max_machines"])
@@ -23,17 +22,17 @@ async def service_update(
     file: FileFlag = None,
     *,
     update_strategy: Annotated[
-        str | None, typer.Option(metavar="rolling|parallel", help="In turn (default), or all at once.")
+        str | None, Option(metavar="rolling|parallel", help="In turn (default), or all at once.")
     ] = None,
     max_unavailable: Annotated[
         str | None,
-        typer.Option(metavar="N", help="How many to replace at a time. 0 never stops one first. Default: 1."),
+        Option(metavar="N", help="How many to replace at a time. 0 never stops one first. Default: 1."),
     ] = None,
     canary: Annotated[
-        str | None, typer.Option(metavar="N", help="This many go first, and the rest only if they stay up.")
+        str | None, Option(metavar="N", help="This many go first, and the rest only if they stay up.")
     ] = None,
     canary_time: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="How long canaries must stay up. Default: 10s.")
+        str | None, Option(metavar="DURATION", help="How long canaries must stay up. Default: 10s.")
     ] = None,
     no_wait: NoWaitFlag = False,
     context: ContextFlag = None,
