@@ -20,7 +20,7 @@ from gpufleet.bus.intake import Intake
 from gpufleet.bus.replies import answer, caller_of, read_request
 from gpufleet.bus.streams import STREAMS
 from gpufleet.coordinator import certificates
-from gpufleet.coordinator.concurrency import Errands
+from gpufleet.coordinator.concurrency import BoundedTasks
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError
 from gpufleet.coordinator.roles import Roles
 from gpufleet.schemas.errors import FleetError
@@ -44,7 +44,7 @@ MAX_AT_ONCE = 4
 
 @contextlib.asynccontextmanager
 async def serving(config: CoordinatorConfig, client: Client) -> AsyncIterator[None]:
-    roles, under_way = Roles(config.users_file), Errands(in_all=MAX_AT_ONCE)
+    roles, under_way = Roles(config.users_file), BoundedTasks(in_all=MAX_AT_ONCE)
 
     async def reply_to(reply: str) -> None:
         with contextlib.suppress(nats.errors.Error):

@@ -17,7 +17,7 @@ async def until_first_ends(*loops: Coroutine[Any, Any, Any]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-class Errands:
+class BoundedTasks:
     """Tasks that answer users in the background. Ask `has_room_for` before each `start`."""
 
     def __init__(self, *, in_all: int | None = None, per_user: int | None = None) -> None:
@@ -29,8 +29,8 @@ class Errands:
             return False
         return self._per_user is None or list(self._users.values()).count(user) < self._per_user
 
-    def start(self, user: str, errand: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(errand)
+    def start(self, user: str, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
         self._users[task] = user
         task.add_done_callback(self._users.pop)
 

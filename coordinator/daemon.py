@@ -19,12 +19,12 @@ from gpufleet.bus.context import load_context
 from gpufleet.bus.intake import Intake
 from gpufleet.bus.replies import answer, caller_of
 from gpufleet.coordinator import checkup
-from gpufleet.coordinator.concurrency import Errands, until_first_ends
+from gpufleet.coordinator.concurrency import BoundedTasks, until_first_ends
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError
 from gpufleet.coordinator.etcd.keyspace import Keyspace
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
 from gpufleet.coordinator.etcd.mirror import Mirror
-from gpufleet.coordinator.etcd.store import Store
+from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.coordinator.hooks import Hooks
 from gpufleet.coordinator.leader import Leader, load_core
 from gpufleet.coordinator.roles import Roles
@@ -71,7 +71,7 @@ class Coordinator:
         self._me = CoordinatorView(name=config.name, version=__version__)
         self._mirror: Mirror | None = None
         self._problem: str | None = None  # why this coordinator cannot lead
-        self._late_answers = Errands(in_all=MAX_LATE_ANSWERS)
+        self._late_answers = BoundedTasks(in_all=MAX_LATE_ANSWERS)
 
     async def serve(self, client: Client) -> None:
         on_status, per_s = partial(self._on_status, client), self.config.limits.requests_per_second
@@ -118,7 +118,7 @@ class Coordinator:
         log.info("standing by", leader=mirror.status().leader)
         epoch = await self._win(client, lease, mirror)
 
-        store = Store(self.etcd, keys, lease, epoch)
+        store = EtcdStore(self.etcd, keys, lease, epoch)
         for key, value in await store.open():
             mirror.apply_record(key, value)
         if obstacle := mirror.obstacle():

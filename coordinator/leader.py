@@ -20,7 +20,7 @@ from gpufleet.bus.read_pause import pace
 from gpufleet.bus.replies import answer, caller_of, read_request
 from gpufleet.bus.streams import ensure_streams
 from gpufleet.coordinator import checkup, upkeep
-from gpufleet.coordinator.concurrency import Errands, until_first_ends
+from gpufleet.coordinator.concurrency import BoundedTasks, until_first_ends
 from gpufleet.coordinator.core.api.core import Core
 from gpufleet.coordinator.core.api.verbs import queries
 from gpufleet.coordinator.core.machines.report_checks import BadReport, Reader
@@ -40,7 +40,7 @@ from gpufleet.coordinator.discovery import Discovery
 from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
 from gpufleet.coordinator.etcd.mirror import Mirror
-from gpufleet.coordinator.etcd.store import Store
+from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.coordinator.jetstream.archive import Archive
 from gpufleet.coordinator.jetstream.buckets import SWEEP_INTERVAL_S, Buckets
 from gpufleet.coordinator.roles import Roles
@@ -90,7 +90,7 @@ class Leader:
         client: Client,
         etcd: Etcd,
         lease: Lease,
-        store: Store,
+        store: EtcdStore,
         mirror: Mirror,
         roles: Roles,
         usage: UsageReader,
@@ -110,7 +110,7 @@ class Leader:
         self._discovery = Discovery(client, config.name)
         self._work = asyncio.Event()
         self._on_commit: list[asyncio.Event] = []
-        self._archive_reads = Errands(in_all=MAX_ARCHIVE_READS, per_user=MAX_ARCHIVE_READS_PER_USER)
+        self._archive_reads = BoundedTasks(in_all=MAX_ARCHIVE_READS, per_user=MAX_ARCHIVE_READS_PER_USER)
         self._fault: Exception | None = None
         self._readers: defaultdict[str, Reader] = defaultdict(Reader)  # by machine
         self._unreadable_senders: set[str] = set()
@@ -153,7 +153,7 @@ class Leader:
             upkeep.repeat("set up streams", lambda: ensure_streams(self._client, self._config.streams), 60),
             upkeep.repeat("archive ended jobs", archiver.step, 1),
             upkeep.repeat("collect unused files", self._buckets.sweep, sweep_interval_s),
-            upkeep.repeat("look after etcd", upkeep.EtcdCare(fleet, self._etcd, self._config).step, 5),
+            upkeep.repeat("look after etcd", upkeep.EtcdMaintenance(fleet, self._etcd, self._config).step, 5),
         )
 
     async def _answer_the_last(self, requests: Intake) -> None:

@@ -14,7 +14,7 @@ from gpufleet.coordinator.core.api import retirement
 from gpufleet.coordinator.core.model.fleet import Fleet
 from gpufleet.coordinator.core.model.state import archive_order
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError
-from gpufleet.coordinator.jetstream.archive import Archive, Filed
+from gpufleet.coordinator.jetstream.archive import Archive, ArchiveCopy
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.records import Job
 from gpufleet.schemas.units import format_size
@@ -63,7 +63,7 @@ class Archiver:
         self._committed = committed
         self._archive = archive
         self._config = config
-        self._settling: deque[tuple[float, Job, Filed]] = deque()
+        self._settling: deque[tuple[float, Job, ArchiveCopy]] = deque()
         self._last: tuple[float, int] | None = None
 
     async def step(self) -> None:
@@ -92,7 +92,7 @@ class Archiver:
         self._settling.extend((settled_at, job, filed) for job, filed in zip(jobs, copies, strict=True))
 
 
-class EtcdCare:
+class EtcdMaintenance:
     """Compacts etcd's history, and has submissions refused before its quota is reached."""
 
     def __init__(self, fleet: Fleet, etcd: Etcd, config: CoordinatorConfig) -> None:

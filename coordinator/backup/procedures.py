@@ -23,7 +23,7 @@ from gpufleet.coordinator.core.model.state import Changes
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError, Write
 from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
-from gpufleet.coordinator.etcd.store import Store
+from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.records import FORMAT, Identity, Job, Record
@@ -39,10 +39,10 @@ SAVED_STREAMS = tuple(name for name in streams.STREAMS if name != streams.TELEME
 class Restoration(NamedTuple):
     manifest: Manifest
     live_jobs: int
-    streams: list[snapshots.Outcome]
+    streams: list[snapshots.StreamOutcome]
 
 
-class _Stored(NamedTuple):
+class _EtcdRecords(NamedTuple):
     """The records as of one revision, still encoded, by their keys."""
 
     revision: int
@@ -100,10 +100,10 @@ async def back_up(config: CoordinatorConfig, path: Path, force: bool) -> Manifes
 async def restore(config: CoordinatorConfig, path: Path, force: bool) -> Restoration:
     """The records come last and in one commit, so a restore that is cut short can simply be run again."""
     keys = Keyspace(config.etcd_prefix)
-    outcomes: list[snapshots.Outcome] = []
+    outcomes: list[snapshots.StreamOutcome] = []
 
     async def replace_all(etcd: Etcd, client: Client, lease: Lease, backup: Backup) -> None:
-        store = Store(etcd, keys, lease, await _depose(etcd, keys, lease))
+        store = EtcdStore(etcd, keys, lease, await _depose(etcd, keys, lease))
         await store.open()
         present = await _read(etcd, keys)
         _check_unused(present, force)  # again, now that nobody else can write
@@ -143,7 +143,7 @@ async def _reaching(config: CoordinatorConfig, sequel: str) -> AsyncIterator[tup
         await etcd.close()
 
 
-async def _read(etcd: Etcd, keys: Keyspace) -> _Stored:
+async def _read(etcd: Etcd, keys: Keyspace) -> _EtcdRecords:
     revision, values = 0, dict[bytes, bytes | None]()
     async for at, page in etcd.pages(keys.root):
         revision = at
@@ -156,10 +156,10 @@ async def _read(etcd: Etcd, keys: Keyspace) -> _Stored:
         for key, value in values.items()
         if key.startswith(keys.records) and value is not None
     }
-    return _Stored(revision, int(values.get(keys.format) or FORMAT), records)
+    return _EtcdRecords(revision, int(values.get(keys.format) or FORMAT), records)
 
 
-def _check_readable(stored: _Stored) -> Identity:
+def _check_readable(stored: _EtcdRecords) -> Identity:
     """Whatever would stop a restore should stop the backup, while there is time to mend it."""
     if stored.format > FORMAT:
         raise FleetError("invalid_request", f"etcd holds format {stored.format}; use a newer gpufleet")
@@ -174,7 +174,7 @@ def _check_readable(stored: _Stored) -> Identity:
     return identity
 
 
-def _check_unused(present: _Stored, force: bool) -> None:
+def _check_unused(present: _EtcdRecords, force: bool) -> None:
     identity = present.identity()
     if not force and (present.jobs() or (identity and identity.next_job > 1)):
         raise FleetError(

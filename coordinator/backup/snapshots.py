@@ -33,7 +33,7 @@ NAME_IN_USE = (10058, 10130)
 _PASSING = (TimeoutError, nats.errors.NoRespondersError, ServiceUnavailableError)
 
 
-class Outcome(NamedTuple):
+class StreamOutcome(NamedTuple):
     stream: str
     action: Literal["restored", "intact"]  # intact: it still held the backup's messages, and was left alone
     messages: int  # in the backup
@@ -70,7 +70,7 @@ async def _chunks(client: Client, subscription: Subscription, name: str) -> Asyn
         raise FleetError("unavailable", f"the snapshot of {name} broke off; run the backup again")
 
 
-async def put_back(client: Client, backup: Backup, saved: SavedStream, replicas: int) -> Outcome:
+async def put_back(client: Client, backup: Backup, saved: SavedStream, replicas: int) -> StreamOutcome:
     """First on one server. If NATS 2.10 restores to several, one fails its health check until it restarts."""
     outcome = await _put_back_once(client, backup, saved)
     await _replicate(client, saved.name, replicas)
@@ -96,7 +96,7 @@ def _is_copied(info: Any, replicas: int) -> bool:
     return bool(cluster.get("leader")) and len(current) >= replicas - 1
 
 
-async def _put_back_once(client: Client, backup: Backup, saved: SavedStream) -> Outcome:
+async def _put_back_once(client: Client, backup: Backup, saved: SavedStream) -> StreamOutcome:
     """Replaces the stream with its snapshot, unless it has outlived the loss or has been put back before."""
     name, count = saved.name, saved.state["messages"]
     config = saved.config | {"num_replicas": 1, "placement": None}
@@ -104,13 +104,13 @@ async def _put_back_once(client: Client, backup: Backup, saved: SavedStream) -> 
         present = await _ask(client, f"STREAM.INFO.{name}")
     except NotFoundError:
         await _replace(client, backup, saved, config)
-        return Outcome(name, "restored", count)
+        return StreamOutcome(name, "restored", count)
     if not count or await _holds_last_of(client, saved):
-        return Outcome(name, "intact", count)
+        return StreamOutcome(name, "intact", count)
     config["max_bytes"] = present["config"]["max_bytes"]  # the new servers may have less room
     if name.startswith(STREAM_PREFIX):
         await _replace(client, backup, saved, config)
-        return Outcome(name, "restored", count, dropped=present["state"]["messages"])
+        return StreamOutcome(name, "restored", count, dropped=present["state"]["messages"])
     # Once nothing listens to them, agents keep their chunks and send them later.
     deaf = present["config"] | {"subjects": [f"{subjects.UPLOAD}.{secrets.token_hex(12)}"]}
     await _ask(client, f"STREAM.UPDATE.{name}", deaf)
@@ -120,7 +120,7 @@ async def _put_back_once(client: Client, backup: Backup, saved: SavedStream) -> 
         newer.seek(0)
         for subject, data in msgpack.Unpacker(newer):
             await _insist(client, subject, data)
-    return Outcome(name, "restored", count, kept=kept)
+    return StreamOutcome(name, "restored", count, kept=kept)
 
 
 async def _holds_last_of(client: Client, saved: SavedStream) -> bool:

@@ -37,7 +37,7 @@ class EtcdError(Exception):
     """A call failed or timed out. If it was a write, it may or may not have happened."""
 
 
-class Entry(NamedTuple):
+class KeyValue(NamedTuple):
     key: bytes
     value: bytes | None  # None in a watch: the key was deleted
     created: int  # the revision
@@ -159,19 +159,19 @@ class Etcd:
                 await self.get(b"any")
                 return
 
-    async def pages(self, prefix: bytes) -> AsyncIterator[tuple[int, list[Entry]]]:
+    async def pages(self, prefix: bytes) -> AsyncIterator[tuple[int, list[KeyValue]]]:
         """All keys below a prefix as of one revision, which comes with each page."""
         start, revision = prefix, 0
         while True:
             request = rpc.RangeRequest(key=start, range_end=_end(prefix), limit=PAGE_KEYS, revision=revision)
             reply = await self._call(lambda m: m.kv.Range, request, 5 * CALL_TIMEOUT_S if revision else None)
             revision = revision or reply.header.revision
-            yield revision, [Entry(kv.key, kv.value, kv.create_revision) for kv in reply.kvs]
+            yield revision, [KeyValue(kv.key, kv.value, kv.create_revision) for kv in reply.kvs]
             if not reply.more:
                 return
             start = reply.kvs[-1].key + b"\0"
 
-    async def watch(self, prefix: bytes, after: int) -> AsyncGenerator[tuple[int, list[Entry]], None]:
+    async def watch(self, prefix: bytes, after: int) -> AsyncGenerator[tuple[int, list[KeyValue]], None]:
         """Every change below a prefix after a revision, in whole revisions, across endpoints.
 
         Raises EtcdError only if the history it needs has been compacted away.
@@ -249,9 +249,9 @@ class Etcd:
                 call.cancel()
 
 
-def _entry(event: Any) -> Entry:
+def _entry(event: Any) -> KeyValue:
     deleted = event.type == rpc.Event.DELETE
-    return Entry(event.kv.key, None if deleted else event.kv.value, event.kv.create_revision)
+    return KeyValue(event.kv.key, None if deleted else event.kv.value, event.kv.create_revision)
 
 
 def _end(prefix: bytes) -> bytes:

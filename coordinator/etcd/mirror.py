@@ -3,7 +3,7 @@
 import msgspec
 
 from gpufleet.coordinator.core.model.state import State
-from gpufleet.coordinator.etcd.client import Entry
+from gpufleet.coordinator.etcd.client import KeyValue
 from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record
 from gpufleet.schemas.messages.views import CoordinatorView, StatusView
 from gpufleet.schemas.records import FORMAT
@@ -14,12 +14,12 @@ class Mirror:
         self.keys = keys
         self.state = State()
         self.revision = 0
-        self.leader: Entry | None = None
+        self.leader: KeyValue | None = None
         self.format = FORMAT
         self._coordinators: dict[bytes, CoordinatorView] = {}
         self._unreadable: set[str] = set()
 
-    def apply(self, revision: int, entries: list[Entry]) -> None:
+    def apply(self, revision: int, entries: list[KeyValue]) -> None:
         keys = self.keys
         for entry in entries:
             if entry.key.startswith(keys.records):

@@ -24,7 +24,7 @@ RETRY_PAUSE_S = 0.05
 PATIENCE_S = 10.0  # for an etcd that renews the lease but takes no writes, as when it is full
 
 
-class Store:
+class EtcdStore:
     """One commit at a time."""
 
     def __init__(self, etcd: Etcd, keys: Keyspace, lease: Lease, epoch: int) -> None:

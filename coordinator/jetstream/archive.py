@@ -18,14 +18,14 @@ from gpufleet.schemas.records import FORMAT, ArchivedJob, Identity, Instance, Te
 INSTANCES_PER_MESSAGE = 250
 
 
-class Filed(NamedTuple):
+class ArchiveCopy(NamedTuple):
     """Where a job's last message lies."""
 
     subject: str
     sequence: int
 
 
-class _Head(msgspec.Struct):
+class _JobFormat(msgspec.Struct):
     """What any version can read of a job's message."""
 
     format: int = FORMAT
@@ -36,7 +36,7 @@ class Archive:
         self._jetstream = jetstream
         self._root = f"{subjects.ARCHIVE}.{identity.archive_key}"
 
-    async def file(self, *jobs: ArchivedJob) -> list[Filed]:
+    async def file(self, *jobs: ArchivedJob) -> list[ArchiveCopy]:
         """The jobs' own messages go last, so whoever finds one finds its further pages too.
 
         They leave in order, since a name means the latest, and none waits for the answer to another.
@@ -60,12 +60,12 @@ class Archive:
             other_templates=(),
         )
 
-    async def _file_head(self, head: ArchivedJob) -> Filed:
+    async def _file_head(self, head: ArchivedJob) -> ArchiveCopy:
         job = head.job
         subject = f"{self._root}.job.{subjects.token(job.user)}.{subjects.token(job.name)}.{job.id}"
-        return Filed(subject, (await self._jetstream.publish(subject, msgspec.json.encode(head))).seq)
+        return ArchiveCopy(subject, (await self._jetstream.publish(subject, msgspec.json.encode(head))).seq)
 
-    async def holds(self, filed: Filed) -> bool:
+    async def holds(self, filed: ArchiveCopy) -> bool:
         message = await self._get(seq=filed.sequence)
         return message is not None and message.subject == filed.subject
 
@@ -118,6 +118,6 @@ class Archive:
 
 
 def _decode(message: RawStreamMsg) -> ArchivedJob:
-    if (found := msgspec.json.decode(message.data or b"", type=_Head).format) > FORMAT:
+    if (found := msgspec.json.decode(message.data or b"", type=_JobFormat).format) > FORMAT:
         raise msgspec.ValidationError(too_new("an archived job", found, FORMAT))
     return msgspec.json.decode(message.data or b"", type=ArchivedJob)

@@ -18,7 +18,7 @@ from nats.js.errors import APIError, NotFoundError
 from gpufleet.bus.files import objects
 from gpufleet.bus.files.objects import Bucket, Info
 from gpufleet.bus.replies import Caller, answer
-from gpufleet.coordinator.concurrency import Errands
+from gpufleet.coordinator.concurrency import BoundedTasks
 from gpufleet.coordinator.core.model.fleet import Fleet
 from gpufleet.coordinator.core.model.state import State
 from gpufleet.schemas.errors import FleetError
@@ -44,7 +44,7 @@ class Buckets:
         self._used_at: dict[str, dict[str, float]] = {}  # by bucket, then by object's name
         self._grew_at: dict[str, dict[tuple[str, int], float]] = {}  # by bucket, then by part and length
         self._marked_at = 0.0  # when the last complete look at the jobs began
-        self._requests = Errands(per_user=MAX_REQUESTS_PER_USER)
+        self._requests = BoundedTasks(per_user=MAX_REQUESTS_PER_USER)
 
     async def serve(self, caller: Caller, request: BeginUpload | EndUpload) -> None:
         """Answers in the background."""

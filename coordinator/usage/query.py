@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from gpufleet.bus.streams import SAMPLES_AGE_S, TELEMETRY_AGE_S
 from gpufleet.coordinator.usage import series
-from gpufleet.coordinator.usage.series import Plan
-from gpufleet.coordinator.usage.stored import Stored
+from gpufleet.coordinator.usage.series import SeriesPlan
+from gpufleet.coordinator.usage.stored import StoredUsage
 from gpufleet.schemas.messages.history import (
     MINUTE_MS,
     MINUTES,
@@ -34,7 +34,7 @@ class _Stay:
     """One series' rows from one machine."""
 
     machine: str
-    plan: Plan
+    plan: SeriesPlan
     minutes: Table = field(default_factory=Table)
     samples: Table = field(default_factory=Table)
     newest: dict[int, Row] = field(default_factory=dict)  # by time; from telemetry, as no chunk has them yet
@@ -53,7 +53,7 @@ class _Stay:
         return max(ends_ms)
 
 
-async def read_usage(stored: Stored, query: UsageQuery, max_bytes: int, now: float) -> UsageView:
+async def read_usage(stored: StoredUsage, query: UsageQuery, max_bytes: int, now: float) -> UsageView:
     if now - query.since > LONG_RANGE_S:
         kept_from = now - await stored.minutes_age_s() - LATEST_CHUNK_S
         query = replace(query, since=min(max(query.since, kept_from), query.until))
@@ -72,7 +72,7 @@ async def read_usage(stored: Stored, query: UsageQuery, max_bytes: int, now: flo
     return series.view(query, shaped)
 
 
-async def _read_machine(stored: Stored, stays: list[_Stay], now: float) -> None:
+async def _read_machine(stored: StoredUsage, stays: list[_Stay], now: float) -> None:
     # Chunks come first: one that is stored meanwhile is then still covered by telemetry.
     await asyncio.gather(*(_read_chunks(stored, stay, now) for stay in stays))
     kept_from_ms = milliseconds(now - TELEMETRY_AGE_S)
@@ -94,7 +94,7 @@ async def _read_machine(stored: Stored, stays: list[_Stay], now: float) -> None:
         await stored.replay(stays[0].machine, start_ms, stop_ms, take)
 
 
-async def _read_chunks(stored: Stored, stay: _Stay, now: float) -> None:
+async def _read_chunks(stored: StoredUsage, stay: _Stay, now: float) -> None:
     plan = stay.plan
 
     async def read(tier: Tier, start_ms: int, stop_ms: int) -> Table:

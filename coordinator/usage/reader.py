@@ -17,7 +17,7 @@ from gpufleet.bus.replies import answer
 from gpufleet.coordinator.core.model.effects import ReadTail
 from gpufleet.coordinator.jetstream.tails import read_tail
 from gpufleet.coordinator.usage.query import read_usage
-from gpufleet.coordinator.usage.stored import Stored
+from gpufleet.coordinator.usage.stored import StoredUsage
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.history import UsageQuery
 from gpufleet.schemas.messages.tails import LogTail
@@ -75,7 +75,7 @@ class UsageReader:
             serving.cancel()
 
     async def _serve(self, client: Client) -> None:
-        stored, turns = Stored(client), asyncio.Semaphore(MAX_AT_ONCE)
+        stored, turns = StoredUsage(client), asyncio.Semaphore(MAX_AT_ONCE)
         backlog: dict[asyncio.Task[None], str] = {}  # with their users
         async with asyncio.TaskGroup() as tasks:
             while True:
@@ -96,7 +96,7 @@ class UsageReader:
 
 
 async def _serve_one(
-    client: Client, stored: Stored, turns: asyncio.Semaphore, query: UsageQuery | ReadTail, reply: str
+    client: Client, stored: StoredUsage, turns: asyncio.Semaphore, query: UsageQuery | ReadTail, reply: str
 ) -> None:
     document: UsageView | LogTail | FleetError
     try:

@@ -30,7 +30,7 @@ LIFE_SLACK_MS = 30_000
 ROUND_STEPS_MS = [1000 * seconds for seconds in (1, 2, 3, 4, 5, 6, 10, 12, 15, 20, 30)]
 
 
-class Plan(NamedTuple):
+class SeriesPlan(NamedTuple):
     """What to read for one series, and how much of it may be given."""
 
     series: SeriesName
@@ -62,7 +62,7 @@ class Shaped(NamedTuple):
     device_wide: bool = False
 
 
-def plans(query: UsageQuery, max_bytes: int) -> list[Plan]:
+def plans(query: UsageQuery, max_bytes: int) -> list[SeriesPlan]:
     """One for each instance, then each machine, then each GPU. They share the answer's bytes equally."""
     whole_ms = milliseconds(query.since), milliseconds(query.until) + 1
     wanted: list[tuple[SeriesName, tuple[str, ...], tuple[str, ...], tuple[int, int]]] = [
@@ -84,7 +84,7 @@ def plans(query: UsageQuery, max_bytes: int) -> list[Plan]:
         return min(max_rows, LONG_RANGE_ROWS) if is_long else max_rows
 
     return [
-        Plan(name, machines, columns, *range_ms, step_ms, query.maxima, rows_for(*range_ms))
+        SeriesPlan(name, machines, columns, *range_ms, step_ms, query.maxima, rows_for(*range_ms))
         for name, machines, columns, range_ms in wanted
     ]
 
@@ -98,7 +98,7 @@ def _life_ms(target: history.UsageTarget, start_ms: int, stop_ms: int) -> tuple[
     return start_ms, max(start_ms, stop_ms)
 
 
-def stored_columns(plan: Plan, tier: history.Tier) -> dict[str, str]:
+def stored_columns(plan: SeriesPlan, tier: history.Tier) -> dict[str, str]:
     """For each column that the plan needs, its name in that tier."""
     peak = "_max" if tier == history.MINUTES else ""
     names = {name: name + (peak if plan.maxima else "") for name in plan.columns}
@@ -122,7 +122,7 @@ def merge(tables: Iterable[Table]) -> Table:
     return Table(times_ms, {name: [column[row] for row in rows] for name, column in merged.columns.items()})
 
 
-def shape(plan: Plan, minutes: Table, samples: Table) -> Shaped:
+def shape(plan: SeriesPlan, minutes: Table, samples: Table) -> Shaped:
     """The rows to give, from minutes and samples that cover different times."""
     samples = samples.between(plan.start_ms, plan.stop_ms)
     device_wide = any(any(table.columns.get(DEVICE_WIDE, ())) for table in (minutes, samples))

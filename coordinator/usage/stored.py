@@ -87,7 +87,7 @@ _column = msgspec.msgpack.Decoder(Column)
 _sample = msgspec.msgpack.Decoder(Sample)
 
 
-class Stored:
+class StoredUsage:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._turns = asyncio.Semaphore(IN_FLIGHT)

@@ -12,7 +12,7 @@ from gpufleet.coordinator.core.model.fleet import Now
 from gpufleet.coordinator.etcd.client import EtcdError
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
 from gpufleet.coordinator.etcd.mirror import Mirror
-from gpufleet.coordinator.etcd.store import Store
+from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.schemas.records import Identity
 from tests.simulation.clock import UNIX_START, Process
 from tests.simulation.etcd import KEYS, Client
@@ -71,7 +71,7 @@ class Term(Process):
             raise Deposed("another was first")
         self.lease = Lease(self.etcd, epoch, LEASE_TTL_S, asked_at)
         self._step(self.lease.keep_alive())
-        mirror, self.store = Mirror(KEYS), Store(self.etcd, KEYS, self.lease, epoch)
+        mirror, self.store = Mirror(KEYS), EtcdStore(self.etcd, KEYS, self.lease, epoch)
         async for page in self.etcd.pages(KEYS.records):
             mirror.apply(*page)
         for key, value in await self.store.open():

@@ -1,6 +1,6 @@
-"""A simulated etcd, and the client by which the product's `Store` and `Lease` reach it."""
+"""A simulated etcd, and the client by which the product's `EtcdStore` and `Lease` reach it."""
 
-from gpufleet.coordinator.etcd.client import Entry, EtcdError
+from gpufleet.coordinator.etcd.client import EtcdError, KeyValue
 from gpufleet.coordinator.etcd.keyspace import Keyspace
 from tests.simulation.bus import MAX_DELAY_S
 
@@ -51,7 +51,7 @@ class Etcd:
         return True
 
     def range(self, prefix):
-        return [Entry(key, self.values[key], 0) for key in sorted(self.values) if key.startswith(prefix)]
+        return [KeyValue(key, self.values[key], 0) for key in sorted(self.values) if key.startswith(prefix)]
 
 
 class Client:

@@ -2,7 +2,7 @@
 
 from gpufleet.coordinator.core.jobs import attempts
 from gpufleet.coordinator.core.machines import reports, silence
-from gpufleet.coordinator.etcd.store import Store
+from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.edge_agent.core import reconcile
 from gpufleet.schemas.messages.link import Ending, Stamp
 from tests.simulation import checker, convergence
@@ -66,7 +66,7 @@ def test_with_an_answer_before_the_commit_a_job_is_lost(monkeypatch):
     async def skip(*_):
         pass
 
-    monkeypatch.setattr(Store, "commit", skip)
+    monkeypatch.setattr(EtcdStore, "commit", skip)
     assert_breaks(checker.NEVER_LOST)
 
 

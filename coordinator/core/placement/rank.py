@@ -14,14 +14,14 @@ from sortedcontainers import SortedList
 from gpufleet.coordinator.core.placement.fit import capacity, matches_conditions, owns_models
 from gpufleet.coordinator.core.placement.gpus import Score, asks_served, policy_score
 from gpufleet.coordinator.core.placement.model import Demand, Placement, Room, Shape
-from gpufleet.coordinator.core.placement.span import Offers
+from gpufleet.coordinator.core.placement.span import SpanOffers
 from gpufleet.schemas.gpu_names import model_of
 
 MAX_RANKINGS = 512
 MAX_SETS = 256
 
 
-class Order(NamedTuple):
+class SortBy(NamedTuple):
     by_policy: bool  # the shared GPUs' policy comes before room
     most_room: bool
 
@@ -37,7 +37,7 @@ class Ranking:
         self.total = 0
         self.full: set[str] = set()  # the candidates that have no room
         self._levels: dict[int, int] = {}  # how many machines have each capacity
-        self._orders: dict[Order, SortedList[tuple[Score, int, str]]] = {}
+        self._orders: dict[SortBy, SortedList[tuple[Score, int, str]]] = {}
 
     def update(self, machine: str, room: Room | None) -> None:
         if machine in self.capacities:
@@ -66,24 +66,24 @@ class Ranking:
         if not self._levels[count]:
             del self._levels[count]
 
-    def _entry(self, order: Order, machine: str) -> tuple[Score, int, str]:
+    def _entry(self, order: SortBy, machine: str) -> tuple[Score, int, str]:
         count = self.capacities[machine]
         return self.scores[machine] if order.by_policy else (), -count if order.most_room else count, machine
 
-    def _sorted(self, order: Order) -> SortedList[tuple[Score, int, str]]:
+    def _sorted(self, order: SortBy) -> SortedList[tuple[Score, int, str]]:
         if order not in self._orders:
             self._orders[order] = SortedList(self._entry(order, machine) for machine in self.capacities)
         return self._orders[order]
 
     def best(self, *, most_room: bool = False) -> Iterator[str]:
         """By the policy for shared GPUs, then by room, then by name."""
-        return (entry[2] for entry in self._sorted(Order(bool(self.demand.vram), most_room)))
+        return (entry[2] for entry in self._sorted(SortBy(bool(self.demand.vram), most_room)))
 
     def roomiest(self) -> Iterator[str]:
-        return (entry[2] for entry in self._sorted(Order(False, True)))
+        return (entry[2] for entry in self._sorted(SortBy(False, True)))
 
     def tightest(self, at_least: int) -> Iterator[str]:
-        return (entry[2] for entry in self._sorted(Order(False, False)).irange(((), at_least, "")))
+        return (entry[2] for entry in self._sorted(SortBy(False, False)).irange(((), at_least, "")))
 
     def machines_with(self, count: int) -> int:
         """How many have room for `count` instances or more."""
@@ -100,7 +100,7 @@ class Ranking:
         return total
 
 
-Index = TypeVar("Index", Ranking, Offers)
+Index = TypeVar("Index", Ranking, SpanOffers)
 
 
 class Rooms:
@@ -116,7 +116,7 @@ class Rooms:
         self._changes = 0
         self._changed: OrderedDict[str, int] = OrderedDict()  # each machine's last change, oldest first
         self._rankings: OrderedDict[Demand, Ranking] = OrderedDict()  # least recently used first
-        self._offers: OrderedDict[Demand, Offers] = OrderedDict()
+        self._offers: OrderedDict[Demand, SpanOffers] = OrderedDict()
 
     def set(self, machine: str, room: Room | None) -> None:
         old = self.by_machine.get(machine)
@@ -172,9 +172,9 @@ class Rooms:
             self._only_for[key] = found
         return found
 
-    def offers(self, demand: Demand) -> Offers:
+    def offers(self, demand: Demand) -> SpanOffers:
         """What the machines can give to a span."""
-        return self._current(self._offers, Offers, demand)
+        return self._current(self._offers, SpanOffers, demand)
 
     def models(self, demand: Demand) -> list[str]:
         """The fleet's GPU models, by `model_of`, that the demand can use."""

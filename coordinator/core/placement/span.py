@@ -28,7 +28,7 @@ Cover = Counter[Offer]  # how many machines with each offer are used
 Part = tuple[Offer, Counter[Asks]]  # one machine's offer, and what is taken of it
 
 
-class Offers:
+class SpanOffers:
     """The machines that can give a span at least one GPU."""
 
     def __init__(self, demand: Demand) -> None:
@@ -61,7 +61,7 @@ def _options(room: Room, demand: Demand) -> list[Option]:
     return options
 
 
-def plan_span(rooms: Mapping[str, Room], offers: Offers) -> list[Placement] | None:
+def plan_span(rooms: Mapping[str, Room], offers: SpanOffers) -> list[Placement] | None:
     """In rank order: the most GPUs first, then by name."""
     demand, needs = offers.demand, [ask.count for ask in offers.demand.gpus]
     largest_first = sorted(offers.machines, key=lambda offer: (-size(offer), offers.machines[offer][0]))

@@ -10,7 +10,7 @@ from gpufleet.coordinator.core.model.queue import Contender, Lane
 from gpufleet.coordinator.core.scheduling import scheduler
 from gpufleet.coordinator.core.scheduling.reservations import Blocked
 from gpufleet.coordinator.core.services import rolling_update, room
-from gpufleet.coordinator.core.services.roster import Roster, change_service, serves, shrink
+from gpufleet.coordinator.core.services.roster import ServiceRoster, change_service, serves, shrink
 from gpufleet.schemas.messages.services import Autoscale
 
 SAMPLE_INTERVAL_S = 1.0
@@ -30,7 +30,7 @@ def wanted_size(policy: Autoscale, size: int, loads: Sequence[Load]) -> int:
     return min(max(wanted, policy.min), policy.max)
 
 
-def proceed(fleet: Fleet, roster: Roster) -> None:
+def proceed(fleet: Fleet, roster: ServiceRoster) -> None:
     job, policy, now = roster.job, roster.service.autoscale, fleet.now.mono
     if policy is None or rolling_update.under_way(roster):
         fleet.services.loads.pop(job.id, None)
@@ -57,7 +57,7 @@ def proceed(fleet: Fleet, roster: Roster) -> None:
     fleet.announce("job", job.id, "scaled", size=wanted, was=size)
 
 
-def _sample(fleet: Fleet, roster: Roster) -> Load:
+def _sample(fleet: Fleet, roster: ServiceRoster) -> Load:
     readings = [
         fleet.attendance[each.machine].utilization.get(each.attempt_key)
         if each.machine and serves(fleet, each)
@@ -68,7 +68,7 @@ def _sample(fleet: Fleet, roster: Roster) -> Load:
     return Load(fleet.now.mono, sum(filter(None, readings)), bool(readings) and None not in readings)
 
 
-def _grow(fleet: Fleet, roster: Roster, most: int) -> int:
+def _grow(fleet: Fleet, roster: ServiceRoster, most: int) -> int:
     """Adds them all or, failing that, half as many, and so on. Gives how many."""
     while most:
         lane = Lane(roster.job.priority, roster.job.user, room.want_of(roster, room.spread(roster, most)))

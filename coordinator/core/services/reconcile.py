@@ -6,7 +6,7 @@ from gpufleet.coordinator.core.jobs.attempts import stop_instance
 from gpufleet.coordinator.core.model.fleet import Fleet
 from gpufleet.coordinator.core.services import autoscaler, rolling_update, room
 from gpufleet.coordinator.core.services.endpoints import endpoint_view
-from gpufleet.coordinator.core.services.roster import Roster, retire, roster_of, serves
+from gpufleet.coordinator.core.services.roster import ServiceRoster, retire, roster_of, serves
 from gpufleet.schemas.records import BOOKED, Instance
 
 MAX_ENDED_INSTANCES = 1000  # kept for their logs and their history
@@ -51,7 +51,7 @@ def _step(fleet: Fleet, job_id: int) -> None:
         watch.loads.pop(job_id, None)
 
 
-def _hand_over(fleet: Fleet, roster: Roster) -> None:
+def _hand_over(fleet: Fleet, roster: ServiceRoster) -> None:
     for new in (each for each in roster.replicas if each.replaces is not None):
         old = roster.replaced.get(new.replaces) if new.replaces is not None else None
         outdated = new.phase != "pending" and new.version != roster.job.version
@@ -66,7 +66,7 @@ def _hand_over(fleet: Fleet, roster: Roster) -> None:
                 retire(fleet, old, f"replaced by {new.id}")
 
 
-def _place_pending(fleet: Fleet, roster: Roster) -> None:
+def _place_pending(fleet: Fleet, roster: ServiceRoster) -> None:
     no_room = False  # then there is none for the others that may go anywhere, either
     update = rolling_update.under_way(roster)
     made_room = update.stopped_first if update else ()
@@ -86,7 +86,7 @@ def _place_pending(fleet: Fleet, roster: Roster) -> None:
             fleet.services.unplaced[instance.job] = None
 
 
-def _move(fleet: Fleet, roster: Roster) -> None:
+def _move(fleet: Fleet, roster: ServiceRoster) -> None:
     """Replaces instances on machines that drain or stay silent. Each runs until its replacement is ready."""
     absent = fleet.attendance.silent | fleet.draining
     for instance in (each for each in roster.replicas if each.machine in absent):
@@ -97,7 +97,7 @@ def _move(fleet: Fleet, roster: Roster) -> None:
             roster = roster_of(fleet, instance.job)
 
 
-def _must_move(fleet: Fleet, roster: Roster, instance: Instance) -> bool:
+def _must_move(fleet: Fleet, roster: ServiceRoster, instance: Instance) -> bool:
     if instance.machine is None:
         return False
     if instance.machine not in fleet.attendance.silent:

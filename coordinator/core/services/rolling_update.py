@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpufleet.coordinator.core.model.fleet import Fleet
 from gpufleet.coordinator.core.services import room
 from gpufleet.coordinator.core.services.roster import (
-    Roster,
+    ServiceRoster,
     change_service,
     remove_replica,
     retire,
@@ -28,7 +28,11 @@ MAX_UPDATES_KEPT = 5
 
 
 def begin(
-    fleet: Fleet, roster: Roster, kind: Literal["update", "rollback", "restart"], version: int, pace: Pace
+    fleet: Fleet,
+    roster: ServiceRoster,
+    kind: Literal["update", "rollback", "restart"],
+    version: int,
+    pace: Pace,
 ) -> None:
     """Takes the place of any update that is under way."""
     job, past = roster.job, roster.service.updates
@@ -51,7 +55,7 @@ def begin(
     fleet.announce("job", job.id, "update", **to_builtins(update))
 
 
-def under_way(roster: Roster) -> Update | None:
+def under_way(roster: ServiceRoster) -> Update | None:
     updates = roster.service.updates
     return updates[-1] if updates and updates[-1].under_way else None
 
@@ -76,7 +80,7 @@ def proceed(fleet: Fleet, job_id: int) -> None:
         _record(fleet, roster, roster.service.updates[-1], stopped_first, stuck)
 
 
-def _is_outdated(roster: Roster, update: Update | None, instance: Instance) -> bool:
+def _is_outdated(roster: ServiceRoster, update: Update | None, instance: Instance) -> bool:
     if instance.phase == "pending":
         return False
     restarting = update is not None and update.kind == "restart" and instance.update < update.number
@@ -88,7 +92,7 @@ def _is_outdated(roster: Roster, update: Update | None, instance: Instance) -> b
     return restarting or missed or instance.version != roster.job.version
 
 
-def _outdated(fleet: Fleet, roster: Roster, update: Update | None) -> list[Instance]:
+def _outdated(fleet: Fleet, roster: ServiceRoster, update: Update | None) -> list[Instance]:
     """Those that can be reached, and that nothing is being done about yet."""
     return [
         each
@@ -102,7 +106,7 @@ def _must_wait(fleet: Fleet, instance: Instance) -> bool:
     return tied_to_drain or instance.machine in fleet.attendance.silent
 
 
-def _in_flight(fleet: Fleet, roster: Roster, update: Update | None) -> list[Instance]:
+def _in_flight(fleet: Fleet, roster: ServiceRoster, update: Update | None) -> list[Instance]:
     """Instances that are on their way out or in, on machines that can be reached."""
 
     cancelled = {past.number for past in roster.service.updates[-2:] if past.state == "cancelled"}
@@ -123,7 +127,7 @@ def _in_flight(fleet: Fleet, roster: Roster, update: Update | None) -> list[Inst
     ]
 
 
-def _replace_outdated(fleet: Fleet, roster: Roster, update: Update | None) -> tuple[list[str], bool]:
+def _replace_outdated(fleet: Fleet, roster: ServiceRoster, update: Update | None) -> tuple[list[str], bool]:
     """Gives the instances that it stopped first, and whether one had to be left for lack of room."""
     pace = update.pace if update else Pace()
     outdated = sorted(_outdated(fleet, roster, update), key=lambda each: each.ready)
@@ -165,7 +169,7 @@ def _holds_for_canaries(fleet: Fleet, update: Update) -> bool:
     return update.state == "running" and update.pace.canary > 0 and not passed
 
 
-def _failure(fleet: Fleet, roster: Roster, update: Update) -> tuple[list[Instance], str] | None:
+def _failure(fleet: Fleet, roster: ServiceRoster, update: Update) -> tuple[list[Instance], str] | None:
     crashed = [each for each in roster.replicas if each.restarts and _is_new(update, each)]
     if crashed and update.state == "running":
         how = crashed[0].earlier[-1].reason if crashed[0].earlier else None
@@ -183,7 +187,9 @@ def _failure(fleet: Fleet, roster: Roster, update: Update) -> tuple[list[Instanc
     return None
 
 
-def _fail(fleet: Fleet, roster: Roster, update: Update, culprits: Sequence[Instance], reason: str) -> None:
+def _fail(
+    fleet: Fleet, roster: ServiceRoster, update: Update, culprits: Sequence[Instance], reason: str
+) -> None:
     if update.state == "rolling_back":
         _save(
             fleet,
@@ -199,7 +205,7 @@ def _fail(fleet: Fleet, roster: Roster, update: Update, culprits: Sequence[Insta
     )
 
 
-def _record(fleet: Fleet, roster: Roster, old: Update, stopped_first: list[str], stuck: bool) -> None:
+def _record(fleet: Fleet, roster: ServiceRoster, old: Update, stopped_first: list[str], stuck: bool) -> None:
     now = fleet.now.wall
     current = [each for each in roster.replicas if not _is_outdated(roster, old, each)]
     update = replace(
@@ -233,7 +239,7 @@ def _record(fleet: Fleet, roster: Roster, old: Update, stopped_first: list[str],
         _save(fleet, roster, update)
 
 
-def _save(fleet: Fleet, roster: Roster, update: Update) -> None:
+def _save(fleet: Fleet, roster: ServiceRoster, update: Update) -> None:
     job_id, previous = roster.job.id, roster.service.previous_version
     if update.state == "succeeded" and update.from_version != update.to_version:
         previous = update.from_version
@@ -248,7 +254,7 @@ def _save(fleet: Fleet, roster: Roster, update: Update) -> None:
             fleet.specs.pop(job_id, None)
 
 
-def _trim_standing(fleet: Fleet, roster: Roster) -> None:
+def _trim_standing(fleet: Fleet, roster: ServiceRoster) -> None:
     """`fill` removes nothing, so a lower count, or the way back from a higher one, has to."""
     versions = fleet.state.templates(roster.job.id)
     count = versions[fleet.state.jobs[roster.job.id].version].request.count or 1

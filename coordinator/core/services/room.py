@@ -15,12 +15,12 @@ from gpufleet.coordinator.core.placement.model import Placement, Shape, demand_o
 from gpufleet.coordinator.core.scheduling import bookings
 from gpufleet.coordinator.core.scheduling.accounts import broken_limit, plan_within_quota
 from gpufleet.coordinator.core.scheduling.capacity import derive_machines
-from gpufleet.coordinator.core.services.roster import Roster, change_service, roster_of
+from gpufleet.coordinator.core.services.roster import ServiceRoster, change_service, roster_of
 from gpufleet.schemas.inputs.request import Strategy
 from gpufleet.schemas.records import Instance
 
 
-def want_of(roster: Roster, shape: Shape, instead_of: Instance | None = None) -> Want:
+def want_of(roster: ServiceRoster, shape: Shape, instead_of: Instance | None = None) -> Want:
     existing = roster.on_machines()
     if instead_of is not None and instead_of.machine is not None:
         existing[instead_of.machine] -= 1
@@ -29,14 +29,14 @@ def want_of(roster: Roster, shape: Shape, instead_of: Instance | None = None) ->
     )
 
 
-def spread(roster: Roster, count: int) -> Shape:
+def spread(roster: ServiceRoster, count: int) -> Shape:
     """How the template places further instances when nobody names a strategy."""
     strategy: Strategy = "pack" if roster.request.strategy == "pack" else "auto"
     return Shape(count=count, strategy=strategy, max_per_machine=roster.request.max_per_machine)
 
 
 def room_for(
-    fleet: Fleet, roster: Roster, instance: Instance, *, in_its_place: bool = False
+    fleet: Fleet, roster: ServiceRoster, instance: Instance, *, in_its_place: bool = False
 ) -> Placement | None:
     """Where the current version of an instance fits. `in_its_place` counts its own booking as free."""
     free, freed = fleet.offers.free, {}
@@ -55,7 +55,7 @@ def room_for(
         return planned[1][0] if planned else None
 
 
-def start(fleet: Fleet, roster: Roster, instance: Instance, placement: Placement) -> None:
+def start(fleet: Fleet, roster: ServiceRoster, instance: Instance, placement: Placement) -> None:
     update = roster.service.updates[-1].number if roster.service.updates else 0
     bookings.start(fleet, replace(instance, version=roster.job.version, update=update), placement, True)
     # A start that follows a refusal is no progress, or refusals would keep an update alive for ever.
@@ -91,7 +91,7 @@ def add(
     return [f"{job_id}-{first + offset}" for offset in range(len(placements))]
 
 
-def start_replacement(fleet: Fleet, roster: Roster, old: Instance) -> bool:
+def start_replacement(fleet: Fleet, roster: ServiceRoster, old: Instance) -> bool:
     if (placement := room_for(fleet, roster, old)) is None:
         return False
     add(
@@ -118,7 +118,7 @@ def top_up(fleet: Fleet, job_id: int, machines: Iterable[str]) -> None:
 
 
 def _on_machine(
-    fleet: Fleet, roster: Roster, name: str, most: int, *, alone: bool = False
+    fleet: Fleet, roster: ServiceRoster, name: str, most: int, *, alone: bool = False
 ) -> list[Placement]:
     demand, room = demand_of(roster.request), fleet.offers.free.by_machine.get(name)
     count = min(most, capacity(room, demand)) if room else 0

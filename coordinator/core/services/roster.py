@@ -11,7 +11,7 @@ from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.records import BOOKED, Instance, Job, Service
 
 
-class Roster(NamedTuple):
+class ServiceRoster(NamedTuple):
     job: Job
     service: Service
     request: JobRequest
@@ -23,13 +23,13 @@ class Roster(NamedTuple):
         return Counter(name for each in self.replicas if (name := each.machine or each.home))
 
 
-def roster_of(fleet: Fleet, job_id: int) -> Roster:
+def roster_of(fleet: Fleet, job_id: int) -> ServiceRoster:
     job = fleet.state.jobs[job_id]
     assert job.service is not None
     live = fleet.state.members(job_id).having("pending", *BOOKED)
     staying = [each for each in live if each.stop_as in (None, "pending")]
     wanted_gone = {each.replaces for each in staying}
-    return Roster(
+    return ServiceRoster(
         job,
         job.service,
         fleet.state.request(job),
@@ -56,13 +56,13 @@ def retire(fleet: Fleet, instance: Instance, reason: str, *, come_back: bool = F
         stop_instance(fleet, instance, "pending" if come_back else "stopped", reason)
 
 
-def remove_replica(fleet: Fleet, roster: Roster, replica: Instance, reason: str) -> None:
+def remove_replica(fleet: Fleet, roster: ServiceRoster, replica: Instance, reason: str) -> None:
     retire(fleet, replica, reason)
     if replica.replaces in roster.replaced:
         retire(fleet, roster.replaced[replica.replaces], reason)
 
 
-def shrink(fleet: Fleet, roster: Roster, size: int, reason: str) -> None:
+def shrink(fleet: Fleet, roster: ServiceRoster, size: int, reason: str) -> None:
     """Removes the least useful first, then from the machines that have most, then the newest."""
     replicas, crowd = list(roster.replicas), roster.on_machines()
     depth: dict[int, int] = {}

@@ -9,7 +9,7 @@ from gpufleet.coordinator.etcd.client import Etcd, EtcdError
 from gpufleet.coordinator.etcd.keyspace import Keyspace
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
 from gpufleet.coordinator.etcd.mirror import Mirror
-from gpufleet.coordinator.etcd.store import Store
+from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.schemas.records import Job
 from tests.support.servers import EtcdServer
 
@@ -36,7 +36,7 @@ async def etcd(etcd_server):
 
 async def elect(etcd):
     lease = await Lease.grant(etcd, 60)
-    store = Store(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"me", lease.id))
+    store = EtcdStore(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"me", lease.id))
     await store.open()
     return store, lease
 

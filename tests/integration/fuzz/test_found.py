@@ -11,7 +11,7 @@ from gpufleet.cli.requests import load_job_file
 from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.coordinator.etcd.keyspace import Keyspace
 from gpufleet.coordinator.etcd.lease import Lease
-from gpufleet.coordinator.etcd.store import Store
+from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.edge_agent.history.open_chunks import Journal
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs import files
@@ -38,7 +38,7 @@ def test_aliases_that_spell_out_to_more_than_a_record_holds_are_refused(verb):
 async def test_a_record_that_no_leader_could_read_is_never_written(etcd_server):
     etcd, keys = Etcd([etcd_server.endpoint]), Keyspace("/test/")
     lease = await Lease.grant(etcd, 60)
-    store = Store(etcd, keys, lease, await etcd.create(keys.leader, b"me", lease.id))
+    store = EtcdStore(etcd, keys, lease, await etcd.create(keys.leader, b"me", lease.id))
     await store.open()
     template = Template(job=1, request=JobRequest(gpus=(GpuAsk("x" * 129),)))
     with pytest.raises(msgspec.ValidationError):

@@ -28,7 +28,7 @@ from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.coordinator.etcd.keyspace import Keyspace
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
 from gpufleet.coordinator.etcd.mirror import Mirror
-from gpufleet.coordinator.etcd.store import Store
+from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.coordinator.jetstream import archive
 from gpufleet.edge_agent.keeper_link import sightings_on_disk
 from gpufleet.local import servers
@@ -138,7 +138,7 @@ async def save_control_state(fleet, folder):
     client = await connect(load_context(fleet.dir / "coordinators/context.json"), "capture")
     await etcd.delete(KEYS.leader)
     lease, mirror, now = await Lease.grant(etcd, 600), Mirror(KEYS), Now(time.time(), 0.0)
-    store = Store(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"capture", lease.id))
+    store = EtcdStore(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"capture", lease.id))
     await store.open()
     async for page in etcd.pages(KEYS.root):
         mirror.apply(*page)

@@ -18,10 +18,10 @@ from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record, encode_record
 from gpufleet.coordinator.etcd.lease import Lease
 from gpufleet.coordinator.etcd.mirror import Mirror
-from gpufleet.coordinator.etcd.store import Store
+from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.coordinator.jetstream.archive import Archive
 from gpufleet.coordinator.jetstream.tails import read_tail
-from gpufleet.coordinator.usage.stored import Stored
+from gpufleet.coordinator.usage.stored import StoredUsage
 from gpufleet.edge_agent.core.state import load
 from gpufleet.edge_agent.history.open_chunks import Journal as HistoryJournal
 from gpufleet.edge_agent.keeper.protocol import Exec, Task
@@ -86,7 +86,7 @@ def state(tmp_path_factory):
     async def take_over(server):
         etcd = await fill_etcd(server, FIRST)
         lease = await Lease.grant(etcd, 60)
-        await Store(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"new", lease.id)).open()
+        await EtcdStore(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"new", lease.id)).open()
         found = await mirrored(etcd)
         await etcd.close()
         return found
@@ -246,7 +246,7 @@ async def test_the_messages_are_found_under_their_subjects(nats_server):
             assert "error" not in ack and ack["seq"] > 0
 
     await check_archive_and_tails(client)
-    stored, around = Stored(client), (int(SAVED_AT - 60) * 1000, int(SAVED_AT + 60) * 1000)
+    stored, around = StoredUsage(client), (int(SAVED_AT - 60) * 1000, int(SAVED_AT + 60) * 1000)
     wanted = {"memory": "memory_used"}
     (samples,) = await stored.chunks(SAMPLES, "gpu1", ("instance", FLEET, "4-0"), wanted, *around)
     assert samples.times_ms == [1798192250000 + ms for ms in (3107, 3814, 4815, 5817, 6817)]

@@ -14,7 +14,7 @@ from gpufleet.bus.connection import close, connect
 from gpufleet.coordinator.core.model.effects import ReadTail
 from gpufleet.coordinator.jetstream.archive import Archive
 from gpufleet.coordinator.jetstream.tails import read_tail
-from gpufleet.coordinator.usage.stored import Stored
+from gpufleet.coordinator.usage.stored import StoredUsage
 from gpufleet.edge_agent.storage import state_dir
 from gpufleet.local.directory import Directory
 from gpufleet.schemas.errors import FleetError
@@ -41,9 +41,9 @@ async def test_a_newer_message_is_refused_and_not_taken_for_a_gap(nats_server):
     await client.jetstream().publish(f"{subjects.ARCHIVE}.k.job.alice.new.1", b'{"format": 2}')
 
     with pytest.raises(FleetError, match=f"the history of m {REFUSAL}"):
-        await Stored(client).chunks(SAMPLES, "m", ("machine",), {}, 0, 1)
+        await StoredUsage(client).chunks(SAMPLES, "m", ("machine",), {}, 0, 1)
     with pytest.raises(FleetError, match=f"the telemetry of m {REFUSAL}"):
-        await Stored(client).replay("m", 10**6, 10**15, print)
+        await StoredUsage(client).replay("m", 10**6, 10**15, print)
     with pytest.raises(FleetError, match=f"that output {REFUSAL}"):
         await read_tail(client, ReadTail("", "m", "f", "1-0", 1, "stdout"))
     with pytest.raises(msgspec.DecodeError, match=f"an archived job {REFUSAL}"):

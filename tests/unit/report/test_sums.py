@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import asdict
 
 from gpufleet.cli.commands.fleet.report import print_csv, print_tables
-from gpufleet.coordinator.usage.series import Plan, shape
+from gpufleet.coordinator.usage.series import SeriesPlan, shape
 from gpufleet.report.sums import (
     Span,
     earlier_spans,
@@ -107,7 +107,7 @@ def test_a_first_step_shown_at_the_ranges_start_ends_on_the_hour():
 
 def test_minutes_that_stand_in_for_dropped_samples_count_whole():
     """Three minutes at 100 W, and then half a minute of samples at 200 W, as the leader shapes them."""
-    plan = Plan(("gpu", "GPU-0"), ("gpu1",), ("power",), 0, 210_000, 10_000, False, 1000)
+    plan = SeriesPlan(("gpu", "GPU-0"), ("gpu1",), ("power",), 0, 210_000, 10_000, False, 1000)
     minutes = Table([0, 60_000, 120_000], {"power": [100] * 3})
     samples = Table(list(range(180_000, 210_000, 2000)), {"power": [200] * 15})
     table, step_ms, _ = shape(plan, minutes, samples)

@@ -20,7 +20,7 @@ from gpufleet.coordinator.core.scheduling import admission, explain
 from gpufleet.coordinator.core.services import rolling_update, room
 from gpufleet.coordinator.core.services.endpoints import endpoint_view
 from gpufleet.coordinator.core.services.roster import (
-    Roster,
+    ServiceRoster,
     change_service,
     remove_replica,
     retire,
@@ -264,7 +264,7 @@ def _check_service(job: Job) -> None:
         raise FleetError("invalid_request", f"job {job.id} ({job.name}) is a task, not a service")
 
 
-def _find(fleet: Fleet, call: Call, reference: str) -> Roster:
+def _find(fleet: Fleet, call: Call, reference: str) -> ServiceRoster:
     job = find_own_job(fleet, call, reference).job
     _check_service(job)
     if job.verdict:
@@ -277,13 +277,13 @@ def _find(fleet: Fleet, call: Call, reference: str) -> Roster:
     return roster_of(fleet, job.id)
 
 
-def _find_unpaused(fleet: Fleet, call: Call, reference: str) -> Roster:
+def _find_unpaused(fleet: Fleet, call: Call, reference: str) -> ServiceRoster:
     if (roster := _find(fleet, call, reference)).service.paused:
         raise FleetError("invalid_request", f"{roster.job.name} is paused; resume it first")
     return roster
 
 
-def _find_at_rest(fleet: Fleet, call: Call, reference: str) -> Roster:
+def _find_at_rest(fleet: Fleet, call: Call, reference: str) -> ServiceRoster:
     roster = _find(fleet, call, reference)
     if running := rolling_update.under_way(roster):
         remedy = "wait for it, or end it with `service rollback`"
