@@ -21,17 +21,17 @@ from gpufleet.edge_agent.boot_clock import since_boot_s
 from gpufleet.edge_agent.core import reconcile, reports, services
 from gpufleet.edge_agent.core.places import place_of
 from gpufleet.edge_agent.core.state import Note, Start, after_saving, load, records, take_effects
-from gpufleet.edge_agent.file_supply import Supply
-from gpufleet.edge_agent.gpus.readings import Measured
+from gpufleet.edge_agent.file_supply import FileSupply
+from gpufleet.edge_agent.gpus.readings import AttemptUsage
 from gpufleet.edge_agent.host import confinement, network
 from gpufleet.edge_agent.host.inventory import take_inventory
 from gpufleet.edge_agent.keeper.protocol import Task
 from gpufleet.edge_agent.keeper_link import KeeperLink, sighting, sightings_on_disk
 from gpufleet.edge_agent.logs import log_reader
-from gpufleet.edge_agent.logs.retention import Cleaner
+from gpufleet.edge_agent.logs.retention import LogCleaner
 from gpufleet.edge_agent.logs.tails import Tails
-from gpufleet.edge_agent.results.store import Store
-from gpufleet.edge_agent.results.verbs import Verbs
+from gpufleet.edge_agent.results.store import ResultStore
+from gpufleet.edge_agent.results.verbs import ResultVerbs
 from gpufleet.edge_agent.storage import state_dir as files
 from gpufleet.edge_agent.storage.journal import NO_ROOM, Journal
 from gpufleet.edge_agent.telemetry.observer import Observer
@@ -96,12 +96,14 @@ class _Agent:
         self._process = os.urandom(8).hex()
         self._keeper = KeeperLink(config, directory, self._on_keeper, self._on_keeper_lost)
         self._observer = Observer(config, files.boot_id(), self._measure, self._on_gpus, self._booked_gpus)
-        self._results = Store(config, directory, self._state)
-        self._api = Api(config.name, directory, self._state, self._status, Verbs(config.name, self._results))
-        self._cleaner = Cleaner(config, directory, self._state)
+        self._results = ResultStore(config, directory, self._state)
+        self._api = Api(
+            config.name, directory, self._state, self._status, ResultVerbs(config.name, self._results)
+        )
+        self._cleaner = LogCleaner(config, directory, self._state)
         self._tails = Tails(config.name, directory, self._state)
-        self._supply = Supply(config, directory, self._state, self._results, self._settle)
-        self._measured: dict[str, Measured] = {}
+        self._supply = FileSupply(config, directory, self._state, self._results, self._apply_effects)
+        self._measured: dict[str, AttemptUsage] = {}
         self._report_due = asyncio.Event()
         self._keeper_heard = asyncio.Event()
         self._attempts_changed = asyncio.Event()
@@ -114,7 +116,7 @@ class _Agent:
         )
         if address:
             reconcile.on_address(self._state, address)
-        self._settle()
+        self._apply_effects()
 
     async def run(self, context: Context) -> None:
         async with asyncio.TaskGroup() as group:
@@ -124,7 +126,7 @@ class _Agent:
             group.create_task(self._results.run())
             group.create_task(self._cleaner.run())
             group.create_task(self._tails.run())
-            group.create_task(self._tend_services(group))
+            group.create_task(self._run_service_checks(group))
             # So that the first report knows what happened while no agent ran.
             try:
                 async with asyncio.timeout(KEEPER_PATIENCE_S):
@@ -133,12 +135,12 @@ class _Agent:
                 log.warning(self._no_keeper())
             await stay_connected(context, f"agent {self._config.name}", self._serve)
 
-    async def _tend_services(self, group: asyncio.TaskGroup) -> None:
+    async def _run_service_checks(self, group: asyncio.TaskGroup) -> None:
         """Gives the core its ticks, and runs the checks that it wants. Neither needs the bus."""
         checking: dict[services.Check, asyncio.Task[None]] = {}
         while True:
             reconcile.on_tick(self._state, since_boot_s(), time.time())
-            self._settle()
+            self._apply_effects()
             wanted = services.checks(self._state)
             for check in checking.keys() - wanted:
                 checking.pop(check).cancel()
@@ -153,7 +155,7 @@ class _Agent:
 
     def _on_check(self, check: services.Check, failure: str | None) -> None:
         reconcile.on_check(self._state, check, failure)
-        self._settle()
+        self._apply_effects()
 
     async def _serve(self, client: Client) -> None:
         self._observer.client = self._supply.client = self._tails.client = client
@@ -162,7 +164,7 @@ class _Agent:
             interface = self._config.interface or await network.interface_holding(address)
             reconcile.on_address(self._state, address)
             reconcile.on_interface(self._state, interface, time.time())
-            self._settle()
+            self._apply_effects()
             await client.subscribe(subjects.placement(self._config.name), cb=self._on_placement)
             await client.subscribe(f"{subjects.EVENT}.leader.*.elected", cb=self._on_election)
             await self._api.subscribe(client)
@@ -174,7 +176,7 @@ class _Agent:
     async def _keep_reporting(self, client: Client, inventory: Inventory) -> None:
         while True:
             if self._journal.behind:
-                self._settle()
+                self._apply_effects()
             self._report_due.clear()
             # A machine that registered before its first look would be taken for one without GPUs.
             sent = self._state.gpus is not None and await self._report(client, inventory)
@@ -211,19 +213,19 @@ class _Agent:
         if message.subject != subjects.placement(self._config.name):
             return
         try:
-            word = _FROM_LEADER.decode(message.data)
+            placement = _FROM_LEADER.decode(message.data)
         except (msgspec.DecodeError, UnicodeError) as error:
             log.warning("ignored a placement message that cannot be read", cause=str(error))
             return
-        if word.process not in ("", self._process):
+        if placement.process not in ("", self._process):
             return
         now = time.time()
-        if isinstance(word, Refusal):
-            reconcile.on_refusal(self._state, word)
-        elif reconcile.on_set(self._state, word, now):
-            offset_s = word.time - now
+        if isinstance(placement, Refusal):
+            reconcile.on_refusal(self._state, placement)
+        elif reconcile.on_set(self._state, placement, now):
+            offset_s = placement.time - now
             self._observer.clock_offset_s = offset_s if abs(offset_s) >= MIN_CLOCK_OFFSET_S else 0.0
-        self._settle()
+        self._apply_effects()
 
     def _on_keeper(self, tasks: list[Task], first: bool) -> None:
         if first:
@@ -233,7 +235,7 @@ class _Agent:
         else:
             for task in tasks:
                 reconcile.on_sighting(self._state, sighting(task))
-        self._settle()
+        self._apply_effects()
 
     def _on_keeper_lost(self) -> None:
         log.warning("lost the keeper; its tasks run on")
@@ -245,9 +247,9 @@ class _Agent:
     def _on_gpus(self) -> None:
         observer = self._observer
         reconcile.on_gpus(self._state, observer.gpus, observer.problem, time.time(), observer.faults)
-        self._settle()
+        self._apply_effects()
 
-    def _settle(self) -> None:
+    def _apply_effects(self) -> None:
         """Performs the effects of the last event. It never awaits, so no other event comes between."""
         effects = take_effects(self._state)
         try:
@@ -260,7 +262,7 @@ class _Agent:
         orders = after_saving(self._state, effects.orders, saved=self._disk_problem is None)
         for order in orders:
             if isinstance(order, Start):
-                self._tend_logs(note := order.note)
+                self._track_logs(note := order.note)
                 if order.files.is_new and (place := place_of(note.fleet, note.assignment, note.user)):
                     self._results.make_empty(place)
         if orders:
@@ -279,7 +281,7 @@ class _Agent:
                 log.warning(problem)
         self._logged = problems
 
-    def _tend_logs(self, note: Note) -> None:
+    def _track_logs(self, note: Note) -> None:
         directory = log_reader.instance_dir(self._directory, note.fleet, note.instance)
         self._cleaner.started(directory)
         self._tails.started(note.fleet, note.instance, note.number)
@@ -298,10 +300,10 @@ class _Agent:
         return f"no keeper runs, so nothing can start or stop; {remedy}"
 
     def _isolation(self) -> Isolation:
-        found, gpus = self._keeper.finding, self._state.gpus or ()
+        found, gpus = self._keeper.support, self._state.gpus or ()
         return confinement.describe(found, self._config, gpus, self._observer.minors, os.geteuid() == 0)
 
-    def _measure(self) -> list[Measured]:
+    def _measure(self) -> list[AttemptUsage]:
         self._measured = measure(self._state.attempts, self._keeper.tasks, self._keeper.pid, self._measured)
         return list(self._measured.values())
 

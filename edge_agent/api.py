@@ -17,7 +17,7 @@ from gpufleet.bus import subjects
 from gpufleet.bus.replies import Caller, answer, caller_of, heir_of, read_request
 from gpufleet.edge_agent import exec_verbs, terminal_verbs
 from gpufleet.edge_agent.core.reports import is_over, name_taken
-from gpufleet.edge_agent.core.state import State
+from gpufleet.edge_agent.core.state import AgentState
 from gpufleet.edge_agent.keeper.protocol import Exec, exec_dir
 from gpufleet.edge_agent.logs import log_reader
 from gpufleet.edge_agent.results import verbs as results
@@ -52,9 +52,9 @@ class Api:
         self,
         machine: str,
         directory: Path,
-        state: State,
+        state: AgentState,
         status: Callable[[], AgentStatus],
-        files: results.Verbs,
+        files: results.ResultVerbs,
     ) -> None:
         self._machine = machine
         self._prefix = f"{subjects.AGENT}.{subjects.token(machine)}"

@@ -15,14 +15,14 @@ from nats.aio.client import Client
 
 from gpufleet.edge_agent.core import needed_files, reconcile
 from gpufleet.edge_agent.core.places import WORK
-from gpufleet.edge_agent.core.state import Staged, State
+from gpufleet.edge_agent.core.state import AgentState, Staged
 from gpufleet.edge_agent.files import cache, room
 from gpufleet.edge_agent.files.archive import Owner, Unusable, unpack
 from gpufleet.edge_agent.files.cache import Cached, Key
 from gpufleet.edge_agent.files.download import fetch
 from gpufleet.edge_agent.results import workspace
 from gpufleet.edge_agent.results.handover import Handover
-from gpufleet.edge_agent.results.store import Store
+from gpufleet.edge_agent.results.store import ResultStore
 from gpufleet.schemas.inputs.config import AgentConfig
 from gpufleet.schemas.messages.link import MAX_DATASETS_REPORTED
 
@@ -34,9 +34,14 @@ MAX_UNPACKINGS = 2
 log = structlog.get_logger()
 
 
-class Supply:
+class FileSupply:
     def __init__(
-        self, config: AgentConfig, state_dir: Path, state: State, results: Store, settle: Callable[[], None]
+        self,
+        config: AgentConfig,
+        state_dir: Path,
+        state: AgentState,
+        results: ResultStore,
+        apply_effects: Callable[[], None],
     ) -> None:
         self.client: Client | None = None
         self._config = config
@@ -44,7 +49,7 @@ class Supply:
         self._state_dir = state_dir
         self._state = state
         self._results = results
-        self._settle = settle
+        self._apply_effects = apply_effects
         self._changed = asyncio.Event()
         self._cached: dict[Key, Cached] = {}
         self._drafts: set[str] = set()  # those in use
@@ -76,10 +81,10 @@ class Supply:
     async def _stage(self, need: needed_files.Need) -> None:
         what, workdir, dataset, archive, notice = "its files", None, None, None, None
 
-        def tell(progress: str) -> None:
+        def on_progress(progress: str) -> None:
             needed_files.take_progress(self._state, need, f"fetching {what}: {progress}")
             if self._state.effects.report:
-                self._settle()
+                self._apply_effects()
 
         outcome: Staged | str
         try:
@@ -87,12 +92,12 @@ class Supply:
             owner = await asyncio.to_thread(cache.owner_for, self._config, need.user)
             if need.dataset:
                 what = f"the dataset {need.dataset[:19]}"
-                dataset = str(await self._obtain(need, need.dataset, owner, tell) / cache.DATA)
+                dataset = str(await self._obtain(need, need.dataset, owner, on_progress) / cache.DATA)
             if need.upload:
                 what = f"the upload {need.upload[:19]}"
-                archive = await self._obtain(need, need.upload, None, tell)
+                archive = await self._obtain(need, need.upload, None, on_progress)
             if need.place and (archive or need.earlier):
-                handover = Handover(self._results, self._config.name, lambda: self.client, need, tell)
+                handover = Handover(self._results, self._config.name, lambda: self.client, need, on_progress)
                 while need.run_key not in await self._results.of_job(need.place.job):
                     with self._draft() as draft:
                         await self._in_thread(_begin_workspace, archive, draft, owner)
@@ -109,26 +114,26 @@ class Supply:
         except OSError as error:
             outcome = f"cannot put {what} in {self._root}: {error.strerror}"
         reconcile.on_staged(self._state, need, outcome, time.time())
-        self._settle()
+        self._apply_effects()
         self._changed.set()
 
     async def _obtain(
-        self, need: needed_files.Need, name: str, reader: Owner | None, tell: Callable[[str], None]
+        self, need: needed_files.Need, name: str, reader: Owner | None, on_progress: Callable[[str], None]
     ) -> Path:
         """The archive or, given a reader, the dataset. Of attempts that lack the same one, one fetches it."""
         key = Key(cache.user_tag(need.user), name, str(reader.uid) if reader else cache.ARCHIVE)
         lock = self._locks.setdefault(key, asyncio.Lock())
         if lock.locked() or self._fetches.locked():
-            tell("waiting for another fetch")
+            on_progress("waiting for another fetch")
         async with lock:
             if key not in self._cached or not self._cached[key].path.exists():
                 with self._draft() as archive, self._draft() as gate:
                     async with self._fetches:
-                        await fetch(lambda: self.client, need.bucket, name, archive, tell)
+                        await fetch(lambda: self.client, need.bucket, name, archive, on_progress)
                     size = archive.stat().st_size
                     archive.chmod(0o600)
                     if reader:
-                        tell("unpacking")
+                        on_progress("unpacking")
                         await self._in_thread(cache.make_dataset, archive, gate, reader)
                     path = (gate if reader else archive).rename(cache.path_for(self._root, key, size))
                 self._cached[key] = Cached(path, size, 0.0)
@@ -180,7 +185,7 @@ class Supply:
         while True:
             await asyncio.sleep(SWEEP_INTERVAL_S)
             try:
-                shortfall = self._look_at_disks()
+                shortfall = self._check_disks()
                 # Until the keeper has spoken, there may be attempts that we do not know of.
                 if self._state.keeper_up and self._root.exists():
                     cache.prepare(self._root)
@@ -189,7 +194,7 @@ class Supply:
                 if failure != str(error):
                     log.warning("cannot clear away unused files", cause=(failure := str(error)))
 
-    def _look_at_disks(self) -> int:
+    def _check_disks(self) -> int:
         """Has the leader told if one is nearly full. Returns how much room the one with our files lacks."""
         lacking = {
             path: room.shortfall_bytes(path, self._config.min_free_disk)
@@ -198,7 +203,7 @@ class Supply:
         problem = next((room.problem(path) for path, shortfall in lacking.items() if shortfall), None)
         if problem != self._state.disk_problem:
             reconcile.on_disk(self._state, problem)
-            self._settle()
+            self._apply_effects()
         return lacking.get(self._root, 0)
 
     async def _sweep(self, shortfall: int) -> None:

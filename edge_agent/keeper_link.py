@@ -19,7 +19,7 @@ from gpufleet.edge_agent.host.containers import container
 from gpufleet.edge_agent.host.inventory import machine_memory, real_cores
 from gpufleet.edge_agent.keeper.command import keeper_command
 from gpufleet.edge_agent.keeper.isolation import enforcement
-from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES, Command, Launch, Script, Task
+from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES, Launch, SentScript, Task, TaskOrder
 from gpufleet.edge_agent.logs.log_reader import instance_dir
 from gpufleet.edge_agent.storage import state_dir as files
 from gpufleet.edge_agent.storage.journal import read_table
@@ -43,7 +43,7 @@ class KeeperLink:
     ) -> None:
         self.tasks: dict[str, Task] = {}  # the live ones, as last heard
         self.pid: int | None = None
-        self.finding: enforcement.Finding | None = None  # what it enforces
+        self.support: enforcement.IsolationSupport | None = None  # what it enforces
         self._config = config
         self._directory = directory
         self._heard = heard
@@ -57,11 +57,11 @@ class KeeperLink:
             commands = [self._confined(order, minors) for order in orders]
             self._writer.write(_ENCODER.encode_lines(commands))
 
-    def _confined(self, order: Order, minors: Mapping[str, int]) -> Command:
-        command = _command(order, self._config, self._directory)
+    def _confined(self, order: Order, minors: Mapping[str, int]) -> TaskOrder:
+        command = _task_order(order, self._config, self._directory)
         if isinstance(order, Start):
             limits = command["limits"] = confinement.limits(order, self._config, minors)
-            if limits and limits["denied_minors"] and self.finding and "devices" in self.finding.enforced:
+            if limits and limits["denied_minors"] and self.support and "devices" in self.support.enforced:
                 command["launch"]["env"]["CUDA_VISIBLE_DEVICES"] = confinement.renumbered(order.gpus)
         return command
 
@@ -86,8 +86,8 @@ class KeeperLink:
         self.pid = struct.unpack("3i", credentials)[0]
         first = True
         try:
-            self.finding = enforcement.recorded(self._directory)
-            confinement.insist(self.finding, self._config)
+            self.support = enforcement.recorded(self._directory)
+            confinement.check_required(self.support, self._config)
             while True:
                 tasks = _DECODER.decode(await reader.readuntil(b"\n"))
                 known = ({} if first else self.tasks) | {task.key: task for task in tasks}
@@ -136,15 +136,15 @@ def sightings_on_disk(directory: Path) -> dict[str, Sighting]:
     return {key: sighting(msgspec.json.decode(record, type=Task)) for key, record in table.items()}
 
 
-def _command(order: Order, config: AgentConfig, directory: Path) -> Command:
+def _task_order(order: Order, config: AgentConfig, directory: Path) -> TaskOrder:
     match order:
         case Stop(key):
-            return Command(op="stop", key=key)
+            return TaskOrder(op="stop", key=key)
         case Forget(key):
-            return Command(op="forget", key=key)
+            return TaskOrder(op="forget", key=key)
     note, pins = order.note, order.note.assignment.booking.cores
     start = order.start if isinstance(order, Find) else order
-    command = Command(
+    command = TaskOrder(
         op="start",
         key=note.run_key,
         grace_s=note.grace_s,
@@ -195,11 +195,11 @@ def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
     )
 
 
-def _script(spec: Spec) -> Script | None:
+def _script(spec: Spec) -> SentScript | None:
     if (script := spec.script) is None:
         return None
     content = None if script.content is None else base64.b64encode(script.content).decode()
-    return Script(argument=script.argument, sha256=script.sha256, content=content)
+    return SentScript(argument=script.argument, sha256=script.sha256, content=content)
 
 
 _ENCODER = msgspec.json.Encoder()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from urllib.parse import quote
 
 from gpufleet.edge_agent.core.services import Check
-from gpufleet.edge_agent.core.state import State
+from gpufleet.edge_agent.core.state import AgentState
 
 UNREADY_INTERVAL_S = 0.2
 READY_INTERVAL_S = 2.0
@@ -18,7 +18,7 @@ _MAX_DRAINED_BYTES = 2**16
 _STATUS_LINE = re.compile(rb"HTTP/1\.[01] ([0-9]{3})\s")
 
 
-async def keep_checking(check: Check, state: State, heard: Callable[[Check, str | None], None]) -> None:
+async def keep_checking(check: Check, state: AgentState, heard: Callable[[Check, str | None], None]) -> None:
     """Runs until it is cancelled."""
     while True:
         heard(check, await failure(check, state.membership.address))

@@ -3,11 +3,11 @@
 import msgspec
 
 from gpufleet.edge_agent.core import needed_files, services
-from gpufleet.edge_agent.core.state import Attempt, Forget, State, Stop, save
+from gpufleet.edge_agent.core.state import AgentState, Attempt, Forget, Stop, save
 from gpufleet.schemas.messages.link import MAX_REASON_CHARS, Cause, Ending
 
 
-def stop(state: State, attempt: Attempt) -> None:
+def stop(state: AgentState, attempt: Attempt) -> None:
     if attempt.stopping or attempt.ending:
         return
     attempt.stopping = True
@@ -17,10 +17,10 @@ def stop(state: State, attempt: Attempt) -> None:
         state.effects.orders.append(Stop(attempt.run_key))
 
 
-def end(state: State, attempt: Attempt, ending: Ending) -> None:
+def end(state: AgentState, attempt: Attempt, ending: Ending) -> None:
     ending = msgspec.structs.replace(ending, reason=ending.reason[:MAX_REASON_CHARS])
     needed_files.release(state, attempt)
-    if services.outlives(attempt, ending):
+    if services.restarts_after(attempt, ending):
         services.restart_later(state, attempt, ending)
         return
     attempt.ending, attempt.ready, attempt.unready = ending, False, None
@@ -34,12 +34,12 @@ def end(state: State, attempt: Attempt, ending: Ending) -> None:
         forget(state, key)
 
 
-def forget(state: State, key: str) -> None:
+def forget(state: AgentState, key: str) -> None:
     attempt = state.attempts.pop(key)
     needed_files.release(state, attempt)
     if attempt.launched and state.keeper_up:
         state.effects.orders.append(Forget(attempt.run_key))
 
 
-def verdict(cause: Cause, reason: str, now: float) -> Ending:
+def ending_at(cause: Cause, reason: str, now: float) -> Ending:
     return Ending(cause=cause, at=now, reason=reason)

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpufleet.edge_agent.core.places import WORK, Place, place_of
-from gpufleet.edge_agent.core.state import Attempt, Staged, State
+from gpufleet.edge_agent.core.state import AgentState, Attempt, Staged
 from gpufleet.schemas.messages.link import Spec
 
 
@@ -22,12 +22,12 @@ class Need(Struct, frozen=True):
     earlier: tuple[tuple[int, str], ...]
 
 
-def lacks_files(state: State, attempt: Attempt, spec: Spec) -> bool:
+def lacks_files(state: AgentState, attempt: Attempt, spec: Spec) -> bool:
     wants_some = spec.upload or spec.dataset or attempt.assignment.earlier
     return bool(wants_some) and attempt.run_key not in state.staged
 
 
-def take_files(state: State, attempt: Attempt, spec: Spec) -> Staged | None:
+def take_files(state: AgentState, attempt: Attempt, spec: Spec) -> Staged | None:
     """What it starts with. An empty working directory needs no wait: it is made as the attempt starts."""
     files = state.staged.pop(attempt.run_key, None)
     place = place_of(state.membership.fleet, attempt.assignment, spec.user)
@@ -36,7 +36,7 @@ def take_files(state: State, attempt: Attempt, spec: Spec) -> Staged | None:
     return replace(files or Staged(), workdir=f"{state.results_dir}/{place.path}/{WORK}", is_new=True)
 
 
-def needs(state: State) -> set[Need]:
+def needs(state: AgentState) -> set[Need]:
     return {
         _need(state, attempt, spec)
         for attempt in state.attempts.values()
@@ -46,29 +46,29 @@ def needs(state: State) -> set[Need]:
     }
 
 
-def waiting_for(state: State, need: Need) -> Attempt | None:
+def waiting_for(state: AgentState, need: Need) -> Attempt | None:
     attempt = state.attempts.get(need.key)
     return attempt if attempt and _is_due(attempt) and attempt.run_key == need.run_key else None
 
 
-def take_progress(state: State, need: Need, progress: str) -> None:
+def take_progress(state: AgentState, need: Need, progress: str) -> None:
     if waiting_for(state, need) and state.fetching.get(need.run_key) != progress:
         state.fetching[need.run_key] = progress
         state.effects.report = True
 
 
-def release(state: State, attempt: Attempt) -> None:
+def release(state: AgentState, attempt: Attempt) -> None:
     """A copy serves one start, and a note one wait."""
     state.staged.pop(attempt.run_key, None)
     state.fetching.pop(attempt.run_key, None)
 
 
-def unfinished(state: State) -> set[str]:
+def unfinished(state: AgentState) -> set[str]:
     """The attempts whose working directories must stay."""
     return {attempt.run_key for attempt in state.attempts.values() if not attempt.ending}
 
 
-def objects_in_use(state: State) -> set[tuple[str, str]] | None:
+def objects_in_use(state: AgentState) -> set[tuple[str, str]] | None:
     """Users and names. None if an attempt's spec is missing, since it could be using any."""
     held = set()
     for attempt in state.attempts.values():
@@ -80,7 +80,7 @@ def objects_in_use(state: State) -> set[tuple[str, str]] | None:
     return held
 
 
-def _need(state: State, attempt: Attempt, spec: Spec) -> Need:
+def _need(state: AgentState, attempt: Attempt, spec: Spec) -> Need:
     assignment = attempt.assignment
     place = place_of(state.membership.fleet, assignment, spec.user)
     sent = spec.user, spec.bucket, spec.upload, spec.dataset

@@ -16,18 +16,18 @@ import msgspec
 from msgspec import Raw
 
 from gpufleet.edge_agent.core import needed_files, services
-from gpufleet.edge_agent.core.ends import end, forget, stop, verdict
+from gpufleet.edge_agent.core.ends import end, ending_at, forget, stop
 from gpufleet.edge_agent.core.starts import advance, note_for, start_of
 from gpufleet.edge_agent.core.state import (
     MEMBERSHIP,
     SPEC,
+    AgentState,
     Attempt,
     Find,
     Forget,
     Membership,
     Sighting,
     Staged,
-    State,
     Stop,
     save,
 )
@@ -37,7 +37,7 @@ from gpufleet.schemas.messages.link import Assignment, DesiredSet, Ending, Gpu, 
 T = TypeVar("T")
 
 
-def on_start(state: State, incarnation: str, results: Mapping[str, Sighting], now: float) -> None:
+def on_start(state: AgentState, incarnation: str, results: Mapping[str, Sighting], now: float) -> None:
     """The first event. `results` is what the keeper has on disk, which is all that a reboot leaves."""
     membership = state.membership
     former = membership.incarnation
@@ -57,9 +57,11 @@ def on_start(state: State, incarnation: str, results: Mapping[str, Sighting], no
         # If a service's end was seen only now, its next attempt cannot have begun.
         untouched = attempt.number > number and not attempt.launched
         if not same_boot(former, incarnation):
-            _lose(state, attempt, verdict("lost", "the machine restarted", now), untouched)
+            _lose(state, attempt, ending_at("lost", "the machine restarted", now), untouched)
         elif attempt.mark is None:
-            _lose(state, attempt, verdict("lost", "the agent's state directory was replaced", now), untouched)
+            _lose(
+                state, attempt, ending_at("lost", "the agent's state directory was replaced", now), untouched
+            )
         else:
             # Its processes may still run. We may be a second agent, so only a set that is for us stops it.
             attempt.inherited_from = attempt.inherited_from or former
@@ -67,7 +69,7 @@ def on_start(state: State, incarnation: str, results: Mapping[str, Sighting], no
             save(state, attempt)
 
 
-def on_set(state: State, desired: DesiredSet, now: float) -> bool:
+def on_set(state: AgentState, desired: DesiredSet, now: float) -> bool:
     """Returns whether the set is for us and is the leader's latest word, as far as we know."""
     membership = state.membership
     if desired.incarnation != membership.incarnation or membership.fleet not in ("", desired.fleet):
@@ -100,7 +102,7 @@ def on_set(state: State, desired: DesiredSet, now: float) -> bool:
     return current
 
 
-def on_refusal(state: State, refusal: Refusal) -> None:
+def on_refusal(state: AgentState, refusal: Refusal) -> None:
     membership = state.membership
     if refusal.incarnation != membership.incarnation:
         return
@@ -124,7 +126,7 @@ def on_refusal(state: State, refusal: Refusal) -> None:
 
 
 def on_gpus(
-    state: State,
+    state: AgentState,
     gpus: tuple[Gpu, ...] | None,
     problem: str | None,
     now: float,
@@ -135,22 +137,22 @@ def on_gpus(
     advance(state, now)
 
 
-def on_disk(state: State, problem: str | None) -> None:
+def on_disk(state: AgentState, problem: str | None) -> None:
     state.disk_problem, state.effects.report = problem, True
 
 
-def on_interface(state: State, interface: str, now: float) -> None:
+def on_interface(state: AgentState, interface: str, now: float) -> None:
     state.interface = interface
     advance(state, now)
 
 
-def on_address(state: State, address: str) -> None:
+def on_address(state: AgentState, address: str) -> None:
     if state.membership.address != address:
         state.membership.address = address
         state.effects.unsaved.add(MEMBERSHIP)
 
 
-def on_tick(state: State, since_boot_s: float, now: float) -> None:
+def on_tick(state: AgentState, since_boot_s: float, now: float) -> None:
     """Due several times a second while `needs_ticks`."""
     for attempt in state.attempts.values():
         if attempt.service and not attempt.ending:
@@ -158,28 +160,28 @@ def on_tick(state: State, since_boot_s: float, now: float) -> None:
     advance(state, now)
 
 
-def needs_ticks(state: State) -> bool:
+def needs_ticks(state: AgentState) -> bool:
     return any(attempt.service and not attempt.ending for attempt in state.attempts.values())
 
 
-def on_check(state: State, check: services.Check, failure: str | None) -> None:
+def on_check(state: AgentState, check: services.Check, failure: str | None) -> None:
     """A sharer that waited for this starts at the next tick."""
-    services.take_verdict(state, check, failure)
+    services.record_check(state, check, failure)
 
 
-def on_staged(state: State, need: needed_files.Need, outcome: Staged | str, now: float) -> None:
+def on_staged(state: AgentState, need: needed_files.Need, outcome: Staged | str, now: float) -> None:
     """`outcome` is where the files are, or why they cannot be had."""
     if (attempt := needed_files.waiting_for(state, need)) is None:
         return
     if isinstance(outcome, str):
-        end(state, attempt, verdict("start_failed", outcome, now))
+        end(state, attempt, ending_at("start_failed", outcome, now))
     else:
         needed_files.release(state, attempt)
         state.staged[need.run_key] = outcome
     advance(state, now)
 
 
-def on_keeper_up(state: State, sightings: Iterable[Sighting], now: float) -> None:
+def on_keeper_up(state: AgentState, sightings: Iterable[Sighting], now: float) -> None:
     """`sightings` is all that the keeper knows. Orders that it had not read by then will never be read."""
     state.keeper_up = True
     seen = set()
@@ -203,18 +205,18 @@ def on_keeper_up(state: State, sightings: Iterable[Sighting], now: float) -> Non
     advance(state, now)
 
 
-def on_keeper_down(state: State) -> None:
+def on_keeper_down(state: AgentState) -> None:
     state.keeper_up, state.postponed = False, []  # the next keeper says what it still knows
 
 
-def on_sighting(state: State, sighting: Sighting) -> None:
+def on_sighting(state: AgentState, sighting: Sighting) -> None:
     if attempt := state.attempts.get(sighting.note.assignment.key):
         _observe(state, attempt, sighting)
         if attempt.service and sighting.ending:
             advance(state, sighting.ending.at)  # it may have held sharers back
 
 
-def missing_specs(state: State) -> set[str]:
+def missing_specs(state: AgentState) -> set[str]:
     needy = (
         each for each in state.attempts.values() if not each.ending and (each.service or not each.launched)
     )
@@ -225,25 +227,25 @@ def _oldest_first(sightings: Iterable[Sighting]) -> list[Sighting]:
     return sorted(sightings, key=lambda sighting: sighting.note.restarts)
 
 
-def _is_taken_over(state: State, attempt: Attempt) -> bool:
+def _is_taken_over(state: AgentState, attempt: Attempt) -> bool:
     """A service that came with a copy is only watched. Once the copy is accepted, it restarts as ours."""
     return (
         attempt.service and attempt.live and bool(attempt.inherited_from) and state.membership.stamp > Stamp()
     )
 
 
-def _lose(state: State, attempt: Attempt, ending: Ending, untouched: bool) -> None:
-    if not services.outlives(attempt, ending):
+def _lose(state: AgentState, attempt: Attempt, ending: Ending, untouched: bool) -> None:
+    if not services.restarts_after(attempt, ending):
         end(state, attempt, ending)
         return
     if attempt.launched:
         attempt.last_ending = ending
     # A power cut may have taken the record of a launch, so even a number that looks unused is skipped.
-    services.renew(state, attempt, attempt.restarts + (not untouched))
+    services.reset_attempt(state, attempt, attempt.restarts + (not untouched))
     attempt.backoff_s = 0.0
 
 
-def _take_assignments(state: State, entries: Mapping[str, Raw]) -> None:
+def _take_assignments(state: AgentState, entries: Mapping[str, Raw]) -> None:
     unreadable = []
     for key, entry in entries.items():
         assignment = _decode(entry, Assignment)
@@ -271,7 +273,7 @@ def _take_assignments(state: State, entries: Mapping[str, Raw]) -> None:
             forget(state, key)
 
 
-def _take_specs(state: State, offered: Mapping[str, Raw]) -> None:
+def _take_specs(state: AgentState, offered: Mapping[str, Raw]) -> None:
     wanted = {attempt.assignment.spec for attempt in state.attempts.values()}
     state.unreadable_specs &= wanted
     for name in state.specs.keys() - wanted:
@@ -286,7 +288,7 @@ def _take_specs(state: State, offered: Mapping[str, Raw]) -> None:
             state.unreadable_specs.add(name)
 
 
-def _recognize(state: State, sighting: Sighting) -> Attempt | None:
+def _recognize(state: AgentState, sighting: Sighting) -> Attempt | None:
     """Our record of what the keeper holds, rebuilt if we lost it. None if its result has had its receipt."""
     note, membership = sighting.note, state.membership
     ours = membership.fleet in ("", note.fleet) and note.fleet != membership.former_fleet
@@ -307,11 +309,11 @@ def _recognize(state: State, sighting: Sighting) -> Attempt | None:
     return attempt
 
 
-def _observe(state: State, attempt: Attempt, sighting: Sighting) -> None:
+def _observe(state: AgentState, attempt: Attempt, sighting: Sighting) -> None:
     if attempt.ending or sighting.note.restarts < attempt.restarts:
         return
     if sighting.note.restarts > attempt.restarts:  # our journal is behind the keeper's
-        services.renew(state, attempt, sighting.note.restarts)
+        services.reset_attempt(state, attempt, sighting.note.restarts)
     if (attempt.mark, attempt.pid, attempt.started_at) != (sighting.mark, sighting.pid, sighting.started_at):
         attempt.mark, attempt.pid, attempt.started_at = sighting.mark, sighting.pid, sighting.started_at
         attempt.launched, attempt.user = True, sighting.note.user

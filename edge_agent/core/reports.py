@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from gpufleet.edge_agent.core.reconcile import missing_specs
-from gpufleet.edge_agent.core.state import Attempt, State
+from gpufleet.edge_agent.core.state import AgentState, Attempt
 from gpufleet.schemas.messages.agent_api import AgentAttempt
 from gpufleet.schemas.messages.link import AttemptStatus, GpuLoad, Held, Inventory, Report, digest
 
@@ -15,7 +15,7 @@ END_UNSAVED = "it has ended, but keeps its booking until its machine's disk has 
 
 
 def report(
-    state: State,
+    state: AgentState,
     inventory: Inventory,
     loads: tuple[GpuLoad, ...],
     *,
@@ -48,7 +48,7 @@ def report(
 
 
 def _status(
-    state: State, attempt: Attempt, gpu_utilization: Callable[[str], float | None], conduct: ConductOf
+    state: AgentState, attempt: Attempt, gpu_utilization: Callable[[str], float | None], conduct: ConductOf
 ) -> AttemptStatus:
     idle_since, vram_used = conduct(attempt.run_key) if attempt.serving else (None, None)
     unready = attempt.unready
@@ -72,7 +72,7 @@ def _status(
     )
 
 
-def _held(state: State) -> dict[str, Held]:
+def _held(state: AgentState) -> dict[str, Held]:
     """An attempt whose spec never arrived has not run, so it is left out."""
     held = {}
     for key, each in state.attempts.items():
@@ -83,13 +83,13 @@ def _held(state: State) -> dict[str, Held]:
     return held
 
 
-def booked_gpus(state: State) -> set[str]:
+def booked_gpus(state: AgentState) -> set[str]:
     return {
         uuid for each in state.attempts.values() if each.launched for uuid in each.assignment.booking.gpus
     }
 
 
-def failed_on_gpus(state: State) -> set[str]:
+def failed_on_gpus(state: AgentState) -> set[str]:
     """The attempts whose end a GPU may have caused."""
     return {
         key
@@ -98,7 +98,7 @@ def failed_on_gpus(state: State) -> set[str]:
     }
 
 
-def is_over(state: State, instance: str, number: int) -> bool:
+def is_over(state: AgentState, instance: str, number: int) -> bool:
     """Whether that attempt will write no more."""
     key = f"{instance}.{number}"
     if (attempt := state.attempts.get(key)) and not attempt.restarts:
@@ -108,11 +108,11 @@ def is_over(state: State, instance: str, number: int) -> bool:
     )
 
 
-def name_taken(state: State) -> bool:
+def name_taken(state: AgentState) -> bool:
     return state.refusal is not None and state.refusal.code == "name_taken"
 
 
-def problems(state: State) -> list[str]:
+def problems(state: AgentState) -> list[str]:
     found = []
     if state.refusal and state.refusal.code not in ("unregistered", "restored"):
         found.append(f"the leader refuses this machine, which keeps its work: {state.refusal.message}")
@@ -127,7 +127,7 @@ def problems(state: State) -> list[str]:
     return found
 
 
-def attempt_views(state: State) -> list[AgentAttempt]:
+def attempt_views(state: AgentState) -> list[AgentAttempt]:
     indexes = {gpu.uuid: gpu.index for gpu in state.gpus or ()}
     return [
         AgentAttempt(

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from gpufleet.edge_agent.core.state import Attempt, Forget, State, save
+from gpufleet.edge_agent.core.state import AgentState, Attempt, Forget, save
 from gpufleet.schemas.messages.link import Ending
 
 FIRST_BACKOFF_S = 0.5
@@ -32,17 +32,17 @@ def next_backoff_s(last_s: float) -> float:
     return min(max(2 * last_s, FIRST_BACKOFF_S), MAX_BACKOFF_S)
 
 
-def outlives(attempt: Attempt, ending: Ending) -> bool:
+def restarts_after(attempt: Attempt, ending: Ending) -> bool:
     """Whether the assignment goes on after this end of its attempt."""
     refused_first = ending.cause == "refused" and not attempt.restarts
     return attempt.service and attempt.listed and not attempt.stopping and not refused_first
 
 
-def restart_later(state: State, attempt: Attempt, ending: Ending) -> None:
+def restart_later(state: AgentState, attempt: Attempt, ending: Ending) -> None:
     ran = ending.cause != "refused"
     if state.keeper_up:
         state.effects.orders.append(Forget(attempt.run_key, ran))
-    renew(state, attempt, attempt.restarts + ran)
+    reset_attempt(state, attempt, attempt.restarts + ran)
     attempt.backoff_s, attempt.resting = next_backoff_s(attempt.backoff_s), True
     if not ran:
         attempt.unready = ending.reason
@@ -51,7 +51,7 @@ def restart_later(state: State, attempt: Attempt, ending: Ending) -> None:
     attempt.unready = f"waits to restart: {ending.reason[:_MAX_QUOTED_CHARS] or 'it exited'}"
 
 
-def renew(state: State, attempt: Attempt, restarts: int) -> None:
+def reset_attempt(state: AgentState, attempt: Attempt, restarts: int) -> None:
     """Makes the record that of an attempt which has not begun, last in the line for its GPUs."""
     attempt.restarts, attempt.misses, attempt.inherited_from = restarts, 0, ""
     attempt.mark = attempt.pid = attempt.started_at = attempt.since_s = attempt.unready = None
@@ -60,7 +60,7 @@ def renew(state: State, attempt: Attempt, restarts: int) -> None:
     _changed(state, attempt)
 
 
-def tick(state: State, attempt: Attempt, since_boot_s: float) -> None:
+def tick(state: AgentState, attempt: Attempt, since_boot_s: float) -> None:
     if not (attempt.resting or attempt.mark is not None):
         return
     if attempt.since_s is None:
@@ -85,12 +85,12 @@ def tick(state: State, attempt: Attempt, since_boot_s: float) -> None:
         _set_ready(state, attempt)
 
 
-def checks(state: State) -> set[Check]:
+def checks(state: AgentState) -> set[Check]:
     """Those that should be under way."""
     return {check for each in state.attempts.values() if each.serving and (check := _check(state, each))}
 
 
-def take_verdict(state: State, check: Check, failure: str | None) -> None:
+def record_check(state: AgentState, check: Check, failure: str | None) -> None:
     attempt = state.attempts.get(check.key)
     if attempt is None or attempt.restarts != check.restarts or not attempt.serving:
         return
@@ -101,13 +101,13 @@ def take_verdict(state: State, check: Check, failure: str | None) -> None:
         set_unready(state, attempt, failure)
 
 
-def set_unready(state: State, attempt: Attempt, why: str | None) -> None:
+def set_unready(state: AgentState, attempt: Attempt, why: str | None) -> None:
     if attempt.ready or attempt.unready != why:
         attempt.ready, attempt.unready = False, why
         _changed(state, attempt)
 
 
-def is_loading(state: State, attempt: Attempt) -> bool:
+def is_loading(state: AgentState, attempt: Attempt) -> bool:
     """Model servers measure a GPU's free memory as they load, so its other sharers must wait."""
     return attempt.live and not attempt.loaded and _check(state, attempt) is not None
 
@@ -117,7 +117,7 @@ def held_back_by(attempt: Attempt, ahead: Iterable[Attempt]) -> Attempt | None:
     return next((other for other in ahead if gpus.intersection(other.assignment.booking.gpus)), None)
 
 
-def _check(state: State, attempt: Attempt) -> Check | None:
+def _check(state: AgentState, attempt: Attempt) -> Check | None:
     spec, port = state.specs.get(attempt.assignment.spec), attempt.assignment.booking.port
     if not attempt.service or spec is None or spec.ready is None or port is None:
         return None
@@ -125,12 +125,12 @@ def _check(state: State, attempt: Attempt) -> Check | None:
     return Check(attempt.assignment.key, attempt.restarts, port, path)
 
 
-def _set_ready(state: State, attempt: Attempt) -> None:
+def _set_ready(state: AgentState, attempt: Attempt) -> None:
     if not attempt.ready:
         attempt.ready, attempt.loaded, attempt.unready = True, True, None
         _changed(state, attempt)
 
 
-def _changed(state: State, attempt: Attempt) -> None:
+def _changed(state: AgentState, attempt: Attempt) -> None:
     save(state, attempt)
     state.effects.report = True

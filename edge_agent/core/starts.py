@@ -1,12 +1,12 @@
 """Which waiting attempts start, which are refused, and which wait on."""
 
 from gpufleet.edge_agent.core import needed_files, services
-from gpufleet.edge_agent.core.ends import end, verdict
-from gpufleet.edge_agent.core.state import Attempt, Note, Staged, Start, State, save
+from gpufleet.edge_agent.core.ends import end, ending_at
+from gpufleet.edge_agent.core.state import AgentState, Attempt, Note, Staged, Start, save
 from gpufleet.schemas.messages.link import MAX_REASON_CHARS, Assignment, Booking, Spec
 
 
-def advance(state: State, now: float) -> None:
+def advance(state: AgentState, now: float) -> None:
     """Settles each waiting attempt that can be settled, in the order in which they began to wait."""
     waiting = [each for each in state.attempts.values() if not (each.launched or each.ending)]
     if not waiting:
@@ -21,7 +21,7 @@ def advance(state: State, now: float) -> None:
             save(state, attempt)
         if attempt.stopping:
             reason = "stopped between attempts" if attempt.restarts else "stopped before it started"
-            end(state, attempt, verdict("cancelled", reason, now))
+            end(state, attempt, ending_at("cancelled", reason, now))
         elif (
             spec is None
             or attempt.resting
@@ -35,7 +35,7 @@ def advance(state: State, now: float) -> None:
             if attempt.restarts:
                 services.set_unready(state, attempt, objection[:MAX_REASON_CHARS])
             else:
-                end(state, attempt, verdict("refused", objection, now))
+                end(state, attempt, ending_at("refused", objection, now))
         elif other := services.held_back_by(attempt, ahead):
             services.set_unready(
                 state, attempt, f"waits for {other.instance}, which shares its GPU, to start"
@@ -48,7 +48,7 @@ def advance(state: State, now: float) -> None:
                 ahead.append(attempt)
 
 
-def _launch(state: State, attempt: Attempt, spec: Spec) -> None:
+def _launch(state: AgentState, attempt: Attempt, spec: Spec) -> None:
     attempt.launched = True
     services.set_unready(state, attempt, None)
     by_uuid = {gpu.uuid: gpu for gpu in state.gpus or ()}
@@ -60,11 +60,11 @@ def _launch(state: State, attempt: Attempt, spec: Spec) -> None:
     state.effects.orders.append(start_of(state, attempt, spec))
 
 
-def start_of(state: State, attempt: Attempt, spec: Spec) -> Start:
+def start_of(state: AgentState, attempt: Attempt, spec: Spec) -> Start:
     return Start(note_for(state, attempt), spec, attempt.gpus, attempt.interface, attempt.files or Staged())
 
 
-def _can_decide(state: State, assignment: Assignment) -> bool:
+def _can_decide(state: AgentState, assignment: Assignment) -> bool:
     return (
         state.keeper_up
         and (state.gpus is not None or not assignment.booking.gpus)
@@ -72,7 +72,7 @@ def _can_decide(state: State, assignment: Assignment) -> bool:
     )
 
 
-def _objection(state: State, attempt: Attempt, others: list[Attempt]) -> str | None:
+def _objection(state: AgentState, attempt: Attempt, others: list[Attempt]) -> str | None:
     booking, holders = attempt.assignment.booking, [other.assignment for other in others]
     if attempt.service:
         # The leader cannot know how often a service has restarted on a machine that is silent.
@@ -88,7 +88,7 @@ def _objection(state: State, attempt: Attempt, others: list[Attempt]) -> str | N
     return None
 
 
-def _gpu_objection(state: State, booking: Booking, holders: list[Assignment]) -> str | None:
+def _gpu_objection(state: AgentState, booking: Booking, holders: list[Assignment]) -> str | None:
     if booking.gpus and state.gpu_problem:
         return f"the machine's GPUs cannot be used: {state.gpu_problem}"
     for uuid in booking.gpus:
@@ -103,7 +103,7 @@ def _gpu_objection(state: State, booking: Booking, holders: list[Assignment]) ->
     return None
 
 
-def note_for(state: State, attempt: Attempt) -> Note:
+def note_for(state: AgentState, attempt: Attempt) -> Note:
     return Note(
         incarnation=attempt.inherited_from or state.membership.incarnation,
         fleet=state.membership.fleet,

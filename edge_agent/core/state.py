@@ -167,7 +167,7 @@ class Effects(Struct):
     report: bool = False
 
 
-class State(Struct, kw_only=True):
+class AgentState(Struct, kw_only=True):
     membership: Membership = field(default_factory=Membership)
     attempts: dict[str, Attempt] = field(default_factory=dict)
     specs: dict[str, Spec] = field(default_factory=dict)
@@ -194,17 +194,17 @@ class State(Struct, kw_only=True):
     effects: Effects = field(default_factory=Effects)
 
 
-def save(state: State, attempt: Attempt) -> None:
+def save(state: AgentState, attempt: Attempt) -> None:
     state.effects.unsaved.add(ATTEMPT + attempt.assignment.key)
 
 
-def take_effects(state: State) -> Effects:
+def take_effects(state: AgentState) -> Effects:
     effects, state.effects = state.effects, Effects()
     effects.sync |= state.behind  # a save that failed may have needed it
     return effects
 
 
-def after_saving(state: State, orders: list[Order], *, saved: bool) -> list[Order]:
+def after_saving(state: AgentState, orders: list[Order], *, saved: bool) -> list[Order]:
     """The orders to give. While we cannot save, only the keeper's records guard against a second run."""
     state.behind = not saved
     if saved:
@@ -217,7 +217,7 @@ def after_saving(state: State, orders: list[Order], *, saved: bool) -> list[Orde
     return [order for order in orders if not (isinstance(order, Forget) and order.ran)]
 
 
-def records(state: State, names: set[str]) -> dict[str, bytes | None]:
+def records(state: AgentState, names: set[str]) -> dict[str, bytes | None]:
     """The named records as they now are, to be saved as one batch. None is one that is gone."""
 
     def find(name: str) -> Struct | None:
@@ -230,8 +230,8 @@ def records(state: State, names: set[str]) -> dict[str, bytes | None]:
     return {name: msgspec.json.encode(record) if (record := find(name)) else None for name in sorted(names)}
 
 
-def load(saved: Mapping[str, bytes]) -> State:
-    state = State()
+def load(saved: Mapping[str, bytes]) -> AgentState:
+    state = AgentState()
     for name, record in saved.items():
         if name.startswith(ATTEMPT):
             state.attempts[name.removeprefix(ATTEMPT)] = msgspec.json.decode(record, type=Attempt)

@@ -26,15 +26,15 @@ class Owner(NamedTuple):
     gid: int
 
 
-class _Rationed(io.FileIO):
+class _BoundedReader(io.FileIO):
     """tarfile would read a header of any size into memory."""
 
-    ration = MAX_HEADER_BYTES
+    bytes_left = MAX_HEADER_BYTES
 
     def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= self.ration:
+        if size is None or not 0 <= size <= self.bytes_left:
             raise Unusable("it has a header that is too long")
-        self.ration -= size
+        self.bytes_left -= size
         return super().read(size)
 
 
@@ -43,7 +43,7 @@ def unpack(archive: Path, folder: Path, owner: Owner | None, stop: threading.Eve
     folder.mkdir(0o700)
     folders = {folder}
     try:
-        with _Rationed(archive) as file, tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
+        with _BoundedReader(archive) as file, tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
             count = 0
             while (member := tar.next()) is not None:
                 vars(tar).update(members=[], pax_headers={})  # or they would pile up
@@ -53,8 +53,8 @@ def unpack(archive: Path, folder: Path, owner: Owner | None, stop: threading.Eve
                     raise Unusable(f"it has more than {MAX_ENTRIES} files")
                 if not member.isdir():
                     _create(path, member, file.fileno(), owner, stop)
-                _check(stop)
-                file.ration = MAX_HEADER_BYTES
+                _raise_if_stopped(stop)
+                file.bytes_left = MAX_HEADER_BYTES
     except (FileExistsError, IsADirectoryError):
         raise Unusable("it names one path twice, or a path through a link") from None
     except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
@@ -95,7 +95,7 @@ def _create(
         with open(path, "xb") as file:
             offset, end = member.offset_data, member.offset_data + member.size
             while offset < end:
-                _check(stop)
+                _raise_if_stopped(stop)
                 if not (block := os.pread(source, min(end - offset, _BLOCK_BYTES), offset)):
                     raise Unusable("it ends in the middle of a file")
                 offset += file.write(block)
@@ -104,6 +104,6 @@ def _create(
         os.lchown(path, *owner)
 
 
-def _check(stop: threading.Event) -> None:
+def _raise_if_stopped(stop: threading.Event) -> None:
     if stop.is_set():
         raise Unusable("it is no longer needed")

@@ -25,11 +25,11 @@ _MISSING = "it is not in its user's bucket: it was never sent, or has been colle
 
 
 async def fetch(
-    link: Callable[[], Client | None], bucket: str, name: str, path: Path, tell: Callable[[str], None]
+    link: Callable[[], Client | None], bucket: str, name: str, path: Path, on_progress: Callable[[str], None]
 ) -> None:
-    """`tell` hears how far it is, in tenths, because the leader commits each change of a note."""
+    """`on_progress` hears how far it is, in tenths, because the leader commits each change of a note."""
 
-    async def patiently(ask: Callable[[Client, float], Awaitable[T | None]]) -> T:
+    async def with_retries(ask: Callable[[Client, float], Awaitable[T | None]]) -> T:
         timeout_s = FIRST_TIMEOUT_S
         while True:
             try:
@@ -41,10 +41,10 @@ async def fetch(
                 raise Unusable("its description in the bucket is damaged") from None
             except (nats.errors.Error, TimeoutError):
                 timeout_s = min(2 * timeout_s, MAX_TIMEOUT_S)
-            tell("waiting for JetStream")
+            on_progress("waiting for JetStream")
             await asyncio.sleep(RETRY_PAUSE_S)
 
-    info = await patiently(lambda client, timeout_s: objects.find(client, bucket, name, timeout_s))
+    info = await with_retries(lambda client, timeout_s: objects.find(client, bucket, name, timeout_s))
     digest, size, sequence = hashlib.sha256(), 0, 0
 
     def ask_for_next(client: Client, timeout_s: float) -> Awaitable[tuple[int, bytes] | None]:
@@ -52,8 +52,8 @@ async def fetch(
 
     with path.open("xb") as file:
         while size < info.size:
-            tell(f"{10 * size // info.size * 10}% of {format_size(info.size)}")
-            sequence, chunk = await patiently(ask_for_next)
+            on_progress(f"{10 * size // info.size * 10}% of {format_size(info.size)}")
+            sequence, chunk = await with_retries(ask_for_next)
             digest.update(chunk)
             size += await asyncio.to_thread(file.write, chunk)
         if NAME_PREFIX + digest.hexdigest() != name:

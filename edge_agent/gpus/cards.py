@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpufleet.edge_agent.gpus.readings import CpuMark, Measured, Sharers
+from gpufleet.edge_agent.gpus.readings import AttemptUsage, CpuCounter, UseByPid
 from gpufleet.schemas.inputs.config import Hardware
 from gpufleet.schemas.messages.link import Gpu
 from gpufleet.schemas.messages.telemetry import GpuReading
@@ -25,7 +25,7 @@ THROTTLE_REASONS = (
 )
 
 
-class Card(Struct, frozen=True, kw_only=True):
+class NvmlCard(Struct, frozen=True, kw_only=True):
     """What the sampler could read of one GPU."""
 
     uuid: str | None = None
@@ -50,44 +50,44 @@ class Card(Struct, frozen=True, kw_only=True):
     xids_watched: bool = False
     processes: dict[int, int | None] | None = None  # each compute process's memory, by pid
     lists_mps_clients: bool = False
-    sharers: Sharers = Sharers()
+    sharers: UseByPid = UseByPid()
     problem: str | None = None
     lost: bool = False  # this and the next are kinds of problem
     hangs: bool = False
 
 
-class Look(Struct, frozen=True, kw_only=True):
+class NvmlPoll(Struct, frozen=True, kw_only=True):
     """One answer of the sampler: the cards in NVML's order, or why there are none."""
 
-    cards: tuple[Card, ...] = ()
+    cards: tuple[NvmlCard, ...] = ()
     error: str | None = None
     no_driver: bool = False
     driver_version: str | None = None
     outdated: bool = False  # the library that it has loaded is no longer the one on disk
 
 
-class Sight(Struct, frozen=True):
+class GpuSurvey(Struct, frozen=True):
     """What to believe after a look."""
 
     known: tuple[Gpu, ...] = ()  # all cards, those at fault too; remembered for when the driver fails
     readings: tuple[GpuReading, ...] = ()
     problem: str | None = None  # why none can be used
-    cards: dict[str, Card] = {}  # by UUID, unless they are simulated
+    cards: dict[str, NvmlCard] = {}  # by UUID, unless they are simulated
 
 
-def judge(look: Look, known: tuple[Gpu, ...]) -> Sight:
-    if look.no_driver and not known:
-        return Sight()
-    if look.error:
-        problem = f"the NVIDIA driver fails: {look.error}; check it with nvidia-smi"
-        return _sight([(gpu, Card(problem=problem)) for gpu in known], problem)
-    found = _identify(look.cards, known)
-    if look.cards and all(card.problem for card in look.cards):
-        return _sight(found, f"no GPU works: {look.cards[0].problem}; check them with nvidia-smi")
-    return _sight(found, None)
+def judge(poll: NvmlPoll, known: tuple[Gpu, ...]) -> GpuSurvey:
+    if poll.no_driver and not known:
+        return GpuSurvey()
+    if poll.error:
+        problem = f"the NVIDIA driver fails: {poll.error}; check it with nvidia-smi"
+        return _survey([(gpu, NvmlCard(problem=problem)) for gpu in known], problem)
+    found = _identify(poll.cards, known)
+    if poll.cards and all(card.problem for card in poll.cards):
+        return _survey(found, f"no GPU works: {poll.cards[0].problem}; check them with nvidia-smi")
+    return _survey(found, None)
 
 
-def _identify(cards: tuple[Card, ...], known: tuple[Gpu, ...]) -> list[tuple[Gpu, Card]]:
+def _identify(cards: tuple[NvmlCard, ...], known: tuple[Gpu, ...]) -> list[tuple[Gpu, NvmlCard]]:
     named = {card.uuid for card in cards}
     before = {gpu.uuid: gpu for gpu in known}
     missing = {gpu.index: gpu for gpu in known if gpu.uuid not in named}
@@ -102,17 +102,17 @@ def _identify(cards: tuple[Card, ...], known: tuple[Gpu, ...]) -> list[tuple[Gpu
         else:
             nameless.append((index, card))
     # CUDA counts only the cards that the driver lists, so one that has vanished goes after them.
-    vanished = Card(problem="the driver no longer lists it", lost=True)
+    vanished = NvmlCard(problem="the driver no longer lists it", lost=True)
     places = nameless + [(index, vanished) for index in range(len(cards), len(known))]
     for (index, card), gpu in zip(places, missing.values(), strict=False):
         found.append((replace(gpu, index=index), card))
     return sorted(found, key=lambda pair: pair[0].index)
 
 
-def _sight(found: list[tuple[Gpu, Card]], problem: str | None) -> Sight:
-    return Sight(
+def _survey(found: list[tuple[Gpu, NvmlCard]], problem: str | None) -> GpuSurvey:
+    return GpuSurvey(
         tuple(gpu for gpu, _ in found),
-        tuple(_reading(gpu, Card(problem=card.problem) if card.problem else card) for gpu, card in found),
+        tuple(_reading(gpu, NvmlCard(problem=card.problem) if card.problem else card) for gpu, card in found),
         problem,
         {gpu.uuid: card for gpu, card in found},
     )
@@ -123,7 +123,7 @@ def throttle_names(mask: int) -> list[str]:
     return [THROTTLE_REASONS[bit] if bit < len(THROTTLE_REASONS) else f"bit_{bit}" for bit in bits]
 
 
-def _indexes(cards: tuple[Card, ...], known: tuple[Gpu, ...]) -> list[int]:
+def _indexes(cards: tuple[NvmlCard, ...], known: tuple[Gpu, ...]) -> list[int]:
     """Each card's place in PCI bus order. A card that gives no address must not move its neighbours."""
     before = {gpu.uuid: gpu.index for gpu in known}
     slots = range(len(cards))
@@ -141,7 +141,7 @@ def _indexes(cards: tuple[Card, ...], known: tuple[Gpu, ...]) -> list[int]:
     return [places[slot] for slot in slots]
 
 
-def _reading(gpu: Gpu, card: Card) -> GpuReading:
+def _reading(gpu: Gpu, card: NvmlCard) -> GpuReading:
     return GpuReading(
         index=gpu.index,
         uuid=gpu.uuid,
@@ -170,18 +170,20 @@ def declared(machine: str, hardware: Hardware) -> tuple[Gpu, ...]:
     )
 
 
-def simulate(gpus: tuple[Gpu, ...], running: Iterable[Measured], marks: Mapping[str, CpuMark]) -> Sight:
+def simulate(
+    gpus: tuple[Gpu, ...], running: Iterable[AttemptUsage], counters: Mapping[str, CpuCounter]
+) -> GpuSurvey:
     """A simulated GPU is as busy as its tasks keep one core, and holds their memory, each up to its share."""
     busy = {gpu.uuid: 0.0 for gpu in gpus}
     used = {gpu.uuid: 0 for gpu in gpus}
     for attempt in running:
         for name in busy.keys() & attempt.booking.gpus:
-            busy[name] += marks[attempt.key].utilization or 0
+            busy[name] += counters[attempt.key].utilization or 0
             used[name] += attempt.simulated_gpu_bytes
     readings = []
     for gpu in gpus:
         total, utilization = gpu.memory_total or 0, round(min(busy[gpu.uuid], 100.0), 1)
-        card = Card(
+        card = NvmlCard(
             memory_used=min(used[gpu.uuid], total),
             memory_free=max(total - used[gpu.uuid], 0),
             utilization=utilization,
@@ -189,4 +191,4 @@ def simulate(gpus: tuple[Gpu, ...], running: Iterable[Measured], marks: Mapping[
             power=round(50 + 2.5 * utilization, 1),
         )
         readings.append(replace(_reading(gpu, card), simulated=True))
-    return Sight(gpus, tuple(readings))
+    return GpuSurvey(gpus, tuple(readings))

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from gpufleet.edge_agent.gpus.cards import Look, Sight, judge
+from gpufleet.edge_agent.gpus.cards import GpuSurvey, NvmlPoll, judge
 from gpufleet.edge_agent.storage.disk import write_atomically
 from gpufleet.schemas.messages.link import Gpu
 
@@ -26,43 +26,43 @@ NO_ANSWER = "NVML does not answer"
 MEMORY_FILE = "gpus.json"
 
 
-def remembered(memory: Path) -> tuple[Gpu, ...]:
+def remembered(file: Path) -> tuple[Gpu, ...]:
     try:
-        return msgspec.json.decode(memory.read_bytes(), type=tuple[Gpu, ...])
+        return msgspec.json.decode(file.read_bytes(), type=tuple[Gpu, ...])
     except (OSError, ValueError):
         return ()
 
 
-async def look_once(patience_s: float) -> Look:
+async def look_once(patience_s: float) -> NvmlPoll:
     """For a check outside the agent. It saves nothing, and gives slow cards all of its patience."""
-    driver, look = Driver(Path(os.devnull)), Look(error=NO_ANSWER)
+    driver, poll = Driver(Path(os.devnull)), NvmlPoll(error=NO_ANSWER)
     try:
         async with asyncio.timeout(patience_s):
-            look = await driver.ask()
-            while any(card.hangs for card in look.cards):
+            poll = await driver.ask()
+            while any(card.hangs for card in poll.cards):
                 await asyncio.sleep(FIRST_RETRY_S)
-                look = await driver.ask()
+                poll = await driver.ask()
     except TimeoutError:
         pass
     finally:
         await driver.close()
-    return look
+    return poll
 
 
 class Driver:
-    """`memory` is the file that keeps the last known cards across restarts."""
+    """`file` is the file that keeps the last known cards across restarts."""
 
-    def __init__(self, memory: Path) -> None:
-        self._memory = memory
-        self._known = remembered(memory)
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._known = remembered(file)
         self._sampler: Process | None = None
-        self._asking: asyncio.Task[Look] | None = None
+        self._asking: asyncio.Task[NvmlPoll] | None = None
         self._asked_at = 0.0
-        self._last = Look()
+        self._last = NvmlPoll()
         self._retry_at = 0.0
         self._retry_s = FIRST_RETRY_S
 
-    async def look(self) -> Sight:
+    async def poll(self) -> GpuSurvey:
         """Takes PATIENCE_S at most, and no time at all while a hang lasts."""
         if self._asking is None and time.monotonic() >= self._retry_at:
             self._asking, self._asked_at = asyncio.create_task(self.ask()), time.monotonic()
@@ -71,16 +71,16 @@ class Driver:
             if self._asking.done():
                 self._last, self._asking = self._asking.result(), None
             elif not self._last.no_driver:  # a slow start of the sampler is no news of a driver
-                self._last = Look(error=NO_ANSWER)
-        sight = judge(self._last, self._known)
+                self._last = NvmlPoll(error=NO_ANSWER)
+        survey = judge(self._last, self._known)
         # A look is repeated while its sampler rests, but its events happened once.
         self._last = replace(self._last, cards=tuple(replace(card, xids=()) for card in self._last.cards))
-        if sight.known != self._known:
-            self._known = sight.known
+        if survey.known != self._known:
+            self._known = survey.known
             with contextlib.suppress(OSError):  # they are then known until the agent restarts
-                self._memory.parent.mkdir(parents=True, exist_ok=True)
-                await asyncio.to_thread(write_atomically, self._memory, msgspec.json.encode(sight.known))
-        return sight
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                await asyncio.to_thread(write_atomically, self._file, msgspec.json.encode(survey.known))
+        return survey
 
     async def close(self) -> None:
         if self._asking is not None:
@@ -88,36 +88,36 @@ class Driver:
         with contextlib.suppress(TimeoutError):  # a process that is stuck in the kernel cannot be killed
             await asyncio.wait_for(self._end_sampler(), 0.5)
 
-    async def ask(self) -> Look:
+    async def ask(self) -> NvmlPoll:
         """One look, however long it takes, up to GIVE_UP_S."""
         try:
             async with asyncio.timeout(GIVE_UP_S):
-                look = await self._exchange()
+                poll = await self._exchange()
         except TimeoutError:
-            look = Look(error=NO_ANSWER)
+            poll = NvmlPoll(error=NO_ANSWER)
         except (ValueError, ConnectionError):
-            look = Look(error="the process that calls NVML ended")
+            poll = NvmlPoll(error="the process that calls NVML ended")
         except OSError as error:
-            look = Look(error=f"cannot start the process that calls NVML: {error.strerror}")
+            poll = NvmlPoll(error=f"cannot start the process that calls NVML: {error.strerror}")
         # Without persistence mode a card takes seconds to wake, and would again for each new sampler.
-        if not look.outdated and any(card.hangs or not card.problem for card in look.cards):
+        if not poll.outdated and any(card.hangs or not card.problem for card in poll.cards):
             self._retry_s = FIRST_RETRY_S
-            return look
+            return poll
         await self._end_sampler()  # waits for its end, so that stuck ones never pile up
-        if not self._known and (look.no_driver or look == Look()):
+        if not self._known and (poll.no_driver or poll == NvmlPoll()):
             self._retry_s = MAX_RETRY_S
-        self._retry_at = time.monotonic() + (0 if look.outdated else self._retry_s)
+        self._retry_at = time.monotonic() + (0 if poll.outdated else self._retry_s)
         self._retry_s = min(self._retry_s * 2, MAX_RETRY_S)
-        return look
+        return poll
 
-    async def _exchange(self) -> Look:
+    async def _exchange(self) -> NvmlPoll:
         if self._sampler is None:
             self._sampler = await asyncio.create_subprocess_exec(
                 *_sampler_command(), stdin=PIPE, stdout=PIPE, limit=MAX_ANSWER_BYTES, start_new_session=True
             )
         assert self._sampler.stdin and self._sampler.stdout
         self._sampler.stdin.write(b"\n")
-        return msgspec.json.decode(await self._sampler.stdout.readline(), type=Look)
+        return msgspec.json.decode(await self._sampler.stdout.readline(), type=NvmlPoll)
 
     async def _end_sampler(self) -> None:
         if (sampler := self._sampler) is None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpufleet.edge_agent.gpus.cards import Card
+from gpufleet.edge_agent.gpus.cards import NvmlCard
 from gpufleet.schemas.messages.link import GpuFault
 
 KEEP_S = 7 * 86400.0  # so that a leader which was out of reach still hears of it
@@ -30,7 +30,7 @@ XID_MEANINGS = {
 }
 
 
-class Record(Struct, frozen=True, omit_defaults=True):
+class HealthRecord(Struct, frozen=True, omit_defaults=True):
     """What is saved of one GPU's health."""
 
     fault: GpuFault | None = None
@@ -38,22 +38,29 @@ class Record(Struct, frozen=True, omit_defaults=True):
 
 
 def review(
-    records: Mapping[str, Record],
-    cards: Mapping[str, Card],
+    records: Mapping[str, HealthRecord],
+    cards: Mapping[str, NvmlCard],
     troubled_s: Mapping[str, float],
     hardware_xids: Collection[int],
     now: float,
-) -> dict[str, Record]:
+) -> dict[str, HealthRecord]:
     """The records after a look. All is by UUID; `troubled_s` is how long a card has had its problem."""
     return {
-        uuid: _review(uuid, records.get(uuid, Record()), card, troubled_s.get(uuid, 0), hardware_xids, now)
+        uuid: _review(
+            uuid, records.get(uuid, HealthRecord()), card, troubled_s.get(uuid, 0), hardware_xids, now
+        )
         for uuid, card in cards.items()
     }
 
 
 def _review(
-    uuid: str, record: Record, card: Card, troubled_s: float, hardware_xids: Collection[int], now: float
-) -> Record:
+    uuid: str,
+    record: HealthRecord,
+    card: NvmlCard,
+    troubled_s: float,
+    hardware_xids: Collection[int],
+    now: float,
+) -> HealthRecord:
     fault, before, count = record.fault, record.ecc_uncorrected, card.ecc_uncorrected
     reasons = [_describe_xid(xid) for xid in dict.fromkeys(card.xids) if xid in hardware_xids]
     if before is not None and count is not None and count > before:
@@ -67,7 +74,7 @@ def _review(
         fault = GpuFault(uuid=uuid, at=now, reason="; ".join(reasons[-3:]), ongoing=gone)
     elif fault:
         fault = replace(fault, ongoing=False) if now - fault.at < KEEP_S else None
-    return Record(fault, before if count is None else count)
+    return HealthRecord(fault, before if count is None else count)
 
 
 def _describe_xid(xid: int) -> str:

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from gpufleet.edge_agent.gpus.cards import Sight
-from gpufleet.edge_agent.gpus.faults import Record, review
+from gpufleet.edge_agent.gpus.cards import GpuSurvey
+from gpufleet.edge_agent.gpus.faults import HealthRecord, review
 from gpufleet.edge_agent.storage.disk import write_atomically
 from gpufleet.schemas.messages.link import GpuFault
 
@@ -18,13 +18,13 @@ FILE = "gpu-health.json"
 log = structlog.get_logger()
 
 
-class Health:
+class FaultTracker:
     def __init__(self, state_dir: Path, hardware_xids: Collection[int]) -> None:
         self._file = state_dir / FILE
         self._hardware_xids = hardware_xids
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, HealthRecord] = {}
         with contextlib.suppress(OSError, ValueError):
-            self._records = msgspec.json.decode(self._file.read_bytes(), type=dict[str, Record])
+            self._records = msgspec.json.decode(self._file.read_bytes(), type=dict[str, HealthRecord])
         self._saved = self._records
         self._troubled_since: dict[str, float] = {}
 
@@ -32,18 +32,18 @@ class Health:
     def faults(self) -> tuple[GpuFault, ...]:
         return tuple(record.fault for record in self._records.values() if record.fault)
 
-    def take(self, sight: Sight) -> None:
+    def take(self, survey: GpuSurvey) -> None:
         now_s, before = time.monotonic(), self.faults
         # If all fail it is the driver, and no card's fault.
-        troubled = [uuid for uuid, card in sight.cards.items() if card.problem and not sight.problem]
+        troubled = [uuid for uuid, card in survey.cards.items() if card.problem and not survey.problem]
         for uuid in set(troubled) - self._troubled_since.keys():
             log.warning(
-                "a GPU gives no readings, and gets no work", gpu=uuid, cause=sight.cards[uuid].problem
+                "a GPU gives no readings, and gets no work", gpu=uuid, cause=survey.cards[uuid].problem
             )
         self._troubled_since = {uuid: self._troubled_since.get(uuid, now_s) for uuid in troubled}
         troubled_s = {uuid: now_s - since for uuid, since in self._troubled_since.items()}
-        self._records = review(self._records, sight.cards, troubled_s, self._hardware_xids, time.time())
-        for uuid, card in sight.cards.items():
+        self._records = review(self._records, survey.cards, troubled_s, self._hardware_xids, time.time())
+        for uuid, card in survey.cards.items():
             if others := sorted(set(card.xids).difference(self._hardware_xids)):
                 log.info("a GPU reported Xids that are not in hardware_xids", gpu=uuid, xids=others)
         for fault in self.faults:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from gpufleet.edge_agent.gpus.cards import Card
+from gpufleet.edge_agent.gpus.cards import NvmlCard
 from gpufleet.edge_agent.keeper.processes import trees
 from gpufleet.schemas.messages.link import MAX_OUTSIDERS_PER_GPU, Outsider
 
@@ -18,13 +18,13 @@ MPS_SERVER = "nvidia-cuda-mps-server"
 MAX_NAME_CHARS = 40
 
 
-class Identity(NamedTuple):
+class ProcessInfo(NamedTuple):
     user: str
     name: str
     marked: bool  # some keeper started it, or an ancestor of it
 
 
-class Trace(NamedTuple):
+class PidHistory(NamedTuple):
     """What is remembered of a pid for as long as NVML lists it."""
 
     unclaimed_since_s: float
@@ -35,16 +35,16 @@ class Census(NamedTuple):
     """Of one GPU."""
 
     outsiders: tuple[Outsider, ...] = ()
-    traces: Mapping[int, Trace] = {}
+    traces: Mapping[int, PidHistory] = {}
 
 
-def identify(pid: int) -> Identity | None:
+def identify(pid: int) -> ProcessInfo | None:
     """None for a process that has ended, or is hidden from us, as in another pid namespace."""
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return None
-        return Identity(_text(process.username()), _text(process.name()), trees.mark_of(pid) is not None)
+        return ProcessInfo(_text(process.username()), _text(process.name()), trees.mark_of(pid) is not None)
     except (psutil.Error, OverflowError):
         return None
 
@@ -55,24 +55,24 @@ def _text(name: str) -> str:
 
 def take_census(
     before: Census,
-    card: Card,
+    card: NvmlCard,
     own: Collection[int],
     booked: bool,
     now_s: float,
-    identify: Callable[[int], Identity | None] = identify,
+    identify: Callable[[int], ProcessInfo | None] = identify,
 ) -> Census:
     """`own` holds the pids of all attempts, and `booked` says whether any attempt has this GPU."""
     if card.processes is None:
         return before
     found, traces = [], {}
     for pid, memory in card.processes.items():
-        trace = before.traces.get(pid, Trace(now_s, came_unbooked=not booked))
+        trace = before.traces.get(pid, PidHistory(now_s, came_unbooked=not booked))
         who = None if pid in own else identify(pid)
         if who and who.name == MPS_SERVER and card.lists_mps_clients:
             continue  # its clients are judged in its place
         nameless = who is None or who.name == MPS_SERVER
         if pid in own or (nameless and booked and not trace.came_unbooked):
-            traces[pid] = Trace(now_s, came_unbooked=False)
+            traces[pid] = PidHistory(now_s, came_unbooked=False)
             continue
         traces[pid] = trace
         may_be_ours = (who and who.marked) or (nameless and not trace.came_unbooked)

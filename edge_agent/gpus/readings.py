@@ -16,7 +16,7 @@ MAX_PROCESSES_PER_GPU = 32
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Measured:
+class AttemptUsage:
     """One running attempt's counters, over its whole process tree."""
 
     job: int
@@ -43,7 +43,7 @@ class Measured:
 
 
 @dataclass(frozen=True, slots=True)
-class CpuMark:
+class CpuCounter:
     """An attempt's CPU counter at a moment on the monotonic clock, and its rate up to then in percent."""
 
     at: float
@@ -51,7 +51,7 @@ class CpuMark:
     utilization: float | None = None
 
 
-class Sharers(Struct, frozen=True):
+class UseByPid(Struct, frozen=True):
     """One GPU's use by pid, in bytes and in percent. None where NVML does not tell."""
 
     memory: dict[int, int] | None = None
@@ -71,22 +71,24 @@ class _Use(NamedTuple):
     device_wide: bool = False
 
 
-def advance(marks: Mapping[str, CpuMark], running: Iterable[Measured], now: float) -> dict[str, CpuMark]:
+def advance(
+    counters: Mapping[str, CpuCounter], running: Iterable[AttemptUsage], now: float
+) -> dict[str, CpuCounter]:
     """The marks of the attempts that run now. The first sight of one gives no rate yet."""
     advanced = {}
     for attempt in running:
-        mark = marks.get(attempt.key)
-        if mark is None:
-            mark = CpuMark(now, attempt.cpu_s)
-        elif now - mark.at >= MIN_RATE_SPAN_S:
+        counter = counters.get(attempt.key)
+        if counter is None:
+            counter = CpuCounter(now, attempt.cpu_s)
+        elif now - counter.at >= MIN_RATE_SPAN_S:
             # Without a cgroup, the total drops when a process ends and is not reaped inside the tree.
-            used_s = max(attempt.cpu_s - mark.cpu_s, 0.0)
-            mark = CpuMark(now, attempt.cpu_s, round(100 * used_s / (now - mark.at), 1))
-        advanced[attempt.key] = mark
+            used_s = max(attempt.cpu_s - counter.cpu_s, 0.0)
+            counter = CpuCounter(now, attempt.cpu_s, round(100 * used_s / (now - counter.at), 1))
+        advanced[attempt.key] = counter
     return advanced
 
 
-def _use(attempt: Measured, cpu_utilization: float | None, gpu: GpuReading, sharers: Sharers) -> _Use:
+def _use(attempt: AttemptUsage, cpu_utilization: float | None, gpu: GpuReading, sharers: UseByPid) -> _Use:
     """An attempt's part of one GPU."""
     if not attempt.booking.vram or gpu.problem:
         return _Use(gpu.utilization, gpu.memory_used)
@@ -105,14 +107,14 @@ def _use(attempt: Measured, cpu_utilization: float | None, gpu: GpuReading, shar
 
 def conduct(
     before: Conduct,
-    attempt: Measured,
+    attempt: AttemptUsage,
     cpu_utilization: float,
     gpus: Mapping[str, GpuReading],
-    sharers: Mapping[str, Sharers],
+    sharers: Mapping[str, UseByPid],
     now_s: float,
 ) -> Conduct:
     """It is idle only if each of its GPUs says so, and is charged only memory that is known to be its own."""
-    held = [(gpus[uuid], sharers.get(uuid, Sharers())) for uuid in attempt.booking.gpus if uuid in gpus]
+    held = [(gpus[uuid], sharers.get(uuid, UseByPid())) for uuid in attempt.booking.gpus if uuid in gpus]
     uses = [_use(attempt, cpu_utilization, gpu, by_pid) for gpu, by_pid in held]
     idle = len(held) == len(attempt.booking.gpus) > 0 and all(use.utilization == 0 for use in uses)
     own = [
@@ -133,15 +135,15 @@ def gpu_processes(memory: Mapping[int, int | None], instances: Mapping[int, str]
 
 
 def instance_reading(
-    attempt: Measured,
+    attempt: AttemptUsage,
     cpu_utilization: float | None,
     gpus: Mapping[str, GpuReading],
     machine_memory: int,
-    sharers: Mapping[str, Sharers] | None = None,
+    sharers: Mapping[str, UseByPid] | None = None,
 ) -> InstanceReading:
     """`gpus` and `sharers` are by UUID. A GPU that gives no value is left out of the mean and the sum."""
     held = [gpus[uuid] for uuid in attempt.booking.gpus if uuid in gpus]
-    uses = [_use(attempt, cpu_utilization, gpu, (sharers or {}).get(gpu.uuid, Sharers())) for gpu in held]
+    uses = [_use(attempt, cpu_utilization, gpu, (sharers or {}).get(gpu.uuid, UseByPid())) for gpu in held]
     busy = [use.utilization for use in uses if use.utilization is not None]
     used = [use.memory for use in uses if use.memory is not None]
     return InstanceReading(

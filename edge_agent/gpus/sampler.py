@@ -158,7 +158,7 @@ def _if_ours(by_pid: dict[int, Any]) -> dict[int, Any] | None:
     return by_pid if not by_pid or any(os.path.exists(f"/proc/{pid}") for pid in by_pid) else None
 
 
-def look(nvml: Any, readings: dict[int, Reading]) -> list[dict[str, Any]]:
+def poll(nvml: Any, readings: dict[int, Reading]) -> list[dict[str, Any]]:
     """The cards in NVML's order. A GPU whose last reading still hangs is not asked again."""
     slots = range(nvml.nvmlDeviceGetCount())
     for slot in slots:
@@ -198,7 +198,7 @@ def serve(answer: Callable[[dict[str, Any]], object]) -> None:
         with contextlib.suppress(pynvml.NVMLError):
             version = pynvml.nvmlSystemGetDriverVersion()
         while sys.stdin.readline():
-            cards = look(pynvml, readings)
+            cards = poll(pynvml, readings)
             answer({"cards": cards, "driver_version": version, "outdated": library_replaced()})
             if not cards:
                 return

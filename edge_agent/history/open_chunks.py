@@ -28,7 +28,7 @@ MAX_HELD_BYTES = 32 * MIB
 log = structlog.get_logger()
 
 
-class Journal:
+class OpenChunks:
     def __init__(self, folder: Path, machine: str, simulated: bool) -> None:
         self.spool = Spool(folder / "spool")
         self._path = folder / "journal"

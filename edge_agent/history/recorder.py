@@ -14,7 +14,7 @@ import structlog
 from nats.aio.client import Client
 
 from gpufleet.bus import subjects
-from gpufleet.edge_agent.history.open_chunks import Journal
+from gpufleet.edge_agent.history.open_chunks import OpenChunks
 from gpufleet.edge_agent.history.spool import Message
 from gpufleet.schemas.messages.telemetry import Sample
 
@@ -75,14 +75,14 @@ class Recorder:
         self._disk.shutdown(wait=False)
 
     @cached_property
-    def _journal(self) -> Journal:
-        return Journal(self._folder, self._machine, self._simulated)
+    def _journal(self) -> OpenChunks:
+        return OpenChunks(self._folder, self._machine, self._simulated)
 
-    async def _record(self, work: Callable[[Journal], bool]) -> None:
+    async def _record(self, work: Callable[[OpenChunks], bool]) -> None:
         if await self._on_disk(work):
             self._spooled.set()
 
-    async def _on_disk(self, work: Callable[[Journal], T]) -> T:
+    async def _on_disk(self, work: Callable[[OpenChunks], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._disk, lambda: work(self._journal))
 
     async def _send_batch(self, name: str, messages: list[Message]) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from gpufleet.edge_agent.core.state import Start
-from gpufleet.edge_agent.keeper.isolation.enforcement import WITHOUT_CGROUPS, Finding
-from gpufleet.edge_agent.keeper.protocol import Limits
+from gpufleet.edge_agent.keeper.isolation.enforcement import WITHOUT_CGROUPS, IsolationSupport
+from gpufleet.edge_agent.keeper.protocol import TaskLimits
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import AgentConfig
 from gpufleet.schemas.messages.link import Gpu, Isolation
@@ -13,14 +13,14 @@ from gpufleet.schemas.messages.link import Gpu, Isolation
 _USUAL_MINORS = range(32)
 
 
-def limits(start: Start, config: AgentConfig, minors: Mapping[str, int]) -> Limits | None:
+def limits(start: Start, config: AgentConfig, minors: Mapping[str, int]) -> TaskLimits | None:
     if config.isolation == "off":
         return None
     denied: set[int] = set()
     if config.simulate is None and all(gpu.uuid in minors for gpu in start.gpus):
         denied = {*_USUAL_MINORS, *minors.values()} - {minors[gpu.uuid] for gpu in start.gpus}
     memory = start.note.assignment.booking.memory
-    return Limits(memory=memory, cpus=start.spec.cpu_limit, denied_minors=sorted(denied))
+    return TaskLimits(memory=memory, cpus=start.spec.cpu_limit, denied_minors=sorted(denied))
 
 
 def renumbered(gpus: Sequence[Gpu]) -> str:
@@ -29,19 +29,25 @@ def renumbered(gpus: Sequence[Gpu]) -> str:
     return ",".join(str(indexes.index(gpu.index)) for gpu in gpus)
 
 
-def insist(found: Finding | None, config: AgentConfig) -> None:
+def check_required(found: IsolationSupport | None, config: AgentConfig) -> None:
     if config.isolation == "required" and (found is None or found.lacking):
         why = found.lacking if found else "the keeper does not say what it enforces; restart it"
         raise FleetError("unavailable", f"`isolation` is required, and this machine lacks it: {why}")
 
 
 def describe(
-    found: Finding | None, config: AgentConfig, gpus: Sequence[Gpu], minors: Mapping[str, int], is_root: bool
+    found: IsolationSupport | None,
+    config: AgentConfig,
+    gpus: Sequence[Gpu],
+    minors: Mapping[str, int],
+    is_root: bool,
 ) -> Isolation:
     if config.isolation == "off":
-        found = Finding(WITHOUT_CGROUPS, (), "`isolation` is off in the agent's settings")
+        found = IsolationSupport(WITHOUT_CGROUPS, (), "`isolation` is off in the agent's settings")
     elif found is None:
-        found = Finding("none", (), "no keeper has said what it enforces; start or restart the keeper")
+        found = IsolationSupport(
+            "none", (), "no keeper has said what it enforces; start or restart the keeper"
+        )
     enforced, lacking = list(found.enforced), [found.lacking] if found.lacking else []
     unnumbered = [str(gpu.index) for gpu in gpus if gpu.uuid not in minors]
     if "devices" in enforced and (config.simulate or unnumbered):

@@ -25,16 +25,16 @@ _INIT_PATH = f"/usr/libexec/podman:/usr/local/libexec/podman:{STANDARD_PATH}"
 _GENERATE = "nvidia-ctk cdi generate --device-name-strategy=uuid --output=/etc/cdi/nvidia.yaml"
 
 
-class Finding(Struct, frozen=True):
+class Obstacle(Struct, frozen=True):
     problem: str
     remedy: str
 
 
 class Probe(Struct, frozen=True, kw_only=True):
     version: str | None = None  # of podman
-    podman: Finding | None = None  # why no image can run here
-    cdi: Finding | None = None  # why no container can be given some of the GPUs
-    accounts: tuple[Finding, ...] = ()  # why some accounts cannot run one
+    podman: Obstacle | None = None  # why no image can run here
+    cdi: Obstacle | None = None  # why no container can be given some of the GPUs
+    accounts: tuple[Obstacle, ...] = ()  # why some accounts cannot run one
 
 
 def probe(gpu_uuids: Iterable[str] = (), accounts: Iterable[str] = ()) -> Probe:
@@ -42,9 +42,9 @@ def probe(gpu_uuids: Iterable[str] = (), accounts: Iterable[str] = ()) -> Probe:
     version = _podman_version()
     return Probe(
         version=".".join(map(str, version)) if version else None,
-        podman=_podman_finding(version),
-        cdi=_cdi_finding(set(gpu_uuids), version),
-        accounts=tuple(filter(None, map(_account_finding, sorted(set(accounts))))),
+        podman=_podman_obstacle(version),
+        cdi=_cdi_obstacle(set(gpu_uuids), version),
+        accounts=tuple(filter(None, map(_account_obstacle, sorted(set(accounts))))),
     )
 
 
@@ -69,32 +69,32 @@ def _podman_version() -> tuple[int, ...] | None:
     return tuple(map(int, found.groups())) if found else None
 
 
-def _podman_finding(version: tuple[int, ...] | None) -> Finding | None:
+def _podman_obstacle(version: tuple[int, ...] | None) -> Obstacle | None:
     remedy = "install podman 4.3 or later, crun, catatonit and uidmap, then restart the agent"
     if version is None:
-        return Finding("podman is not installed, or does not run", remedy)
+        return Obstacle("podman is not installed, or does not run", remedy)
     if version < OLDEST_PODMAN:
-        return Finding(f"podman {version[0]}.{version[1]} is too old", remedy)
+        return Obstacle(f"podman {version[0]}.{version[1]} is too old", remedy)
     if not shutil.which("crun", path=STANDARD_PATH):
-        return Finding("crun is missing, and only it leaves a container in its task's cgroup", remedy)
+        return Obstacle("crun is missing, and only it leaves a container in its task's cgroup", remedy)
     if not shutil.which("catatonit", path=_INIT_PATH):
-        return Finding("catatonit is missing, which passes a stop on to a container's command", remedy)
+        return Obstacle("catatonit is missing, which passes a stop on to a container's command", remedy)
     with contextlib.suppress(OSError):
         if mixed := Path("/sys/fs/cgroup/unified/cgroup.controllers").read_text().strip():
             problem = f"crun does not run where cgroup v1 has some controllers and v2 others ({mixed})"
-            return Finding(problem, "boot with systemd.unified_cgroup_hierarchy=1")
+            return Obstacle(problem, "boot with systemd.unified_cgroup_hierarchy=1")
     return None
 
 
-def _cdi_finding(uuids: set[str], podman: tuple[int, ...] | None) -> Finding | None:
+def _cdi_obstacle(uuids: set[str], podman: tuple[int, ...] | None) -> Obstacle | None:
     if not uuids:
         return None
     versions = _cdi_versions()
     if missing := sorted(uuids - versions.keys()):
         problem = f"no CDI spec in {' or '.join(CDI_DIRS)} names {CDI_KIND}={missing[0]}"
-        return Finding(problem, f"install the NVIDIA Container Toolkit, and run `{_GENERATE}`")
+        return Obstacle(problem, f"install the NVIDIA Container Toolkit, and run `{_GENERATE}`")
     if podman and podman[:2] == OLDEST_PODMAN and any(versions[uuid] > "0.5.0" for uuid in uuids):
-        return Finding("podman 4.3 reads CDI specs only up to version 0.5.0", "install a newer podman")
+        return Obstacle("podman 4.3 reads CDI specs only up to version 0.5.0", "install a newer podman")
     return None
 
 
@@ -113,20 +113,20 @@ def _cdi_versions() -> dict[str, str]:
     return versions
 
 
-def _account_finding(name: str) -> Finding | None:
+def _account_obstacle(name: str) -> Obstacle | None:
     try:
         entry = pwd.getpwnam(name)
     except KeyError:
-        return Finding(f"there is no account {name}", f"run `useradd --create-home {name}`")
+        return Obstacle(f"there is no account {name}", f"run `useradd --create-home {name}`")
     if entry.pw_uid == 0:
         return None
     if not os.path.isdir(entry.pw_dir):
         remedy = "map users to accounts that have one, with `accounts` or `default_account`"
-        return Finding(f"{name} has no home directory to keep images in", remedy)
+        return Obstacle(f"{name} has no home directory to keep images in", remedy)
     if not shutil.which("newuidmap", path=STANDARD_PATH):
-        return Finding(f"{name} cannot run podman without newuidmap", "install uidmap")
+        return Obstacle(f"{name} cannot run podman without newuidmap", "install uidmap")
     ranges = Path("/etc/subuid").read_text(errors="replace") if os.access("/etc/subuid", os.R_OK) else ""
     if not {name, str(entry.pw_uid)} & {line.partition(":")[0] for line in ranges.splitlines()}:
         remedy = f"give it a free range: `usermod --add-subuids FIRST-LAST --add-subgids FIRST-LAST {name}`"
-        return Finding(f"{name} has no range in /etc/subuid, which most images need", remedy)
+        return Obstacle(f"{name} has no range in /etc/subuid, which most images need", remedy)
     return None

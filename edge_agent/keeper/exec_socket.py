@@ -38,7 +38,7 @@ def listen(directory: Path, selector: selectors.BaseSelector, execs: Execs) -> N
         received += data
         if received.endswith(b"\n"):
             selector.unregister(agent)
-            _obey(execs, json.loads(received), agent)
+            _handle(execs, json.loads(received), agent)
         elif not data or len(received) > MAX_LINE_BYTES:
             selector.unregister(agent)
             agent.close()
@@ -46,12 +46,12 @@ def listen(directory: Path, selector: selectors.BaseSelector, execs: Execs) -> N
     selector.register(listener, selectors.EVENT_READ, accept)
 
 
-def _obey(execs: Execs, order: Any, agent: socket.socket) -> None:
+def _handle(execs: Execs, order: Any, agent: socket.socket) -> None:
     try:
         if order["op"] in ("read", "write", "hang_up"):
-            execs.terminals.obey(order, functools.partial(_reply, agent))
+            execs.terminals.handle(order, functools.partial(_reply, agent))
         else:
-            _reply(agent, vars(execs.obey(order)))
+            _reply(agent, vars(execs.handle(order)))
     except ExecRefused as refusal:
         _reply(agent, {"refused": refusal.args})
 

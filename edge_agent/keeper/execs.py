@@ -14,15 +14,15 @@ from gpufleet.edge_agent.boot_clock import since_boot_s
 from gpufleet.edge_agent.keeper import podman
 from gpufleet.edge_agent.keeper.outcomes import UNSEEN, failure
 from gpufleet.edge_agent.keeper.parent.failure import StartFailed
-from gpufleet.edge_agent.keeper.parents import POLL_INTERVAL_S, Notes, Parents
+from gpufleet.edge_agent.keeper.parents import POLL_INTERVAL_S, ParentNotes, Parents
 from gpufleet.edge_agent.keeper.processes import trees
-from gpufleet.edge_agent.keeper.processes.stop import Stop, press
+from gpufleet.edge_agent.keeper.processes.stop import StopProgress, advance_stop
 from gpufleet.edge_agent.keeper.protocol import (
     EXEC_JOURNAL,
     Exec,
     ExecOrder,
     ExecRefused,
-    Outcome,
+    ProcessEnd,
     Task,
     exec_dir,
 )
@@ -52,7 +52,7 @@ class Execs:
         self._live: dict[str, Exec] = {}
         self._parents = parents
         self._adopted: set[str] = set()  # started by an earlier keeper, or its parent was killed
-        self._stops: dict[str, Stop] = {}
+        self._stops: dict[str, StopProgress] = {}
         self._sweep_at = 0.0
         for run in self._records.load():
             self._known[run.key] = run
@@ -60,16 +60,16 @@ class Execs:
                 self._adopt(run)
 
     @property
-    def rest_s(self) -> float | None:
+    def max_wait_s(self) -> float | None:
         """How long `advance` can wait if nothing happens."""
         if self._live:
             return POLL_INTERVAL_S
-        return self.terminals.rest_s or (SWEEP_INTERVAL_S if self._known else None)
+        return self.terminals.max_wait_s or (SWEEP_INTERVAL_S if self._known else None)
 
     def log_writers(self) -> list[tuple[str, int]]:
         return [(str(exec_dir(self._directory, key)), 0) for key in self._live]
 
-    def obey(self, order: ExecOrder) -> Exec:
+    def handle(self, order: ExecOrder) -> Exec:
         """Raises ExecRefused."""
         run = self._known.get(order["key"])
         if order["op"] == "start":
@@ -94,10 +94,10 @@ class Execs:
                 self._main_ended(run, UNSEEN)
             if since_boot_s() >= run.began_s + run.time_limit_s and run.key not in self._stops:
                 reason = f"reached its time limit of {format_duration(run.time_limit_s)}"
-                self._stop(run, Outcome(cause="time_limit", exit_code=None, reason=reason))
+                self._stop(run, ProcessEnd(cause="time_limit", exit_code=None, reason=reason))
             if stop := self._stops.get(run.key):
                 if tree := self._tree(run):
-                    press(tree, stop)
+                    advance_stop(tree, stop)
                 elif run.mark not in self._parents:
                     self._end(run)
         self.terminals.advance()
@@ -141,26 +141,26 @@ class Execs:
             launch["env"] = launch["env"] | {"TERM": order["term"]}
         run.has_input = "window" in order or "piped" in order
         try:
-            self._records.require(run)
-            launch = podman.entering(task, launch)
+            self._records.save_or_raise(run)
+            launch = podman.exec_launch(task, launch)
             launch = self.terminals.connected(launch, lambda why: self._stop(run, _interruption(why)))
-            on_news = functools.partial(self._on_news, run)
-            self._parents.start(launch, [task.mark, run.mark], self._tasks.cores_of(task), on_news)
+            on_notes = functools.partial(self._on_notes, run)
+            self._parents.start(launch, [task.mark, run.mark], self._tasks.cores_of(task), on_notes)
         except (StartFailed, OSError, ValueError) as error:
             run.outcome = failure(error)
             self._end(run)
         return run
 
-    def _on_news(self, run: Exec, notes: Notes) -> None:
+    def _on_notes(self, run: Exec, notes: ParentNotes) -> None:
         if notes.pid is not None:
             run.pid, run.start_ticks = notes.pid, notes.start_ticks
         if stop := self._stops.get(run.key):
-            stop.warn = True  # it may have been forked after the stop began
+            stop.due_now = True  # it may have been forked after the stop began
         if notes.outcome and run.outcome is None:
             self._main_ended(run, notes.outcome)
         if notes.is_over and notes.finished_at is None:
             self._adopted.add(run.key)
-        self._tasks.hear_of_command(run.inside, notes.cpu_s)
+        self._tasks.on_exec_change(run.inside, notes.cpu_s)
         self._records.save(run)
 
     def _adopt(self, run: Exec) -> None:
@@ -168,34 +168,34 @@ class Execs:
         if run.incarnation != self._incarnation:
             rebooted = not same_boot(run.incarnation, self._incarnation)
             reason = "the machine restarted" if rebooted else "the agent's state directory was replaced"
-            run.outcome = Outcome(cause="unknown", exit_code=None, reason=reason)
+            run.outcome = ProcessEnd(cause="unknown", exit_code=None, reason=reason)
             self._end(run)
             return
         self._adopted.add(run.key)
         host = self._tasks.known.get(run.inside)
-        self._parents.adopt([host.mark if host else 0, run.mark], functools.partial(self._on_news, run))
+        self._parents.adopt([host.mark if host else 0, run.mark], functools.partial(self._on_notes, run))
         if run.outcome or run.stopped_as:
-            self._stops[run.key] = Stop(time.monotonic() + GRACE_S)
+            self._stops[run.key] = StopProgress(time.monotonic() + GRACE_S)
         elif run.has_input:
             self._stop(run, _interruption("its keeper was restarted, which closed its input"))
 
-    def _stop(self, run: Exec, why: Outcome) -> None:
+    def _stop(self, run: Exec, why: ProcessEnd) -> None:
         """One that is already ending keeps its own cause."""
         if run.key not in self._stops:
             run.stopped_as = why
-            self._stops[run.key] = Stop(time.monotonic() + GRACE_S)
+            self._stops[run.key] = StopProgress(time.monotonic() + GRACE_S)
             self._records.save(run)
 
-    def _main_ended(self, run: Exec, outcome: Outcome) -> None:
+    def _main_ended(self, run: Exec, outcome: ProcessEnd) -> None:
         run.outcome = outcome.copy()
         if run.stopped_as:
             run.outcome.update({"cause": run.stopped_as["cause"], "reason": run.stopped_as["reason"]})
         elif self._tasks.is_ending(run.inside):
             run.outcome.update({"cause": "interrupted", "reason": "the instance ended under it"})
-        self._stops.setdefault(run.key, Stop(time.monotonic() + GRACE_S)).warn = True
+        self._stops.setdefault(run.key, StopProgress(time.monotonic() + GRACE_S)).due_now = True
         self._records.save(run)
 
-    def _tree(self, run: Exec) -> list[trees.Process]:
+    def _tree(self, run: Exec) -> list[trees.ProcessStat]:
         adopted = run.key in self._adopted
         roots = [run.pid] if run.pid and trees.is_running(run.pid, run.start_ticks) else []
         roots += self._parents.children(run.mark)
@@ -239,5 +239,5 @@ class Execs:
         run.has_output = False
 
 
-def _interruption(reason: str) -> Outcome:
-    return Outcome(cause="interrupted", exit_code=None, reason=reason)
+def _interruption(reason: str) -> ProcessEnd:
+    return ProcessEnd(cause="interrupted", exit_code=None, reason=reason)

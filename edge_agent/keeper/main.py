@@ -20,7 +20,7 @@ from gpufleet.edge_agent.keeper.parents import Parents
 from gpufleet.edge_agent.keeper.processes import trees
 from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES
 from gpufleet.edge_agent.keeper.tasks import Tasks
-from gpufleet.edge_agent.logs.cap import Trimmer
+from gpufleet.edge_agent.logs.cap import LogTrimmer
 from gpufleet.edge_agent.storage import state_dir as files
 
 SHUTDOWN_GRACE_S = 3.0
@@ -58,14 +58,18 @@ def _serve(directory: Path, signals: socket.socket, confinement: enforcement.Con
     tasks.advance()
     exec_socket.listen(directory, selector, execs)
     link = _AgentLink(directory, selector, tasks)
-    trimmer = Trimmer(directory)
+    trimmer = LogTrimmer(directory)
     trimmer.advance([*tasks.log_writers(), *execs.log_writers()])
     caught: set[int] = set()
     selector.register(signals, selectors.EVENT_READ, lambda: caught.update(signals.recv(4096)))
     leave_at: float | None = None
     while leave_at is None or (tasks.any_live and time.monotonic() < leave_at):
-        rests_s = [rest_s for rest_s in (tasks.rest_s, execs.rest_s, trimmer.rest_s) if rest_s is not None]
-        for ready, _ in selector.select(min(rests_s, default=None)):
+        waits_s = [
+            max_wait_s
+            for max_wait_s in (tasks.max_wait_s, execs.max_wait_s, trimmer.max_wait_s)
+            if max_wait_s is not None
+        ]
+        for ready, _ in selector.select(min(waits_s, default=None)):
             ready.data()
         if leave_at is None and signal.SIGUSR1 in caught:
             leave_at = time.monotonic() + SHUTDOWN_LIMIT_S
@@ -143,9 +147,9 @@ class _AgentLink:
             self._hang_up()
             return
         *lines, self._received = (self._received + data).split(b"\n")
-        for command in map(json.loads, lines):
-            if self.takes_starts or command["op"] != "start":
-                self._tasks.obey(command)
+        for order in map(json.loads, lines):
+            if self.takes_starts or order["op"] != "start":
+                self._tasks.handle(order)
 
     def _hang_up(self) -> None:
         if self._agent is not None:

@@ -6,28 +6,28 @@ import signal
 from gpufleet.edge_agent.keeper import podman
 from gpufleet.edge_agent.keeper.isolation import cgroups, enforcement
 from gpufleet.edge_agent.keeper.parent.failure import StartFailed
-from gpufleet.edge_agent.keeper.protocol import Outcome, Task
+from gpufleet.edge_agent.keeper.protocol import ProcessEnd, Task
 from gpufleet.schemas.units import format_duration
 
-UNSEEN = Outcome(
+UNSEEN = ProcessEnd(
     cause="unknown", exit_code=None, reason="its parent process was gone, so nobody saw how it ended"
 )
 
 
-def failure(error: Exception) -> Outcome:
+def failure(error: Exception) -> ProcessEnd:
     reason = error.reason if isinstance(error, StartFailed) else f"cannot start it: {error}"
-    return Outcome(cause="start_failed", exit_code=None, reason=reason)
+    return ProcessEnd(cause="start_failed", exit_code=None, reason=reason)
 
 
-def outcome_of(wait_status: int) -> Outcome:
+def outcome_of(wait_status: int) -> ProcessEnd:
     code = os.waitstatus_to_exitcode(wait_status)
     if code >= 0:
-        return Outcome(cause="exited", exit_code=code, reason=f"exited with code {code}" if code else "")
+        return ProcessEnd(cause="exited", exit_code=code, reason=f"exited with code {code}" if code else "")
     name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-    return Outcome(cause="signalled", exit_code=128 - code, reason=f"killed by {name}")
+    return ProcessEnd(cause="signalled", exit_code=128 - code, reason=f"killed by {name}")
 
 
-def explained(task: Task, outcome: Outcome, *, shut_down: bool, stopped: bool) -> Outcome:
+def explained(task: Task, outcome: ProcessEnd, *, shut_down: bool, stopped: bool) -> ProcessEnd:
     """The outcome of a task's main process, with the cause that lies behind it."""
     told = podman.explain(task, outcome).copy()
     if shut_down:

@@ -18,7 +18,7 @@ from gpufleet.edge_agent.keeper.parent.child import look_up
 from gpufleet.edge_agent.keeper.parent.notes import MARK_BYTES, ROOM_BYTES
 from gpufleet.edge_agent.keeper.parent.server import BELL_FD, OFFERS_FD, REQUESTS_FD
 from gpufleet.edge_agent.keeper.processes import trees
-from gpufleet.edge_agent.keeper.protocol import Account, Launch, Outcome
+from gpufleet.edge_agent.keeper.protocol import Launch, ProcessEnd, UnixAccount
 from gpufleet.edge_agent.storage.state_dir import LOG_OWNER, PARENTS, STREAMS, log_name
 
 POLL_INTERVAL_S = 0.1
@@ -29,7 +29,7 @@ _QUEUED_BYTES = 2**14  # a few dozen requests or offers: the files in them count
 
 
 @dataclasses.dataclass
-class Notes:
+class ParentNotes:
     """What a parent has said so far."""
 
     parent_pid: int | None = None  # while it is there
@@ -37,14 +37,14 @@ class Notes:
     pid: int | None = None
     start_ticks: int = 0
     started_at: float | None = None
-    outcome: Outcome | None = None
+    outcome: ProcessEnd | None = None
     finished_at: float | None = None
     cpu_s: float = 0.0  # of all its task's processes, once they have finished
     is_over: bool = False  # it has finished, or was killed
 
 
-def parse(data: bytes, is_locked: bool) -> Notes:
-    notes = Notes()
+def parse(data: bytes, is_locked: bool) -> ParentNotes:
+    notes = ParentNotes()
     for line in data.partition(b"\0")[0].decode(errors="replace").split("\n")[:-1]:
         match line.split(" "):
             case ["forked", parent_pid, pid, start_ticks, cpu_s]:
@@ -54,7 +54,7 @@ def parse(data: bytes, is_locked: bool) -> Notes:
                 notes.started_at = float(at)
             case ["failed", code, *words]:
                 reason = " ".join(words)
-                notes.outcome = Outcome(cause="start_failed", exit_code=int(code) or None, reason=reason)
+                notes.outcome = ProcessEnd(cause="start_failed", exit_code=int(code) or None, reason=reason)
             case ["exited", wait_status]:
                 notes.outcome = notes.outcome or outcome_of(int(wait_status))
             case ["finished", at, cpu_s]:
@@ -67,9 +67,9 @@ def parse(data: bytes, is_locked: bool) -> Notes:
 @dataclasses.dataclass
 class _Watch:
     attempt_mark: int
-    on_news: Callable[[Notes], None]
+    on_notes: Callable[[ParentNotes], None]
     has_bell: bool  # one that an earlier keeper started has none
-    notes: Notes = dataclasses.field(default_factory=Notes)
+    notes: ParentNotes = dataclasses.field(default_factory=ParentNotes)
 
 
 class Parents:
@@ -93,17 +93,17 @@ class Parents:
         return mark in self._watches
 
     @property
-    def rest_s(self) -> float | None:
+    def max_wait_s(self) -> float | None:
         """How long `advance` can wait if nothing happens."""
         return POLL_INTERVAL_S if self._polled else SWEEP_INTERVAL_S if self._watches else None
 
     def start(
-        self, launch: Launch, marks: list[int], cores: set[int], on_news: Callable[[Notes], None]
+        self, launch: Launch, marks: list[int], cores: set[int], on_notes: Callable[[ParentNotes], None]
     ) -> None:
         """`marks` is the attempt's, and then that of the command inside it, if it is one. Raises OSError."""
         with contextlib.ExitStack() as files:
             self._request(launch, marks, cores, _open_logs(launch, files))
-        self._watches[marks[-1]] = _Watch(marks[0], on_news, has_bell=True)
+        self._watches[marks[-1]] = _Watch(marks[0], on_notes, has_bell=True)
         self._polled.add(marks[-1])
 
     def run_unwatched(self, launch: Launch) -> None:
@@ -113,9 +113,9 @@ class Parents:
             self._request(launch, [mark], set(), [nowhere.fileno()] * 3)
         self.forget(mark)
 
-    def adopt(self, marks: list[int], on_news: Callable[[Notes], None]) -> None:
+    def adopt(self, marks: list[int], on_notes: Callable[[ParentNotes], None]) -> None:
         """One that an earlier keeper started. If it has no parent, the first news is that it is over."""
-        self._watches[marks[-1]] = _Watch(marks[0], on_news, has_bell=False)
+        self._watches[marks[-1]] = _Watch(marks[0], on_notes, has_bell=False)
         self._polled.add(marks[-1])
         self._rung.add(marks[-1])
 
@@ -177,14 +177,14 @@ class Parents:
             self._polled.discard(mark)
         else:
             self._polled.add(mark)
-        watch.on_news(notes)
+        watch.on_notes(notes)
         return True
 
-    def _read(self, mark: int) -> Notes:
+    def _read(self, mark: int) -> ParentNotes:
         try:
             fd = os.open(self._path(mark), os.O_RDONLY)
         except FileNotFoundError:
-            return Notes(is_over=True)
+            return ParentNotes(is_over=True)
         except OSError:  # as when the keeper is short of files; the next look may do better
             return self._watches[mark].notes
         try:
@@ -277,10 +277,10 @@ def _open_logs(launch: Launch, files: contextlib.ExitStack) -> list[int]:
     return [opened(folder, os.O_PATH | os.O_DIRECTORY), *logs]
 
 
-def _own_account() -> Account:
+def _own_account() -> UnixAccount:
     """The only one that the keeper looks up itself, once, before its loop begins."""
     uid = os.geteuid()
     try:
         return look_up(pwd.getpwuid(uid).pw_name) | {"uid": uid}
     except KeyError:  # as is common in a container
-        return Account(name=str(uid), uid=uid, gid=os.getegid(), home=os.environ.get("HOME", "/"))
+        return UnixAccount(name=str(uid), uid=uid, gid=os.getegid(), home=os.environ.get("HOME", "/"))

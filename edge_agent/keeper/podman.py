@@ -14,8 +14,8 @@ from pathlib import Path
 from gpufleet.edge_agent.keeper import scratch
 from gpufleet.edge_agent.keeper.parent.child import ULIMITS, capped
 from gpufleet.edge_agent.keeper.parent.failure import StartFailed
-from gpufleet.edge_agent.keeper.processes.trees import Process
-from gpufleet.edge_agent.keeper.protocol import Container, Launch, Outcome, Task
+from gpufleet.edge_agent.keeper.processes.trees import ProcessStat
+from gpufleet.edge_agent.keeper.protocol import Container, Launch, ProcessEnd, Task
 from gpufleet.edge_agent.storage.disk import remove_tree
 from gpufleet.edge_agent.storage.state_dir import log_file
 
@@ -40,7 +40,7 @@ _ALWAYS = [
 ]
 
 
-def running(task: Task, launch: Launch) -> Launch:
+def task_launch(task: Task, launch: Launch) -> Launch:
     """What to spawn for a task. Raises StartFailed or OSError."""
     if (container := launch.get("container")) is None:
         return launch
@@ -61,7 +61,7 @@ def running(task: Task, launch: Launch) -> Launch:
     return podman
 
 
-def entering(task: Task, launch: Launch) -> Launch:
+def exec_launch(task: Task, launch: Launch) -> Launch:
     """What to spawn for a command inside a task."""
     if not launch.get("container"):
         return launch
@@ -71,7 +71,7 @@ def entering(task: Task, launch: Launch) -> Launch:
     return _podman(launch, "exec", *options, "--", _folder(task).name, *launch["argv"])
 
 
-def to_warn(task: Task, tree: list[Process]) -> list[Process]:
+def sigterm_targets(task: Task, tree: list[ProcessStat]) -> list[ProcessStat]:
     """Only the container's process 1, which passes SIGTERM on. Rootless podman would answer it by leaving."""
     if not (task.launch and task.launch.get("container")) or task.outcome or not _was_created(task):
         return tree
@@ -79,14 +79,14 @@ def to_warn(task: Task, tree: list[Process]) -> list[Process]:
     return [process for process in tree if _pids_of(process.pid)[depth - 1 :] == [b"1"]]
 
 
-def explain(task: Task, outcome: Outcome) -> Outcome:
+def explain(task: Task, outcome: ProcessEnd) -> ProcessEnd:
     """An exit code is podman's own, not the command's, if no container came to be."""
     if not (task.launch and (container := task.launch.get("container"))) or outcome["cause"] != "exited":
         return outcome
     if _was_created(task):
         return outcome
     reason = f"cannot start the image {container['image']}: {_last_error(task.launch)}"
-    return Outcome(cause="start_failed", exit_code=None, reason=reason[:MAX_REASON_CHARS])
+    return ProcessEnd(cause="start_failed", exit_code=None, reason=reason[:MAX_REASON_CHARS])
 
 
 def clean_up(task: Task) -> Launch | None:

@@ -3,10 +3,10 @@
 import errno
 import socket
 
-from gpufleet.edge_agent.keeper.protocol import Outcome
+from gpufleet.edge_agent.keeper.protocol import ProcessEnd
 
 
-def objection(port: int, fixed: bool) -> Outcome | None:
+def check_free(port: int, fixed: bool) -> ProcessEnd | None:
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
             with socket.socket(family) as probe:
@@ -19,8 +19,8 @@ def objection(port: int, fixed: bool) -> Outcome | None:
             problem = "is in use" if error.errno == errno.EADDRINUSE else "needs privileges"
             reason = f"port {port} {problem} on this machine"
             if fixed:
-                return Outcome(
+                return ProcessEnd(
                     cause="start_failed", exit_code=None, reason=f"{reason}; choose another, or --port auto"
                 )
-            return Outcome(cause="refused", exit_code=None, reason=reason)
+            return ProcessEnd(cause="refused", exit_code=None, reason=reason)
     return None

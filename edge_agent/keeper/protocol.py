@@ -1,6 +1,6 @@
 """What the agent and the keeper tell each other: one JSON document a line, on a Unix socket.
 
-The agent sends `Command`s, and each may be repeated. The keeper sends lists of `Task`s: first all that
+The agent sends `TaskOrder`s, and each may be repeated. The keeper sends lists of `Task`s: first all that
 it knows, then those that changed. Both ignore unknown keys, so an agent can be upgraded under a keeper.
 
 A second socket takes one `ExecOrder` a connection, and answers with an `Exec` or `{"refused": [code, why]}`.
@@ -26,8 +26,8 @@ class Container(TypedDict):
     dataset: NotRequired[str | None]  # where the agent has staged it
 
 
-class Script(TypedDict):
-    """See `schemas.messages.link.Script`."""
+class SentScript(TypedDict):
+    """See `schemas.messages.link.SentScript`."""
 
     argument: int
     sha256: str
@@ -50,7 +50,7 @@ class Launch(TypedDict):
     piped: NotRequired[bool]  # gives it a pipe as its standard input
     umask: NotRequired[int | None]
     ulimits: NotRequired[dict[str, int]]  # soft ones; -1 is unlimited
-    script: NotRequired[Script | None]
+    script: NotRequired[SentScript | None]
     # Paths that were made for it, and that become the account's, in order.
     handed_over: NotRequired[list[str]]
     # The keeper adds the rest.
@@ -60,29 +60,29 @@ class Launch(TypedDict):
     oom_score_adj: NotRequired[int]
 
 
-class Account(TypedDict):
+class UnixAccount(TypedDict):
     name: str
     uid: int
     gid: int
     home: str
 
 
-class Order(Launch):
+class ParentOrder(Launch):
     """What the keeper gives a task's parent."""
 
     mark: int
     marks: list[tuple[int, str, int]]  # a resource limit, its flag in `ulimit`, and its value: see `trees`
     cores: list[int]
-    own_account: Account  # the keeper's
+    own_account: UnixAccount  # the keeper's
 
 
-class Limits(TypedDict):
+class TaskLimits(TypedDict):
     memory: int  # 0 for none
     cpus: float | None
     denied_minors: list[int]  # of GPUs' device nodes
 
 
-class Command(TypedDict):
+class TaskOrder(TypedDict):
     # `find` is for a task that once started and that the keeper has no record of.
     op: Literal["start", "stop", "forget", "find"]
     key: str
@@ -94,10 +94,10 @@ class Command(TypedDict):
     cores: NotRequired[list[int]]
     whole_cores: NotRequired[list[int]]
     launch: NotRequired[Launch]  # with `find`: how it was started, if the agent still knows
-    limits: NotRequired[Limits | None]  # without them it gets no cgroup
+    limits: NotRequired[TaskLimits | None]  # without them it gets no cgroup
 
 
-class Outcome(TypedDict):
+class ProcessEnd(TypedDict):
     cause: Literal[
         "exited",
         "signalled",
@@ -128,7 +128,7 @@ class Task:
     timed_out_s: float | None = None  # when it was told to stop for its time limit
     scratch: str | None = None
     temporary: str | None = None
-    limits: Limits | None = None
+    limits: TaskLimits | None = None
     cgroup: dict[str, str] = field(default_factory=dict)  # see `cgroups`; empty if it has none
     holdup: str | None = None  # what keeps it from starting, or from ending
     launch: Launch | None = None  # while it lives, for commands inside it; the agent is not sent this
@@ -138,7 +138,7 @@ class Task:
     parent_cpu_before_s: float = 0.0  # used by the tasks that its parent had before it
     started_at: float | None = None
     reaped_cpu_s: float = 0.0  # used by the commands inside it that have ended
-    outcome: Outcome | None = None  # of the main process
+    outcome: ProcessEnd | None = None  # of the main process
     ended_at: float | None = None  # when the last process was gone
 
 
@@ -192,8 +192,8 @@ class Exec:
     has_output: bool = False
     has_input: bool = False  # a terminal or a pipe, which ends with this keeper
     discard: bool = False  # the output, once it has ended
-    stopped_as: Outcome | None = None
-    outcome: Outcome | None = None
+    stopped_as: ProcessEnd | None = None
+    outcome: ProcessEnd | None = None
     ended_at: float | None = None
 
 

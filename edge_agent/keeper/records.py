@@ -16,7 +16,7 @@ _COMPACT = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class Records(Generic[R]):
-    """A full disk must not cost a result, so only `require` raises. A later write makes up for it."""
+    """A full disk must not cost a result, so only `save_or_raise` raises. A later write makes up for it."""
 
     def __init__(self, path: Path, kind: type[R]) -> None:
         self._journal = Journal(path)
@@ -27,7 +27,7 @@ class Records(Generic[R]):
         saved = map(json.loads, self._journal.table.values())
         return [self._kind(**{name: fields[name] for name in known & fields.keys()}) for fields in saved]
 
-    def require(self, record: R) -> None:
+    def save_or_raise(self, record: R) -> None:
         """Saves it, or raises OSError: no record, no process."""
         self._journal.write({record.key: _encode(record)})
 

@@ -14,15 +14,15 @@ from gpufleet.edge_agent.keeper import podman, ports, scratch
 from gpufleet.edge_agent.keeper.isolation import cgroups, core_sets, enforcement
 from gpufleet.edge_agent.keeper.outcomes import UNSEEN, explained, failure
 from gpufleet.edge_agent.keeper.parent.failure import StartFailed
-from gpufleet.edge_agent.keeper.parents import POLL_INTERVAL_S, Notes, Parents
+from gpufleet.edge_agent.keeper.parents import POLL_INTERVAL_S, ParentNotes, Parents
 from gpufleet.edge_agent.keeper.processes import trees
-from gpufleet.edge_agent.keeper.processes.stop import Stop, lingering, press
-from gpufleet.edge_agent.keeper.protocol import Command, Launch, Outcome, Task
+from gpufleet.edge_agent.keeper.processes.stop import StopProgress, advance_stop, describe_survivors
+from gpufleet.edge_agent.keeper.protocol import Launch, ProcessEnd, Task, TaskOrder
 from gpufleet.edge_agent.keeper.records import Records
 from gpufleet.edge_agent.keeper.terminals import Terminals
 from gpufleet.edge_agent.storage.state_dir import same_boot
 
-MAX_REST_S = 10.0  # a wait does not count the time that a machine is suspended, but a time limit does
+MAX_WAIT_S = 10.0  # a wait does not count the time that a machine is suspended, but a time limit does
 HOLDUP_AFTER_S = 2.0
 # When memory runs out, the kernel kills the process with the most of it, after adding this many thousandths
 # of the machine's memory. So a task with no limit goes first, then one with a limit, and the daemons last.
@@ -54,7 +54,7 @@ class Tasks:
         self._live: dict[int, Task] = {}  # by mark
         self._starting: dict[str, set[int]] = {}  # with the cores that each was told to start on
         self._adopted: set[str] = set()  # live, and started by an earlier keeper, or its parent was killed
-        self._stops: dict[str, Stop] = {}
+        self._stops: dict[str, StopProgress] = {}
         self._shut_down: set[str] = set()
         self._poll_at = 0.0
         self._next_limit_s = math.inf  # no live task's time limit comes before this
@@ -67,24 +67,24 @@ class Tasks:
         return bool(self._own())
 
     @property
-    def rest_s(self) -> float | None:
+    def max_wait_s(self) -> float | None:
         """How long `advance` can wait if nothing happens."""
         if self._stops or self._starting or self._adopted:
             return POLL_INTERVAL_S
         if self._next_limit_s == math.inf:
-            return self._parents.rest_s
-        return min(max(self._next_limit_s - since_boot_s(), 0), MAX_REST_S)
+            return self._parents.max_wait_s
+        return min(max(self._next_limit_s - since_boot_s(), 0), MAX_WAIT_S)
 
     def log_writers(self) -> Iterator[tuple[str, int]]:
         return ((each.launch["log_dir"], each.launch["attempt"]) for each in self._own() if each.launch)
 
-    def obey(self, command: Command) -> None:
-        task = self.known.get(command["key"])
-        match command["op"]:
+    def handle(self, order: TaskOrder) -> None:
+        task = self.known.get(order["key"])
+        match order["op"]:
             case "start" if task is None:
-                self._start(command)
+                self._start(order)
             case "find" if task is None:
-                self._find(command)
+                self._find(order)
             case "stop" if task and task.ended_at is None:
                 self._claim(task)
                 self._stop(task, task.grace_s)
@@ -108,12 +108,12 @@ class Tasks:
         self._move_unpinned()
         return self._cores.of(task)
 
-    def hear_of_command(self, key: str, cpu_s: float) -> None:
+    def on_exec_change(self, key: str, cpu_s: float) -> None:
         """A command inside this attempt has started or ended."""
         if (task := self.known.get(key)) and task.ended_at is None:
             task.reaped_cpu_s += cpu_s
             self.changed.add(key)
-            self._warn_newcomers(task)
+            self._signal_new_processes(task)
 
     def shut_down(self, max_grace_s: float) -> None:
         for task in self._own():
@@ -132,8 +132,8 @@ class Tasks:
             due = True
         if since_boot_s() >= self._next_limit_s:
             self._enforce_time_limits()
-        if self._stops and (due or any(stop.warn for stop in self._stops.values())):
-            self._press_stops()
+        if self._stops and (due or any(stop.due_now for stop in self._stops.values())):
+            self._advance_stops()
         self._move_unpinned()
         self._records.catch_up()
 
@@ -150,17 +150,17 @@ class Tasks:
             self._stops.pop(task.key, None)  # it has had no signal from us, so its grace begins now
             self._save(task)
 
-    def _new_task(self, command: Command, mark: int) -> Task:
+    def _new_task(self, order: TaskOrder, mark: int) -> Task:
         return Task(
-            key=command["key"],
-            incarnation=command.get("incarnation", self._incarnation),
-            note=command["note"],
+            key=order["key"],
+            incarnation=order.get("incarnation", self._incarnation),
+            note=order["note"],
             mark=mark,
-            grace_s=command["grace_s"],
-            cores=command.get("cores", []),
-            whole_cores=command.get("whole_cores", []),
-            time_limit_s=command.get("time_limit_s"),
-            limits=command.get("limits"),
+            grace_s=order["grace_s"],
+            cores=order.get("cores", []),
+            whole_cores=order.get("whole_cores", []),
+            time_limit_s=order.get("time_limit_s"),
+            limits=order.get("limits"),
             began_s=since_boot_s(),
         )
 
@@ -169,25 +169,25 @@ class Tasks:
         self._next_limit_s = min(self._next_limit_s, _limit_s(task))
         self._cores.take(task)
 
-    def _start(self, command: Command) -> None:
-        task = self._new_task(command, trees.new_mark())
+    def _start(self, order: TaskOrder) -> None:
+        task = self._new_task(order, trees.new_mark())
         task.cgroup = self._confinement.plan(task)
-        launch = self._plan(task, command["launch"])
+        launch = self._plan(task, order["launch"])
         self._admit(task)
-        if (port := launch.get("port")) and (objection := ports.objection(port, launch["fixed_port"])):
+        if (port := launch.get("port")) and (objection := ports.check_free(port, launch["fixed_port"])):
             task.outcome = objection
             self._end(task)
             return
         try:
-            self._records.require(task)
+            self._records.save_or_raise(task)
             cores = self.cores_of(task)
             if task.limits:
                 enforcement.build(task.cgroup, task.limits, cores)
             launch["handed_over"] = [*launch.get("handed_over", []), *scratch.make(task)]
-            launch = podman.running(task, launch)
+            launch = podman.task_launch(task, launch)
             launch["workdir"] = launch["workdir"] or task.scratch
             launch = self.terminals.connected(launch, lambda _why: self._stop(task, task.grace_s))
-            self._parents.start(launch, [task.mark], cores, functools.partial(self._on_news, task))
+            self._parents.start(launch, [task.mark], cores, functools.partial(self._on_notes, task))
         except (StartFailed, OSError, ValueError) as error:
             task.outcome = failure(error)
             cgroups.remove(task.cgroup)
@@ -198,13 +198,13 @@ class Tasks:
     def _plan(self, task: Task, launch: Launch) -> Launch:
         """Completes the launch. The record gets what commands inside the task need of it."""
         scratch.plan(task, launch)
-        launch["cgroup_doors"] = cgroups.doors(task.cgroup)
+        launch["cgroup_doors"] = cgroups.join_files(task.cgroup)
         score = OOM_SCORE_LIMITED if task.limits and task.limits["memory"] else OOM_SCORE_UNLIMITED
         launch["oom_score_adj"] = min(self._own_oom_score + score, OOM_SCORE_UNLIMITED)
         task.launch = launch | {"script": None}
         return launch
 
-    def _on_news(self, task: Task, notes: Notes) -> None:
+    def _on_notes(self, task: Task, notes: ParentNotes) -> None:
         if notes.pid is not None:
             task.pid, task.start_ticks = notes.pid, notes.start_ticks
             task.parent_cpu_before_s = notes.cpu_before_s
@@ -213,7 +213,7 @@ class Tasks:
             task.holdup = None
             if (told := self._starting.pop(task.key)) != self._cores.of(task):  # a pin came or went meanwhile
                 self._cores.move([task], told, self._pids)
-        self._warn_newcomers(task)
+        self._signal_new_processes(task)
         if notes.outcome and task.outcome is None:
             self._main_ended(task, notes.outcome)
         if notes.is_over and notes.finished_at is None:
@@ -225,15 +225,15 @@ class Tasks:
         else:
             self._save(task)
 
-    def _warn_newcomers(self, task: Task) -> None:
+    def _signal_new_processes(self, task: Task) -> None:
         """Processes that were forked after its stop began have yet to get their SIGTERM."""
         if stop := self._stops.get(task.key):
-            stop.warn = True
+            stop.due_now = True
 
-    def _find(self, command: Command) -> None:
-        task = self._new_task(command, command["mark"])
+    def _find(self, order: TaskOrder) -> None:
+        task = self._new_task(order, order["mark"])
         task.cgroup = self._confinement.find(task)
-        if launch := command.get("launch"):
+        if launch := order.get("launch"):
             self._plan(task, launch)
         task.scratch = folder if os.path.isdir(folder := scratch.path_for(task)) else None
         task.temporary = scratch.path_for(task, "tmp")
@@ -262,7 +262,7 @@ class Tasks:
                 task.pid, task.start_ticks, task.began_s = first.pid, first.start_ticks, first.began_s
         self._admit(task)
         self._adopted.add(task.key)
-        self._parents.adopt([task.mark], functools.partial(self._on_news, task))
+        self._parents.adopt([task.mark], functools.partial(self._on_notes, task))
         if task.pid is not None:
             task.started_at = task.started_at or time.time()
         if task.timed_out_s is not None:
@@ -273,7 +273,7 @@ class Tasks:
 
     def _stop(self, task: Task, grace_s: float) -> None:
         kill_at = time.monotonic() + grace_s
-        stop = self._stops.setdefault(task.key, Stop(kill_at))
+        stop = self._stops.setdefault(task.key, StopProgress(kill_at))
         stop.kill_at = min(stop.kill_at, kill_at)
 
     def _enforce_time_limits(self) -> None:
@@ -313,18 +313,18 @@ class Tasks:
     def _notice_slow_starts(self) -> None:
         for task in [self.known[key] for key in self._starting if key not in self._stops]:
             if since_boot_s() >= task.began_s + HOLDUP_AFTER_S:
-                self._hold_up(task, SLOW_START)
+                self._set_holdup(task, SLOW_START)
 
-    def _hold_up(self, task: Task, why: str) -> None:
+    def _set_holdup(self, task: Task, why: str) -> None:
         if task.holdup != why:
             task.holdup = why
             self.changed.add(task.key)
 
-    def _main_ended(self, task: Task, outcome: Outcome) -> None:
+    def _main_ended(self, task: Task, outcome: ProcessEnd) -> None:
         shut_down, stopped = task.key in self._shut_down, task.key in self._stops
         task.outcome = explained(task, outcome, shut_down=shut_down, stopped=stopped)
         self._stop(task, task.grace_s)
-        self._warn_newcomers(task)
+        self._signal_new_processes(task)
 
     def _orphans(self) -> list[int]:
         """One that has died counts until it is reaped, for it may have left others since we listed them."""
@@ -333,7 +333,7 @@ class Tasks:
     def _pids(self, tasks: list[Task]) -> list[int]:
         return [process.pid for _, tree in self._trees(tasks) for process in tree]
 
-    def _trees(self, tasks: list[Task]) -> Iterator[tuple[Task, list[trees.Process]]]:
+    def _trees(self, tasks: list[Task]) -> Iterator[tuple[Task, list[trees.ProcessStat]]]:
         orphans = trees.by_mark(self._orphans())
         strays = trees.by_mark(trees.all_pids()) if any(task.key in self._adopted for task in tasks) else {}
         for task in tasks:
@@ -345,18 +345,20 @@ class Tasks:
                 tree = trees.with_descendants(roots + orphans.get(task.mark, []))
             yield task, tree
 
-    def _press_stops(self) -> None:
+    def _advance_stops(self) -> None:
         for task, tree in self._trees([self.known[key] for key in self._stops]):
             reaped = task.outcome is not None and not self._parents.any_with(task.mark)
             if not tree and reaped and cgroups.remove(task.cgroup):
                 self._end(task)
             elif self._owns(task):
                 stop = self._stops[task.key]
-                press(podman.to_warn(task, tree) if time.monotonic() < stop.kill_at else tree, stop)
+                advance_stop(
+                    podman.sigterm_targets(task, tree) if time.monotonic() < stop.kill_at else tree, stop
+                )
                 if (overdue_s := time.monotonic() - stop.kill_at) >= 0:
                     cgroups.kill(task.cgroup)
                 if overdue_s >= HOLDUP_AFTER_S:
-                    self._hold_up(task, lingering(tree))
+                    self._set_holdup(task, describe_survivors(tree))
 
     def _remove_container(self, task: Task) -> None:
         if removal := podman.clean_up(task):

@@ -29,7 +29,7 @@ MAX_KEPT_BYTES = 4 * MAX_AHEAD_BYTES
 MAX_ENDED = 256
 MAX_WAITING_PER_TERMINAL = 8
 MAX_LAST_READS = 64  # a pty holds 17 reads' worth, but a stranger may have it open too
-REST_S = 0.25
+POLL_INTERVAL_S = 0.25
 _IUTF8 = 0o40000  # so that erasing takes a whole character
 
 Answer = dict[str, Any]
@@ -176,8 +176,8 @@ class Terminals:
         self._waiting: list[_Waiting] = []
 
     @property
-    def rest_s(self) -> float | None:
-        return REST_S if self._known or self._waiting else None
+    def max_wait_s(self) -> float | None:
+        return POLL_INTERVAL_S if self._known or self._waiting else None
 
     def connected(self, launch: Launch, stop: Callable[[str], None]) -> Launch:
         """What to spawn. `stop` is told why, if the terminal is hung up. Raises StartFailed."""
@@ -202,7 +202,7 @@ class Terminals:
             for name in [name for name, each in self._known.items() if each.ended][:-MAX_ENDED]:
                 del self._known[name]
 
-    def obey(self, order: TerminalOrder, reply: Callable[[Answer], None]) -> None:
+    def handle(self, order: TerminalOrder, reply: Callable[[Answer], None]) -> None:
         """Replies once, now or from `advance`. Raises ExecRefused instead."""
         terminal = self._known.get((order["log_dir"], order["attempt"]))
         if terminal is None:

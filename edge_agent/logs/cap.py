@@ -22,31 +22,31 @@ FLOOD_BYTES = 2**20  # growth between two looks that brings the next one forward
 LAST_READ_S = 60.0  # even a full disk leaves this long to read what has just ended
 LOOK_INTERVAL_S = 0.25
 FLOOD_INTERVAL_S = 0.02
-REST_PER_STREAM_S = 0.0005
+PAUSE_PER_STREAM_S = 0.0005
 
 K = TypeVar("K")
 Writer = tuple[str, int]  # a directory of logs, and an attempt's number
 
 
-class Limits(NamedTuple):
+class LogLimits(NamedTuple):
     stream_bytes: int = 2**30
     min_free_bytes: int = 2**30
 
 
-def save_limits(state_dir: Path, limits: Limits) -> None:
+def save_limits(state_dir: Path, limits: LogLimits) -> None:
     if limits != load_limits(state_dir):
         write_atomically(state_dir / LOG_LIMITS, json.dumps(limits._asdict()).encode())
 
 
-def load_limits(state_dir: Path) -> Limits:
+def load_limits(state_dir: Path) -> LogLimits:
     try:
         saved = json.loads((state_dir / LOG_LIMITS).read_bytes())
-        return Limits(*(int(saved[name]) for name in Limits._fields))
+        return LogLimits(*(int(saved[name]) for name in LogLimits._fields))
     except (OSError, ValueError, KeyError, TypeError):
-        return Limits()
+        return LogLimits()
 
 
-def shortfall_bytes(state_dir: Path, limits: Limits) -> int:
+def shortfall_bytes(state_dir: Path, limits: LogLimits) -> int:
     """How far the disk's free room is below the minimum, which is at most a quarter of a small disk."""
     disk = os.statvfs(state_dir)
     wanted = min(limits.min_free_bytes, disk.f_blocks * disk.f_frsize // 4)
@@ -81,7 +81,7 @@ def _wrote_nothing(writer: Writer) -> bool:
         return False
 
 
-class Trimmer:
+class LogTrimmer:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self._writers: set[Writer] = set()  # all that were live at some time since the last look
@@ -90,7 +90,7 @@ class Trimmer:
         self._look_at = 0.0
 
     @property
-    def rest_s(self) -> float | None:
+    def max_wait_s(self) -> float | None:
         """How long `advance` can wait if nothing happens."""
         return max(self._look_at - time.monotonic(), 0) if self._writers else None
 
@@ -116,7 +116,7 @@ class Trimmer:
         self._writers = live | {(str(path.parent), int(path.stem)) for path in busy}
         self._seen = set(self._writers)
         interval_s = FLOOD_INTERVAL_S if busy or growth >= FLOOD_BYTES else LOOK_INTERVAL_S
-        self._look_at = time.monotonic() + max(interval_s, len(live) * len(STREAMS) * REST_PER_STREAM_S)
+        self._look_at = time.monotonic() + max(interval_s, len(live) * len(STREAMS) * PAUSE_PER_STREAM_S)
 
     def _measure(self, path: Path) -> int:
         """Returns how much it has grown."""

@@ -11,13 +11,13 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from gpufleet.edge_agent.core.state import State
+from gpufleet.edge_agent.core.state import AgentState
 from gpufleet.edge_agent.logs import log_reader, stream_file
 from gpufleet.edge_agent.logs.cap import (
     FILES,
     FLOOR_BYTES,
     LAST_READ_S,
-    Limits,
+    LogLimits,
     save_limits,
     shortfall_bytes,
     trims,
@@ -53,13 +53,13 @@ def removals(
         excess, shortfall, count = excess - size_bytes, shortfall - size_bytes, count - 1
 
 
-class Cleaner:
-    def __init__(self, config: AgentConfig, state_dir: Path, state: State) -> None:
+class LogCleaner:
+    def __init__(self, config: AgentConfig, state_dir: Path, state: AgentState) -> None:
         self.problem: str | None = None
         self._config = config
         self._state_dir = state_dir
         self._state = state
-        self._limits = Limits(config.task_log_size, config.task_logs_min_free)
+        self._limits = LogLimits(config.task_log_size, config.task_logs_min_free)
         self._kept: dict[str, Kept] = {}  # by directory, oldest first
         self._kept_bytes = 0
         self._unmeasured: set[str] = set()

@@ -14,7 +14,7 @@ from nats.aio.client import Client
 
 from gpufleet.bus import subjects
 from gpufleet.edge_agent.core.reports import is_over, name_taken
-from gpufleet.edge_agent.core.state import State
+from gpufleet.edge_agent.core.state import AgentState
 from gpufleet.edge_agent.logs import log_reader, stream_file
 from gpufleet.edge_agent.storage.state_dir import STREAMS, log_file
 from gpufleet.schemas.messages.tails import TAIL_BYTES, StoredTail
@@ -27,7 +27,7 @@ MAX_IN_FLIGHT = 4  # reports share the link, and must not wait behind much
 MAX_WATCHED = 20_000
 
 
-class _Source(NamedTuple):
+class _LoggedAttempt(NamedTuple):
     fleet: str
     instance: str
     number: int
@@ -45,18 +45,18 @@ class _Ack(msgspec.Struct):
 
 
 class Tails:
-    def __init__(self, machine: str, state_dir: Path, state: State) -> None:
+    def __init__(self, machine: str, state_dir: Path, state: AgentState) -> None:
         self.client: Client | None = None
         self._machine = machine
         self._state_dir = state_dir
         self._state = state
-        self._watched: dict[_Source, _Progress] = {}
+        self._watched: dict[_LoggedAttempt, _Progress] = {}
         for attempt in state.attempts.values():
             if attempt.launched:
                 self.started(state.membership.fleet, attempt.instance, attempt.number)
 
     def started(self, fleet: str, instance: str, number: int) -> None:
-        self._watched[_Source(fleet, instance, number)] = _Progress()
+        self._watched[_LoggedAttempt(fleet, instance, number)] = _Progress()
         if len(self._watched) > MAX_WATCHED:
             oldest_ended = next(filter(self._is_over, self._watched), None)
             del self._watched[oldest_ended or next(iter(self._watched))]
@@ -81,7 +81,7 @@ class Tails:
 
         await asyncio.gather(*(send_some() for _ in range(MAX_IN_FLIGHT)))
 
-    async def _send(self, client: Client, source: _Source, progress: _Progress, over: bool) -> None:
+    async def _send(self, client: Client, source: _LoggedAttempt, progress: _Progress, over: bool) -> None:
         directory = log_reader.instance_dir(self._state_dir, source.fleet, source.instance)
         for stream in STREAMS:
             offset, data = _last_bytes(log_file(directory, source.number, stream))
@@ -99,7 +99,7 @@ class Tails:
         if over:
             self._watched.pop(source, None)
 
-    def _is_over(self, source: _Source) -> bool:
+    def _is_over(self, source: _LoggedAttempt) -> bool:
         return is_over(self._state, source.instance, source.number)
 
 

@@ -25,7 +25,7 @@ from gpufleet.edge_agent.core.places import WORK, Place
 from gpufleet.edge_agent.files import cache
 from gpufleet.edge_agent.files.archive import Owner
 from gpufleet.edge_agent.results import workspace
-from gpufleet.edge_agent.results.store import Store
+from gpufleet.edge_agent.results.store import ResultStore
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.results import FileEntry, from_wire
 from gpufleet.schemas.units import format_size
@@ -40,7 +40,7 @@ MAX_NOTICE_CHARS = 600
 Link = Callable[[], Client | None]
 
 
-class _Source(NamedTuple):
+class _EarlierFiles(NamedTuple):
     attempt: int
     machine: str
     bytes: int = 0
@@ -51,7 +51,7 @@ class Handover:
     """For one attempt."""
 
     def __init__(
-        self, store: Store, machine: str, link: Link, need: Need, tell: Callable[[str], None]
+        self, store: ResultStore, machine: str, link: Link, need: Need, on_progress: Callable[[str], None]
     ) -> None:
         assert need.place is not None
         self._store = store
@@ -59,11 +59,11 @@ class Handover:
         self._link = link
         self._need = need
         self._place = need.place
-        self._tell = tell
+        self._on_progress = on_progress
         self._uploaded: dict[bytes, workspace.Uploaded] = {}
         self._superseded: list[str] = []  # paths at which a new upload brings another file
         self._linked: list[str] = []
-        self._broke_off: dict[str, FleetError] = {}  # by machine
+        self._failed_machines: dict[str, FleetError] = {}  # by machine
 
     async def complete(self, draft: Path, owner: Owner) -> None:
         """Fills the attempt's folder, which holds only its upload so far, and puts it in its place.
@@ -80,15 +80,17 @@ class Handover:
             try:
                 remarks += await self._copy(source, work)
             except FleetError as error:
-                self._broke_off[source.machine] = error
+                self._failed_machines[source.machine] = error
                 return
         async with self._store.changing:
             old, gaps = await self._latest_here() if source and source.machine == self._machine else None, []
             if source and old:
                 failed = await asyncio.to_thread(self._link_in, self._store.folder(old), work)
-                gaps = self._gaps(source, failed)
+                gaps = self._missing_notices(source, failed)
             elif source and source.machine == self._machine:
-                gaps = [self._without(source, f"the files of attempt {source.attempt}", "they are gone")]
+                gaps = [
+                    self._missing_notice(source, f"the files of attempt {source.attempt}", "they are gone")
+                ]
             if source or remarks:
                 # What an earlier attempt missed is still missing.
                 said = [*remarks, *gaps, *filter(None, [source and source.notice])]
@@ -98,10 +100,10 @@ class Handover:
             if old is None or old in self._store.in_use():
                 return
             if gaps:
-                await asyncio.to_thread(_keep_only_the_rest, self._store.folder(old), self._linked)
+                await asyncio.to_thread(_remove_linked, self._store.folder(old), self._linked)
                 self._store.reopen(old)
                 return
-            spent = self._store.give_up(old)
+            spent = self._store.set_aside(old)
         await asyncio.to_thread(cache.remove, spent)
 
     async def _latest_here(self) -> Place | None:
@@ -109,14 +111,14 @@ class Handover:
         before = [each for each in here if each.instance == self._place.instance and each < self._place]
         return max((each for each in before if each.key == self._place.key), default=None)
 
-    async def _find_source(self) -> tuple[_Source | None, list[str]]:
+    async def _find_source(self) -> tuple[_EarlierFiles | None, list[str]]:
         """The latest attempt that left files, and a remark if a later one may have, for all we can tell."""
         here = await self._latest_here()
         notice = workspace.notice_of(self._store.folder(here)) if here else None
-        best, silent = _Source(here.attempt, self._machine, notice=notice) if here else None, []
+        best, silent = _EarlierFiles(here.attempt, self._machine, notice=notice) if here else None, []
         latest_on = {machine: attempt for attempt, machine in reversed(self._need.earlier)}
         asking = {
-            _Source(attempt, machine): asyncio.create_task(self._latest_on(machine))
+            _EarlierFiles(attempt, machine): asyncio.create_task(self._latest_on(machine))
             for machine, attempt in sorted(latest_on.items(), key=lambda item: -item[1])
             if machine != self._machine
         }
@@ -124,9 +126,11 @@ class Handover:
             for ran, answer in asking.items():
                 if best and best.attempt >= ran.attempt:
                     break
-                self._tell(f"asking {ran.machine}")
+                self._on_progress(f"asking {ran.machine}")
                 if isinstance(found := await answer, FleetError):
-                    silent.append(self._without(ran, f"any files of attempt {ran.attempt}", found.message))
+                    silent.append(
+                        self._missing_notice(ran, f"any files of attempt {ran.attempt}", found.message)
+                    )
                 elif found and (best is None or found.attempt > best.attempt):
                     best = found
         finally:
@@ -134,19 +138,21 @@ class Handover:
                 answer.cancel()
         return best, silent[:1]
 
-    async def _latest_on(self, machine: str) -> _Source | FleetError | None:
-        if machine in self._broke_off:
-            return self._broke_off[machine]
+    async def _latest_on(self, machine: str) -> _EarlierFiles | FleetError | None:
+        if machine in self._failed_machines:
+            return self._failed_machines[machine]
         request = {"job": str(self._place.job), "instance": self._place.instance}
         try:
             page = await self._ask(machine, FIRST_PATIENCE_S, {}, "results", request)
         except FleetError as error:
             return error
-        found = (_Source(each["attempt"], machine, each["bytes"], each["notice"]) for each in page["items"])
+        found = (
+            _EarlierFiles(each["attempt"], machine, each["bytes"], each["notice"]) for each in page["items"]
+        )
         earlier = (each for each in found if each.attempt < self._place.attempt)
         return max(earlier, key=lambda each: each.attempt, default=None)
 
-    async def _copy(self, source: _Source, work: Folder) -> list[str]:
+    async def _copy(self, source: _EarlierFiles, work: Folder) -> list[str]:
         which = {"instance": self._place.instance, "attempt": source.attempt}
         ask, done = functools.partial(self._ask, source.machine, PATIENCE_S, which), 0
 
@@ -154,7 +160,7 @@ class Handover:
             nonlocal done
             done += count
             tenths = min(10 * done // max(source.bytes, 1), 10)  # the leader commits each change of a note
-            self._tell(f"{10 * tenths}% of {format_size(source.bytes)} from {source.machine}")
+            self._on_progress(f"{10 * tenths}% of {format_size(source.bytes)} from {source.machine}")
 
         async def wanted() -> AsyncIterator[FileEntry]:
             async for entry in entries_of(ask):
@@ -162,7 +168,7 @@ class Handover:
                     yield entry
 
         copied = await Transfer(ask, work, advance, force=True).copy(wanted())
-        return self._gaps(source, [*copied.in_the_way, *copied.failed])
+        return self._missing_notices(source, [*copied.in_the_way, *copied.failed])
 
     def _link_in(self, old: Path, work: Folder) -> list[str]:
         """By hard links, which take no room. Returns the paths that it could not take."""
@@ -183,14 +189,14 @@ class Handover:
             return False
         return True
 
-    def _gaps(self, source: _Source, failed: list[str]) -> list[str]:
+    def _missing_notices(self, source: _EarlierFiles, failed: list[str]) -> list[str]:
         return [
-            self._without(source, f"attempt {source.attempt}'s {_some(paths)}", why)
+            self._missing_notice(source, f"attempt {source.attempt}'s {_some(paths)}", why)
             for paths, why in [(self._superseded, "the new upload has its own"), (failed, "cannot be copied")]
             if paths
         ]
 
-    def _without(self, source: _Source, what: str, why: str) -> str:
+    def _missing_notice(self, source: _EarlierFiles, what: str, why: str) -> str:
         command = f"gpufleet fetch {self._place.instance} --attempt {source.attempt}"
         return f"attempt {self._place.attempt} starts without {what} ({why}); see `{command}`"
 
@@ -240,7 +246,7 @@ def _some(paths: list[str]) -> str:
     return ", ".join(repr(path[:60]) for path in paths[:MAX_NAMED]) + more
 
 
-def _keep_only_the_rest(old: Path, linked: list[str]) -> None:
+def _remove_linked(old: Path, linked: list[str]) -> None:
     """A file with a hard link in the new directory would go on changing in the old one."""
     for path in linked:
         with contextlib.suppress(OSError), Folder(old / WORK).parent_of(path) as (parent, name):

@@ -12,7 +12,7 @@ import structlog
 
 from gpufleet.edge_agent.core import needed_files, places
 from gpufleet.edge_agent.core.places import Place
-from gpufleet.edge_agent.core.state import State
+from gpufleet.edge_agent.core.state import AgentState
 from gpufleet.edge_agent.files import cache
 from gpufleet.edge_agent.files.archive import Unusable
 from gpufleet.edge_agent.results import workspace
@@ -26,8 +26,8 @@ MAX_EXPIRY_INTERVAL_S = 60.0
 log = structlog.get_logger()
 
 
-class Store:
-    def __init__(self, config: AgentConfig, state_dir: Path, state: State) -> None:
+class ResultStore:
+    def __init__(self, config: AgentConfig, state_dir: Path, state: AgentState) -> None:
         self._age_s = config.results_age
         self.ends: dict[Place, Tally] = {}
         # Held while a folder is closed, given up, or taken over by the next attempt.
@@ -37,7 +37,9 @@ class Store:
         self._by_job: dict[tuple[str, int], dict[str, Place]] = {}  # by fleet and job, then by run key
         self._open: set[Place] = set()
         self._known_at_start = {attempt.run_key for attempt in state.attempts.values()}
-        self._strays: set[Place] = set()  # open, and their attempts' records are lost, so they may still run
+        self._unrecorded: set[Place] = (
+            set()
+        )  # open, and their attempts' records are lost, so they may still run
         self._fleets: set[str] = set()  # those whose folders have been made
         self._surveyed = asyncio.Event()
         state.results_dir = str(self._files_root / cache.RESULTS)
@@ -74,7 +76,7 @@ class Store:
         draft.rename(self._prepared(place))
         self._add(place)
 
-    def give_up(self, place: Place) -> Path:
+    def set_aside(self, place: Place) -> Path:
         """Returns the folder that the caller must delete. It is moved first, so no half of it can remain."""
         self._forget(place)
         try:
@@ -97,13 +99,13 @@ class Store:
 
     async def delete(self, doomed: list[Place]) -> None:
         async with self.changing:
-            folders = [self.give_up(place) for place in doomed]
+            folders = [self.set_aside(place) for place in doomed]
         await asyncio.to_thread(lambda: list(map(cache.remove, folders)))
 
     async def run(self) -> None:
         for place, end in await asyncio.to_thread(_survey, Path(self._state.results_dir)):
             if end is None and place not in self._open and place.run_key not in self._known_at_start:
-                self._strays.add(place)
+                self._unrecorded.add(place)
             self._add(place, end)
         self._surveyed.set()
         expire_at = 0.0
@@ -123,7 +125,7 @@ class Store:
             if not (ended := {place: self.folder(place) for place in self._open - self.in_use()}):
                 return
             ends = await asyncio.to_thread(
-                lambda: {place: _close(folder, place in self._strays) for place, folder in ended.items()}
+                lambda: {place: _close(folder, place in self._unrecorded) for place, folder in ended.items()}
             )
             for place, end in ends.items():
                 if end is None:
@@ -166,7 +168,7 @@ def _close(folder: Path, may_run: bool) -> Tally | None:
     try:
         if not may_run:
             workspace.remove_unchanged(folder)
-            workspace.take_in_strays(folder)
+            workspace.move_in_outside_files(folder)
         end = workspace.record_end(folder, time.time())
     except (OSError, ValueError) as error:  # it may hold results all the same
         log.warning("cannot look through a working directory", folder=str(folder), cause=str(error))

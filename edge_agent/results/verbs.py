@@ -9,7 +9,7 @@ import msgspec
 from gpufleet.edge_agent.core.places import Place, tag
 from gpufleet.edge_agent.logs.log_reader import check_instance
 from gpufleet.edge_agent.results import workspace
-from gpufleet.edge_agent.results.store import Store
+from gpufleet.edge_agent.results.store import ResultStore
 from gpufleet.edge_agent.results.workspace import Tally
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.results import (
@@ -42,8 +42,8 @@ def for_key(key: str) -> Allowed:
     return lambda place: place.key == tag(key)
 
 
-class Verbs:
-    def __init__(self, machine: str, store: Store) -> None:
+class ResultVerbs:
+    def __init__(self, machine: str, store: ResultStore) -> None:
         self._machine = machine
         self._store = store
         self._walks = asyncio.Semaphore(MAX_WALKS)

@@ -166,7 +166,7 @@ def remove_unchanged(folder: Path) -> None:
             os.rmdir(name, dir_fd=parent)
 
 
-def take_in_strays(folder: Path) -> None:
+def move_in_outside_files(folder: Path) -> None:
     """A task with the agent's own account can write to `../out`. That is a result too, so it is moved in."""
     for name in set(os.listdir(folder)) - {WORK, UPLOADED, NOTICE, END, f".{END}.draft"}:
         path = f"{ABOVE}/{name}"

@@ -15,12 +15,12 @@ from nats.aio.client import Client
 from gpufleet.edge_agent.boot_clock import since_boot_s
 from gpufleet.edge_agent.gpus import cards
 from gpufleet.edge_agent.gpus.driver import MEMORY_FILE, Driver
-from gpufleet.edge_agent.gpus.health import Health
+from gpufleet.edge_agent.gpus.health import FaultTracker
 from gpufleet.edge_agent.gpus.outsiders import Census, take_census
 from gpufleet.edge_agent.gpus.readings import (
+    AttemptUsage,
     Conduct,
-    CpuMark,
-    Measured,
+    CpuCounter,
     advance,
     conduct,
     gpu_processes,
@@ -28,15 +28,15 @@ from gpufleet.edge_agent.gpus.readings import (
 )
 from gpufleet.edge_agent.gpus.recent import RecentUtilization
 from gpufleet.edge_agent.telemetry.fleet_clock import FleetClock
-from gpufleet.edge_agent.telemetry.outlet import Sender
+from gpufleet.edge_agent.telemetry.outlet import SampleOutlet
 from gpufleet.schemas.inputs.config import AgentConfig
 from gpufleet.schemas.messages.link import Gpu, GpuFault, GpuLoad
 from gpufleet.schemas.messages.telemetry import GpuReading, Sample
 
 # Between samples it glances for new attempts, so that a short task gets a point too. Measuring costs
 # time for each attempt, so a machine that runs many does without.
-GLANCE_S = 0.5
-MAX_GLANCED_ATTEMPTS = 8
+NEW_ATTEMPT_POLL_S = 0.5
+MAX_POLLED_ATTEMPTS = 8
 FIRST_RATE_S = 0.2
 FRESH_INTERVALS = 3
 RECHECK_PATIENCE_S = 0.5
@@ -54,7 +54,7 @@ class Observer:
         self,
         config: AgentConfig,
         boot_id: str,
-        measure: Callable[[], list[Measured]],
+        measure: Callable[[], list[AttemptUsage]],
         changed: Callable[[], None],
         booked: Callable[[], Collection[str]] = tuple,
     ) -> None:
@@ -77,13 +77,13 @@ class Observer:
         folder = Path(config.state_dir)
         self._declared = cards.declared(config.name, config.simulate) if config.simulate else None
         self._driver = Driver(folder / MEMORY_FILE)
-        self._health = Health(folder, config.hardware_xids)
-        self._looking = asyncio.Lock()
+        self._health = FaultTracker(folder, config.hardware_xids)
+        self._polling = asyncio.Lock()
         self._recheck_due = asyncio.Event()
         self._rechecked = asyncio.Event()
         self._failed: set[str] = set()
-        self._sender = Sender(config, folder / "history", self._link)
-        self._marks: dict[str, CpuMark] = {}
+        self._outlet = SampleOutlet(config, folder / "history", self._link)
+        self._cpu_counters: dict[str, CpuCounter] = {}
         self._census: dict[str, Census] = {}
         self._conduct: dict[str, Conduct] = {}
         self._recent: dict[str, RecentUtilization] = {}
@@ -126,67 +126,69 @@ class Observer:
         """Runs until it is cancelled."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._sender.recorder.send_forever())
+                tasks.create_task(self._outlet.recorder.send_forever())
                 tasks.create_task(self._sample_forever())
                 tasks.create_task(self._recheck_forever())
         finally:
-            self._sender.recorder.close()
+            self._outlet.recorder.close()
             await self._driver.close()
 
     async def _sample_forever(self) -> None:
         psutil.cpu_percent()  # starts its count
-        await self._look()
+        await self._poll()
         await asyncio.sleep(FIRST_RATE_S)
         while True:
             due = time.monotonic() + self._config.telemetry_interval
             sample = await self._sample()
             self._busy = {instance.id: instance.gpu_utilization for instance in sample.instances}
             self._sampled_at = time.monotonic()
-            await self._sender.send(sample, self._clock.booted_at)
-            await self._rest_until(due)
+            await self._outlet.send(sample, self._clock.booted_at)
+            await self._sleep_until(due)
 
     async def _recheck_forever(self) -> None:
         while True:
             await self._recheck_due.wait()
             self._recheck_due.clear()
             done = self._rechecked
-            await self._look()
+            await self._poll()
             done.set()
 
-    async def _rest_until(self, due: float) -> None:
+    async def _sleep_until(self, due: float) -> None:
         """Returns early for a new attempt that lives long enough to have a CPU rate."""
-        while due - time.monotonic() > GLANCE_S + FIRST_RATE_S:
-            await asyncio.sleep(GLANCE_S)
-            if len(self._marks) <= MAX_GLANCED_ATTEMPTS and (new := self._glance()):
+        while due - time.monotonic() > NEW_ATTEMPT_POLL_S + FIRST_RATE_S:
+            await asyncio.sleep(NEW_ATTEMPT_POLL_S)
+            if len(self._cpu_counters) <= MAX_POLLED_ATTEMPTS and (new := self._find_new_attempts()):
                 await asyncio.sleep(FIRST_RATE_S)
                 if any(attempt.key in new for attempt in self._measure()):
                     return
         await asyncio.sleep(max(due - time.monotonic(), 0))
 
-    def _glance(self) -> set[str]:
+    def _find_new_attempts(self) -> set[str]:
         """Starts the CPU count of attempts that are new, and names those that have no rate yet."""
         seen = advance({}, self._measure(), time.monotonic())
-        self._marks = {key: self._marks.get(key, mark) for key, mark in seen.items()}
-        return {key for key, mark in self._marks.items() if mark.utilization is None}
+        self._cpu_counters = {key: self._cpu_counters.get(key, counter) for key, counter in seen.items()}
+        return {key for key, counter in self._cpu_counters.items() if counter.utilization is None}
 
-    async def _look(self) -> tuple[cards.Sight, list[Measured]]:
-        async with self._looking:
+    async def _poll(self) -> tuple[cards.GpuSurvey, list[AttemptUsage]]:
+        async with self._polling:
             booked = set(self._booked())
-            sight = await self._driver.look() if self._declared is None else None
+            survey = await self._driver.poll() if self._declared is None else None
             running = self._measure()  # after the look, so that it has every process of ours that NVML saw
-            self._marks = advance(self._marks, running, time.monotonic())
-            if sight is None:
-                sight = cards.simulate(self._declared or (), running, self._marks)
+            self._cpu_counters = advance(self._cpu_counters, running, time.monotonic())
+            if survey is None:
+                survey = cards.simulate(self._declared or (), running, self._cpu_counters)
             else:
-                self._health.take(sight)
-            self._believe(sight, running, booked.union(self._booked()))
-            return sight, running
+                self._health.take(survey)
+            self._update(survey, running, booked.union(self._booked()))
+            return survey, running
 
     async def _sample(self) -> Sample:
-        sight, running = await self._look()
-        gpus = _with_holders(sight, running)
-        sharers = {uuid: card.sharers for uuid, card in sight.cards.items() if not card.problem}
-        rated = [(each, rate) for each in running if (rate := self._marks[each.key].utilization) is not None]
+        survey, running = await self._poll()
+        gpus = _with_holders(survey, running)
+        sharers = {uuid: card.sharers for uuid, card in survey.cards.items() if not card.problem}
+        rated = [
+            (each, rate) for each in running if (rate := self._cpu_counters[each.key].utilization) is not None
+        ]
         now_s = time.monotonic()
         self._conduct = {
             each.key: conduct(self._conduct.get(each.key, Conduct()), each, rate, gpus, sharers, now_s)
@@ -213,15 +215,17 @@ class Observer:
             ],
         )
 
-    def _believe(self, sight: cards.Sight, running: list[Measured], booked: set[str]) -> None:
-        now_s, foreign = time.monotonic(), self._foreign()
+    def _update(self, survey: cards.GpuSurvey, running: list[AttemptUsage], booked: set[str]) -> None:
+        now_s, had_outsiders = time.monotonic(), self._gpus_with_outsiders()
         own = {pid for attempt in running for pid in attempt.pids}
         self._census = {
             uuid: take_census(self._census.get(uuid, Census()), card, own, uuid in booked, now_s)
-            for uuid, card in sight.cards.items()
+            for uuid, card in survey.cards.items()
         }
-        self._recent = {gpu.uuid: self._recent.get(gpu.uuid) or RecentUtilization() for gpu in sight.readings}
-        for gpu in sight.readings:
+        self._recent = {
+            gpu.uuid: self._recent.get(gpu.uuid) or RecentUtilization() for gpu in survey.readings
+        }
+        for gpu in survey.readings:
             self._recent[gpu.uuid].add(gpu.utilization, now_s)
         self.loads = tuple(
             GpuLoad(
@@ -232,34 +236,39 @@ class Observer:
                 recent_utilization=self._recent[gpu.uuid].percentile,
                 outsiders=self._census.get(gpu.uuid, Census()).outsiders,
             )
-            for gpu in sight.readings
+            for gpu in survey.readings
         )
-        minors = {uuid: card.minor for uuid, card in sight.cards.items() if card.minor is not None}
+        minors = {uuid: card.minor for uuid, card in survey.cards.items() if card.minor is not None}
         self.minors = {**self.minors, **minors}
-        if sight.problem and sight.problem != self.problem:
-            log.warning("no GPU work can start", cause=sight.problem)
+        if survey.problem and survey.problem != self.problem:
+            log.warning("no GPU work can start", cause=survey.problem)
         faults = self._health.faults if self._declared is None else ()
         # A card that fails and has no fault yet is left out, or the leader would send it work.
-        unsure = {gpu.uuid for gpu in sight.readings if gpu.problem and not sight.problem}
+        unsure = {gpu.uuid for gpu in survey.readings if gpu.problem and not survey.problem}
         unsure -= {fault.uuid for fault in faults if fault.ongoing}
-        gpus = tuple(gpu for gpu in sight.known if gpu.uuid not in unsure)
-        if (gpus, sight.problem, faults, self._foreign()) != (self.gpus, self.problem, self.faults, foreign):
-            self.gpus, self.problem, self.faults = gpus, sight.problem, faults
+        gpus = tuple(gpu for gpu in survey.known if gpu.uuid not in unsure)
+        if (gpus, survey.problem, faults, self._gpus_with_outsiders()) != (
+            self.gpus,
+            self.problem,
+            self.faults,
+            had_outsiders,
+        ):
+            self.gpus, self.problem, self.faults = gpus, survey.problem, faults
             self._changed()
 
-    def _foreign(self) -> set[str]:
+    def _gpus_with_outsiders(self) -> set[str]:
         return {load.uuid for load in self.loads if load.outsiders}
 
     def _link(self) -> Client | None:
         return self.client if self.client and self.client.is_connected and not self.muted else None
 
 
-def _with_holders(sight: cards.Sight, running: list[Measured]) -> dict[str, GpuReading]:
+def _with_holders(survey: cards.GpuSurvey, running: list[AttemptUsage]) -> dict[str, GpuReading]:
     holders = Counter(uuid for attempt in running for uuid in attempt.booking.gpus)
     instances = {pid: attempt.instance for attempt in running for pid in attempt.pids}
     readings = {}
-    for gpu in sight.readings:
-        memory = sight.cards.get(gpu.uuid, cards.Card()).processes
+    for gpu in survey.readings:
+        memory = survey.cards.get(gpu.uuid, cards.NvmlCard()).processes
         processes = None if memory is None else gpu_processes(memory, instances)
         readings[gpu.uuid] = msgspec.structs.replace(gpu, job_count=holders[gpu.uuid], processes=processes)
     return readings

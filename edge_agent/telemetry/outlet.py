@@ -17,7 +17,7 @@ from gpufleet.schemas.messages.history import SAMPLES, milliseconds
 from gpufleet.schemas.messages.telemetry import Sample
 
 
-class Sender:
+class SampleOutlet:
     """`link` gives the client if it may be used now."""
 
     def __init__(self, config: AgentConfig, history: Path, link: Callable[[], Client | None]) -> None:

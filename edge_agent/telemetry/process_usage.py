@@ -5,7 +5,7 @@ import os
 from collections.abc import Container, Mapping
 
 from gpufleet.edge_agent.core.state import Attempt
-from gpufleet.edge_agent.gpus.readings import Measured
+from gpufleet.edge_agent.gpus.readings import AttemptUsage
 from gpufleet.edge_agent.keeper.isolation import cgroups
 from gpufleet.edge_agent.keeper.processes import trees
 from gpufleet.edge_agent.keeper.protocol import Task
@@ -15,8 +15,8 @@ def measure(
     attempts: Mapping[str, Attempt],
     tasks: Mapping[str, Task],
     keeper_pid: int | None,
-    before: Mapping[str, Measured],
-) -> dict[str, Measured]:
+    before: Mapping[str, AttemptUsage],
+) -> dict[str, AttemptUsage]:
     """Reads cgroups, or else looks below the keeper and the main processes, never at all of /proc."""
     if not tasks:
         return {}
@@ -40,7 +40,7 @@ def measure(
                 memory_bytes = sum(process.memory_bytes for process in tree)
         if not pids:
             continue
-        found[key] = Measured(
+        found[key] = AttemptUsage(
             job=attempt.assignment.job,
             index=attempt.assignment.index,
             attempt=attempt.number,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpufleet.doctor.findings import Finding, failure, ok, warning
-from gpufleet.edge_agent.gpus.cards import Card, Look, Sight, throttle_names
+from gpufleet.edge_agent.gpus.cards import GpuSurvey, NvmlCard, NvmlPoll, throttle_names
 from gpufleet.edge_agent.gpus.outsiders import MPS_SERVER, identify
 from gpufleet.schemas.messages.link import Gpu
 from gpufleet.schemas.units import format_size, plural
@@ -18,7 +18,7 @@ _KERNEL_LOG = "read `dmesg | grep NVRM`"
 _RESET = "stop the agent and run `nvidia-smi --gpu-reset -i {}`, or reboot"
 
 
-def check_driver(look: Look, sight: Sight) -> Finding:
+def check_driver(look: NvmlPoll, sight: GpuSurvey) -> Finding:
     if look.no_driver:
         remedy = "install NVIDIA's driver, and load it with `modprobe nvidia`"
         if sight.known:
@@ -36,7 +36,7 @@ def check_driver(look: Look, sight: Sight) -> Finding:
     return ok("driver", found)
 
 
-def check_gpu(gpu: Gpu, card: Card) -> Iterator[Finding]:
+def check_gpu(gpu: Gpu, card: NvmlCard) -> Iterator[Finding]:
     check, target = f"GPU {gpu.index}", f"nvidia-smi -i {gpu.uuid}"
     if card.problem:
         remedy = f"{_KERNEL_LOG}; {_RESET.format(gpu.uuid)}; then `gpufleet gpu clear`"
@@ -64,7 +64,7 @@ def check_gpu(gpu: Gpu, card: Card) -> Iterator[Finding]:
     yield from _outsiders(check, card)
 
 
-def _outsiders(check: str, card: Card) -> Iterator[Finding]:
+def _outsiders(check: str, card: NvmlCard) -> Iterator[Finding]:
     for pid, memory in (card.processes or {}).items():
         who, held = identify(pid), f" with {format_size(memory)}" if memory else ""
         if who is None:
@@ -77,7 +77,7 @@ def _outsiders(check: str, card: Card) -> Iterator[Finding]:
             )
 
 
-def check_device_nodes(sight: Sight, folder: Path = Path("/dev")) -> Iterator[Finding]:
+def check_device_nodes(sight: GpuSurvey, folder: Path = Path("/dev")) -> Iterator[Finding]:
     check, make = "device nodes", "run `nvidia-modprobe -u -c 0` and `nvidia-smi` as root at each boot"
     minors = [card.minor for card in sight.cards.values() if card.minor is not None]
     if not minors:

@@ -9,7 +9,7 @@ from pathlib import Path
 from gpufleet.doctor import gpus
 from gpufleet.doctor.findings import Finding, failure, ok, warning
 from gpufleet.edge_agent.gpus import driver
-from gpufleet.edge_agent.gpus.cards import Sight, judge
+from gpufleet.edge_agent.gpus.cards import GpuSurvey, judge
 from gpufleet.edge_agent.host import containers
 from gpufleet.edge_agent.keeper.isolation import enforcement
 from gpufleet.schemas.inputs.config import AgentConfig
@@ -21,7 +21,7 @@ AMPLE_ROOM = 10 * GIB
 
 
 async def check_host(config: AgentConfig) -> list[Finding]:
-    state_dir, sight = Path(config.state_dir).absolute(), Sight()
+    state_dir, sight = Path(config.state_dir).absolute(), GpuSurvey()
     if config.simulate:
         found = [ok("driver", "not checked, as this machine's GPUs are simulated")]
     else:
@@ -53,7 +53,7 @@ def _isolation(config: AgentConfig, state_dir: Path) -> Finding:
     return (failure if config.isolation == "required" else warning)("isolation", message, found.lacking)
 
 
-def _containers(config: AgentConfig, sight: Sight) -> Iterator[Finding]:
+def _containers(config: AgentConfig, sight: GpuSurvey) -> Iterator[Finding]:
     accounts = () if config.run_as_agent else filter(_uid_of, _account_names(config))
     probe = containers.probe([gpu.uuid for gpu in sight.known], accounts)
     if probe.podman:

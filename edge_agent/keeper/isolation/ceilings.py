@@ -19,8 +19,8 @@ def fork_ceiling(total: int, cores: int) -> int:
 
 
 @functools.cache
-def memory_below(parent: str) -> int:
-    """For the cgroups in this directory, as is `forks_below`."""
+def default_memory(parent: str) -> int:
+    """For the cgroups in this directory, as is `default_forks`."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return memory_ceiling(
         min([installed, *cgroups.limits_above(parent, "memory.max", "memory.limit_in_bytes")])
@@ -28,7 +28,7 @@ def memory_below(parent: str) -> int:
 
 
 @functools.cache
-def forks_below(parent: str) -> int:
+def default_forks(parent: str) -> int:
     kernels = [cgroups.read(f"/proc/sys/kernel/{name}") for name in ("pid_max", "threads-max")]
     totals = [*map(int, filter(None, kernels)), *cgroups.limits_above(parent, "pids.max")]
     return fork_ceiling(min(totals, default=2**22), os.cpu_count() or 1)

@@ -82,7 +82,7 @@ def deny_devices(group: Group, major: int, minors: Sequence[int]) -> None:
         write(f"{group['devices']}/devices.deny", *(f"c {major}:{minor} rwm" for minor in minors))
 
 
-def doors(group: Group) -> list[str]:
+def join_files(group: Group) -> list[str]:
     """The files that `enter` takes. On v1, a thread that moves only itself skips a slow global lock."""
     name = "cgroup.procs" if UNIFIED in group else "tasks"
     return sorted({f"{directory}/{name}" for directory in group.values()})
@@ -158,7 +158,7 @@ def oom_kills(group: Group) -> int:
     return sum(_counters(f"{each}/memory.oom_control").get("oom_kill", 0) for each in _below(group["memory"]))
 
 
-def limit_on_forks_met(group: Group) -> int | None:
+def fork_limit_hit(group: Group) -> int | None:
     """Its limit, if a fork was refused."""
     if "pids" in group and _counters(f"{group['pids']}/pids.events").get("max"):
         return min(limits_above(group["pids"], "pids.max"), default=None)

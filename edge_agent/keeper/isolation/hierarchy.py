@@ -18,9 +18,9 @@ _V1_CONTROLLERS = ("memory", "cpu", "cpuacct", "cpuset", "devices", "freezer", "
 _V2_CONTROLLERS = ("memory", "cpu", "cpuset", "pids")
 
 
-class Site(NamedTuple):
+class CgroupParent(NamedTuple):
     parent: Group  # of the attempts' cgroups
-    crowded: bool = False  # on v2, other processes in the parent keep it from handing controllers down
+    shared: bool = False  # on v2, other processes in the parent keep it from handing controllers down
 
 
 def own_cgroup(mountinfo: str, memberships: str) -> Group:
@@ -43,32 +43,32 @@ def own_cgroup(mountinfo: str, memberships: str) -> Group:
 
 
 @contextlib.contextmanager
-def settled() -> Iterator[Site]:
+def prepared_parent() -> Iterator[CgroupParent]:
     """Prepares this process's cgroup to have children, and undoes that if none is left at the end."""
     own = own_cgroup(cgroups.read("/proc/self/mountinfo"), cgroups.read("/proc/self/cgroup"))
     if UNIFIED not in own:
-        yield Site(own)
+        yield CgroupParent(own)
         return
     home = own[UNIFIED]
     top = home.removesuffix(f"/{KEEPER_LEAF}")
     # Only the root may both hold processes and hand controllers down.
     is_root = not os.path.exists(f"{top}/cgroup.type")
-    crowded = not is_root and bool(set(cgroups.read(f"{top}/cgroup.procs").split()) - {str(os.getpid())})
-    moves = home == top and not (is_root or crowded)
+    shared = not is_root and bool(set(cgroups.read(f"{top}/cgroup.procs").split()) - {str(os.getpid())})
+    moves = home == top and not (is_root or shared)
     with contextlib.suppress(OSError):  # the probe tells what came of it
         if moves:
             os.makedirs(f"{top}/{KEEPER_LEAF}", exist_ok=True)
             cgroups.enter([f"{top}/{KEEPER_LEAF}/cgroup.procs"])
             home = f"{top}/{KEEPER_LEAF}"
-        if not crowded:
-            _hand_down(top, "+")
-    handed = set(cgroups.read(f"{top}/cgroup.subtree_control").split()).intersection(_V2_CONTROLLERS)
+        if not shared:
+            _set_child_controllers(top, "+")
+    enabled = set(cgroups.read(f"{top}/cgroup.subtree_control").split()).intersection(_V2_CONTROLLERS)
     try:
-        yield Site(dict.fromkeys([UNIFIED, "devices", *handed], top), crowded)
+        yield CgroupParent(dict.fromkeys([UNIFIED, "devices", *enabled], top), shared)
     finally:
         if moves and home != top and not _attempts_in(top):
             with contextlib.suppress(OSError):
-                _hand_down(top, "-")
+                _set_child_controllers(top, "-")
                 cgroups.enter([f"{top}/cgroup.procs"])
                 os.rmdir(home)
 
@@ -90,7 +90,7 @@ def _attempts_in(top: str) -> list[str]:
     return glob.glob(f"{glob.escape(top)}/{PREFIX}*.*-{'[0-9a-f]' * 16}")
 
 
-def _hand_down(top: str, sign: str) -> None:
+def _set_child_controllers(top: str, sign: str) -> None:
     for name in _V2_CONTROLLERS:
         with contextlib.suppress(OSError):  # it was not delegated
             cgroups.write(f"{top}/cgroup.subtree_control", sign + name)

@@ -16,13 +16,13 @@ import resource
 import termios
 
 from gpufleet.edge_agent.keeper.parent.failure import NOT_EXECUTABLE, NOT_FOUND, StartFailed, quoted
-from gpufleet.edge_agent.keeper.parent.script import Submitted
+from gpufleet.edge_agent.keeper.parent.script import SubmittedScript
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-    from gpufleet.edge_agent.keeper.protocol import Account, Order
+    from gpufleet.edge_agent.keeper.protocol import ParentOrder, UnixAccount
 
 STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 TEMPORARY_VARIABLES = ("TMPDIR", "TMP", "TEMP")
@@ -33,7 +33,7 @@ ULIMITS = {
 }
 
 
-class Report:
+class StartReport:
     """What the child tells its parent before the command runs, on a pipe that closes when it does."""
 
     def __init__(self) -> None:
@@ -47,16 +47,16 @@ class Report:
     @property
     def failure(self) -> tuple[int, str] | None:
         """An exit code or 0, and the reason."""
-        return self._told().get("failure")
+        return self._messages().get("failure")
 
     @property
     def has_copy(self) -> bool:
         """Whether it may have put a copy of its script beside the original."""
-        return "copy" in self._told()
+        return "copy" in self._messages()
 
     def remove_copy(self) -> None:
         """The path is a user's, so this gives up the caller's privileges for good."""
-        path, uid, gid, groups = self._told()["copy"]
+        path, uid, gid, groups = self._messages()["copy"]
         with contextlib.suppress(OSError):
             if uid != os.geteuid():
                 os.setgroups(groups)
@@ -64,23 +64,23 @@ class Report:
                 os.setuid(uid)
             os.unlink(path)
 
-    def _told(self) -> dict[str, Any]:
+    def _messages(self) -> dict[str, Any]:
         lines = self._data.split(b"\n")[:-1]
         return dict(marshal.loads(bytes.fromhex(line.decode())) for line in lines)
 
 
-def _tell(report_fd: int, kind: str, *values: object) -> None:
+def _report(report_fd: int, kind: str, *values: object) -> None:
     os.write(report_fd, marshal.dumps((kind, values)).hex().encode() + b"\n")  # type: ignore[arg-type]
 
 
-def become_task(order: Order, streams: list[int], report_fd: int) -> NoReturn:
+def become_task(order: ParentOrder, streams: list[int], report_fd: int) -> NoReturn:
     try:
         os.setsid()
         for target, fd in enumerate(streams):
             os.dup2(fd, target)
         if os.isatty(0):
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        script = Submitted(sent) if (sent := order.get("script")) else None
+        script = SubmittedScript(sent) if (sent := order.get("script")) else None
         _confine(order)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, ())  # before the lookups, so that a stop ends them
         account = order["own_account"] if order["account"] is None else look_up(order["account"])
@@ -96,15 +96,15 @@ def become_task(order: Order, streams: list[int], report_fd: int) -> NoReturn:
         _take_callers_limits(order)
         _execute(program, argv, env)
     except StartFailed as error:
-        _tell(report_fd, "failure", error.exit_code or 0, error.reason)
+        _report(report_fd, "failure", error.exit_code or 0, error.reason)
     except Exception as error:
         name = order["account"] or order["own_account"]["name"]
-        _tell(report_fd, "failure", 0, f"cannot start as {name}: {error}")
+        _report(report_fd, "failure", 0, f"cannot start as {name}: {error}")
     finally:
         os._exit(NOT_FOUND)
 
 
-def look_up(name: str) -> Account:
+def look_up(name: str) -> UnixAccount:
     try:
         entry = pwd.getpwnam(name)
     except KeyError:
@@ -119,7 +119,7 @@ def capped(name: str, wanted: int) -> tuple[int, int]:
     return (wanted if hard < 0 or 0 <= wanted < hard else hard), hard
 
 
-def _confine(order: Order) -> None:
+def _confine(order: ParentOrder) -> None:
     for limit, flag, mark in order["marks"]:
         try:
             resource.setrlimit(limit, (mark, resource.RLIM_INFINITY))
@@ -140,7 +140,7 @@ def _put(path: str, number: int) -> None:
     os.close(fd)
 
 
-def _become(account: Account, order: Order) -> None:
+def _become(account: UnixAccount, order: ParentOrder) -> None:
     uid, gid = account["uid"], account["gid"]
     os.setgroups(os.getgrouplist(account["name"], gid))
     for fd in (0, 1, 2) if "input_fd" in order else (1, 2):  # so that it can open /dev/stdout
@@ -160,7 +160,7 @@ def _enter(workdir: str) -> None:
         raise StartFailed(f"cannot enter the working directory {quoted(workdir)}: {error.strerror}") from None
 
 
-def _environment(order: Order, account: Account, workdir: str) -> dict[str, str]:
+def _environment(order: ParentOrder, account: UnixAccount, workdir: str) -> dict[str, str]:
     name = account["name"]
     env = {"PATH": STANDARD_PATH, "HOME": account["home"], "USER": name, "LOGNAME": name}
     env |= order["env"] | {"PWD": workdir}
@@ -171,9 +171,9 @@ def _environment(order: Order, account: Account, workdir: str) -> dict[str, str]
     return env
 
 
-def _use_submitted(script: Submitted, order: Order, search_path: str, report_fd: int) -> None:
+def _use_submitted(script: SubmittedScript, order: ParentOrder, search_path: str, report_fd: int) -> None:
     def announce(copy: str) -> None:
-        _tell(report_fd, "copy", copy, os.getuid(), os.getgid(), os.getgroups())
+        _report(report_fd, "copy", copy, os.getuid(), os.getgid(), os.getgroups())
 
     argv = order["argv"]
     if script.argument >= len(argv):
@@ -204,7 +204,7 @@ def _find(command: str, search_path: str) -> str:
     return fallback
 
 
-def _take_callers_limits(order: Order) -> None:
+def _take_callers_limits(order: ParentOrder) -> None:
     if (umask := order.get("umask")) is not None:
         os.umask(umask)
     for name, wanted in order.get("ulimits", {}).items():

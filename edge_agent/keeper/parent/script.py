@@ -12,15 +12,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from gpufleet.edge_agent.keeper.protocol import Script
+    from gpufleet.edge_agent.keeper.protocol import SentScript
 
 _MAX_NAME_CHARS = 50  # of the original's name in the copy's, which then fits in 255 bytes
 
 
-class Submitted:
+class SubmittedScript:
     """Made before privileges drop, since the task's account may be unable to read Python's own files."""
 
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: SentScript) -> None:
         self.argument, self._sha256 = script["argument"], script["sha256"]
         self._content = None if script["content"] is None else binascii.a2b_base64(script["content"])
         if self._content is None:

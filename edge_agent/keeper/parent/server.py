@@ -16,7 +16,7 @@ import sys
 import time
 
 from gpufleet.edge_agent.keeper.parent import notes
-from gpufleet.edge_agent.keeper.parent.watch import hear_of_exits, watch
+from gpufleet.edge_agent.keeper.parent.watch import child_exit_pipe, watch
 
 REQUESTS_FD, BELL_FD, OFFERS_FD = 0, 1, 3
 OFFER_S = 1.0
@@ -54,7 +54,7 @@ def _be_parent(first: Request, offers: _socket.socket) -> None:
     try:
         # Or the keeper would not notice that the server has died.
         os.dup2(os.open(os.devnull, os.O_RDONLY), REQUESTS_FD)
-        exits_fd = hear_of_exits()
+        exits_fd = child_exit_pipe()
         while request:
             mark, fds = request
             report = watch(lambda: notes.ring(BELL_FD, mark), exits_fd, *fds)  # noqa: B023

@@ -16,14 +16,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from gpufleet.edge_agent.keeper.protocol import Order
+    from gpufleet.edge_agent.keeper.protocol import ParentOrder
 
 
 def watch(
     ring: Callable[[], None], exits_fd: int, notes_fd: int, input_fd: int, log_dir_fd: int, *log_fds: int
-) -> child.Report:
+) -> child.StartReport:
     """Closes the request's files. The caller rings for the last note. Raises OSError only before the fork."""
-    order: Order = marshal.loads(os.pread(notes_fd, os.fstat(notes_fd).st_size, notes.ROOM_BYTES))
+    order: ParentOrder = marshal.loads(os.pread(notes_fd, os.fstat(notes_fd).st_size, notes.ROOM_BYTES))
     poller = select.epoll()
     capture = Capture(poller, log_dir_fd, order["attempt"], log_fds)
     on_terminal = os.isatty(input_fd)  # the keeper holds its other end, and writes its log
@@ -45,7 +45,7 @@ def watch(
     os.close(input_fd)
     notes.write(notes_fd, "forked", os.getpid(), pid, _start_ticks(pid), cpu_before_s)
 
-    report, is_starting, has_children = child.Report(), True, True
+    report, is_starting, has_children = child.StartReport(), True, True
     while has_children:
         for fd, _ in poller.poll():
             if fd == exits_fd:
@@ -73,7 +73,7 @@ def watch(
     return report
 
 
-def hear_of_exits() -> int:
+def child_exit_pipe() -> int:
     """A pipe that becomes readable when a child ends."""
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     _signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -81,7 +81,7 @@ def hear_of_exits() -> int:
     return reader
 
 
-def _note_start(notes_fd: int, report: child.Report, report_fd: int, poller: select.epoll) -> None:
+def _note_start(notes_fd: int, report: child.StartReport, report_fd: int, poller: select.epoll) -> None:
     """Once the child has run the command, or has ended."""
     while report.read(report_fd):
         pass

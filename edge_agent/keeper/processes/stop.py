@@ -14,29 +14,29 @@ SERVING_S = 0.005
 
 
 @dataclasses.dataclass
-class Stop:
+class StopProgress:
     kill_at: float
-    warn: bool = True  # `press` is due now, and not only at the next poll
+    due_now: bool = True  # `advance_stop` is due now, and not only at the next poll
     began_at: float | None = None
     seen: dict[int, Member] = dataclasses.field(default_factory=dict)
-    warned: set[int] = dataclasses.field(default_factory=set)  # the pids that have had their SIGTERM
+    signalled: set[int] = dataclasses.field(default_factory=set)  # the pids that have had their SIGTERM
     drained_at: dict[int, float] = dataclasses.field(default_factory=dict)  # by a reader's pid
 
 
-def press(tree: Iterable[trees.Process], stop: Stop) -> None:
+def advance_stop(tree: Iterable[trees.ProcessStat], stop: StopProgress) -> None:
     """Called again and again until the tree is gone."""
     live = {process.pid: process for process in tree if not process.dead}
-    now, stop.warn = time.monotonic(), False
+    now, stop.due_now = time.monotonic(), False
     if stop.began_at is not None and now >= stop.kill_at:
         for process in live.values():
             trees.send(process, signal.SIGKILL)
-    elif live.keys() - stop.warned:
+    elif live.keys() - stop.signalled:
         _look(live, stop)
         stop.began_at = stop.began_at or now
         _take_turn(live, stop, half_over=now >= (stop.began_at + stop.kill_at) / 2)
 
 
-def _look(live: Mapping[int, trees.Process], stop: Stop) -> None:
+def _look(live: Mapping[int, trees.ProcessStat], stop: StopProgress) -> None:
     # Parents first. Pids wrap around, so they tell the order only within one tick.
     unseen = sorted(live.keys() - stop.seen.keys(), key=lambda pid: (live[pid].start_ticks, pid))
     new = members.describe(unseen, late=stop.began_at is not None)
@@ -57,12 +57,12 @@ def _look(live: Mapping[int, trees.Process], stop: Stop) -> None:
     }
 
 
-def _take_turn(live: Mapping[int, trees.Process], stop: Stop, *, half_over: bool) -> None:
-    turn, now = stop_order.next_turn(stop.seen, stop.warned, half_over=half_over), time.monotonic()
+def _take_turn(live: Mapping[int, trees.ProcessStat], stop: StopProgress, *, half_over: bool) -> None:
+    turn, now = stop_order.next_turn(stop.seen, stop.signalled, half_over=half_over), time.monotonic()
     stop.drained_at |= dict.fromkeys(turn.readers, now + DRAIN_S)
     # A launcher also holds the store through which its workers find each other, and a save may need that.
     # It runs for less time than a worker needs to exit, so it is never the first to learn of an end.
-    if serving := [live[pid] for pid in turn.serving if stop.warned]:
+    if serving := [live[pid] for pid in turn.serving if stop.signalled]:
         for launcher in serving:
             trees.send(launcher, signal.SIGCONT)
         time.sleep(SERVING_S)
@@ -70,11 +70,11 @@ def _take_turn(live: Mapping[int, trees.Process], stop: Stop, *, half_over: bool
         trees.send(live[pid], signal.SIGSTOP)
     for pid in turn.terminate:
         if now >= stop.drained_at.get(pid, now):
-            stop.warned.add(pid)
+            stop.signalled.add(pid)
             trees.send(live[pid], signal.SIGTERM, signal.SIGCONT)  # a suspended process must wake to obey
 
 
-def lingering(tree: list[trees.Process]) -> str:
+def describe_survivors(tree: list[trees.ProcessStat]) -> str:
     pids = sorted(process.pid for process in tree if not process.dead)[:MAX_PIDS_NAMED]
     who = f"process {', '.join(map(str, pids))}" if pids else "a process"
     return f"{who} outlives SIGKILL, as when stuck in a driver; the booking is held until it is gone"

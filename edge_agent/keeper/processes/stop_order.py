@@ -48,12 +48,12 @@ class Turn(NamedTuple):
     serving: set[int]  # those of `paused` that have lost no worker yet, and so may run for a moment
 
 
-def next_turn(tree: Mapping[int, Member], warned: Collection[int], *, half_over: bool = False) -> Turn:
-    """`tree` has parents before their children. `warned` have had their SIGTERM, and get no other."""
-    due = [member for member in tree.values() if member.alive and member.pid not in warned]
+def next_turn(tree: Mapping[int, Member], signalled: Collection[int], *, half_over: bool = False) -> Turn:
+    """`tree` has parents before their children. `signalled` have had their SIGTERM, and get no other."""
+    due = [member for member in tree.values() if member.alive and member.pid not in signalled]
     workers = _workers_by_launcher(tree)
     launchers = {each.pid for each in due if any(worker.alive for worker in workers.get(each.pid, ()))}
-    waiting = launchers | _dependants(tree, due, warned, half_over)
+    waiting = launchers | _dependants(tree, due, signalled, half_over)
     readers = _readers(tree, [member for member in due if member.pid not in waiting], waiting)
     now = [member for member in due if member.pid not in waiting and member.pid not in readers]
     now = [member for member in now if not (member.is_late and member.parent in readers)]
@@ -88,7 +88,7 @@ def _launches(parent: Member, child: Member) -> bool:
 
 
 def _dependants(
-    tree: Mapping[int, Member], due: list[Member], warned: Collection[int], half_over: bool
+    tree: Mapping[int, Member], due: list[Member], signalled: Collection[int], half_over: bool
 ) -> set[int]:
     """Those that are left to their parent.
 
@@ -102,7 +102,7 @@ def _dependants(
             continue
         saves = parent.pid in found or (parent.handles and parent.kind != "shell")
         if member.is_late:
-            waits = parent.pid in warned or parent.pid in found
+            waits = parent.pid in signalled or parent.pid in found
         elif member.kind == "fork" or (member.kind == "spawn" and not member.handles):
             waits = saves and not (parent.joining or half_over)
         else:

@@ -23,7 +23,7 @@ _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
-class Slot(NamedTuple):
+class MarkSlot(NamedTuple):
     """A limit that holds a mark."""
 
     limit: int
@@ -31,11 +31,11 @@ class Slot(NamedTuple):
     ulimit_flag: str
 
 
-ATTEMPT = Slot(10, b"Max file locks", "x")
-EXEC = Slot(resource.RLIMIT_RSS, b"Max resident set", "m")
+ATTEMPT = MarkSlot(10, b"Max file locks", "x")
+EXEC = MarkSlot(resource.RLIMIT_RSS, b"Max resident set", "m")
 
 
-class Process(NamedTuple):
+class ProcessStat(NamedTuple):
     pid: int
     parent: int
     session: int
@@ -60,24 +60,24 @@ def new_mark() -> int:
     return 2**61 | int.from_bytes(os.urandom(7))
 
 
-def mark_of(pid: int, slot: Slot = ATTEMPT) -> int | None:
+def mark_of(pid: int, slot: MarkSlot = ATTEMPT) -> int | None:
     found = re.search(slot.title + rb" +(\d+)", read(f"/proc/{pid}/limits"))
     return int(found[1]) if found else None
 
 
-def by_mark(pids: Iterable[int], slot: Slot = ATTEMPT) -> dict[int | None, list[int]]:
+def by_mark(pids: Iterable[int], slot: MarkSlot = ATTEMPT) -> dict[int | None, list[int]]:
     groups: dict[int | None, list[int]] = {}
     for pid in pids:
         groups.setdefault(mark_of(pid, slot), []).append(pid)
     return groups
 
 
-def look_at(pid: int) -> Process | None:
+def look_at(pid: int) -> ProcessStat | None:
     # The command's name comes first, in brackets, and may hold anything.
     fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     if not fields:
         return None
-    return Process(
+    return ProcessStat(
         pid=pid,
         parent=int(fields[1]),
         session=int(fields[3]),
@@ -107,9 +107,9 @@ def children_of(pid: int) -> list[int]:
     return [int(child) for thread in threads for child in read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
-def with_descendants(roots: Iterable[int]) -> list[Process]:
+def with_descendants(roots: Iterable[int]) -> list[ProcessStat]:
     """Parents come before their children."""
-    found: dict[int, Process] = {}
+    found: dict[int, ProcessStat] = {}
     queue = list(roots)
     for pid in queue:
         if pid not in found and (process := look_at(pid)):
@@ -118,7 +118,7 @@ def with_descendants(roots: Iterable[int]) -> list[Process]:
     return list(found.values())
 
 
-def send(process: Process, *signals: signal.Signals) -> None:
+def send(process: ProcessStat, *signals: signal.Signals) -> None:
     """Signals that very process, and never a later one with its pid."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         pidfd = pidfds.open_for(process.pid)

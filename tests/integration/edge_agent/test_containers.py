@@ -22,8 +22,9 @@ from tests.system.cli.test_terminal import Screen
 pytestmark = pytest.mark.skipif(why_not() is not None, reason=str(why_not()))
 
 PROBE = """
-import sys, msgspec, edge_agent.containers
-print(msgspec.json.encode(edge_agent.containers.probe(sys.argv[1:])).decode())
+import sys, msgspec
+from gpufleet.edge_agent.host import containers
+print(msgspec.json.encode(containers.probe(sys.argv[1:])).decode())
 """
 WAIT = "echo up; sleep 600 & wait"
 

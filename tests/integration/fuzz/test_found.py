@@ -12,7 +12,7 @@ from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.coordinator.etcd.keyspace import Keyspace
 from gpufleet.coordinator.etcd.lease import Lease
 from gpufleet.coordinator.etcd.store import EtcdStore
-from gpufleet.edge_agent.history.open_chunks import Journal
+from gpufleet.edge_agent.history.open_chunks import OpenChunks
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.config import UsersFile
@@ -89,20 +89,20 @@ def spooled_times(journal):
 
 
 def test_a_flipped_bit_in_the_snapshot_of_history_costs_one_series(tmp_path):
-    Journal(tmp_path, "m", True).add(sample(1))
+    OpenChunks(tmp_path, "m", True).add(sample(1))
     (path := tmp_path / "journal").write_bytes(path.read_bytes().replace(b"times_ms", b"timer_ms", 1))
-    assert spooled_times(Journal(tmp_path, "m", True)) == {"machine": [9000], "gpu": [1000, 9000]}
+    assert spooled_times(OpenChunks(tmp_path, "m", True)) == {"machine": [9000], "gpu": [1000, 9000]}
 
 
 @pytest.mark.parametrize("flipped", [math.inf, math.nan, 1e300])
 @pytest.mark.parametrize("name", ["journal", "held"])
 def test_a_reading_that_a_flipped_bit_made_absurd_costs_one_sample(tmp_path, name, flipped):
-    journal = Journal(tmp_path, "m", True)
+    journal = OpenChunks(tmp_path, "m", True)
     for each in (sample(1), sample(2, cpu_utilization=1.5), sample(3)):
         journal.add(each) if name == "journal" else journal.hold(each, 0)
     before, after = map(msgspec.msgpack.encode, (1.5, flipped))
     (path := tmp_path / name).write_bytes(path.read_bytes().replace(before, after))
-    journal = Journal(tmp_path, "m", True)
+    journal = OpenChunks(tmp_path, "m", True)
     journal.release({})
     assert spooled_times(journal)["machine"] == [1000, 3000, 9000]
 

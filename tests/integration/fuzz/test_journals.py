@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gpufleet.coordinator.backup import file as backup_file
 from gpufleet.edge_agent.core import reconcile, reports
 from gpufleet.edge_agent.core.state import load, records, take_effects
-from gpufleet.edge_agent.history.open_chunks import Journal as HistoryJournal
+from gpufleet.edge_agent.history.open_chunks import OpenChunks
 from gpufleet.edge_agent.keeper_link import sightings_on_disk
 from gpufleet.edge_agent.storage.journal import Journal, read_table
 from gpufleet.schemas.errors import FleetError
@@ -91,7 +91,7 @@ def test_history_goes_on_after_damage(folder, name, data):
     shutil.rmtree(history := folder / "history", ignore_errors=True)
     shutil.copytree(FIRST / "agent/history", history)
     (history / name).write_bytes(damage(data, (history / name).read_bytes())[0])
-    journal = HistoryJournal(history, "gpu1", True)
+    journal = OpenChunks(history, "gpu1", True)
     journal.add(Sample(machine="gpu1", time=1.8e9, seq=1, boot_id="new", memory_used=5), flush=True)
     messages = []
     while batch := journal.spool.oldest():

@@ -23,7 +23,7 @@ from gpufleet.coordinator.jetstream.archive import Archive
 from gpufleet.coordinator.jetstream.tails import read_tail
 from gpufleet.coordinator.usage.stored import StoredUsage
 from gpufleet.edge_agent.core.state import load
-from gpufleet.edge_agent.history.open_chunks import Journal as HistoryJournal
+from gpufleet.edge_agent.history.open_chunks import OpenChunks
 from gpufleet.edge_agent.keeper.protocol import Exec, Task
 from gpufleet.edge_agent.keeper_link import sightings_on_disk
 from gpufleet.edge_agent.storage.journal import read_table
@@ -311,7 +311,7 @@ async def test_an_agent_and_its_keeper_come_up_on_it_as_after_a_reboot(nats_serv
 
 
 def test_history_that_was_never_sent_is_still_there(tmp_path):
-    journal = HistoryJournal(shutil.copytree(FIRST / "agent/history", tmp_path / "history"), "gpu1", True)
+    journal = OpenChunks(shutil.copytree(FIRST / "agent/history", tmp_path / "history"), "gpu1", True)
     # A sample without them ends the instances' series, so all that the journal held is sealed.
     journal.add(Sample(machine="gpu1", time=SAVED_AT + 10, seq=1, boot_id="new"))
     chunks = {}

@@ -8,7 +8,7 @@ import pytest
 
 from gpufleet.cli.running.output import in_order
 from gpufleet.edge_agent.logs import log_order, log_reader, stream_file
-from gpufleet.edge_agent.logs.cap import Limits, Trimmer, save_limits
+from gpufleet.edge_agent.logs.cap import LogLimits, LogTrimmer, save_limits
 from gpufleet.schemas.messages.agent_api import MAX_LOG_CHUNK_BYTES
 from gpufleet.schemas.units import MIB
 
@@ -75,8 +75,8 @@ def test_without_a_sound_record_of_the_order_the_logs_are_still_whole(tmp_path, 
 def test_the_record_is_trimmed_and_pruned_with_its_logs(tmp_path):
     write(tmp_path, pieces := numbered(200_000))
     (tmp_path / "owner").write_text("alice")
-    save_limits(tmp_path, Limits(stream_bytes=MIB, min_free_bytes=0))
-    Trimmer(tmp_path).advance([(str(tmp_path), 1)])
+    save_limits(tmp_path, LogLimits(stream_bytes=MIB, min_free_bytes=0))
+    LogTrimmer(tmp_path).advance([(str(tmp_path), 1)])
     with stream_file.opened(tmp_path / "1.order") as order:
         assert order.size - order.start < 1.1 * MIB
     lines = read(tmp_path).splitlines(keepends=True)

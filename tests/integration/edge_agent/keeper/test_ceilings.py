@@ -73,7 +73,7 @@ def small_machine():
 @pytest.mark.skipif(IS_V2, reason="on v2 the agent cannot share a cgroup with its keeper")
 async def test_a_greedy_task_harms_only_itself(nats_server, tmp_path, small_machine):
     leader = Wrapped(nats_server, tmp_path)
-    enter = "".join(f"echo 0 > {door}; " for door in cgroups.doors(small_machine))
+    enter = "".join(f"echo 0 > {door}; " for door in cgroups.join_files(small_machine))
     leader.wrapper = ["sh", "-ec", enter + 'exec "$@"', "sh"]
     async with leader:
         holds = "import os, time; held = b'x' * 2**26; print(os.getpid(), flush=True); time.sleep(600)"

@@ -189,7 +189,9 @@ def test_the_bpf_program_denies_only_its_minors(tmp_path):
     cgroups.make(group)
     try:
         cgroups.deny_devices(group, 195, [0, 3, 7])
-        script = f"echo 0 > {cgroups.doors(group)[0]}; {try_opening(tmp_path, [0, 1, 3, 7, 255])} </dev/null"
+        script = (
+            f"echo 0 > {cgroups.join_files(group)[0]}; {try_opening(tmp_path, [0, 1, 3, 7, 255])} </dev/null"
+        )
         assert subprocess.check_output(["sh", "-ec", script], text=True) == "1 255 "
     finally:
         waiting.until(lambda: cgroups.remove(group))

@@ -8,8 +8,7 @@ import subprocess
 import pytest
 
 from gpufleet.doctor.gpus import check_device_nodes
-from gpufleet.edge_agent.gpus.cards import Card as Seen
-from gpufleet.edge_agent.gpus.cards import Sight
+from gpufleet.edge_agent.gpus.cards import GpuSurvey, NvmlCard
 from tests.support import nvml as faults
 from tests.support.fleet import GPUFLEET
 from tests.support.nvml import Card, Nvml
@@ -58,5 +57,8 @@ def test_device_nodes_are_checked_by_their_minor_numbers(tmp_path):
             os.chmod(tmp_path / name, 0o666)
     except PermissionError:
         pytest.skip("making device nodes takes root")
-    found = [next(check_device_nodes(Sight(cards={"A": Seen(minor=minor)}), tmp_path)) for minor in (3, 4, 5)]
+    found = [
+        next(check_device_nodes(GpuSurvey(cards={"A": NvmlCard(minor=minor)}), tmp_path))
+        for minor in (3, 4, 5)
+    ]
     assert [each.level for each in found] == ["ok", "failure", "failure"]

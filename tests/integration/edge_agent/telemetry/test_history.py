@@ -12,7 +12,7 @@ from gpufleet.bus import subjects
 from gpufleet.bus.connection import connect
 from gpufleet.bus.streams import SAMPLES_STREAM, ensure_streams
 from gpufleet.coordinator.usage.reader import MAX_BACKLOG_PER_USER
-from gpufleet.edge_agent.history.open_chunks import Journal
+from gpufleet.edge_agent.history.open_chunks import OpenChunks
 from gpufleet.edge_agent.history.recorder import Recorder
 from gpufleet.edge_agent.history.spool import BLOCK_BYTES, Spool
 from gpufleet.schemas.inputs.config import StreamLimits
@@ -30,7 +30,7 @@ def hours_ago(hours):
 
 def record(folder, samples, machine=MACHINE):
     """Like an agent that is then killed: nothing is closed or flushed."""
-    journal = Journal(folder, machine, simulated=False)
+    journal = OpenChunks(folder, machine, simulated=False)
     for each in samples:
         journal.add(each)
     return journal

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from gpufleet.edge_agent.gpus.readings import Measured
+from gpufleet.edge_agent.gpus.readings import AttemptUsage
 from gpufleet.schemas.messages.link import Booking, Gpu, GpuLoad
 from gpufleet.schemas.units import GIB, MIB
 from tests.integration.edge_agent.telemetry.parts import FLEET, query
@@ -50,7 +50,7 @@ async def test_a_busy_and_an_idle_job_on_one_gpu_each_show_their_own_use(install
     share = {"index": 0, "attempt": 1, "user": "u", "cpu_s": 0, "memory_bytes": 1}
     booking = Booking(gpus=(uuid_of(0),), vram=8 * GIB)
     running = [
-        Measured(job=job, pids=(pid,), booking=booking, **share) for job, pid in [(1, busy), (2, idle)]
+        AttemptUsage(job=job, pids=(pid,), booking=booking, **share) for job, pid in [(1, busy), (2, idle)]
     ]
 
     async def shows(*wanted):
@@ -246,7 +246,7 @@ def test_a_hung_sampler_dies_with_its_agent(install, tmp_path):
         "import asyncio, pathlib, sys\n"
         "from gpufleet.edge_agent.gpus.driver import Driver\n"
         "async def main():\n"
-        "    await Driver(pathlib.Path(sys.argv[1])).look()\n"
+        "    await Driver(pathlib.Path(sys.argv[1])).poll()\n"
         "    await asyncio.Event().wait()\n"
         "asyncio.run(main())"
     )

@@ -11,7 +11,7 @@ import pytest
 
 from gpufleet.bus.streams import MINUTES_STREAM, TELEMETRY_STREAM, ensure_streams
 from gpufleet.edge_agent.gpus import cards
-from gpufleet.edge_agent.gpus.readings import CpuMark, Measured, advance, instance_reading
+from gpufleet.edge_agent.gpus.readings import AttemptUsage, CpuCounter, advance, instance_reading
 from gpufleet.edge_agent.telemetry.fleet_clock import FleetClock
 from gpufleet.schemas.inputs.config import DeclaredGpus, Hardware, StreamLimits
 from gpufleet.schemas.messages.link import Booking
@@ -26,7 +26,7 @@ EXAMPLE = CHECKOUT / "examples" / "watch_telemetry.py"
 
 
 def measured(cpu_s=0.0, **booking):
-    return Measured(
+    return AttemptUsage(
         job=12,
         index=0,
         attempt=1,
@@ -40,7 +40,7 @@ def measured(cpu_s=0.0, **booking):
 
 @pytest.mark.parametrize(("cpu_s", "now", "rate"), [(8, 12, 150), (4, 12, 0), (5.01, 10.01, None)])
 def test_cpu_is_a_rate_in_percent_of_one_core(cpu_s, now, rate):
-    assert advance({"12-0.1": CpuMark(10, 5)}, [measured(cpu_s)], now)["12-0.1"].utilization == rate
+    assert advance({"12-0.1": CpuCounter(10, 5)}, [measured(cpu_s)], now)["12-0.1"].utilization == rate
 
 
 def test_an_instance_has_the_mean_of_its_gpus_and_its_share_of_its_memory_limit():

@@ -3,9 +3,9 @@
 import pytest
 
 from gpufleet.edge_agent.gpus import faults
-from gpufleet.edge_agent.gpus.cards import Card, Look, judge
-from gpufleet.edge_agent.gpus.outsiders import DOUBT_S, MPS_SERVER, Census, Identity, take_census
-from gpufleet.edge_agent.gpus.readings import Conduct, Measured, Sharers, conduct
+from gpufleet.edge_agent.gpus.cards import NvmlCard, NvmlPoll, judge
+from gpufleet.edge_agent.gpus.outsiders import DOUBT_S, MPS_SERVER, Census, ProcessInfo, take_census
+from gpufleet.edge_agent.gpus.readings import AttemptUsage, Conduct, UseByPid, conduct
 from gpufleet.schemas.messages.link import Booking, Gpu
 from gpufleet.schemas.messages.telemetry import GpuReading
 
@@ -13,52 +13,55 @@ KNOWN = (Gpu(0, "A", "T4", 1), Gpu(1, "B", "T4", 1))
 
 
 def card(uuid, bus):
-    return Card(uuid=uuid, model="T4", memory_total=1, pci=(0, bus, 0))
+    return NvmlCard(uuid=uuid, model="T4", memory_total=1, pci=(0, bus, 0))
 
 
 def test_a_card_that_the_driver_drops_is_lost_and_the_rest_count_as_cuda_does():
-    sight = judge(Look(cards=(card("B", 2),)), KNOWN)
+    sight = judge(NvmlPoll(cards=(card("B", 2),)), KNOWN)
     assert [(gpu.index, gpu.uuid, sight.cards[gpu.uuid].lost) for gpu in sight.known] == [
         (0, "B", False),
         (1, "A", True),
     ]
-    assert judge(Look(cards=(card("B", 2),)), sight.known).known == sight.known
-    assert judge(Look(cards=(card("A", 1), card("B", 2))), sight.known).known == KNOWN
+    assert judge(NvmlPoll(cards=(card("B", 2),)), sight.known).known == sight.known
+    assert judge(NvmlPoll(cards=(card("A", 1), card("B", 2))), sight.known).known == KNOWN
 
 
 def test_a_replaced_card_is_forgotten():
-    assert [gpu.uuid for gpu in judge(Look(cards=(card("C", 1), card("B", 2))), KNOWN).known] == ["C", "B"]
+    assert [gpu.uuid for gpu in judge(NvmlPoll(cards=(card("C", 1), card("B", 2))), KNOWN).known] == [
+        "C",
+        "B",
+    ]
 
 
 def test_a_long_hang_is_a_fault_which_is_reported_for_days_after_it():
     def review(records, card, now, troubled_s=0):
         return faults.review(records, {"A": card}, {"A": troubled_s}, (), now)
 
-    hung = Card(problem="it does not answer", hangs=True)
+    hung = NvmlCard(problem="it does not answer", hangs=True)
     assert review({}, hung, 1, faults.MAX_TROUBLE_S - 1)["A"].fault is None
     records = review({}, hung, 2, faults.MAX_TROUBLE_S)
     assert review(records, hung, 2 * faults.KEEP_S)["A"].fault.ongoing
-    over = review(records, Card(), faults.KEEP_S)["A"].fault
+    over = review(records, NvmlCard(), faults.KEEP_S)["A"].fault
     assert (over.at, over.ongoing) == (2, False)
-    assert review(records, Card(), faults.KEEP_S + 2)["A"].fault is None
+    assert review(records, NvmlCard(), faults.KEEP_S + 2)["A"].fault is None
 
 
 @pytest.mark.parametrize(
     "who, looks, lists_clients, seen",
     [
-        (Identity("ana", "python", False), "bb", False, [True, True]),  # over ssh, beside a job
-        (Identity("ana", "python", True), "bbb", False, [False, False, True]),  # ours, or a stray
-        (Identity("ana", "python", True), "boo", False, [False, False, False]),  # just started
+        (ProcessInfo("ana", "python", False), "bb", False, [True, True]),  # over ssh, beside a job
+        (ProcessInfo("ana", "python", True), "bbb", False, [False, False, True]),  # ours, or a stray
+        (ProcessInfo("ana", "python", True), "boo", False, [False, False, False]),  # just started
         (None, "o--", False, [False, True, True]),  # ended, and the driver will not let go
         (None, "bbb-", False, [False, False, False, False]),  # the job's, from another namespace
         (None, "-bb", False, [True, True, True]),  # there before the job
-        (Identity("ana", MPS_SERVER, False), "---", True, [False, False, False]),
-        (Identity("ana", MPS_SERVER, False), "bbb", False, [False, False, False]),
+        (ProcessInfo("ana", MPS_SERVER, False), "---", True, [False, False, False]),
+        (ProcessInfo("ana", MPS_SERVER, False), "bbb", False, [False, False, False]),
     ],
 )
 def test_who_is_an_outsider(who, looks, lists_clients, seen):
     """At each look the GPU is free (-), booked (b), or booked by the attempt that has the pid (o)."""
-    census, found, gpu = Census(), [], Card(processes={7: 1}, lists_mps_clients=lists_clients)
+    census, found, gpu = Census(), [], NvmlCard(processes={7: 1}, lists_mps_clients=lists_clients)
     step_s = DOUBT_S if looks == "o--" else DOUBT_S * 0.6
     for number, look in enumerate(looks):
         census = take_census(
@@ -71,14 +74,14 @@ def test_who_is_an_outsider(who, looks, lists_clients, seen):
 def test_a_missing_reading_is_not_idle_and_a_whole_cards_memory_is_no_overdraft():
     def judged(utilizations, by_pid=None):
         booking = Booking(gpus=("A", "B"), vram=8)
-        attempt = Measured(
+        attempt = AttemptUsage(
             job=1, index=0, attempt=1, user="u", booking=booking, pids=(7,), cpu_s=0, memory_bytes=1
         )
         gpus = {
             uuid: GpuReading(index=0, uuid=uuid, model="T4", utilization=value, memory_used=70)
             for uuid, value in zip("AB", utilizations, strict=False)
         }
-        return conduct(Conduct(idle_since_s=5), attempt, 0, gpus, {"A": Sharers(memory=by_pid)}, 9)
+        return conduct(Conduct(idle_since_s=5), attempt, 0, gpus, {"A": UseByPid(memory=by_pid)}, 9)
 
     assert judged([0, 0]) == Conduct(5, None)
     assert [judged(each).idle_since_s for each in ([0, None], [0, 1], [0])] == [None] * 3

@@ -1,7 +1,7 @@
 """The readings that guide and show the sharing of a GPU."""
 
 from gpufleet.edge_agent.gpus import cards
-from gpufleet.edge_agent.gpus.readings import Measured, advance, instance_reading
+from gpufleet.edge_agent.gpus.readings import AttemptUsage, advance, instance_reading
 from gpufleet.edge_agent.gpus.recent import RecentUtilization
 from gpufleet.schemas.messages.link import Booking, Gpu
 
@@ -21,7 +21,9 @@ def test_recent_utilization_is_the_90th_percentile_of_ten_minutes():
 def test_a_simulated_sharer_stays_within_its_share():
     booking = Booking(gpus=("A",), vram=10)
     running = [
-        Measured(job=job, index=0, attempt=1, user="u", booking=booking, pids=(), cpu_s=0, memory_bytes=used)
+        AttemptUsage(
+            job=job, index=0, attempt=1, user="u", booking=booking, pids=(), cpu_s=0, memory_bytes=used
+        )
         for job, used in enumerate([50, 4])
     ]
     (gpu,) = cards.simulate((Gpu(0, "A", "T4", 100),), running, advance({}, running, 0)).readings
