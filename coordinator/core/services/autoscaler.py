@@ -9,7 +9,7 @@ from gpufleet.coordinator.core.model.fleet import Fleet, Load
 from gpufleet.coordinator.core.model.queue import Contender, Lane
 from gpufleet.coordinator.core.scheduling import scheduler
 from gpufleet.coordinator.core.scheduling.reservations import Blocked
-from gpufleet.coordinator.core.services import rolling_update, room
+from gpufleet.coordinator.core.services import room
 from gpufleet.coordinator.core.services.roster import ServiceRoster, change_service, serves, shrink
 from gpufleet.schemas.messages.services import Autoscale
 
@@ -32,7 +32,7 @@ def wanted_size(policy: Autoscale, size: int, loads: Sequence[Load]) -> int:
 
 def proceed(fleet: Fleet, roster: ServiceRoster) -> None:
     job, policy, now = roster.job, roster.service.autoscale, fleet.now.mono
-    if policy is None or rolling_update.under_way(roster):
+    if policy is None or roster.update:
         fleet.services.loads.pop(job.id, None)
         return
     fleet.services.restless[job.id] = None

@@ -4,7 +4,7 @@ from msgspec.structs import asdict, replace
 
 from gpufleet.coordinator.core.jobs.attempts import stop_instance
 from gpufleet.coordinator.core.model.fleet import Fleet
-from gpufleet.coordinator.core.services import autoscaler, rolling_update, room
+from gpufleet.coordinator.core.services import autoscaler, room, updates
 from gpufleet.coordinator.core.services.endpoints import endpoint_view
 from gpufleet.coordinator.core.services.roster import ServiceRoster, retire, roster_of, serves
 from gpufleet.schemas.records import BOOKED, Instance
@@ -37,12 +37,12 @@ def _step(fleet: Fleet, job_id: int) -> None:
         _hand_over(fleet, roster_of(fleet, job_id))
         _place_pending(fleet, roster_of(fleet, job_id))
         _move(fleet, roster_of(fleet, job_id))
-        rolling_update.proceed(fleet, job_id)
+        updates.proceed(fleet, job_id)
         autoscaler.proceed(fleet, roster_of(fleet, job_id))
         if fleet.state.request(fleet.state.jobs[job_id]).standing:
             watch.standing[job_id] = None
     elif goes_on:
-        rolling_update.proceed(fleet, job_id)
+        updates.proceed(fleet, job_id)
     _stop_leavers(fleet, job_id)
     _announce_endpoints(fleet, job_id)
     _prune(fleet, job_id)
@@ -68,8 +68,7 @@ def _hand_over(fleet: Fleet, roster: ServiceRoster) -> None:
 
 def _place_pending(fleet: Fleet, roster: ServiceRoster) -> None:
     no_room = False  # then there is none for the others that may go anywhere, either
-    update = rolling_update.under_way(roster)
-    made_room = update.stopped_first if update else ()
+    made_room = roster.update.stopped_first if roster.update else ()
     pending = [each for each in roster.replicas if each.phase == "pending"]
     for instance in sorted(pending, key=lambda each: each.id not in made_room):
         if instance.home is not None and instance.home not in fleet.state.machines:

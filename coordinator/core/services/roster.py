@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gpufleet.coordinator.core.jobs.attempts import stop_instance
 from gpufleet.coordinator.core.model.fleet import Fleet
 from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.messages.services import Update
 from gpufleet.schemas.records import BOOKED, Instance, Job, Service
 
 
@@ -18,6 +19,12 @@ class ServiceRoster(NamedTuple):
     replicas: list[Instance]  # what the service's size counts
     replaced: dict[int, Instance]  # by index: these serve on until the replica that replaces each is ready
     going: list[Instance]
+
+    @property
+    def update(self) -> Update | None:
+        """The update that is under way, if any."""
+        updates = self.service.updates
+        return updates[-1] if updates and updates[-1].under_way else None
 
     def on_machines(self) -> Counter[str]:
         return Counter(name for each in self.replicas if (name := each.machine or each.home))

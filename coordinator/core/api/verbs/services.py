@@ -17,7 +17,7 @@ from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.wants import Want
 from gpufleet.coordinator.core.placement.model import Placement, Shape, demand_of, shape_of
 from gpufleet.coordinator.core.scheduling import admission, explain
-from gpufleet.coordinator.core.services import rolling_update, room
+from gpufleet.coordinator.core.services import room, updates
 from gpufleet.coordinator.core.services.endpoints import endpoint_view
 from gpufleet.coordinator.core.services.roster import (
     ServiceRoster,
@@ -141,7 +141,7 @@ def update(fleet: Fleet, call: Call, asked: api.UpdateService) -> JobView:
     fleet.put(Template(job=job.id, version=version, request=request))
     change_service(fleet, job.id, next_version=version + 1)
     pace = Pace(**{key: getattr(asked, key) for key in Pace.__struct_fields__})
-    rolling_update.begin(fleet, roster_of(fleet, job.id), "update", version, pace)
+    updates.begin(fleet, roster_of(fleet, job.id), "update", version, pace)
     fleet.services.changed_machines |= dict.fromkeys(fleet.state.machines if request.standing else ())
     return tasks.settled_view(fleet, job)
 
@@ -149,18 +149,18 @@ def update(fleet: Fleet, call: Call, asked: api.UpdateService) -> JobView:
 def rollback(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
     """During an update, returns to the version that the update started from."""
     roster = _find(fleet, call, asked.job)
-    running = rolling_update.under_way(roster)
+    running = roster.update
     version = running.from_version if running else roster.service.previous_version
     if version is None:
         raise FleetError("invalid_request", f"{roster.job.name} has no earlier version")
-    rolling_update.begin(fleet, roster, "rollback", version, Pace())
+    updates.begin(fleet, roster, "rollback", version, Pace())
     return tasks.settled_view(fleet, roster.job)
 
 
 def restart(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
     _find_unpaused(fleet, call, asked.job)
     roster = _find_at_rest(fleet, call, asked.job)
-    rolling_update.begin(fleet, roster, "restart", roster.job.version, Pace())
+    updates.begin(fleet, roster, "restart", roster.job.version, Pace())
     return tasks.settled_view(fleet, roster.job)
 
 
@@ -285,7 +285,7 @@ def _find_unpaused(fleet: Fleet, call: Call, reference: str) -> ServiceRoster:
 
 def _find_at_rest(fleet: Fleet, call: Call, reference: str) -> ServiceRoster:
     roster = _find(fleet, call, reference)
-    if running := rolling_update.under_way(roster):
+    if running := roster.update:
         remedy = "wait for it, or end it with `service rollback`"
         raise FleetError("busy", f"the {running.kind} of {roster.job.name} is still under way; {remedy}")
     return roster

@@ -1,0 +1,124 @@
+"""The rolling update as a pure function: `next_steps(old, new, limits)` says what to replace now, and how.
+
+Old instances are replaced even when no update is under way, so a machine that missed one catches up.
+"""
+
+from collections.abc import Container, Sequence
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from gpufleet.coordinator.core.services.roster import ServiceRoster
+from gpufleet.schemas.messages.services import Pace, Update
+from gpufleet.schemas.records import Instance
+
+# start_first: a new instance starts beside the old one, which serves until the new one is ready.
+# stop_first: the instance stops, and starts again under the same id.
+Way = Literal["start_first", "stop_first"]
+
+
+class Stage(Enum):
+    """Where an instance stands in a rollout. Each instance is at exactly one stage."""
+
+    DUE = auto()  # old, and waiting for its turn
+    RESTARTING = auto()  # stopping, and will start again
+    LEAVING = auto()  # stopping for good, so no longer counted in the service's size
+    STARTING = auto()  # part of the rollout, and not serving in the old one's place yet
+    STEADY = auto()  # nothing is to be done about it now
+    UNREACHABLE = auto()  # its machine is silent
+
+
+IN_FLIGHT = Stage.RESTARTING, Stage.LEAVING, Stage.STARTING
+
+
+class Replica(NamedTuple):
+    instance: Instance
+    stage: Stage
+    from_update: bool = False  # this rollout started it, or is about to
+    deferred: bool = False  # it is old or unready, and waits for a machine that is silent or draining
+
+
+class RolloutLimits(NamedTuple):
+    at_once: int  # how many instances may be in flight
+    canaries: int | None  # how many may be replaced in all, until the canaries have passed
+    ways: tuple[Way, ...]  # how a ready instance may be replaced, the preferred way first
+
+
+class RolloutStep(NamedTuple):
+    """Replace this instance in the first of these ways that has room, or skip it if none has."""
+
+    instance: Instance
+    ways: tuple[Way, ...]
+    limit: int  # take the step only if fewer than this many of the steps before it were taken
+
+
+def next_steps(old: Sequence[Replica], new: Sequence[Replica], limits: RolloutLimits) -> list[RolloutStep]:
+    """The steps, in order. There may be more than the limits allow, because some may find no room."""
+    replicas, due = [*old, *new], at_stage(old, Stage.DUE)
+    allowed = len(due)
+    if limits.canaries is not None:
+        allowed = limits.canaries - sum(
+            each.stage is Stage.RESTARTING or (each.from_update and each.stage is not Stage.UNREACHABLE)
+            for each in replicas
+        )
+    turns = min(allowed, limits.at_once - len(at_stage(replicas, *IN_FLIGHT)))
+    # Stopping an unready instance costs no availability, so those go first and wait for no turn.
+    steps = [RolloutStep(each, ("stop_first",), allowed) for each in due if not each.ready]
+    steps += [RolloutStep(each, limits.ways, turns) for each in due if each.ready]
+    return [step for step in steps if step.limit > 0]
+
+
+def at_stage(replicas: Sequence[Replica], *stages: Stage) -> list[Instance]:
+    return [each.instance for each in replicas if each.stage in stages]
+
+
+def limits_of(update: Update | None, size: int, now: float) -> RolloutLimits:
+    pace = update.pace if update else Pace()
+    ways: tuple[Way, ...] = ("start_first", "stop_first") if pace.max_unavailable else ("start_first",)
+    return RolloutLimits(
+        at_once=size if pace.update_strategy == "parallel" else max(pace.max_unavailable, 1),
+        canaries=pace.canary if update and awaits_canaries(update, now) else None,
+        ways=("stop_first",) if update and update.kind == "restart" else ways,
+    )
+
+
+def awaits_canaries(update: Update, now: float) -> bool:
+    passed = update.canary_passes_at is not None and update.canary_passes_at <= now
+    return update.state == "running" and update.pace.canary > 0 and not passed
+
+
+def old_and_new(
+    roster: ServiceRoster, silent: Container[str | None], draining: Container[str | None]
+) -> tuple[list[Replica], list[Replica]]:
+    """Sorts a service's instances into those that have to go and those that stay, each with its stage."""
+    service, update = roster.service, roster.update
+    # A rollback also waits for the instances that the update which it cancelled had started.
+    cancelled = {past.number for past in service.updates[-2:] if past.state == "cancelled"}
+    restarts = [past for past in service.updates if past.kind == "restart"]
+    old, new = [Replica(each, Stage.LEAVING) for each in roster.going if each.machine not in silent], []
+    for each in roster.replicas:
+        if each.phase == "pending":  # it will start as the current version
+            ours = each.replaces is not None or (update is not None and each.id in update.stopped_first)
+            starts = ours and not service.paused and each.home not in silent
+            new.append(Replica(each, Stage.STARTING if starts else Stage.STEADY, ours))
+            continue
+        is_old = each.version != roster.job.version or any(_owes_restart(each, past) for past in restarts)
+        ours = update is None or each.update >= update.number
+        stuck = each.machine in silent or (each.home is not None and each.machine in draining)
+        if each.machine in silent:
+            stage = Stage.UNREACHABLE
+        elif each.stop_as is not None:
+            stage = Stage.RESTARTING
+        elif is_old:
+            stage = Stage.STEADY if stuck else Stage.DUE
+        elif (ours or each.update in cancelled) and (not each.ready or each.replaces is not None):
+            stage = Stage.STARTING
+        else:
+            stage = Stage.STEADY
+        deferred = stuck and (is_old or not each.ready)
+        (old if is_old else new).append(Replica(each, stage, ours and not is_old, deferred))
+    return old, new
+
+
+def _owes_restart(instance: Instance, restart: Update) -> bool:
+    missed = restart.state == "succeeded" and instance.id in restart.deferred
+    return instance.update < restart.number and (restart.under_way or missed)

@@ -1,0 +1,121 @@
+"""Begins a service's update, carries out the steps that `rollout` chooses, and stores the `verdict`."""
+
+from typing import Literal
+
+from msgspec import to_builtins
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.services import rollout, room, verdict
+from gpufleet.coordinator.core.services.rollout import Replica, RolloutStep
+from gpufleet.coordinator.core.services.roster import (
+    ServiceRoster,
+    change_service,
+    remove_replica,
+    retire,
+    roster_of,
+)
+from gpufleet.schemas.messages.services import Pace, Update
+
+MAX_UPDATES_KEPT = 5
+
+
+def begin(
+    fleet: Fleet,
+    roster: ServiceRoster,
+    kind: Literal["update", "rollback", "restart"],
+    version: int,
+    pace: Pace,
+) -> None:
+    """Cancels any update that is under way. If the new one fails, it goes back to where that one began."""
+    job, past = roster.job, roster.service.updates
+    good_version = job.version
+    if past and past[-1].under_way:
+        good_version = past[-1].from_version
+        past = (*past[:-1], replace(past[-1], state="cancelled", reason=f"a {kind} took its place"))
+    update = Update(
+        number=past[-1].number + 1 if past else 1,
+        kind=kind,
+        from_version=good_version,
+        to_version=version,
+        pace=pace,
+        started_at=fleet.now.wall,
+        progress_at=fleet.now.wall,
+        total=len(roster.replicas),
+    )
+    fleet.put(replace(job, version=version))
+    change_service(fleet, job.id, updates=(*past, update)[-MAX_UPDATES_KEPT:])
+    fleet.announce("job", job.id, "update", **to_builtins(update))
+
+
+def proceed(fleet: Fleet, job_id: int) -> None:
+    roster, now = roster_of(fleet, job_id), fleet.now.wall
+    update, (old, new) = roster.update, _old_and_new(fleet, roster)
+    all_current = all(each.version == roster.job.version for each in roster.replicas)
+    if update is None and all_current and len(new) == len(roster.replicas):
+        return
+    fleet.services.restless[job_id] = None
+    if any(each.machine in fleet.attendance.awaited for each in roster.replicas):
+        return  # a new leader does not know yet which instances are ready
+    if update and (failed := verdict.if_failed(update, old, new, roster.request.ready_timeout, now)):
+        fleet.put(replace(roster.job, version=update.from_version))
+        _save(fleet, roster, failed)
+        return
+    steps = rollout.next_steps(old, new, rollout.limits_of(update, len(roster.replicas), now))
+    stopped_first, lacks_room = _take(fleet, roster, steps)
+    roster = roster_of(fleet, job_id)
+    if update := roster.update:
+        old, new = _old_and_new(fleet, roster)
+        paused = roster.service.paused
+        judged = verdict.after_steps(
+            update, old, new, now, stopped_first=stopped_first, lacks_room=lacks_room, paused=paused
+        )
+        if judged != update:
+            _save(fleet, roster, judged)
+
+
+def _old_and_new(fleet: Fleet, roster: ServiceRoster) -> tuple[list[Replica], list[Replica]]:
+    return rollout.old_and_new(roster, fleet.attendance.silent, fleet.draining)
+
+
+def _take(fleet: Fleet, roster: ServiceRoster, steps: list[RolloutStep]) -> tuple[list[str], bool]:
+    """Returns the ids of the instances that it stopped first, and whether any step found no room."""
+    taken, stopped_first, lacks_room = 0, [], False
+    for instance, ways, limit in steps:
+        if taken >= limit:
+            break
+        if "start_first" not in ways or not room.start_replacement(fleet, roster, instance):
+            if "stop_first" not in ways or not room.room_for(fleet, roster, instance, in_its_place=True):
+                lacks_room = True
+                continue
+            retire(fleet, instance, f"starting again as version {roster.job.version}", come_back=True)
+            stopped_first.append(instance.id)
+        taken, roster = taken + 1, roster_of(fleet, instance.job)
+    return stopped_first, lacks_room
+
+
+def _save(fleet: Fleet, roster: ServiceRoster, update: Update) -> None:
+    job_id, previous = roster.job.id, roster.service.previous_version
+    if update.state == "succeeded" and update.from_version != update.to_version:
+        previous = update.from_version
+    change_service(fleet, job_id, updates=(*roster.service.updates[:-1], update), previous_version=previous)
+    fleet.announce("job", job_id, "update", **to_builtins(update))
+    if not update.under_way:  # it is over, so drop the versions that nothing needs any more
+        _trim_standing(fleet, roster)
+        instances = roster.replicas + roster.going + list(roster.replaced.values())
+        in_use = {previous, fleet.state.jobs[job_id].version, *(each.version for each in instances)}
+        for template in [t for version, t in fleet.state.templates(job_id).items() if version not in in_use]:
+            fleet.delete(template)
+            fleet.specs.pop(job_id, None)
+
+
+def _trim_standing(fleet: Fleet, roster: ServiceRoster) -> None:
+    """Removes a standing service's surplus after its count went down, since `room.top_up` only adds."""
+    versions = fleet.state.templates(roster.job.id)
+    count = versions[fleet.state.jobs[roster.job.id].version].request.count or 1
+    if roster.request.standing and any((each.request.count or 1) > count for each in versions.values()):
+        surplus = roster.on_machines()
+        for each in reversed(roster.replicas):
+            if each.home is not None and surplus[each.home] > count:
+                surplus[each.home] -= 1
+                remove_replica(fleet, roster, each, f"its machine keeps {count}")
