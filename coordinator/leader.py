@@ -23,7 +23,7 @@ from gpufleet.coordinator import checkup, upkeep
 from gpufleet.coordinator.concurrency import BoundedTasks, until_first_ends
 from gpufleet.coordinator.core.api.core import Core
 from gpufleet.coordinator.core.api.verbs import queries
-from gpufleet.coordinator.core.machines.report_checks import BadReport, Reader
+from gpufleet.coordinator.core.machines.report_checks import BadReport, ReportReader
 from gpufleet.coordinator.core.model.effects import (
     Answer,
     Call,
@@ -35,7 +35,7 @@ from gpufleet.coordinator.core.model.effects import (
     Tell,
 )
 from gpufleet.coordinator.core.model.fleet import Now, Settings
-from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.discovery import Discovery
 from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
@@ -72,7 +72,7 @@ def reading_pause_s(machines: int) -> float:
     return 0.0 if machines < 2000 else min(machines * 2e-6, 0.01)
 
 
-async def load_core(config: CoordinatorConfig, state: State, epoch: int) -> Core:
+async def load_core(config: CoordinatorConfig, state: StoredState, epoch: int) -> Core:
     """In a thread, as a long queue takes seconds, in which the lease must still be renewed."""
     settings = Settings(
         config.silent_after, config.replace_after, config.leave_delay, config.request_id_age, config.limits
@@ -112,7 +112,7 @@ class Leader:
         self._on_commit: list[asyncio.Event] = []
         self._archive_reads = BoundedTasks(in_all=MAX_ARCHIVE_READS, per_user=MAX_ARCHIVE_READS_PER_USER)
         self._fault: Exception | None = None
-        self._readers: defaultdict[str, Reader] = defaultdict(Reader)  # by machine
+        self._readers: defaultdict[str, ReportReader] = defaultdict(ReportReader)  # by machine
         self._unreadable_senders: set[str] = set()
 
     async def run(self) -> None:
@@ -265,7 +265,7 @@ class Leader:
         if (fleet := self._core.fleet).writes != writes_before:
             self._fault = fault
         elif reply is not None:
-            fleet.effects.append(Answer(reply, FleetError("internal", "a bug; see the leader's log")))
+            fleet.outbox.effects.append(Answer(reply, FleetError("internal", "a bug; see the leader's log")))
         self._work.set()
 
     async def _perform_all(self, effects: list[Effect]) -> None:
@@ -314,11 +314,11 @@ class Leader:
             else:
                 limit = min(call.request.limit, MAX_ARCHIVE_PAGE)
                 jobs, more_from = await self._archive.scan(call.request.user, effect.sequence, limit)
-                fleet.effects.append(
+                fleet.outbox.effects.append(
                     Answer(call.reply, queries.archived_jobs(fleet, call.request, jobs, more_from))
                 )
         except (nats.errors.Error, TimeoutError, msgspec.DecodeError) as error:
-            fleet.effects.append(
+            fleet.outbox.effects.append(
                 Answer(call.reply, FleetError("unavailable", f"cannot read the archive: {error}"))
             )
         self._work.set()

@@ -11,7 +11,7 @@ import nats.errors
 import structlog
 
 from gpufleet.coordinator.core.api import retirement
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.state import archive_order
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError
 from gpufleet.coordinator.jetstream.archive import Archive, ArchiveCopy
@@ -54,7 +54,7 @@ class Archiver:
 
     def __init__(
         self,
-        fleet: Fleet,
+        fleet: LiveFleet,
         archive: Archive,
         config: CoordinatorConfig,
         committed: Callable[[], Awaitable[None]],
@@ -95,7 +95,7 @@ class Archiver:
 class EtcdMaintenance:
     """Compacts etcd's history, and has submissions refused before its quota is reached."""
 
-    def __init__(self, fleet: Fleet, etcd: Etcd, config: CoordinatorConfig) -> None:
+    def __init__(self, fleet: LiveFleet, etcd: Etcd, config: CoordinatorConfig) -> None:
         self._fleet = fleet
         self._etcd = etcd
         self._config = config

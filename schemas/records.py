@@ -20,6 +20,18 @@ FORMAT = 1
 # `unknown` is not among these: it is how an instance on a silent machine is shown.
 Phase = Literal["pending", "starting", "running", "stopping", "succeeded", "failed", "stopped"]
 Outcome = Literal["succeeded", "failed", "stopped"]
+# Why the leader ends an instance. `Cause` is the other half: how its process ended.
+StopCause = Literal[
+    "job_stopped",  # a user stopped its job, or deleted its service
+    "peer_ended",  # another instance of its group did not succeed
+    "drain_deadline",
+    "quarantine",  # of one of its GPUs
+    "idle",
+    "overdrawn",
+    "retired",  # its service replaces it, restarts it or needs fewer instances
+    "paused",  # its service was
+    "unknown_to_backup",  # after a restore, no record or report says what became of it
+]
 BOOKED: tuple[Phase, ...] = ("starting", "running", "stopping")
 
 
@@ -124,6 +136,7 @@ class Instance(Stored, frozen=True, kw_only=True):
     gpu_indexes: tuple[int, ...] = ()
     simulated: bool = False
     stop_as: Outcome | Literal["pending"] | None = None  # what it counts as once a requested stop is done
+    stop_cause: StopCause | None = None
     cause: Cause | None = None
     exit_code: int | None = None
     reason: str | None = None

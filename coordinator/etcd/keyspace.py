@@ -2,10 +2,22 @@
 
 import msgspec
 
-from gpufleet.schemas.records import Record
+from gpufleet.schemas.records import Instance, Record
 
 encode_record = msgspec.json.Encoder().encode
-decode_record = msgspec.json.Decoder(Record).decode
+_decode = msgspec.json.Decoder(Record).decode
+
+
+def decode_record(encoded: bytes) -> Record:
+    record: Record = _decode(encoded)
+    # Releases before `stop_cause` told a rank that was stopped with its peers only by this text.
+    if (
+        type(record) is Instance
+        and not record.stop_cause
+        and (record.stop_as and (record.reason or "").startswith("stopped with rank"))
+    ):
+        return msgspec.structs.replace(record, stop_cause="peer_ended")
+    return record
 
 
 class Keyspace:

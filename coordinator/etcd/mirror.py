@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.etcd.client import KeyValue
 from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record
 from gpufleet.schemas.messages.views import CoordinatorView, StatusView
@@ -12,7 +12,7 @@ from gpufleet.schemas.records import FORMAT
 class Mirror:
     def __init__(self, keys: Keyspace) -> None:
         self.keys = keys
-        self.state = State()
+        self.state = StoredState()
         self.revision = 0
         self.leader: KeyValue | None = None
         self.format = FORMAT

@@ -19,8 +19,8 @@ from gpufleet.bus.files import objects
 from gpufleet.bus.files.objects import Bucket, Info
 from gpufleet.bus.replies import Caller, answer
 from gpufleet.coordinator.concurrency import BoundedTasks
-from gpufleet.coordinator.core.model.fleet import Fleet
-from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import StreamLimits
 from gpufleet.schemas.messages.uploads import CHUNK_BYTES, BeginUpload, EndUpload, UploadView, bucket_of
@@ -35,7 +35,7 @@ _MESSAGE_OVERHEAD_BYTES = 512
 
 
 class Buckets:
-    def __init__(self, client: Client, fleet: Fleet, limits: StreamLimits) -> None:
+    def __init__(self, client: Client, fleet: LiveFleet, limits: StreamLimits) -> None:
         self._client = client
         self._fleet = fleet
         self._limits = limits
@@ -185,7 +185,7 @@ class Buckets:
         return bool(parts or self._used_at[bucket])
 
 
-def _named_by_live_jobs(state: State) -> Iterator[tuple[str, str | None]]:
+def _named_by_live_jobs(state: StoredState) -> Iterator[tuple[str, str | None]]:
     """Owners and names, with a None for each place that could name one. The state may change meanwhile."""
     job_id = 0
     while (job_id := next(state.live_jobs.irange(job_id + 1), 0)) != 0:

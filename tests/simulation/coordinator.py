@@ -6,7 +6,7 @@ import msgspec
 
 from gpufleet.coordinator.core.api import retirement
 from gpufleet.coordinator.core.api.core import Core
-from gpufleet.coordinator.core.machines.report_checks import Reader
+from gpufleet.coordinator.core.machines.report_checks import ReportReader
 from gpufleet.coordinator.core.model.effects import Answer, Recall, Tell
 from gpufleet.coordinator.core.model.fleet import Now
 from gpufleet.coordinator.etcd.client import EtcdError
@@ -42,7 +42,7 @@ class Term(Process):
         self.etcd = Client(self.world, host.name, LEASE_TTL_S)
         self.core = self.store = self.lease = None
         self.committing = self._more = False
-        self.readers = defaultdict(Reader)
+        self.readers = defaultdict(ReportReader)
         self.after(after_s, self._stand_by)
 
     def now(self):

@@ -11,7 +11,7 @@ import pytest
 from gpufleet.coordinator.core.api.core import Core
 from gpufleet.coordinator.core.model.effects import Answer, Call, Tell
 from gpufleet.coordinator.core.model.fleet import Now, Settings
-from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.etcd.keyspace import decode_record, encode_record
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.reader import read
@@ -129,7 +129,7 @@ class Rig:
 
     def elect(self):
         """A new leader, which knows only what was committed."""
-        state = State()
+        state = StoredState()
         for _, value in sorted(self.stored.items()):
             state.put(decode_record(value))
         self.epoch += 1

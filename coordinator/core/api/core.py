@@ -25,9 +25,9 @@ from gpufleet.coordinator.core.model.effects import (
     ReadUsage,
     Recall,
 )
-from gpufleet.coordinator.core.model.fleet import Fleet, Now, Settings
+from gpufleet.coordinator.core.model.fleet import LiveFleet, Now, Outbox, Settings
 from gpufleet.coordinator.core.model.lookup import NotInStore, dossier_of, find_job
-from gpufleet.coordinator.core.model.state import Changes, State
+from gpufleet.coordinator.core.model.state import Changes, StoredState
 from gpufleet.coordinator.core.scheduling import accounts, admission
 from gpufleet.coordinator.core.scheduling.capacity import derive_machines
 from gpufleet.coordinator.core.views import job_views
@@ -41,7 +41,7 @@ from gpufleet.schemas.records import Identity, Receipt, receipt_key
 
 CAPACITY_INTERVAL_S = 3.0
 
-Handler = Callable[[Fleet, Call, Any], Any]
+Handler = Callable[[LiveFleet, Call, Any], Any]
 
 _ADMIN_CHANGES: dict[str, Handler] = {
     "machine-drain": drain.drain,
@@ -98,9 +98,9 @@ class Batch(NamedTuple):
 
 
 class Core:
-    def __init__(self, state: State, epoch: int, settings: Settings, now: Now, fresh: Identity) -> None:
+    def __init__(self, state: StoredState, epoch: int, settings: Settings, now: Now, fresh: Identity) -> None:
         """`fresh` becomes the fleet's identity if the store has none."""
-        self.fleet = Fleet(state, epoch, settings, now)
+        self.fleet = LiveFleet(state, epoch, settings, now)
         if fresh.key not in state.records:
             self.fleet.put(fresh)
         self._receipts = Receipts(self.fleet)
@@ -124,9 +124,9 @@ class Core:
         except FleetError as error:
             result = error
         if isinstance(result, Recall | ReadUsage | ReadTail | ListArchive):
-            self.fleet.effects.append(result)
+            self.fleet.outbox.effects.append(result)
         elif result is not None:
-            self.fleet.effects.append(Answer(call.reply, result))
+            self.fleet.outbox.effects.append(Answer(call.reply, result))
         return result if isinstance(result, FleetError) else None
 
     def report(self, machine: str, report: Report, now: Now) -> None:
@@ -146,15 +146,15 @@ class Core:
         if now.mono >= self._capacity_due:
             self._capacity_due = now.mono + CAPACITY_INTERVAL_S
             refresh(self.fleet)
-            self.fleet.unsettled = True  # time alone changes fair share and reservations
-            self.fleet.effects.append(capacity_view(self.fleet))
+            self.fleet.dirty.unsettled = True  # time alone changes fair share and reservations
+            self.fleet.outbox.effects.append(capacity_view(self.fleet))
 
     def set_roles(self, roles: Mapping[str, Role]) -> None:
         fleet = self.fleet
         fleet.roles = roles
         admins = tuple(sorted(user for user, role in roles.items() if role == "admin"))
-        if admins != fleet.admins:
-            fleet.admins = admins
+        if admins != fleet.sets.admins:
+            fleet.sets.admins = admins
             for machine in fleet.state.machines:
                 desired.resend(fleet, machine)
 
@@ -165,7 +165,7 @@ class Core:
         That a task has started can: nothing follows from it, and its agent would tell any new leader.
         """
         fleet = self.fleet
-        return bool(fleet.effects or fleet.stale_sets or not is_settled(fleet))
+        return bool(fleet.outbox.effects or fleet.dirty.desired_sets or not is_settled(fleet))
 
     def take_batch(self, now: Now) -> Batch:
         """Everything decided since the last batch."""
@@ -173,14 +173,15 @@ class Core:
         fleet.now = now
         more = settle(fleet)
         desired.send_changed_sets(fleet)
-        for job, reply in (due := self._waiters.take_due(fleet.just_ended, now.mono)):
+        for job, reply in (due := self._waiters.take_due(fleet.outbox.ended_jobs, now.mono)):
             if job in fleet.state.jobs:
-                fleet.effects.append(Answer(reply, job_views.job_view(fleet, dossier_of(fleet, job))))
+                fleet.outbox.effects.append(Answer(reply, job_views.job_view(fleet, dossier_of(fleet, job))))
             else:
-                fleet.effects.append(Answer(reply, FleetError("unavailable", "it was archived; ask again")))
-        batch = Batch(fleet.changes, fleet.effects, more or len(due) == MAX_ANSWERS_AT_ONCE)
-        fleet.changes, fleet.effects, fleet.just_ended = {}, [], []
-        return batch
+                fleet.outbox.effects.append(
+                    Answer(reply, FleetError("unavailable", "it was archived; ask again"))
+                )
+        outbox, fleet.outbox = fleet.outbox, Outbox()
+        return Batch(outbox.changes, outbox.effects, more or len(due) == MAX_ANSWERS_AT_ONCE)
 
     def _serve(self, call: Call) -> Any:
         if self.fleet.roles.get(call.user) == "reader":
@@ -191,15 +192,15 @@ class Core:
         if call.verb == "wait":
             return self._wait(call, call.request)
         # Planning works out reservations. A query or a refusal must not change whose turn it is.
-        reservations = dict(self.fleet.reservations)
+        reservations = dict(self.fleet.queue.reservations)
         try:
             if call.verb not in _CHANGES:
                 return _QUERIES[call.verb](self.fleet, call, call.request)
             answer = self._change_once(call)
-            reservations = self.fleet.reservations
+            reservations = self.fleet.queue.reservations
             return answer
         finally:
-            self.fleet.reservations = reservations
+            self.fleet.queue.reservations = reservations
 
     def _change_once(self, call: Call) -> Any:
         fleet, request_id = self.fleet, call.request.request_id

@@ -4,7 +4,7 @@ from collections import Counter, deque
 
 import msgspec
 
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.records import Receipt
 
@@ -23,7 +23,7 @@ def reuse_of(receipt: Receipt) -> FleetError:
 
 
 class Receipts:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: LiveFleet) -> None:
         self._fleet = fleet
         self._by_user: dict[str, deque[Receipt]] = {}  # oldest first
         self._bytes: Counter[str] = Counter()

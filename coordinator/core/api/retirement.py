@@ -2,19 +2,19 @@
 
 from itertools import islice
 
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import dossier_of
 from gpufleet.coordinator.core.views.job_views import instance_counts
 from gpufleet.schemas.records import ArchivedJob, Job
 
 
-def due(fleet: Fleet, ended_before: float, after: tuple[float, int] | None, limit: int) -> list[Job]:
+def due(fleet: LiveFleet, ended_before: float, after: tuple[float, int] | None, limit: int) -> list[Job]:
     """Jobs in their `archive_order`, from the one that follows `after`."""
     entries = fleet.state.ended_jobs.irange(after, (ended_before, 0), inclusive=(False, True))
     return [fleet.state.jobs[job_id] for _, job_id in islice(entries, limit)]
 
 
-def bundle(fleet: Fleet, job: Job) -> ArchivedJob:
+def bundle(fleet: LiveFleet, job: Job) -> ArchivedJob:
     dossier = dossier_of(fleet, job.id)
     return ArchivedJob(
         job=job,
@@ -25,7 +25,7 @@ def bundle(fleet: Fleet, job: Job) -> ArchivedJob:
     )
 
 
-def forget(fleet: Fleet, job: Job) -> None:
+def forget(fleet: LiveFleet, job: Job) -> None:
     """Does nothing if the job has changed since this copy of it was archived."""
     state = fleet.state
     if state.jobs.get(job.id) == job:

@@ -2,43 +2,53 @@
 
 from typing import Literal
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
+from gpufleet.coordinator.core.jobs.transitions import RequeueCause, move
 from gpufleet.coordinator.core.model import streaks
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.versions import request_for
-from gpufleet.schemas.messages.link import Cause, Ending
+from gpufleet.schemas.messages.link import Ending
 from gpufleet.schemas.messages.views import EarlierAttempt
-from gpufleet.schemas.records import Instance, Job, Outcome
+from gpufleet.schemas.records import Instance, Job, Outcome, StopCause
 
 MAX_EARLIER = 10
 FIRST_PAUSE_S = 1.0  # before a retry; it doubles with each
 MAX_PAUSE_S = 60.0
 
+# An instance keeps these fields from one attempt to the next. All others go back to their defaults.
+_KEPT = ("job", "index", "phase", "version", "home", "env", "dataset", "replaces")
+_HISTORY = ("reason", "retries_used", "failed_on")
+_BLANK_ATTEMPT = {k: v for k, v in asdict(Instance(job=0, index=0)).items() if k not in _KEPT + _HISTORY}
+
 
 def stop_instance(
-    fleet: Fleet, instance: Instance, outcome: Outcome | Literal["pending"], reason: str
+    fleet: LiveFleet, instance: Instance, cause: StopCause, outcome: Outcome | Literal["pending"], reason: str
 ) -> None:
-    """With `pending` it starts again afterwards."""
+    """`outcome` is the phase that it gets once it has stopped. With `pending` it then starts again."""
+    instance = replace(instance, stop_cause=cause, reason=reason)
     if instance.phase == "pending":
-        fleet.put(replace(instance, phase=outcome, reason=reason, ended_at=fleet.now.wall, not_before=None))
+        fleet.put(move(instance, cause, outcome, ended_at=fleet.now.wall, not_before=None))
     else:
-        fleet.put(replace(instance, phase="stopping", stop_as=outcome, reason=reason))
+        fleet.put(move(instance, cause, "stopping", stop_as=outcome))
 
 
-def evict(fleet: Fleet, instance: Instance, reason: str, fault: Cause | None = None) -> None:
-    """Stops an attempt for no fault of its own. It goes again if its job allows retries."""
+def evict(
+    fleet: LiveFleet, instance: Instance, cause: Literal["drain_deadline", "quarantine"], reason: str
+) -> None:
+    """Stops an attempt because of its machine. It gets another if it is a service's, or has retries left."""
     if fleet.state.jobs[instance.job].service:
-        stop_instance(fleet, instance, "pending", reason)
+        stop_instance(fleet, instance, cause, "pending", reason)
+    elif cause == "quarantine":
+        stop_instance(fleet, replace(instance, cause="gpu_fault"), cause, "failed", reason)
     else:
-        outcome: Outcome = "failed" if fault or may_retry(fleet, instance) else "stopped"
-        stop_instance(fleet, replace(instance, cause=fault), outcome, reason)
+        stop_instance(fleet, instance, cause, "failed" if may_retry(fleet, instance) else "stopped", reason)
 
 
-def end_attempt(fleet: Fleet, instance: Instance, ending: Ending) -> None:
+def end_attempt(fleet: LiveFleet, instance: Instance, ending: Ending) -> None:
     """Releases the booking. The caller knows that the attempt's last process is gone."""
     job = fleet.state.jobs[instance.job]
-    ended = replace(
+    last = replace(
         instance,
         cause=instance.cause or ending.cause,
         exit_code=ending.exit_code,
@@ -46,26 +56,17 @@ def end_attempt(fleet: Fleet, instance: Instance, ending: Ending) -> None:
         ready=False,
         note=None,
     )
-    if job.service and instance.stop_as in (None, "pending") and ending.cause == "lost":
-        # Its agent may have numbered attempts that we never heard of, so a new instance takes its place.
-        kept = {name: getattr(instance, name) for name in ("version", "home", "env", "dataset", "replaces")}
-        fleet.put(replace(ended, phase="failed", reason=ending.reason))
-        fleet.put(Instance(job=job.id, index=job.size, **kept))
-        fleet.put(replace(job, size=job.size + 1))
-        return
     if job.service and instance.stop_as in (None, "pending"):
-        fleet.put(
-            next_attempt(replace(ended, reason=ended.reason if ended.stop_as else ending.reason), False)
-        )
+        _keep_serving(fleet, job, last, ending)
         return
     if instance.stop_as is not None:
-        ended = replace(ended, phase=instance.stop_as)
+        ended = move(last, "ended", instance.stop_as)
     elif ending.cause == "exited" and ending.exit_code == 0:
-        ended = replace(ended, phase="succeeded")
+        ended = move(last, "ended", "succeeded")
     elif ending.cause == "refused":
-        ended = replace(ended, phase="failed", reason=f"{instance.machine} refused it: {ending.reason}")
+        ended = move(last, "ended", "failed", reason=f"{instance.machine} refused it: {ending.reason}")
     else:
-        ended = replace(ended, phase="failed", reason=ending.reason or f"exit code {ending.exit_code}")
+        ended = move(last, "ended", "failed", reason=ending.reason or f"exit code {ending.exit_code}")
     if instance.stop_as is None and fleet.state.request(job).elements:
         _count_for_machine(fleet, job, ended)
     # A gang goes again as a whole, once all of its ranks have ended.
@@ -73,7 +74,20 @@ def end_attempt(fleet: Fleet, instance: Instance, ending: Ending) -> None:
     fleet.put(retried(ended, ended, fleet.now.wall) if ended.phase == "failed" and goes_again else ended)
 
 
-def _count_for_machine(fleet: Fleet, job: Job, ended: Instance) -> None:
+def _keep_serving(fleet: LiveFleet, job: Job, last: Instance, ending: Ending) -> None:
+    """Leaves the service a pending instance in place of the attempt that has ended."""
+    if ending.cause == "lost":
+        # Its agent may have used attempt numbers that the leader never heard of, so the index is new too.
+        kept = {name: getattr(last, name) for name in ("version", "home", "env", "dataset", "replaces")}
+        fleet.put(move(last, "ended", "failed", reason=ending.reason))
+        fleet.put(Instance(job=job.id, index=job.size, **kept))
+        fleet.put(replace(job, size=job.size + 1))
+    else:
+        reason = last.reason if last.stop_as else ending.reason
+        fleet.put(next_attempt(replace(last, reason=reason), "service_goes_on"))
+
+
+def _count_for_machine(fleet: LiveFleet, job: Job, ended: Instance) -> None:
     if ended.phase == "succeeded":
         if (counted := streaks.after_success(job, ended.machine or "")) is not job:
             fleet.put(counted)
@@ -84,9 +98,10 @@ def _count_for_machine(fleet: Fleet, job: Job, ended: Instance) -> None:
 
 def retried(ended: Instance, culprit: Instance, now: float) -> Instance:
     """The pending instance after a failure: its own, or in a gang that of the rank which failed first."""
+    pending = next_attempt(ended, "retry")
     if not costs_retry(culprit):
-        return next_attempt(ended, as_retry=False)
-    pending = away_from(culprit, next_attempt(ended, as_retry=True))
+        return pending
+    pending = away_from(culprit, replace(pending, retries_used=ended.retries_used + 1))
     if culprit.stop_as or culprit.cause == "lost":  # it was interrupted, so there is nothing to wait out
         return pending
     return replace(
@@ -101,7 +116,7 @@ def away_from(culprit: Instance, pending: Instance) -> Instance:
     return replace(pending, failed_on=(*others, culprit.machine)[-MAX_EARLIER:])
 
 
-def lose(fleet: Fleet, instance: Instance, why: str) -> None:
+def lose(fleet: LiveFleet, instance: Instance, why: str) -> None:
     end_attempt(fleet, instance, Ending(cause="lost", at=fleet.now.wall, reason=f"lost: {why}"))
 
 
@@ -109,12 +124,12 @@ def costs_retry(ended: Instance) -> bool:
     return ended.cause not in ("refused", "replaced")
 
 
-def may_retry(fleet: Fleet, instance: Instance) -> bool:
+def may_retry(fleet: LiveFleet, instance: Instance) -> bool:
     allowed = request_for(fleet.state, fleet.state.jobs[instance.job], instance).retries
     return not costs_retry(instance) or instance.retries_used < allowed
 
 
-def next_attempt(ended: Instance, as_retry: bool) -> Instance:
+def next_attempt(ended: Instance, cause: RequeueCause) -> Instance:
     """A pending instance. One that was never placed keeps its attempt's number."""
     earlier = ended.earlier
     if ended.machine is not None and ended.cause not in ("refused", "cancelled"):
@@ -126,18 +141,11 @@ def next_attempt(ended: Instance, as_retry: bool) -> Instance:
             version=ended.version,
         )
         earlier = (*earlier, past)[-MAX_EARLIER:]
-    return Instance(
-        job=ended.job,
-        index=ended.index,
-        version=ended.version,
+    return move(
+        replace(ended, **_BLANK_ATTEMPT),
+        cause,
+        "pending",
         attempt=ended.attempt + ended.restarts + (ended.machine is not None),
-        home=ended.home,
-        env=ended.env,
-        dataset=ended.dataset,
-        replaces=ended.replaces,
-        reason=ended.reason,
-        retries_used=ended.retries_used + as_retry,
-        failed_on=ended.failed_on,
         earlier=earlier,
         first_started_at=ended.first_started_at or ended.started_at,
     )

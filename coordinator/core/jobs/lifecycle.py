@@ -3,19 +3,18 @@
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.attempts import costs_retry, may_retry, retried, stop_instance
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.state import Members
 from gpufleet.coordinator.core.model.wants import has_unplaced, next_wants
 from gpufleet.schemas.messages.views import JobState
 from gpufleet.schemas.records import BOOKED, Instance, Job, Outcome
 
-_WITH_PEER = "stopped with rank"
 TIME_LIMIT_EXIT_CODE = 124
 NO_EXIT_CODE = 125  # what `run` and `wait` end with for a job that did not succeed, if it gave no code
 
 
-def stop_job(fleet: Fleet, job: Job, outcome: Outcome, reason: str) -> None:
+def stop_job(fleet: LiveFleet, job: Job, outcome: Outcome, reason: str) -> None:
     """The job ends when its last instance has, so that its end also means that its GPUs are free."""
     if job.service is not None:
         updates = (
@@ -25,10 +24,10 @@ def stop_job(fleet: Fleet, job: Job, outcome: Outcome, reason: str) -> None:
     fleet.put(replace(job, verdict=outcome, reason=reason))
     for instance in fleet.state.members(job.id).having("pending", *BOOKED):
         if instance.phase != "stopping" or instance.stop_as == "pending":
-            stop_instance(fleet, instance, outcome, reason)
+            stop_instance(fleet, instance, "job_stopped", outcome, reason)
 
 
-def advance(fleet: Fleet, job_id: int) -> None:
+def advance(fleet: LiveFleet, job_id: int) -> None:
     """Brings a job's state, and its place in the queue, into line with its instances."""
     job = fleet.state.jobs.get(job_id)
     if job is not None and not job.ended:
@@ -40,10 +39,10 @@ def advance(fleet: Fleet, job_id: int) -> None:
     if job is not None and not job.ended:
         wants = next_wants(fleet.state, fleet.outlook, job)
         lanes = {Lane(job.priority, job.user, want): version for want, version in wants.items()}
-    fleet.worth_a_pass |= fleet.queue.set(job_id, lanes)
-    if not lanes and job_id in fleet.reservations:
-        del fleet.reservations[job_id]
-        fleet.worth_a_pass = True
+    fleet.dirty.queue |= fleet.queue.set(job_id, lanes)
+    if not lanes and job_id in fleet.queue.reservations:
+        del fleet.queue.reservations[job_id]
+        fleet.dirty.queue = True
 
 
 def after_end_of(job: Job, ended: Job) -> Job:
@@ -58,9 +57,9 @@ def after_end_of(job: Job, ended: Job) -> Job:
     )
 
 
-def _advance_live(fleet: Fleet, job: Job) -> None:
+def _advance_live(fleet: LiveFleet, job: Job) -> None:
     for other in (*job.after_ok, *job.after_any):
-        fleet.dependents.setdefault(other, {})[job.id] = None
+        fleet.queue.dependents.setdefault(other, {})[job.id] = None
     if fleet.state.request(job).is_gang and job.verdict is None:
         _keep_gang_whole(fleet, job)
     members = fleet.state.members(job.id)
@@ -74,12 +73,14 @@ def _advance_live(fleet: Fleet, job: Job) -> None:
         _change_state(fleet, job, "pending")
 
 
-def _keep_gang_whole(fleet: Fleet, job: Job) -> None:
+def _keep_gang_whole(fleet: LiveFleet, job: Job) -> None:
     members = fleet.state.members(job.id)
     if (culprit := first_unsuccessful(members)) is None:
         return
     for rank in members.having("starting", "running"):
-        stop_instance(fleet, rank, "stopped", f"{_WITH_PEER} {culprit.index} on {culprit.machine}")
+        stop_instance(
+            fleet, rank, "peer_ended", "stopped", f"stopped with rank {culprit.index} on {culprit.machine}"
+        )
     if not members.count(*BOOKED) and culprit.phase == "failed" and may_retry(fleet, culprit):
         for rank in list(members.in_order()):
             fleet.put(retried(rank, culprit, fleet.now.wall))
@@ -89,13 +90,13 @@ def first_unsuccessful(members: Members) -> Instance | None:
     """Its peers often fail because of it, so the first is the one to name."""
 
     def order(each: Instance) -> tuple[bool, bool, bool, float]:
-        followed = (each.reason or "").startswith(_WITH_PEER)
+        followed = each.stop_cause == "peer_ended"
         return each.phase != "failed", followed, costs_retry(each), each.ended_at or 0.0
 
     return min(members.having("failed", "stopped"), key=order) if members.count("failed", "stopped") else None
 
 
-def _finish(fleet: Fleet, job: Job) -> None:
+def _finish(fleet: LiveFleet, job: Job) -> None:
     first = first_unsuccessful(fleet.state.members(job.id))
     state = job.verdict or (
         "succeeded" if first is None else "failed" if first.phase == "failed" else "stopped"
@@ -108,14 +109,14 @@ def _finish(fleet: Fleet, job: Job) -> None:
         exit_code = TIME_LIMIT_EXIT_CODE if first.cause == "time_limit" else first.exit_code or NO_EXIT_CODE
     reason = job.reason or (first and _blame(fleet, job, first))
     _change_state(fleet, replace(job, reason=reason, exit_code=exit_code, ended_at=fleet.now.wall), state)
-    fleet.specs.pop(job.id, None)
-    fleet.just_ended.append(job.id)
-    for waiting in fleet.dependents.pop(job.id, {}):
+    fleet.sets.specs.pop(job.id, None)
+    fleet.outbox.ended_jobs.append(job.id)
+    for waiting in fleet.queue.dependents.pop(job.id, {}):
         if (dependent := fleet.state.jobs.get(waiting)) and not dependent.ended:
             fleet.put(after_end_of(dependent, fleet.state.jobs[job.id]))
 
 
-def _blame(fleet: Fleet, job: Job, first: Instance) -> str | None:
+def _blame(fleet: LiveFleet, job: Job, first: Instance) -> str | None:
     if job.size == 1:
         return first.reason
     if fleet.state.request(job).is_gang:
@@ -126,14 +127,14 @@ def _blame(fleet: Fleet, job: Job, first: Instance) -> str | None:
     )
 
 
-def _change_state(fleet: Fleet, job: Job, state: JobState) -> None:
+def _change_state(fleet: LiveFleet, job: Job, state: JobState) -> None:
     if state != job.state:
         job = replace(job, state=state)
         fleet.put(job)
         announce_job(fleet, job, state)
 
 
-def announce_job(fleet: Fleet, job: Job, change: str) -> None:
+def announce_job(fleet: LiveFleet, job: Job, change: str) -> None:
     fleet.announce(
         "job",
         job.id,

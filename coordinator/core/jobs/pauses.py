@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.attempts import MAX_PAUSE_S
 from gpufleet.coordinator.core.model import streaks
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 
 MAX_ENDED_PER_TICK = 1000
 
 
-def end_pauses(fleet: Fleet) -> None:
+def end_pauses(fleet: LiveFleet) -> None:
     state, now = fleet.state, fleet.now.wall
     due = state.paused.irange(maximum=(now, 2**63, 0))
     too_late = state.paused.irange(minimum=(now + 2 * MAX_PAUSE_S, 0, 0))  # set by a clock that was ahead
@@ -25,4 +25,4 @@ def end_pauses(fleet: Fleet) -> None:
             continue
         if (rested := streaks.after_rests(state, job, now)) is not job:
             fleet.put(rested)
-        fleet.touched_jobs[job.id] = None  # the machines on which it did well may have left
+        fleet.dirty.jobs[job.id] = None  # the machines on which it did well may have left

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from gpufleet.coordinator.core.jobs.attempts import stop_instance
 from gpufleet.coordinator.core.model import streaks
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.pages import page_by_name
 from gpufleet.schemas.messages.api import Listing
 from gpufleet.schemas.messages.link import AttemptStatus, Report
@@ -21,7 +21,7 @@ from gpufleet.schemas.units import MIB, format_duration, format_size
 OVERDRAFT_ALLOWED = 512 * MIB
 
 
-def watch(fleet: Fleet, name: str, report: Report) -> bool:
+def watch(fleet: LiveFleet, name: str, report: Report) -> bool:
     """True if an attempt is idle, so that time alone may make it one to warn of."""
     before, now, any_idle = fleet.warnings.pop(name, {}), {}, False
     booked = fleet.state.booked_on(name)
@@ -51,10 +51,10 @@ def watch(fleet: Fleet, name: str, report: Report) -> bool:
             fleet.announce("job", job.id, kind, **asdict(now[key]))
         if kind == "overdrawn" and settings.on_overdraft == "stop":
             stop_instance(
-                fleet, instance, "stopped" if job.service else "failed", f"stopped, as it {message}"
+                fleet, instance, kind, "stopped" if job.service else "failed", f"stopped, as it {message}"
             )
         elif kind == "idle" and settings.on_idle == "stop" and job.service is None:
-            stop_instance(fleet, instance, "stopped", f"stopped, as it {message}")
+            stop_instance(fleet, instance, kind, "stopped", f"stopped, as it {message}")
     if now:
         fleet.warnings[name] = now
     return any_idle
@@ -71,7 +71,7 @@ def _judge(
     return None
 
 
-def list_warnings(fleet: Fleet, _call: Call, request: Listing) -> Page[Raw]:
+def list_warnings(fleet: LiveFleet, _call: Call, request: Listing) -> Page[Raw]:
     current = {
         key: warning
         for name, warnings in fleet.warnings.items()

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from gpufleet.coordinator.core.model.effects import Tell
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.schemas.inputs.request import grid_values
 from gpufleet.schemas.messages.link import (
     MAX_SPEC_BYTES_PER_SET,
@@ -24,8 +24,8 @@ from gpufleet.schemas.records import Instance
 RESEND_AFTER_S = 0.5
 
 
-def send_changed_sets(fleet: Fleet) -> None:
-    machines, fleet.stale_sets = fleet.stale_sets, {}
+def send_changed_sets(fleet: LiveFleet) -> None:
+    machines, fleet.dirty.desired_sets = fleet.dirty.desired_sets, {}
     for name in machines:
         if not fleet.attendance.is_ready(name):
             continue
@@ -38,7 +38,7 @@ def send_changed_sets(fleet: Fleet) -> None:
             _send(fleet, name, new_specs | presence.wanted_specs)
 
 
-def check_delivery(fleet: Fleet, name: str, report: Report) -> None:
+def check_delivery(fleet: LiveFleet, name: str, report: Report) -> None:
     """Has the set sent again if the report shows that the agent lacks it, or one of its specs."""
     presence = fleet.attendance[name]
     sent = fleet.state.identity.generation, fleet.epoch, presence.revision
@@ -49,15 +49,15 @@ def check_delivery(fleet: Fleet, name: str, report: Report) -> None:
         resend(fleet, name)
 
 
-def resend(fleet: Fleet, name: str) -> None:
+def resend(fleet: LiveFleet, name: str) -> None:
     fleet.attendance[name].must_send = True
-    fleet.stale_sets[name] = None
+    fleet.dirty.desired_sets[name] = None
 
 
-def _send(fleet: Fleet, name: str, specs: Iterable[str]) -> None:
+def _send(fleet: LiveFleet, name: str, specs: Iterable[str]) -> None:
     presence = fleet.attendance[name]
-    fleet.revision += 1
-    presence.revision, presence.sent_at = fleet.revision, fleet.now.mono
+    fleet.sets.revision += 1
+    presence.revision, presence.sent_at = fleet.sets.revision, fleet.now.mono
     presence.must_send, presence.wanted_specs = False, frozenset()
     presence.inventory_digest = presence.inventory_digest or digest(fleet.state.machines[name].inventory)
     message = DesiredSet(
@@ -67,14 +67,14 @@ def _send(fleet: Fleet, name: str, specs: Iterable[str]) -> None:
         stamp=Stamp(fleet.state.identity.generation, fleet.epoch, presence.revision),
         time=fleet.now.wall,
         inventory=presence.inventory_digest,
-        admins=fleet.admins,
+        admins=fleet.sets.admins,
         assignments={key: Raw(msgspec.json.encode(entry)) for key, entry in presence.sent.items()},
         specs=_encode_specs(fleet, name, set(specs)),
     )
-    fleet.effects.append(Tell(name, message))
+    fleet.outbox.effects.append(Tell(name, message))
 
 
-def _encode_specs(fleet: Fleet, name: str, wanted: set[str]) -> dict[str, Raw]:
+def _encode_specs(fleet: LiveFleet, name: str, wanted: set[str]) -> dict[str, Raw]:
     """As many as fit in the message. The agent asks for the rest."""
     specs: dict[str, Raw] = {}
     size, booked = 0, fleet.state.booked_on(name)
@@ -88,7 +88,7 @@ def _encode_specs(fleet: Fleet, name: str, wanted: set[str]) -> dict[str, Raw]:
     return specs
 
 
-def _assign(fleet: Fleet, instance: Instance) -> Assignment:
+def _assign(fleet: LiveFleet, instance: Instance) -> Assignment:
     job = fleet.state.jobs[instance.job]
     request = fleet.state.templates(job.id)[instance.version].request
     keeps = job.service is None and request.keeps_results
@@ -106,8 +106,8 @@ def _assign(fleet: Fleet, instance: Instance) -> Assignment:
     )
 
 
-def _spec(fleet: Fleet, instance: Instance) -> tuple[str, Spec]:
-    variants = fleet.specs.setdefault(instance.job, {})
+def _spec(fleet: LiveFleet, instance: Instance) -> tuple[str, Spec]:
+    variants = fleet.sets.specs.setdefault(instance.job, {})
     variant = instance.version, instance.dataset, *instance.env.items()
     if variant not in variants:
         job = fleet.state.jobs[instance.job]

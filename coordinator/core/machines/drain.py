@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.attempts import evict, lose
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import find_machine
 from gpufleet.coordinator.core.views.machine_views import machine_view
 from gpufleet.schemas.errors import FleetError
@@ -14,19 +14,19 @@ from gpufleet.schemas.records import Machine, Removal
 from gpufleet.schemas.units import plural
 
 
-def drain(fleet: Fleet, _call: Call, request: DrainMachine) -> MachineView:
+def drain(fleet: LiveFleet, _call: Call, request: DrainMachine) -> MachineView:
     """Draining again without a deadline keeps the one that was set."""
     machine = find_machine(fleet, request.machine)
     deadline = machine.drain_deadline if request.deadline is None else fleet.now.wall + request.deadline
     return _change(fleet, replace(machine, draining=True, drain_deadline=deadline), "draining")
 
 
-def resume(fleet: Fleet, _call: Call, request: ChangeMachine) -> MachineView:
+def resume(fleet: LiveFleet, _call: Call, request: ChangeMachine) -> MachineView:
     machine = find_machine(fleet, request.machine)
     return _change(fleet, replace(machine, draining=False, drain_deadline=None), "resumed")
 
 
-def remove(fleet: Fleet, call: Call, request: ChangeMachine) -> MachineView:
+def remove(fleet: LiveFleet, call: Call, request: ChangeMachine) -> MachineView:
     """Gives up a silent machine's instances as lost. If it ever returns, it stops them and joins anew."""
     machine = find_machine(fleet, request.machine)
     name, booked = machine.name, list(fleet.state.booked_on(machine.name).values())
@@ -42,22 +42,21 @@ def remove(fleet: Fleet, call: Call, request: ChangeMachine) -> MachineView:
     view = replace(machine_view(fleet, machine), state="removed")
     fleet.delete(machine)
     fleet.attendance.strike(name)
-    fleet.fell_silent.pop(name, None)
     fleet.warnings.pop(name, None)
     fleet.announce("machine", name, "removed")
     return view
 
 
-def enforce_deadlines(fleet: Fleet) -> None:
-    for name in sorted(fleet.draining):
+def enforce_deadlines(fleet: LiveFleet) -> None:
+    for name in sorted(fleet.closed.draining):
         machine = fleet.state.machines.get(name)
         if machine and machine.drain_deadline is not None and machine.drain_deadline <= fleet.now.wall:
             for instance in list(fleet.state.booked_on(name).values()):
-                if instance.phase != "stopping" and instance.stop_as is None:
-                    evict(fleet, instance, f"the deadline for draining {name} passed")
+                if instance.stop_as is None:
+                    evict(fleet, instance, "drain_deadline", f"the deadline for draining {name} passed")
 
 
-def _change(fleet: Fleet, machine: Machine, change: str) -> MachineView:
+def _change(fleet: LiveFleet, machine: Machine, change: str) -> MachineView:
     if machine != fleet.state.machines[machine.name]:
         fleet.put(machine)
         fleet.touch_with_jobs(machine.name)

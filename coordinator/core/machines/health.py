@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.attempts import evict
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import find_machine
 from gpufleet.coordinator.core.views.machine_views import gpu_views
 from gpufleet.schemas.errors import FleetError
@@ -19,7 +19,7 @@ FAILED_STARTS_ALLOWED = 3
 MAX_BACKOFF_S = 300.0
 
 
-def take_faults(fleet: Fleet, name: str, report: Report) -> None:
+def take_faults(fleet: LiveFleet, name: str, report: Report) -> None:
     """Comes before the report's endings, so that a task which died of a fault is told so."""
     fleet.attendance[name].faults = report.faults
     for fault in report.faults:
@@ -35,13 +35,13 @@ def take_faults(fleet: Fleet, name: str, report: Report) -> None:
             _quarantine(fleet, seen, gpu, fault.reason, finished)
 
 
-def quarantine(fleet: Fleet, call: Call, request: QuarantineGpu) -> GpuView:
+def quarantine(fleet: LiveFleet, call: Call, request: QuarantineGpu) -> GpuView:
     machine, gpu = _find_gpu(fleet, request)
     _quarantine(fleet, machine, gpu, f"{request.reason or 'taken out of use'}, by {call.user}", set())
     return _view(fleet, request)
 
 
-def clear(fleet: Fleet, _call: Call, request: ChangeGpu) -> GpuView:
+def clear(fleet: LiveFleet, _call: Call, request: ChangeGpu) -> GpuView:
     machine, gpu = _find_gpu(fleet, request)
     for fault in fleet.attendance[machine.name].faults:
         if fault.uuid == gpu.uuid and fault.ongoing:
@@ -54,12 +54,12 @@ def clear(fleet: Fleet, _call: Call, request: ChangeGpu) -> GpuView:
     return _view(fleet, request)
 
 
-def note_start(fleet: Fleet, name: str) -> None:
+def note_start(fleet: LiveFleet, name: str) -> None:
     presence = fleet.attendance[name]
     presence.failed_starts, presence.start_problem = 0, ""
 
 
-def note_ending(fleet: Fleet, name: str, instance: Instance, ending: Ending) -> None:
+def note_ending(fleet: LiveFleet, name: str, instance: Instance, ending: Ending) -> None:
     """A start fails at once, so a broken machine would take and fail the whole queue. It rests instead."""
     presence = fleet.attendance[name]
     if ending.cause == "refused":
@@ -76,7 +76,7 @@ def note_ending(fleet: Fleet, name: str, instance: Instance, ending: Ending) -> 
             )
 
 
-def _others_start(fleet: Fleet, name: str) -> bool:
+def _others_start(fleet: LiveFleet, name: str) -> bool:
     """If starts fail everywhere it is the jobs that are broken, and resting would only hold up good ones."""
     others = (other for other in fleet.offers.free.by_machine if other != name)
     return any(
@@ -86,27 +86,26 @@ def _others_start(fleet: Fleet, name: str) -> bool:
     )
 
 
-def _rest(fleet: Fleet, name: str, seconds: float) -> None:
-    fleet.resting[name] = max(fleet.resting.get(name, 0.0), fleet.now.mono + seconds)
+def _rest(fleet: LiveFleet, name: str, seconds: float) -> None:
+    fleet.closed.resting[name] = max(fleet.closed.resting.get(name, 0.0), fleet.now.mono + seconds)
 
 
-def _quarantine(fleet: Fleet, machine: Machine, gpu: Gpu, reason: str, finished: set[str]) -> None:
+def _quarantine(fleet: LiveFleet, machine: Machine, gpu: Gpu, reason: str, finished: set[str]) -> None:
     fleet.put(replace(machine, quarantined=machine.quarantined | {gpu.uuid: reason}))
     fleet.announce("gpu", gpu.uuid, "quarantined", machine=machine.name, index=gpu.index, reason=reason)
     for key, instance in list(fleet.state.booked_on(machine.name).items()):
         if gpu.uuid in instance.booking.gpus and instance.stop_as is None and key not in finished:
-            evict(
-                fleet, instance, f"GPU {gpu.index} of {machine.name} was quarantined: {reason}", "gpu_fault"
-            )
+            why = f"GPU {gpu.index} of {machine.name} was quarantined: {reason}"
+            evict(fleet, instance, "quarantine", why)
 
 
-def _find_gpu(fleet: Fleet, request: ChangeGpu) -> tuple[Machine, Gpu]:
+def _find_gpu(fleet: LiveFleet, request: ChangeGpu) -> tuple[Machine, Gpu]:
     machine = find_machine(fleet, request.machine)
     if gpu := next((gpu for gpu in machine.inventory.gpus if gpu.index == request.index), None):
         return machine, gpu
     raise FleetError("not_found", f"{machine.name} has no GPU {request.index}; see `gpufleet gpus`")
 
 
-def _view(fleet: Fleet, request: ChangeGpu) -> GpuView:
+def _view(fleet: LiveFleet, request: ChangeGpu) -> GpuView:
     views = gpu_views(fleet, fleet.state.machines[request.machine])
     return next(view for view in views if view.index == request.index)

@@ -42,7 +42,7 @@ class BadReport(Exception):
     """No sound agent sends this, so none of it is believed."""
 
 
-class Reader:
+class ReportReader:
     """Reads one machine's reports. A part that is as it was in the last one is the very same object."""
 
     __slots__ = ("_attempts", "_encoded_attempts", "_encoded_loads", "_loads")
@@ -54,7 +54,7 @@ class Reader:
 
     def read(self, body: bytes) -> Report:
         if len(body) > MAX_TEXT_CHARS:  # not worth keeping
-            return _with_short_texts(Reader()._read(body))
+            return _with_short_texts(ReportReader()._read(body))
         return self._read(body)
 
     def _read(self, body: bytes) -> Report:

@@ -3,9 +3,10 @@
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.attempts import MAX_EARLIER, end_attempt, lose
+from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.machines import conduct, desired, health, restoration
 from gpufleet.coordinator.core.model.effects import Tell
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.presence import Presence
 from gpufleet.schemas.messages.link import (
     MAX_DATASETS_REPORTED,
@@ -22,13 +23,13 @@ from gpufleet.schemas.records import Instance, Machine
 MIN_SKEW_S = 2.0
 
 
-def take_report(fleet: Fleet, name: str, report: Report) -> None:
+def take_report(fleet: LiveFleet, name: str, report: Report) -> None:
     known = fleet.state.machines.get(name)
     if known and known.incarnation == report.incarnation and report.seq <= fleet.attendance[name].seq:
         return
     is_new = not _continues(fleet, name, report)
     if refusal := _refusal(fleet, name, report, is_new):
-        fleet.effects.append(Tell(name, replace(refusal, process=report.process)))
+        fleet.outbox.effects.append(Tell(name, replace(refusal, process=report.process)))
         return
     if is_from_before := restoration.is_from_before(fleet, name, report):
         if (report.attempts and report.held is None) or not restoration.fill_gaps(fleet, report):
@@ -36,7 +37,7 @@ def take_report(fleet: Fleet, name: str, report: Report) -> None:
             ask = Refusal(
                 incarnation=report.incarnation, process=report.process, code="restored", message=message
             )
-            fleet.effects.append(Tell(name, ask))
+            fleet.outbox.effects.append(Tell(name, ask))
             return
         is_new = False  # the records are older than any incarnation, so the report alone says what is lost
     if report.inventory is not None:
@@ -46,7 +47,7 @@ def take_report(fleet: Fleet, name: str, report: Report) -> None:
     _hear(fleet, name, report)
     health.take_faults(fleet, name, report)
     presence = fleet.attendance[name]
-    if is_new or name in fleet.touched_machines or _differs(report.attempts, presence.known_attempts):
+    if is_new or name in fleet.dirty.machines or _differs(report.attempts, presence.known_attempts):
         _take_attempts(fleet, name, report, is_new)
         any_idle = conduct.watch(fleet, name, report)
         presence.known_attempts = None if any_idle else report.attempts
@@ -58,7 +59,7 @@ def _differs(part: object, before: object) -> bool:
     return part is not before and part != before
 
 
-def _continues(fleet: Fleet, name: str, report: Report) -> bool:
+def _continues(fleet: LiveFleet, name: str, report: Report) -> bool:
     """Whether the sender knows all that the machine's last agent did.
 
     A restarted agent does. The clone of a running machine has the same incarnation, but an older stamp.
@@ -70,7 +71,7 @@ def _continues(fleet: Fleet, name: str, report: Report) -> bool:
     return report.process == presence.process or report.stamp >= presence.stamp
 
 
-def _refusal(fleet: Fleet, name: str, report: Report, is_new: bool) -> Refusal | None:
+def _refusal(fleet: LiveFleet, name: str, report: Report, is_new: bool) -> Refusal | None:
     known, who = fleet.state.machines.get(name), report.incarnation
     if report.fleet and report.fleet != fleet.state.identity.fleet:
         message = (
@@ -97,7 +98,7 @@ def _refusal(fleet: Fleet, name: str, report: Report, is_new: bool) -> Refusal |
     return None
 
 
-def _register(fleet: Fleet, name: str, incarnation: str, inventory: Inventory) -> None:
+def _register(fleet: LiveFleet, name: str, incarnation: str, inventory: Inventory) -> None:
     known = fleet.state.machines.get(name)
     machine = Machine(name=name, incarnation=incarnation, inventory=inventory)
     if known is not None:
@@ -113,16 +114,16 @@ def _register(fleet: Fleet, name: str, incarnation: str, inventory: Inventory) -
     fleet.announce("machine", machine.name, "changed" if known else "joined")
 
 
-def _hear(fleet: Fleet, name: str, report: Report) -> None:
+def _hear(fleet: LiveFleet, name: str, report: Report) -> None:
     presence = fleet.attendance[name]
     if name in fleet.attendance.silent:
         fleet.announce("machine", name, "ready")
-        fleet.fell_silent.pop(name, None)
+        fleet.attendance.fell_silent.pop(name, None)
         fleet.touch_with_jobs(name)
     if not fleet.attendance.is_ready(name) or presence.gpu_problem != report.gpu_problem:
-        fleet.touched_machines[name] = None
+        fleet.dirty.machines[name] = None
     if bool(presence.disk_problem) != bool(report.disk_problem):
-        fleet.touched_machines[name] = None
+        fleet.dirty.machines[name] = None
     presence.disk_problem = report.disk_problem
     fleet.attendance.hear(name, fleet.now.mono)
     presence.must_send |= report.process != presence.process
@@ -138,19 +139,19 @@ def _hear(fleet: Fleet, name: str, report: Report) -> None:
         fleet.attendance.set_datasets(name, report.datasets[:MAX_DATASETS_REPORTED])
 
 
-def _take_loads(fleet: Fleet, name: str, loads: tuple[GpuLoad, ...]) -> None:
+def _take_loads(fleet: LiveFleet, name: str, loads: tuple[GpuLoad, ...]) -> None:
     presence, room = fleet.attendance[name], fleet.offers.free.by_machine.get(name)
     offered = [card.gpu.uuid for card in room.gpus] if room and room.gpus else []
     before = presence.measured() if offered else {}
     presence.set_loads(loads)
     if offered and list(map(presence.measured().get, offered)) != list(map(before.get, offered)):
-        fleet.touched_machines[name] = None
+        fleet.dirty.machines[name] = None
     if (foreign := frozenset([load.uuid for load in loads if load.outsiders])) != presence.foreign:
         presence.foreign = foreign
-        fleet.touched_machines[name] = None
+        fleet.dirty.machines[name] = None
 
 
-def _take_attempts(fleet: Fleet, name: str, report: Report, is_new: bool) -> None:
+def _take_attempts(fleet: LiveFleet, name: str, report: Report, is_new: bool) -> None:
     presence, attempts, jobs = fleet.attendance[name], report.attempts, fleet.state.jobs
     utilization = presence.utilization = {}
     for key, instance in list(fleet.state.booked_on(name).items()):
@@ -172,14 +173,17 @@ def _take_attempts(fleet: Fleet, name: str, report: Report, is_new: bool) -> Non
             strays.update(attempts[key].gpus)
     if strays != presence.stray_gpus:
         presence.stray_gpus = frozenset(strays)
-        fleet.touched_machines[name] = None
+        fleet.dirty.machines[name] = None
 
 
-def _take_status(fleet: Fleet, name: str, instance: Instance, status: AttemptStatus) -> None:
+def _take_status(fleet: LiveFleet, name: str, instance: Instance, status: AttemptStatus) -> None:
     skew_s = fleet.attendance[name].skew_s
     if status.started_at is not None and instance.started_at is None:
-        phase = "running" if instance.phase == "starting" else instance.phase
-        instance = replace(instance, phase=phase, started_at=status.started_at - skew_s)
+        started_at = status.started_at - skew_s
+        if instance.phase == "starting":
+            instance = move(instance, "started", "running", started_at=started_at)
+        else:
+            instance = replace(instance, started_at=started_at)
         if status.ending is None:
             fleet.put_quietly(instance)
         health.note_start(fleet, name)
@@ -191,7 +195,7 @@ def _take_status(fleet: Fleet, name: str, instance: Instance, status: AttemptSta
         end_attempt(fleet, instance, replace(status.ending, at=status.ending.at - skew_s))
 
 
-def _take_service_status(fleet: Fleet, instance: Instance, status: AttemptStatus, skew_s: float) -> None:
+def _take_service_status(fleet: LiveFleet, instance: Instance, status: AttemptStatus, skew_s: float) -> None:
     """Its agent restarts it by itself, after a reboot too, so all there is to do is to follow."""
     old, started = instance, status.started_at is not None
     if status.restarts > instance.restarts:
@@ -212,12 +216,10 @@ def _take_service_status(fleet: Fleet, instance: Instance, status: AttemptStatus
         )
     if status.started_at is not None and instance.started_at is None:
         instance = replace(instance, started_at=status.started_at - skew_s)
-    phase = "stopping" if instance.phase == "stopping" else "running" if started else "starting"
+    if started and instance.phase == "starting":
+        instance = move(instance, "started", "running")
+    elif not started and instance.phase == "running":
+        instance = move(instance, "restarted", "starting")
     reason = instance.reason if instance.stop_as else status.unready
-    if instance is not old or (phase, status.ready, reason, status.note) != (
-        old.phase,
-        old.ready,
-        old.reason,
-        old.note,
-    ):
-        fleet.put(replace(instance, phase=phase, ready=status.ready, reason=reason, note=status.note))
+    if instance is not old or (status.ready, reason, status.note) != (old.ready, old.reason, old.note):
+        fleet.put(replace(instance, ready=status.ready, reason=reason, note=status.note))

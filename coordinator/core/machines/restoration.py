@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.attempts import lose, next_attempt, stop_instance
+from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import find_job
-from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.core.model.versions import next_version
 from gpufleet.coordinator.core.scheduling.bookings import address_of
 from gpufleet.schemas.errors import FleetError
@@ -46,13 +47,13 @@ def restored(records: Iterable[Record], now: float) -> list[Record]:
     return [anew(record) for record in records]
 
 
-def is_from_before(fleet: Fleet, name: str, report: Report) -> bool:
+def is_from_before(fleet: LiveFleet, name: str, report: Report) -> bool:
     """Whether this is the first that the restored fleet hears of a machine."""
     generation, machine = fleet.state.identity.generation, fleet.state.machines.get(name)
     return max(report.stamp.generation, machine.generation if machine else 1) < generation
 
 
-def fill_gaps(fleet: Fleet, report: Report) -> bool:
+def fill_gaps(fleet: LiveFleet, report: Report) -> bool:
     """Gives a record to each instance before one that is held. True once none is missing.
 
     An array may be a million elements ahead of the backup, and one turn for them all would cost the lease.
@@ -64,15 +65,17 @@ def fill_gaps(fleet: Fleet, report: Report) -> bool:
         job = _job_for(fleet, held)
         for index in gaps[:left]:
             gap = Instance(job=job.id, index=index)
-            unknown = replace(gap, phase="stopped", reason="unknown to the backup", ended_at=fleet.now.wall)
-            fleet.put(unknown if job.adopted else gap)
+            if job.adopted:
+                stop_instance(fleet, gap, "unknown_to_backup", "stopped", "unknown to the backup")
+            else:
+                fleet.put(gap)
         if (left := left - len(gaps)) < 0:
-            fleet.adopting_until = fleet.now.mono + fleet.settings.silent_after_s
+            fleet.attendance.adopting_until = fleet.now.mono + fleet.settings.silent_after_s
             return False
     return True
 
 
-def _gaps_before(state: State, held: Held) -> range:
+def _gaps_before(state: StoredState, held: Held) -> range:
     """A gang needs all of its ranks, and a service has no use for unknown instances."""
     if held.spec.service:
         return range(0)
@@ -81,7 +84,7 @@ def _gaps_before(state: State, held: Held) -> range:
     return range(len(state.members(held.assignment.job).by_index), end)
 
 
-def adopt(fleet: Fleet, name: str, report: Report) -> None:
+def adopt(fleet: LiveFleet, name: str, report: Report) -> None:
     fleet.put(replace(fleet.state.machines[name], generation=fleet.state.identity.generation))
     for key, instance in list(fleet.state.booked_on(name).items()):
         if key not in report.attempts:
@@ -90,12 +93,12 @@ def adopt(fleet: Fleet, name: str, report: Report) -> None:
         _adopt_attempt(fleet, name, held)
 
 
-def release(fleet: Fleet, call: Call, request: ReleaseJobs) -> ReleasedView:
+def release(fleet: LiveFleet, call: Call, request: ReleaseJobs) -> ReleasedView:
     if request.all == (request.job is not None):
         raise FleetError("invalid_request", "give either job or all")
     if fleet.attendance.awaited:
         raise FleetError("unavailable", "the leader has yet to hear what the machines run; try again")
-    if fleet.now.mono < fleet.adopting_until:
+    if fleet.now.mono < fleet.attendance.adopting_until:
         raise FleetError("unavailable", "the leader is still adopting what a machine runs; try again")
     jobs = fleet.state.jobs
     named = (
@@ -107,11 +110,17 @@ def release(fleet: Fleet, call: Call, request: ReleaseJobs) -> ReleasedView:
         members = fleet.state.members(job.id)
         if fleet.state.request(job).is_gang and members.count("pending") < len(members.by_index):
             for rank in members.having("pending"):  # a rank cannot start beside others that already have
-                stop_instance(fleet, rank, "failed", "lost: no machine reported it after the restore")
+                stop_instance(
+                    fleet,
+                    rank,
+                    "unknown_to_backup",
+                    "failed",
+                    "lost: no machine reported it after the restore",
+                )
     return ReleasedView(released=[str(job.id) for job in held])
 
 
-def _adoptable(fleet: Fleet, report: Report) -> Iterator[Held]:
+def _adoptable(fleet: LiveFleet, report: Report) -> Iterator[Held]:
     for key, held in sorted((report.held or {}).items()):
         assignment, job = held.assignment, fleet.state.jobs.get(held.assignment.job)
         if key != assignment.key or (job and (job.service is not None) != held.spec.service):
@@ -122,17 +131,18 @@ def _adoptable(fleet: Fleet, report: Report) -> Iterator[Held]:
             yield held
 
 
-def _adopt_attempt(fleet: Fleet, name: str, held: Held) -> None:
+def _adopt_attempt(fleet: LiveFleet, name: str, held: Held) -> None:
     assignment, inventory = held.assignment, fleet.state.machines[name].inventory
     known = fleet.state.members(assignment.job).by_index.get(assignment.index)
     job = _job_for(fleet, held)
     instance = known or Instance(job=job.id, index=assignment.index)
     fleet.put(
-        replace(
-            next_attempt(instance, as_retry=False),
+        move(
+            next_attempt(instance, "superseded"),
+            "adopted",
+            "stopping" if assignment.stop else "starting",
             version=job.version if job.service else next_version(job, instance),
             attempt=assignment.attempt,
-            phase="stopping" if assignment.stop else "starting",
             stop_as="stopped" if assignment.stop else None,
             reason=None,
             machine=name,
@@ -145,7 +155,7 @@ def _adopt_attempt(fleet: Fleet, name: str, held: Held) -> None:
     fleet.announce("job", job.id, "adopted", instance=instance.id, machine=name)
 
 
-def _job_for(fleet: Fleet, held: Held) -> Job:
+def _job_for(fleet: LiveFleet, held: Held) -> Job:
     """The job of an adopted attempt: live and held."""
     assignment, state = held.assignment, fleet.state
     job = state.jobs.get(assignment.job)

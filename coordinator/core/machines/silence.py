@@ -1,7 +1,7 @@
 """Notices machines that no longer report, and gives up on them for the jobs that asked for that."""
 
 from gpufleet.coordinator.core.jobs.attempts import end_attempt
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.versions import request_for
 from gpufleet.schemas.messages.link import Ending
 
@@ -9,30 +9,30 @@ from gpufleet.schemas.messages.link import Ending
 DISTRUST_S = 600.0
 
 
-def notice_silence(fleet: Fleet) -> None:
+def notice_silence(fleet: LiveFleet) -> None:
     now, settings = fleet.now.mono, fleet.settings
     if expired := fleet.attendance.expire(now - settings.silent_after_s):
         for name in expired:
-            fleet.fell_silent[name] = now
+            fleet.attendance.fell_silent[name] = now
             fleet.touch_with_jobs(name)
             fleet.announce("machine", name, "silent")
-        if len(fleet.fell_silent) > len(fleet.state.machines) - len(fleet.attendance.silent):
-            fleet.distrust_bus_until = now + DISTRUST_S
-    while fleet.fell_silent and now >= fleet.distrust_bus_until:
-        name, since = next(iter(fleet.fell_silent.items()))
+        if len(fleet.attendance.fell_silent) > len(fleet.state.machines) - len(fleet.attendance.silent):
+            fleet.attendance.distrust_bus_until = now + DISTRUST_S
+    while fleet.attendance.fell_silent and now >= fleet.attendance.distrust_bus_until:
+        name, since = next(iter(fleet.attendance.fell_silent.items()))
         if now - since < settings.replace_after_s:
             break
-        del fleet.fell_silent[name]
+        del fleet.attendance.fell_silent[name]
         _replace_tasks(fleet, name)
 
 
-def end_rests(fleet: Fleet) -> None:
-    for name in [name for name, until in fleet.resting.items() if until <= fleet.now.mono]:
-        del fleet.resting[name]
-        fleet.touched_machines[name] = None
+def end_rests(fleet: LiveFleet) -> None:
+    for name in [name for name, until in fleet.closed.resting.items() if until <= fleet.now.mono]:
+        del fleet.closed.resting[name]
+        fleet.dirty.machines[name] = None
 
 
-def _replace_tasks(fleet: Fleet, name: str) -> None:
+def _replace_tasks(fleet: LiveFleet, name: str) -> None:
     """If the machine returns, it finds them gone from its set and stops them."""
     for instance in list(fleet.state.booked_on(name).values()):
         job = fleet.state.jobs[instance.job]

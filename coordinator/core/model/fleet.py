@@ -1,18 +1,19 @@
-"""Everything that one leader knows during its epoch. The core's functions all work on this."""
+"""`LiveFleet`: all that the leader knows during one term. Nearly every function of the core takes it.
+
+Only its `state` (a `StoredState`) is in etcd, where standbys follow it. The other parts exist only in the
+leader's memory. A new leader derives them again from the records and from the agents' reports.
+"""
 
 from collections import deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from msgspec import Struct
-
 from gpufleet.coordinator.core.model.effects import Effect
 from gpufleet.coordinator.core.model.offers import Holdings, Offers
 from gpufleet.coordinator.core.model.presence import Attendance
 from gpufleet.coordinator.core.model.queue import Queue
-from gpufleet.coordinator.core.model.state import Changes, State
-from gpufleet.coordinator.core.model.wants import Want
+from gpufleet.coordinator.core.model.state import Changes, StoredState
 from gpufleet.coordinator.core.placement.model import Room
 from gpufleet.schemas.inputs.config import Limits, Role
 from gpufleet.schemas.messages.link import Spec
@@ -55,72 +56,99 @@ class ServiceWatch:
     loads: dict[int, deque[Load]] = field(default_factory=dict)
 
 
-class Reservation(Struct, frozen=True):
-    """Room that is kept for a blocked job: see `reservations`."""
+@dataclass(slots=True)
+class ClosedMachines:
+    """Machines that report but get no new work. `scheduling/capacity.py` derives the two sets."""
 
-    want: Want
-    patience_s: float
-    move_at: float  # when it gives up on these machines, if no time limit promises them
-    tried: frozenset[str] = frozenset()
-    starts_by: float = 0.0  # infinite if it waits for a task with no time limit
-    left_over: dict[str, Room] = {}  # on its machines, for others
-    seen: dict[str, Room] = {}  # their free rooms when it was worked out
-    review_at: float = 0.0
+    draining: set[str] = field(default_factory=set)
+    short_of_disk: set[str] = field(default_factory=set)
+    resting: dict[str, float] = field(default_factory=dict)  # until when, after starts failed there
 
 
-class Fleet:
-    """A write marks the jobs and machines that it touches, and `settle` derives what follows from it.
+@dataclass(slots=True)
+class UnsavedUse:
+    """GPU time that is not in the users' accounts yet. `scheduling/accounts.py` owns it."""
 
-    So no handler has to remember the queue, free capacity or desired sets.
+    accrued_at: float
+    saved_at: float
+    gpu_hours: dict[str, float] = field(default_factory=dict)  # by user
+
+
+@dataclass(slots=True)
+class SetParts:
+    """What the desired sets of all machines share. `machines/desired.py` owns it."""
+
+    revision: int = 0  # counts the sets of this epoch
+    admins: tuple[str, ...] = ()
+    # A cache of each spec and its digest, by job and then by the variant that an instance needs.
+    specs: dict[int, dict[Hashable, tuple[str, Spec]]] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Dirty:
+    """What has to be derived again. Anyone may add to it, and `api/settle.py` works it off.
+
+    The dictionaries are ordered sets, so that the same input gives the same decisions.
     """
 
-    def __init__(self, state: State, epoch: int, settings: Settings, now: Now) -> None:
+    jobs: dict[int, None]
+    machines: dict[str, None]
+    desired_sets: dict[str, None] = field(default_factory=dict)  # by machine
+    queue: bool = False  # a machine or the first job of a lane has changed since nothing could be placed
+    unsettled: bool = False  # the queue needs a pass even if no job or machine is dirty
+
+
+@dataclass(slots=True)
+class Outbox:
+    """What has been decided since the last batch. `Core.take_batch` empties it."""
+
+    changes: Changes = field(default_factory=dict)
+    effects: list[Effect] = field(default_factory=list)
+    ended_jobs: list[int] = field(default_factory=list)  # their `wait` calls are answered
+
+
+class LiveFleet:
+    """Change records only through `put` and `delete`, which mark the jobs and machines concerned as dirty.
+
+    `settle` then updates the queue, free capacity and desired sets, so no handler has to.
+    """
+
+    def __init__(self, state: StoredState, epoch: int, settings: Settings, now: Now) -> None:
         self.state = state
         self.epoch = epoch
-        self.revision = 0  # counts the desired sets of this epoch
         self.settings = settings
+
+        # Set from outside the core.
         self.now = now
         self.roles: Mapping[str, Role] = {}
-        self.admins: tuple[str, ...] = ()
         self.store_problem: str | None = None  # why no new job can be stored
+
+        # Learnt from reports.
         self.attendance = Attendance(state.machines, now.mono)
+        self.warnings: dict[str, dict[str, WarningView]] = {}  # by machine and attempt key
+
+        # Derived.
+        self.closed = ClosedMachines()
         self.offers = Offers()
         self.holdings = Holdings()
-        self.queue = Queue()
-        self.reservations: dict[int, Reservation] = {}  # by job
-        self.dependents: dict[int, dict[int, None]] = {}  # the jobs that wait for each job
+        self.unsaved_use = UnsavedUse(now.mono, now.mono)
+        self.queue = Queue(now.mono)
         self.services = ServiceWatch()
-        self.fell_silent: dict[str, float] = {}  # when, for machines that have not been given up yet
-        self.distrust_bus_until = 0.0
-        self.adopting_until = 0.0  # a machine that is adopted over several reports still counts as at it
-        self.warnings: dict[str, dict[str, WarningView]] = {}  # by machine and attempt key
-        self.draining: set[str] = set()
-        self.short_of_disk: set[str] = set()
-        self.unsaved_gpu_hours: dict[str, float] = {}
-        self.overdue_turn_at = self.accrued_at = self.accounts_saved_at = now.mono
-        self.resting: dict[str, float] = {}  # machines that get no new work until then
-        self.specs: dict[int, dict[Hashable, tuple[str, Spec]]] = {}  # by job and variant, with digests
+        self.sets = SetParts()
 
-        # Ordered sets, so that the same input gives the same decisions.
-        self.touched_jobs = dict.fromkeys(state.live_jobs)
-        self.touched_machines = dict.fromkeys(state.machines)
-        self.stale_sets: dict[str, None] = {}
-        self.just_ended: list[int] = []
-        self.worth_a_pass = False  # a machine or a lane's head has changed since nothing could be placed
-        self.unsettled = False
-
-        self.changes: Changes = {}
-        self.effects: list[Effect] = []
-        self.writes = 0
+        # Everything starts dirty, so a new leader finishes whatever the last one was interrupted in.
+        self.dirty = Dirty(dict.fromkeys(state.live_jobs), dict.fromkeys(state.machines))
+        self.outbox = Outbox()
+        self.writes = 0  # compare it before and after a step to learn whether the step wrote
 
     def put(self, record: Record) -> None:
         self._write(record.key, record)
         self.state.put(record)
 
     def put_quietly(self, record: Record) -> None:
-        """For a change from which nothing follows for any job or machine."""
+        """Marks nothing as dirty. Only for a change on which no decision depends."""
         self.writes += 1
-        self.changes[record.key] = record
+        self.outbox.changes[record.key] = record
         self.state.put(record)
 
     def delete(self, record: Stored) -> None:
@@ -130,23 +158,25 @@ class Fleet:
     def announce(
         self, kind: Literal["job", "machine", "gpu", "leader"], name: object, change: str, /, **data: Any
     ) -> None:
-        self.effects.append(Event(kind=kind, id=str(name), change=change, time=self.now.wall, data=data))
+        event = Event(kind=kind, id=str(name), change=change, time=self.now.wall, data=data)
+        self.outbox.effects.append(event)
 
     def is_given_up(self, machine: str) -> bool:
-        """Whether it has been silent for so long that `on_silence: replace` acts."""
-        return machine in self.attendance.silent and machine not in self.fell_silent
+        """Whether a machine has been silent for so long that `on_silence: replace` acts."""
+        return machine in self.attendance.silent and machine not in self.attendance.fell_silent
 
     def touch_with_jobs(self, machine: str) -> None:
-        """For a change in a machine that its instances share, such as falling silent."""
-        self.touched_machines[machine] = None
-        self.touched_jobs |= dict.fromkeys(each.job for each in self.state.booked_on(machine).values())
+        """Marks a machine and all jobs on it as dirty, for example when it falls silent."""
+        self.dirty.machines[machine] = None
+        self.dirty.jobs |= dict.fromkeys(each.job for each in self.state.booked_on(machine).values())
 
     def outlook(self, machine: str) -> Room | None:
-        """What a machine can give once its tasks have ended, or None while it takes no work.
+        """The room that a machine will have once its tasks have ended, or None while it takes no work.
 
-        One that has yet to report to a new leader counts, until it is found silent.
+        A machine that has not reported to a new leader yet has room, until it is found silent.
         """
-        if machine in self.draining or machine in self.short_of_disk or machine in self.attendance.silent:
+        closed = self.closed
+        if machine in closed.draining or machine in closed.short_of_disk or machine in self.attendance.silent:
             return None
         return self.offers.lasting.by_machine.get(machine) or self.offers.empty.by_machine.get(machine)
 
@@ -155,13 +185,14 @@ class Fleet:
 
     def _write(self, key: str, new: Record | None) -> None:
         self.writes += 1
-        self.changes[key] = new
+        self.outbox.changes[key] = new
+        dirty = self.dirty
         for record in (self.state.records.get(key), new):
             if type(record) is Instance:
-                self.touched_jobs[record.job] = None
+                dirty.jobs[record.job] = None
                 if record.machine is not None:
-                    self.touched_machines[record.machine] = None
+                    dirty.machines[record.machine] = None
             elif type(record) is Job:
-                self.touched_jobs[record.id] = None
+                dirty.jobs[record.id] = None
             elif type(record) is Machine:
-                self.touched_machines[record.name] = None
+                dirty.machines[record.name] = None

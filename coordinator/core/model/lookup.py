@@ -4,7 +4,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.state import Members
 from gpufleet.schemas.errors import FleetError, suggest
 from gpufleet.schemas.inputs.request import JobRequest
@@ -27,7 +27,7 @@ class NotInStore(Exception):
         self.reference = reference
 
 
-def dossier_of(fleet: Fleet, job_id: int) -> Dossier:
+def dossier_of(fleet: LiveFleet, job_id: int) -> Dossier:
     job = fleet.state.jobs[job_id]
     return Dossier(job, fleet.state.request(job), fleet.state.members(job_id), fleet.state.templates(job_id))
 
@@ -44,7 +44,7 @@ def job_id_in(reference: str) -> int | None:
     return int(reference) if reference.isascii() and reference.isdigit() else None
 
 
-def find_job(fleet: Fleet, call: Call, reference: str) -> Dossier:
+def find_job(fleet: LiveFleet, call: Call, reference: str) -> Dossier:
     """An id, or a name: the caller's live job, else their latest to end."""
     job_id = job_id_in(reference)
     if job_id is None:
@@ -63,7 +63,7 @@ def find_job(fleet: Fleet, call: Call, reference: str) -> Dossier:
     raise FleetError("not_found", f"{missing}; see `gpufleet jobs --all`")
 
 
-def find_own_job(fleet: Fleet, call: Call, reference: str) -> Dossier:
+def find_own_job(fleet: LiveFleet, call: Call, reference: str) -> Dossier:
     """A job that the caller may change."""
     dossier = find_job(fleet, call, reference)
     job = dossier.job
@@ -74,14 +74,14 @@ def find_own_job(fleet: Fleet, call: Call, reference: str) -> Dossier:
     return dossier
 
 
-def find_machine(fleet: Fleet, name: str) -> Machine:
+def find_machine(fleet: LiveFleet, name: str) -> Machine:
     machines = fleet.state.machines
     if name not in machines:
         raise FleetError("not_found", f"no machine is named {name!r}; {suggest(name, machines)}")
     return machines[name]
 
 
-def _by_name(fleet: Fleet, user: str, name: str) -> Job | None:
+def _by_name(fleet: LiveFleet, user: str, name: str) -> Job | None:
     jobs = list(islice(fleet.state.named(user, name), 6))
     service = fleet.state.live_services.get(name)
     # A service's name is the whole fleet's, and outranks one that is only being deleted.

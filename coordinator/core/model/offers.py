@@ -17,7 +17,7 @@ WHOLE_GPU = 1000  # holdings are in thousandths, so that a share of a GPU counts
 Card = tuple[str, int | None]  # a model and its memory
 
 
-class Site(Struct, frozen=True):
+class MachineSetup(Struct, frozen=True):
     """All that decides a machine's room, apart from its tasks and its readings."""
 
     name: str
@@ -45,14 +45,14 @@ class Offers:
         self.free = Rooms()  # on the machines that take work
         self.lasting = Rooms()  # on those, once every task has ended
         self.empty = Rooms()  # on every registered machine, if nothing ran
-        self.sites: dict[str, Site] = {}
+        self.sites: dict[str, MachineSetup] = {}
         self.holds: dict[str, Collection[Hold]] = {}
         self._bare: dict[str, Room] = {}  # the usable part of each machine
         self._by_relief: SortedList[Relief] = SortedList()
         self._relief: dict[str, Relief] = {}
         self._unranked: set[str] = set()
 
-    def set(self, site: Site, holds: Collection[Hold], measured: Mapping[str, Measure]) -> None:
+    def set(self, site: MachineSetup, holds: Collection[Hold], measured: Mapping[str, Measure]) -> None:
         name = site.name
         if site != self.sites.get(name):
             self._set_site(site)
@@ -61,7 +61,7 @@ class Offers:
         room = self.room(site, [hold.booking for hold in holds], measured) if site.takes_work else None
         self.free.set(name, room)
 
-    def _set_site(self, site: Site) -> None:
+    def _set_site(self, site: MachineSetup) -> None:
         name, inventory, settings = site.name, site.inventory, site.settings
         empty, split = self.empty.by_machine.get(name), {gpu.uuid for gpu in inventory.gpus if gpu.mig}
         if empty is None or (empty.inventory, empty.settings) != (inventory, settings):
@@ -72,7 +72,9 @@ class Offers:
         )
         self.lasting.set(name, self.room(site) if site.takes_work else None)
 
-    def room(self, site: Site, tasks: Iterable[Booking] = (), measured: Mapping[str, Measure] = {}) -> Room:
+    def room(
+        self, site: MachineSetup, tasks: Iterable[Booking] = (), measured: Mapping[str, Measure] = {}
+    ) -> Room:
         """What is left of a machine beside its site's services and these tasks."""
         return as_measured(charge(self._bare[site.name], [*site.lasting, *tasks]), measured, site.foreign)
 

@@ -64,6 +64,9 @@ class Attendance:
         self._heard: OrderedDict[str, Presence] = OrderedDict(self._all)  # longest unheard first
         self.awaited = set(self._all)  # neither heard by this leader nor silent yet
         self.silent: set[str] = set()
+        self.fell_silent: dict[str, float] = {}  # when, for silent machines that are not given up yet
+        self.distrust_bus_until = 0.0  # no machine is given up before this: see `machines/silence.py`
+        self.adopting_until = 0.0  # after a restore, some machine's attempts are being adopted until then
         self.with_dataset: dict[str, set[str]] = {}  # the machines that have each one cached
 
     def __getitem__(self, name: str) -> Presence:
@@ -85,6 +88,7 @@ class Attendance:
         self.set_datasets(name, ())
         del self._all[name]
         self._heard.pop(name, None)
+        self.fell_silent.pop(name, None)
         self.silent.discard(name)
 
     def set_datasets(self, name: str, datasets: tuple[str, ...]) -> None:

@@ -5,9 +5,11 @@ A job whose instances have several versions may wait in a lane for each.
 
 from typing import NamedTuple
 
+from msgspec import Struct
 from sortedcontainers import SortedList
 
 from gpufleet.coordinator.core.model.wants import Want
+from gpufleet.coordinator.core.placement.model import Room
 
 
 class Lane(NamedTuple):
@@ -21,8 +23,24 @@ class Contender(NamedTuple):
     lane: Lane
 
 
+class Reservation(Struct, frozen=True):
+    """Room that is kept for a blocked job: see `scheduling/reservations.py`."""
+
+    want: Want
+    patience_s: float
+    move_at: float  # when it tries other machines, unless time limits say when these will be free
+    tried: frozenset[str] = frozenset()
+    starts_by: float = 0.0  # infinite if it waits for a task with no time limit
+    left_over: dict[str, Room] = {}  # what other jobs may still use of each reserved machine
+    seen: dict[str, Room] = {}  # the free room of those machines when this was worked out
+    review_at: float = 0.0
+
+
 class Queue:
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
+        self.reservations: dict[int, Reservation] = {}  # by job, the oldest reservation first
+        self.dependents: dict[int, dict[int, None]] = {}  # the jobs that wait for each job to end
+        self.overdue_turn_at = now  # when the oldest job may next go ahead of fair share
         self.lanes: dict[Lane, SortedList[int]] = {}
         self.lanes_of: dict[int, dict[Lane, int]] = {}  # with the version that waits there, the newest first
         self.lane_of: dict[int, Lane] = {}  # the first of those

@@ -78,7 +78,7 @@ SERVICE_KEPT_S = 35 * 86400
 _DEFAULT_POOL = PoolSettings()
 
 
-class State:
+class StoredState:
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
         self.machines: SortedDict[str, Machine] = SortedDict()

@@ -11,7 +11,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.core.placement.fit import capacity
 from gpufleet.coordinator.core.placement.model import Demand, Room, demand_of
 from gpufleet.schemas.messages.views import WarningView
@@ -67,7 +67,7 @@ def _with_long_rest(streak: Streak, now: float) -> Streak:
     return replace(streak, long_rests=streak.long_rests + 1, rests_until=now + rest_s)
 
 
-def after_rests(state: State, job: Job, now: float) -> Job:
+def after_rests(state: StoredState, job: Job, now: float) -> Job:
     """Ends the rests that are over, and any that another leader's wrong clock made too long."""
     for machine, streak in job.streaks.items():
         if streak.rests_until is not None and not now < streak.rests_until <= now + 2 * MAX_REST_S:
@@ -84,7 +84,7 @@ def is_better_last(job: Job, pending: Instance) -> bool:
     return streak is not None and streak.rests_until is None
 
 
-def avoided(state: State, outlook: Outlook, job: Job, demand: Demand) -> tuple[str, ...]:
+def avoided(state: StoredState, outlook: Outlook, job: Job, demand: Demand) -> tuple[str, ...]:
     """The machines that the next element must not get. None, unless the job does well on another."""
     resting = {name for name, streak in job.streaks.items() if streak.rests_until is not None}
     suspect = {name for name in resting if job.streaks[name].long_rests}
@@ -94,7 +94,9 @@ def avoided(state: State, outlook: Outlook, job: Job, demand: Demand) -> tuple[s
     return ()
 
 
-def _does_well_elsewhere(state: State, outlook: Outlook, job: Job, demand: Demand, names: set[str]) -> bool:
+def _does_well_elsewhere(
+    state: StoredState, outlook: Outlook, job: Job, demand: Demand, names: set[str]
+) -> bool:
     """Whether an element has succeeded, or runs, on another machine that could take the next."""
     seen, by_phase = set(names), state.members(job.id).by_phase
     for phase in (*BOOKED, "succeeded"):
@@ -106,7 +108,7 @@ def _does_well_elsewhere(state: State, outlook: Outlook, job: Job, demand: Deman
     return False
 
 
-def warnings(state: State, outlook: Outlook, job: Job) -> Iterator[WarningView]:
+def warnings(state: StoredState, outlook: Outlook, job: Job) -> Iterator[WarningView]:
     suspects = {name for name, streak in job.streaks.items() if streak.long_rests and name in state.machines}
     if suspects and _does_well_elsewhere(state, outlook, job, demand_of(state.request(job)), suspects):
         for name in sorted(suspects):

@@ -6,7 +6,7 @@ those, or includes every instance.
 
 import msgspec
 
-from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.records import Instance, Job, Template
 from gpufleet.schemas.wire import MAX_REQUEST_BYTES
@@ -17,7 +17,7 @@ def next_version(job: Job, instance: Instance) -> int:
     return max(job.version, instance.version)
 
 
-def request_for(state: State, job: Job, instance: Instance) -> JobRequest:
+def request_for(state: StoredState, job: Job, instance: Instance) -> JobRequest:
     """The request of an instance's next attempt."""
     return state.templates(job.id)[next_version(job, instance)].request
 

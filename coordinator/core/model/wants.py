@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.model import streaks
-from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.core.placement.model import Demand, Shape, demand_of, shape_of
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.records import BOOKED, Instance, Job
@@ -27,7 +27,7 @@ def first_want(request: JobRequest) -> Want:
     return Want(demand_of(request), shape_of(request), holds_s, dataset=request.dataset)
 
 
-def next_wants(state: State, outlook: streaks.Outlook, job: Job) -> dict[Want, int]:
+def next_wants(state: StoredState, outlook: streaks.Outlook, job: Job) -> dict[Want, int]:
     """What each version would place next, so that one which finds no room holds up no other."""
     if job.verdict or job.held or job.after_ok or job.after_any or not has_unplaced(state, job):
         return {}
@@ -45,7 +45,7 @@ def next_wants(state: State, outlook: streaks.Outlook, job: Job) -> dict[Want, i
     return wants
 
 
-def due_versions(state: State, job: Job) -> list[int]:
+def due_versions(state: StoredState, job: Job) -> list[int]:
     """The versions that have an instance to place, the newest first."""
     members = state.members(job.id)
     versions = {max(version, job.version) for version in members.due}
@@ -54,7 +54,7 @@ def due_versions(state: State, job: Job) -> list[int]:
     return sorted(versions, reverse=True)
 
 
-def _want_of(state: State, job: Job, request: JobRequest, instance: Instance | None) -> Want:
+def _want_of(state: StoredState, job: Job, request: JobRequest, instance: Instance | None) -> Want:
     want, members = first_want(request), state.members(job.id)
     if want.shape.strategy in ("each", "fill") and not members.by_index:
         # A machine that joins while it waits, and could never take it, must not keep it waiting.
@@ -73,7 +73,7 @@ def _want_of(state: State, job: Job, request: JobRequest, instance: Instance | N
     return want._replace(shape=shape, existing=tuple(sorted(existing.items())))
 
 
-def has_unplaced(state: State, job: Job) -> bool:
+def has_unplaced(state: StoredState, job: Job) -> bool:
     """Whether a task has instances to place. Services place their own."""
     members = state.members(job.id)
     return not (job.verdict or job.service) and (
@@ -81,7 +81,7 @@ def has_unplaced(state: State, job: Job) -> bool:
     )
 
 
-def is_paused(state: State, job: Job) -> bool:
+def is_paused(state: StoredState, job: Job) -> bool:
     """Whether all that a job with unplaced instances could place is in its pause before a retry."""
     members = state.members(job.id)
     if sum(map(len, members.due.values())) == members.count("pending"):
@@ -89,7 +89,7 @@ def is_paused(state: State, job: Job) -> bool:
     return state.request(job).is_gang or not (members.due or len(members.by_index) < job.size)
 
 
-def next_pending(state: State, job: Job, version: int) -> Instance | None:
+def next_pending(state: StoredState, job: Job, version: int) -> Instance | None:
     """The instance of a version to place next, or None if that is one which has no record yet."""
     members = state.members(job.id)
     groups = (due for own, due in members.due.items() if max(own, job.version) == version)
@@ -98,7 +98,7 @@ def next_pending(state: State, job: Job, version: int) -> Instance | None:
     return None if first and has_new and streaks.is_better_last(job, first) else first
 
 
-def shunned(state: State, job: Job, version: int) -> list[str]:
+def shunned(state: StoredState, job: Job, version: int) -> list[str]:
     """The machines that the next placement leaves out if others have room now. The worst comes last."""
     failed_on = pending.failed_on if (pending := next_pending(state, job, version)) else ()
     return [*(name for name, streak in job.streaks.items() if streak.rests_until is not None), *failed_on]

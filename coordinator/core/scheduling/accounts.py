@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.offers import WHOLE_GPU, cards_in
 from gpufleet.coordinator.core.model.wants import Want
 from gpufleet.coordinator.core.placement.model import Placement
@@ -18,27 +18,30 @@ HALF_LIFE_S = 86400.0
 SAVE_INTERVAL_S = 60.0  # a change of leader forgets at most this much use
 
 
-def account_of(fleet: Fleet, user: str) -> Account:
+def account_of(fleet: LiveFleet, user: str) -> Account:
     return fleet.state.accounts.get(user) or Account(name=user)
 
 
-def recent_gpu_hours(fleet: Fleet, user: str) -> float:
+def recent_gpu_hours(fleet: LiveFleet, user: str) -> float:
     account = fleet.state.accounts.get(user)
     saved = (
         account.gpu_hours * 0.5 ** (max(fleet.now.wall - account.as_of, 0) / HALF_LIFE_S) if account else 0
     )
-    return float(saved + fleet.unsaved_gpu_hours.get(user, 0.0))
+    return float(saved + fleet.unsaved_use.gpu_hours.get(user, 0.0))
 
 
-def accrue(fleet: Fleet) -> None:
+def accrue(fleet: LiveFleet) -> None:
     """Charges each user for what they have held since the last call."""
-    hours, fleet.accrued_at = (fleet.now.mono - fleet.accrued_at) / 3600, fleet.now.mono
-    unsaved = fleet.unsaved_gpu_hours
+    hours, fleet.unsaved_use.accrued_at = (
+        (fleet.now.mono - fleet.unsaved_use.accrued_at) / 3600,
+        fleet.now.mono,
+    )
+    unsaved = fleet.unsaved_use.gpu_hours
     for user in fleet.holdings.by_user:
         if gpus := fleet.holdings.gpus(user):
             unsaved[user] = unsaved.get(user, 0.0) + gpus * hours
-    if fleet.now.mono - fleet.accounts_saved_at >= SAVE_INTERVAL_S:
-        fleet.accounts_saved_at = fleet.now.mono
+    if fleet.now.mono - fleet.unsaved_use.saved_at >= SAVE_INTERVAL_S:
+        fleet.unsaved_use.saved_at = fleet.now.mono
         for user in sorted(unsaved):
             fleet.put(
                 replace(
@@ -49,7 +52,7 @@ def accrue(fleet: Fleet) -> None:
 
 
 def plan_within_quota(
-    fleet: Fleet, rooms: Rooms, user: str, want: Want, *, alone: bool = False
+    fleet: LiveFleet, rooms: Rooms, user: str, want: Want, *, alone: bool = False
 ) -> tuple[Want, list[Placement]] | None:
     """A plan, and the want without the models that would have broken a quota.
 
@@ -65,7 +68,7 @@ def plan_within_quota(
 
 
 def broken_limit(
-    fleet: Fleet, user: str, placements: list[Placement], *, alone: bool = False
+    fleet: LiveFleet, user: str, placements: list[Placement], *, alone: bool = False
 ) -> GpuLimit | None:
     if (account := fleet.state.accounts.get(user)) is None or not account.quota:
         return None

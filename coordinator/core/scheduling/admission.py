@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.queue import Contender, Lane
 from gpufleet.coordinator.core.model.wants import Want, first_want
 from gpufleet.coordinator.core.placement.fit import matches_conditions
@@ -29,7 +29,7 @@ MAX_SKIPPED = 50
 MAX_ELEMENT_BYTES = 4096
 
 
-def admit(fleet: Fleet, call: Call, request: JobRequest) -> JobRequest:
+def admit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobRequest:
     """The request as it is stored, with GPU aliases spelt out."""
     _check_size(request)
     check_combination(request)
@@ -60,7 +60,7 @@ def _json_size(value: object) -> int:
     return len(msgspec.json.encode(value))
 
 
-def check_room(fleet: Fleet, user: str, request: JobRequest) -> None:
+def check_room(fleet: LiveFleet, user: str, request: JobRequest) -> None:
     """Refuses one more live job where the user, or the fleet, has all that it may."""
     state, limits = fleet.state, fleet.settings.limits
     if state.live_by_user[user] >= limits.jobs_per_user:
@@ -80,7 +80,7 @@ def check_room(fleet: Fleet, user: str, request: JobRequest) -> None:
         check_kinds(fleet, Lane(request.priority, user, first_want(request)))
 
 
-def check_kinds(fleet: Fleet, lane: Lane) -> None:
+def check_kinds(fleet: LiveFleet, lane: Lane) -> None:
     """Each turn of the scheduler looks at every lane, however few jobs it has."""
     lanes, allowed = fleet.queue.lanes, fleet.settings.limits.kinds_per_user
     if lane not in lanes and sum(other.user == lane.user for other in lanes) >= allowed:
@@ -92,14 +92,14 @@ def _full(problem: str, setting: str) -> FleetError:
     return FleetError("over_quota", f"{problem}, or ask an admin to raise limits.{setting}")
 
 
-def check_priority(fleet: Fleet, call: Call, priority: int) -> None:
+def check_priority(fleet: LiveFleet, call: Call, priority: int) -> None:
     if priority > 0 and not fleet.is_admin(call.user):
         raise FleetError(
             "forbidden", "only an admin may give a priority above 0; lower your other jobs instead"
         )
 
 
-def resolve_aliases(fleet: Fleet, model: str) -> str:
+def resolve_aliases(fleet: LiveFleet, model: str) -> str:
     aliases = fleet.state.aliases
     spelt = "|".join(alias.model if (alias := aliases.get(squash(one))) else one for one in model.split("|"))
     if len(spelt) > MAX_NAME_CHARS:
@@ -108,7 +108,7 @@ def resolve_aliases(fleet: Fleet, model: str) -> str:
     return spelt
 
 
-def check_possible(fleet: Fleet, user: str, want: Want) -> list[Placement]:
+def check_possible(fleet: LiveFleet, user: str, want: Want) -> list[Placement]:
     """Refuses what could not run even in an empty fleet. Gives its plan there."""
     if found := plan_within_quota(fleet, fleet.offers.empty, user, want, alone=True):
         if len(found[1]) > MAX_TOGETHER:
@@ -137,22 +137,22 @@ def want_at_once(request: JobRequest) -> Want:
     return want._replace(shape=Shape(count=count))
 
 
-def plan_now(fleet: Fleet, lane: Lane) -> list[Placement]:
+def plan_now(fleet: LiveFleet, lane: Lane) -> list[Placement]:
     """Where a newcomer would go without delaying any job that waits ahead of it."""
     ahead = scheduler.ahead_of(fleet, Contender(fleet.state.identity.next_job, lane))
     if (placements := scheduler.find_room(fleet, lane, Blocked(fleet, ahead))) is not None:
         return placements
-    if fleet.attendance.awaited or fleet.unsettled:
+    if fleet.attendance.awaited or fleet.dirty.unsettled:
         raise FleetError("unavailable", "the leader is still catching up with the machines; try again")
     raise explain.not_free(fleet, lane, skipped(fleet, lane.want.demand))
 
 
-def plan_verb(fleet: Fleet, call: Call, request: JobRequest) -> PlanView:
+def plan_verb(fleet: LiveFleet, call: Call, request: JobRequest) -> PlanView:
     request = admit(fleet, call, request)
     return plan_view(fleet, Lane(request.priority, call.user, want_at_once(request)))
 
 
-def plan_view(fleet: Fleet, lane: Lane) -> PlanView:
+def plan_view(fleet: LiveFleet, lane: Lane) -> PlanView:
     want = lane.want
     # The instances that exist may make a plan possible. If they are what is in its way, it only has no room.
     helped = plan(fleet.offers.empty, want.demand, want.shape, dict(want.existing)) is not None
@@ -175,15 +175,19 @@ def plan_view(fleet: Fleet, lane: Lane) -> PlanView:
     return PlanView(capacity=capacity, placements=planned, skipped=skipped(fleet, want.demand))
 
 
-def skipped(fleet: Fleet, demand: Demand) -> list[Skipped]:
+def skipped(fleet: LiveFleet, demand: Demand) -> list[Skipped]:
     silent, rooms = fleet.attendance.silent, fleet.offers.empty.by_machine
-    if not (absent := silent | fleet.draining | fleet.short_of_disk):
+    if not (absent := silent | fleet.closed.draining | fleet.closed.short_of_disk):
         return []
     matching = (name for name in sorted(absent) if matches_conditions(rooms[name], demand))
     return [
         Skipped(
             machine=name,
-            reason="silent" if name in silent else "draining" if name in fleet.draining else "short of disk",
+            reason="silent"
+            if name in silent
+            else "draining"
+            if name in fleet.closed.draining
+            else "short of disk",
         )
         for name in islice(matching, MAX_SKIPPED)
     ]

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model import streaks
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.versions import next_version, request_for
 from gpufleet.coordinator.core.model.wants import Want, next_pending
 from gpufleet.coordinator.core.placement.model import Placement
@@ -15,7 +16,7 @@ from gpufleet.schemas.messages.link import Booking, Inventory, Rendezvous
 from gpufleet.schemas.records import Instance, Job
 
 
-def book(fleet: Fleet, job: Job, version: int, want: Want, placements: Sequence[Placement]) -> None:
+def book(fleet: LiveFleet, job: Job, version: int, want: Want, placements: Sequence[Placement]) -> None:
     request, members = fleet.state.request(job), fleet.state.members(job.id)
     if request.is_gang:
         instances = _ranks(fleet, job, len(placements))
@@ -40,14 +41,15 @@ def book(fleet: Fleet, job: Job, version: int, want: Want, placements: Sequence[
         fleet.put(job)
 
 
-def start(fleet: Fleet, instance: Instance, placement: Placement, needs_port: bool) -> Instance:
+def start(fleet: LiveFleet, instance: Instance, placement: Placement, needs_port: bool) -> Instance:
     machine, booking, indexes = placement
     inventory = fleet.state.machines[machine].inventory
     if needs_port and booking.port is None:
         booking = replace(booking, port=_free_port(fleet, machine, instance))
-    instance = replace(
+    instance = move(
         instance,
-        phase="starting",
+        "placed",
+        "starting",
         machine=machine,
         booking=booking,
         gpu_indexes=tuple(indexes),
@@ -60,7 +62,7 @@ def start(fleet: Fleet, instance: Instance, placement: Placement, needs_port: bo
     return instance
 
 
-def _ranks(fleet: Fleet, job: Job, count: int) -> list[Instance]:
+def _ranks(fleet: LiveFleet, job: Job, count: int) -> list[Instance]:
     """A span that goes again may need more machines than before, or fewer."""
     ranks = list(fleet.state.members(job.id).in_order())
     for surplus in ranks[count:]:
@@ -73,7 +75,7 @@ def _ranks(fleet: Fleet, job: Job, count: int) -> list[Instance]:
     return ranks[:count] + new
 
 
-def _rendezvous(fleet: Fleet, placements: Sequence[Placement], first: Instance) -> Rendezvous:
+def _rendezvous(fleet: LiveFleet, placements: Sequence[Placement], first: Instance) -> Rendezvous:
     assert first.booking.port is not None
     return Rendezvous(
         address=fleet.state.machines[placements[0].machine].inventory.address,
@@ -82,7 +84,7 @@ def _rendezvous(fleet: Fleet, placements: Sequence[Placement], first: Instance) 
     )
 
 
-def _free_port(fleet: Fleet, machine: str, instance: Instance) -> int:
+def _free_port(fleet: LiveFleet, machine: str, instance: Instance) -> int:
     """Each attempt starts its search elsewhere, so a port that an outsider holds is not offered twice.
 
     So does each fleet, as several local ones may share a host.

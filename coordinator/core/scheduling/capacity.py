@@ -2,36 +2,36 @@
 
 import math
 
-from gpufleet.coordinator.core.model.fleet import Fleet
-from gpufleet.coordinator.core.model.offers import Card, Hold, Site, part_of
+from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.core.model.offers import Card, Hold, MachineSetup, part_of
 from gpufleet.coordinator.core.model.presence import Presence
 from gpufleet.schemas.records import Machine
 
 
-def derive_machines(fleet: Fleet) -> None:
-    if not fleet.touched_machines:
+def derive_machines(fleet: LiveFleet) -> None:
+    if not fleet.dirty.machines:
         return
-    names, fleet.touched_machines, fleet.worth_a_pass = fleet.touched_machines, {}, True
+    names, fleet.dirty.machines, fleet.dirty.queue = fleet.dirty.machines, {}, True
     for name in names:
         machine = fleet.state.machines.get(name)
         if machine is not None and machine.draining:
-            fleet.draining.add(name)
+            fleet.closed.draining.add(name)
         else:
-            fleet.draining.discard(name)
+            fleet.closed.draining.discard(name)
         if machine is not None and fleet.attendance[name].disk_problem:
-            fleet.short_of_disk.add(name)
+            fleet.closed.short_of_disk.add(name)
         else:
-            fleet.short_of_disk.discard(name)
+            fleet.closed.short_of_disk.discard(name)
         if machine is None:
             fleet.offers.remove(name)
             fleet.holdings.set(name, {})
         else:
             _derive(fleet, machine)
-    fleet.stale_sets |= names
+    fleet.dirty.desired_sets |= names
     fleet.services.changed_machines |= names
 
 
-def _derive(fleet: Fleet, machine: Machine) -> None:
+def _derive(fleet: LiveFleet, machine: Machine) -> None:
     name, inventory, presence = machine.name, machine.inventory, fleet.attendance[machine.name]
     presence.known_attempts = None  # its bookings may have changed
     holds, lasting = [], []
@@ -47,8 +47,8 @@ def _derive(fleet: Fleet, machine: Machine) -> None:
             if gpu := gpus.get(uuid):
                 key = job.user, (gpu.model, gpu.memory_total)
                 held[key] = held.get(key, 0) + part_of(gpu, booking, inventory)
-    is_closed = machine.draining or name in fleet.resting or name in fleet.short_of_disk
-    site = Site(
+    is_closed = machine.draining or name in fleet.closed.resting or name in fleet.closed.short_of_disk
+    site = MachineSetup(
         name,
         inventory,
         fleet.state.pool_settings(inventory.pool),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.wants import Want
 from gpufleet.coordinator.core.placement.fit import Rejection, matches_conditions, rejection
@@ -62,11 +62,11 @@ def census(rooms: Rooms, want: Want) -> Counter[Rejection | None]:
     return Counter(rejection(room, unit) for room in rooms.by_machine.values())
 
 
-def never_fits(fleet: Fleet, want: Want) -> FleetError:
+def never_fits(fleet: LiveFleet, want: Want) -> FleetError:
     return FleetError("never_fits", f"the fleet can never give {describe(want)}: {_what_exists(fleet, want)}")
 
 
-def not_free(fleet: Fleet, lane: Lane, skipped: list[Skipped]) -> FleetError:
+def not_free(fleet: LiveFleet, lane: Lane, skipped: list[Skipped]) -> FleetError:
     want, free = lane.want, fleet.offers.free
     counts = census(free, want)
     details = [f"{plural(count, 'machine')}: {why or FITS}" for why, count in counts.most_common()]
@@ -92,7 +92,7 @@ def already_filled(want: Want) -> FleetError:
     return FleetError("already_filled", f"each machine already has {plural(want.shape.count, 'instance')}")
 
 
-def _what_exists(fleet: Fleet, want: Want) -> str:
+def _what_exists(fleet: LiveFleet, want: Want) -> str:
     machines, demand = fleet.state.machines, want.demand
     if not machines:
         return "no machine has joined it; start `gpufleet agent` on one"

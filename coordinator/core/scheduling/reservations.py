@@ -12,9 +12,9 @@ from itertools import groupby, islice
 
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.model.fleet import Fleet, Reservation
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.offers import Hold, Offers
-from gpufleet.coordinator.core.model.queue import Contender, Lane
+from gpufleet.coordinator.core.model.queue import Contender, Lane, Reservation
 from gpufleet.coordinator.core.model.wants import Want
 from gpufleet.coordinator.core.placement.model import Demand, Placement, Room, intersect
 from gpufleet.coordinator.core.placement.plan import plan, unit_demand
@@ -33,7 +33,7 @@ FIRST_PATIENCE_S = 900.0
 class Blocked:
     """The jobs that found no room, in their order. More may be added while no room changes."""
 
-    def __init__(self, fleet: Fleet, contenders: Iterable[Contender] = ()) -> None:
+    def __init__(self, fleet: LiveFleet, contenders: Iterable[Contender] = ()) -> None:
         self.contenders = list(contenders)
         self._fleet = fleet
         self._made: list[Reservation] = []
@@ -47,7 +47,7 @@ class Blocked:
             if self._tries >= MAX_CONTENDERS or self._spoken_for == len(lasting.by_machine):
                 break
             if not any(self._reserves(job, lane) for _, lane in versions):
-                fleet.reservations.pop(job, None)
+                fleet.queue.reservations.pop(job, None)
         self._looked_at = len(self.contenders)
         return self._made
 
@@ -59,9 +59,9 @@ class Blocked:
         self._tries += 1
         unit = unit_demand(found[0].demand, lane.want.shape)
         usable = lasting.only_for(unit, self._reserving)
-        if not (usable and (reservation := _renew(fleet, fleet.reservations.get(job), *found, usable))):
+        if not (usable and (reservation := _renew(fleet, fleet.queue.reservations.get(job), *found, usable))):
             return False
-        fleet.reservations[job] = reservation
+        fleet.queue.reservations[job] = reservation
         self._made.append(reservation)
         self._reserving += (unit,)
         self._spoken_for += len(usable)
@@ -79,7 +79,7 @@ def held_back(reservations: Sequence[Reservation], due_at: float) -> dict[str, R
 
 
 def _renew(
-    fleet: Fleet, old: Reservation | None, want: Want, possible: list[Placement], usable: frozenset[str]
+    fleet: LiveFleet, old: Reservation | None, want: Want, possible: list[Placement], usable: frozenset[str]
 ) -> Reservation | None:
     offers, now = fleet.offers, fleet.now.mono
     if old is None or old.want != want or not usable.issuperset(old.left_over):

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.queue import Contender, Lane
 from gpufleet.coordinator.core.model.wants import Want, shunned
 from gpufleet.coordinator.core.placement.fit import capacity
@@ -24,7 +24,7 @@ MAX_NEAR = 256
 RANKINGS_PER_LANE = 4  # a gang needs one for each model, and a quota adds its own
 
 
-def place_next(fleet: Fleet) -> bool:
+def place_next(fleet: LiveFleet) -> bool:
     """Books the first job in the queue that can start without delaying one before it, if there is one."""
     if not (heads := fleet.queue.heads()):
         return False
@@ -43,9 +43,9 @@ def place_next(fleet: Fleet) -> bool:
                 job, version = fleet.state.jobs[job_id], fleet.queue.version(contender)
                 names = shunned(fleet.state, job, version)
                 placements = _elsewhere(fleet, names, contender.lane, blocked, placements)
-                fleet.reservations.pop(job_id, None)
+                fleet.queue.reservations.pop(job_id, None)
                 if job_id == _overdue(fleet, heads):
-                    fleet.overdue_turn_at = fleet.now.mono + OVERDUE_TURN_S
+                    fleet.queue.overdue_turn_at = fleet.now.mono + OVERDUE_TURN_S
                 book(fleet, job, version, want, placements)
                 return True
             if not has_quota:
@@ -55,7 +55,7 @@ def place_next(fleet: Fleet) -> bool:
 
 
 def _elsewhere(
-    fleet: Fleet, names: list[str], lane: Lane, blocked: Blocked, found: list[Placement]
+    fleet: LiveFleet, names: list[str], lane: Lane, blocked: Blocked, found: list[Placement]
 ) -> list[Placement]:
     """A plan without the machines on which it has failed, or else without the latest, or else `found`."""
     free = fleet.offers.free
@@ -69,17 +69,17 @@ def _elsewhere(
     return found
 
 
-def _held_back(fleet: Fleet, want: Want, blocked: Blocked) -> dict[str, Room]:
+def _held_back(fleet: LiveFleet, want: Want, blocked: Blocked) -> dict[str, Room]:
     due_at = math.inf if want.holds_s is None else fleet.now.wall + want.holds_s
     return reservations.held_back(blocked.reserve(), due_at)
 
 
-def in_order(fleet: Fleet, contenders: list[Contender]) -> list[Contender]:
+def in_order(fleet: LiveFleet, contenders: list[Contender]) -> list[Contender]:
     """Priority, then fair share, then age. A job that has begun to gather room keeps its turn."""
     if len(contenders) < 2:
         return contenders
     use = {user: recent_gpu_hours(fleet, user) for user in {lane.user for _, lane in contenders}}
-    overdue, turn = _overdue(fleet, contenders), {job: i for i, job in enumerate(fleet.reservations)}
+    overdue, turn = _overdue(fleet, contenders), {job: i for i, job in enumerate(fleet.queue.reservations)}
     last = len(turn)
 
     def order(contender: Contender) -> tuple[int, int, bool, float, int, int]:
@@ -89,20 +89,20 @@ def in_order(fleet: Fleet, contenders: list[Contender]) -> list[Contender]:
     return sorted(contenders, key=order)
 
 
-def _overdue(fleet: Fleet, contenders: list[Contender]) -> int | None:
-    if fleet.now.mono < fleet.overdue_turn_at:
+def _overdue(fleet: LiveFleet, contenders: list[Contender]) -> int | None:
+    if fleet.now.mono < fleet.queue.overdue_turn_at:
         return None
     oldest = fleet.state.jobs.get(min([(-lane.priority, job) for job, lane in contenders])[1])
     return oldest.id if oldest and fleet.now.wall - oldest.submitted_at > OVERDUE_S else None
 
 
-def ahead_of(fleet: Fleet, contender: Contender) -> list[Contender]:
+def ahead_of(fleet: LiveFleet, contender: Contender) -> list[Contender]:
     """The heads of lanes that come before a job, which need not be in the queue yet."""
     order = in_order(fleet, [*(head for head in fleet.queue.heads() if head != contender), contender])
     return order[: order.index(contender)]
 
 
-def find_room(fleet: Fleet, lane: Lane, blocked: Blocked) -> list[Placement] | None:
+def find_room(fleet: LiveFleet, lane: Lane, blocked: Blocked) -> list[Placement] | None:
     """Among the machines that already have its dataset if it fits there, and else anywhere."""
     want = lane.want
     if not (cached := fleet.attendance.with_dataset.get(want.dataset or "")):
@@ -120,7 +120,7 @@ def find_room(fleet: Fleet, lane: Lane, blocked: Blocked) -> list[Placement] | N
     return _find_room(fleet, lane, blocked)
 
 
-def _find_room(fleet: Fleet, lane: Lane, blocked: Blocked) -> list[Placement] | None:
+def _find_room(fleet: LiveFleet, lane: Lane, blocked: Blocked) -> list[Placement] | None:
     free, want = fleet.offers.free, lane.want
     found = plan_within_quota(fleet, free, lane.user, want)
     if found and blocked.contenders:

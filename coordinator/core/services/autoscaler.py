@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
 
-from gpufleet.coordinator.core.model.fleet import Fleet, Load
+from gpufleet.coordinator.core.model.fleet import LiveFleet, Load
 from gpufleet.coordinator.core.model.queue import Contender, Lane
 from gpufleet.coordinator.core.scheduling import scheduler
 from gpufleet.coordinator.core.scheduling.reservations import Blocked
@@ -30,7 +30,7 @@ def wanted_size(policy: Autoscale, size: int, loads: Sequence[Load]) -> int:
     return min(max(wanted, policy.min), policy.max)
 
 
-def proceed(fleet: Fleet, roster: ServiceRoster) -> None:
+def proceed(fleet: LiveFleet, roster: ServiceRoster) -> None:
     job, policy, now = roster.job, roster.service.autoscale, fleet.now.mono
     if policy is None or roster.update:
         fleet.services.loads.pop(job.id, None)
@@ -57,7 +57,7 @@ def proceed(fleet: Fleet, roster: ServiceRoster) -> None:
     fleet.announce("job", job.id, "scaled", size=wanted, was=size)
 
 
-def _sample(fleet: Fleet, roster: ServiceRoster) -> Load:
+def _sample(fleet: LiveFleet, roster: ServiceRoster) -> Load:
     readings = [
         fleet.attendance[each.machine].utilization.get(each.attempt_key)
         if each.machine and serves(fleet, each)
@@ -68,7 +68,7 @@ def _sample(fleet: Fleet, roster: ServiceRoster) -> Load:
     return Load(fleet.now.mono, sum(filter(None, readings)), bool(readings) and None not in readings)
 
 
-def _grow(fleet: Fleet, roster: ServiceRoster, most: int) -> int:
+def _grow(fleet: LiveFleet, roster: ServiceRoster, most: int) -> int:
     """Adds them all or, failing that, half as many, and so on. Gives how many."""
     while most:
         lane = Lane(roster.job.priority, roster.job.user, room.want_of(roster, room.spread(roster, most)))

@@ -1,12 +1,12 @@
 """What callers are told of an instance: its state, and for a service where it listens."""
 
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.services.roster import serves
 from gpufleet.schemas.messages.views import Endpoint, InstanceState
 from gpufleet.schemas.records import BOOKED, Instance, Job
 
 
-def endpoint_view(fleet: Fleet, job: Job, instance: Instance) -> Endpoint:
+def endpoint_view(fleet: LiveFleet, job: Job, instance: Instance) -> Endpoint:
     # An instance of an earlier version may serve another model.
     template = fleet.state.templates(job.id).get(instance.version)
     return Endpoint(
@@ -23,7 +23,7 @@ def endpoint_view(fleet: Fleet, job: Job, instance: Instance) -> Endpoint:
     )
 
 
-def shown_state(fleet: Fleet, instance: Instance) -> InstanceState:
+def shown_state(fleet: LiveFleet, instance: Instance) -> InstanceState:
     return (
         "unknown"
         if instance.phase in BOOKED and instance.machine in fleet.attendance.silent

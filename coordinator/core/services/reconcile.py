@@ -3,7 +3,7 @@
 from msgspec.structs import asdict, replace
 
 from gpufleet.coordinator.core.jobs.attempts import stop_instance
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.services import autoscaler, room, updates
 from gpufleet.coordinator.core.services.endpoints import endpoint_view
 from gpufleet.coordinator.core.services.roster import ServiceRoster, retire, roster_of, serves
@@ -12,7 +12,7 @@ from gpufleet.schemas.records import BOOKED, Instance
 MAX_ENDED_INSTANCES = 1000  # kept for their logs and their history
 
 
-def step_services(fleet: Fleet) -> bool:
+def step_services(fleet: LiveFleet) -> bool:
     """True if it changed anything."""
     watch, writes = fleet.services, fleet.writes
     machines, watch.changed_machines = watch.changed_machines, {}
@@ -26,7 +26,7 @@ def step_services(fleet: Fleet) -> bool:
     return fleet.writes != writes
 
 
-def _step(fleet: Fleet, job_id: int) -> None:
+def _step(fleet: LiveFleet, job_id: int) -> None:
     watch, job = fleet.services, fleet.state.jobs.get(job_id)
     for group in (watch.unplaced, watch.restless, watch.standing):
         group.pop(job_id, None)
@@ -51,7 +51,7 @@ def _step(fleet: Fleet, job_id: int) -> None:
         watch.loads.pop(job_id, None)
 
 
-def _hand_over(fleet: Fleet, roster: ServiceRoster) -> None:
+def _hand_over(fleet: LiveFleet, roster: ServiceRoster) -> None:
     for new in (each for each in roster.replicas if each.replaces is not None):
         old = roster.replaced.get(new.replaces) if new.replaces is not None else None
         outdated = new.phase != "pending" and new.version != roster.job.version
@@ -66,7 +66,7 @@ def _hand_over(fleet: Fleet, roster: ServiceRoster) -> None:
                 retire(fleet, old, f"replaced by {new.id}")
 
 
-def _place_pending(fleet: Fleet, roster: ServiceRoster) -> None:
+def _place_pending(fleet: LiveFleet, roster: ServiceRoster) -> None:
     no_room = False  # then there is none for the others that may go anywhere, either
     made_room = roster.update.stopped_first if roster.update else ()
     pending = [each for each in roster.replicas if each.phase == "pending"]
@@ -85,9 +85,9 @@ def _place_pending(fleet: Fleet, roster: ServiceRoster) -> None:
             fleet.services.unplaced[instance.job] = None
 
 
-def _move(fleet: Fleet, roster: ServiceRoster) -> None:
+def _move(fleet: LiveFleet, roster: ServiceRoster) -> None:
     """Replaces instances on machines that drain or stay silent. Each runs until its replacement is ready."""
-    absent = fleet.attendance.silent | fleet.draining
+    absent = fleet.attendance.silent | fleet.closed.draining
     for instance in (each for each in roster.replicas if each.machine in absent):
         fleet.services.restless[instance.job] = None
         if instance.replaces is None and instance.stop_as is None and _must_move(fleet, roster, instance):
@@ -96,27 +96,27 @@ def _move(fleet: Fleet, roster: ServiceRoster) -> None:
             roster = roster_of(fleet, instance.job)
 
 
-def _must_move(fleet: Fleet, roster: ServiceRoster, instance: Instance) -> bool:
+def _must_move(fleet: LiveFleet, roster: ServiceRoster, instance: Instance) -> bool:
     if instance.machine is None:
         return False
     if instance.machine not in fleet.attendance.silent:
-        return instance.machine in fleet.draining and instance.home is None
+        return instance.machine in fleet.closed.draining and instance.home is None
     stays = instance.home is not None or bool(roster.request.on)
     choice = roster.request.on_silence or ("wait" if stays else "replace")
     return choice == "replace" and fleet.is_given_up(instance.machine)
 
 
-def _stop_leavers(fleet: Fleet, job_id: int) -> None:
+def _stop_leavers(fleet: LiveFleet, job_id: int) -> None:
     for instance in fleet.state.members(job_id).having("starting", "running"):
         if instance.leaves_at is None or instance.stop_as is None:
             continue
         if instance.leaves_at <= fleet.now.wall:
-            stop_instance(fleet, instance, instance.stop_as, instance.reason or "")
+            stop_instance(fleet, instance, "retired", instance.stop_as, instance.reason or "")
         else:
             fleet.services.restless[job_id] = None
 
 
-def _announce_endpoints(fleet: Fleet, job_id: int) -> None:
+def _announce_endpoints(fleet: LiveFleet, job_id: int) -> None:
     """A new leader announces every endpoint once, which also makes up for events that the last one lost."""
     job, members = fleet.state.jobs[job_id], fleet.state.members(job_id)
     told, live = fleet.services.endpoints.get(job_id, {}), members.having("pending", *BOOKED)
@@ -129,7 +129,7 @@ def _announce_endpoints(fleet: Fleet, job_id: int) -> None:
             fleet.announce("job", job_id, "endpoint", **asdict(endpoint))
 
 
-def _prune(fleet: Fleet, job_id: int) -> None:
+def _prune(fleet: LiveFleet, job_id: int) -> None:
     members = fleet.state.members(job_id)
     if (surplus := members.count("succeeded", "failed", "stopped") - MAX_ENDED_INSTANCES) > 0:
         ended = sorted(members.having("succeeded", "failed", "stopped"), key=lambda each: each.ended_at or 0)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.wants import Want
 from gpufleet.coordinator.core.placement.fit import capacity, place
 from gpufleet.coordinator.core.placement.model import Placement, Shape, demand_of
@@ -36,7 +36,7 @@ def spread(roster: ServiceRoster, count: int) -> Shape:
 
 
 def room_for(
-    fleet: Fleet, roster: ServiceRoster, instance: Instance, *, in_its_place: bool = False
+    fleet: LiveFleet, roster: ServiceRoster, instance: Instance, *, in_its_place: bool = False
 ) -> Placement | None:
     """Where the current version of an instance fits. `in_its_place` counts its own booking as free."""
     free, freed = fleet.offers.free, {}
@@ -55,7 +55,7 @@ def room_for(
         return planned[1][0] if planned else None
 
 
-def start(fleet: Fleet, roster: ServiceRoster, instance: Instance, placement: Placement) -> None:
+def start(fleet: LiveFleet, roster: ServiceRoster, instance: Instance, placement: Placement) -> None:
     update = roster.service.updates[-1].number if roster.service.updates else 0
     bookings.start(fleet, replace(instance, version=roster.job.version, update=update), placement, True)
     # A start that follows a refusal is no progress, or refusals would keep an update alive for ever.
@@ -67,7 +67,7 @@ def start(fleet: Fleet, roster: ServiceRoster, instance: Instance, placement: Pl
 
 
 def add(
-    fleet: Fleet,
+    fleet: LiveFleet,
     job_id: int,
     placements: Sequence[Placement],
     *,
@@ -91,7 +91,7 @@ def add(
     return [f"{job_id}-{first + offset}" for offset in range(len(placements))]
 
 
-def start_replacement(fleet: Fleet, roster: ServiceRoster, old: Instance) -> bool:
+def start_replacement(fleet: LiveFleet, roster: ServiceRoster, old: Instance) -> bool:
     if (placement := room_for(fleet, roster, old)) is None:
         return False
     add(
@@ -106,7 +106,7 @@ def start_replacement(fleet: Fleet, roster: ServiceRoster, old: Instance) -> boo
     return True
 
 
-def top_up(fleet: Fleet, job_id: int, machines: Iterable[str]) -> None:
+def top_up(fleet: LiveFleet, job_id: int, machines: Iterable[str]) -> None:
     """The lasting `fill` of a standing service: each of these machines takes as many as it lacks and can."""
     roster = roster_of(fleet, job_id)
     existing, count = roster.on_machines(), roster.request.count or 1
@@ -118,7 +118,7 @@ def top_up(fleet: Fleet, job_id: int, machines: Iterable[str]) -> None:
 
 
 def _on_machine(
-    fleet: Fleet, roster: ServiceRoster, name: str, most: int, *, alone: bool = False
+    fleet: LiveFleet, roster: ServiceRoster, name: str, most: int, *, alone: bool = False
 ) -> list[Placement]:
     demand, room = demand_of(roster.request), fleet.offers.free.by_machine.get(name)
     count = min(most, capacity(room, demand)) if room else 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.attempts import stop_instance
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.services import Update
 from gpufleet.schemas.records import BOOKED, Instance, Job, Service
@@ -30,7 +30,7 @@ class ServiceRoster(NamedTuple):
         return Counter(name for each in self.replicas if (name := each.machine or each.home))
 
 
-def roster_of(fleet: Fleet, job_id: int) -> ServiceRoster:
+def roster_of(fleet: LiveFleet, job_id: int) -> ServiceRoster:
     job = fleet.state.jobs[job_id]
     assert job.service is not None
     live = fleet.state.members(job_id).having("pending", *BOOKED)
@@ -46,11 +46,11 @@ def roster_of(fleet: Fleet, job_id: int) -> ServiceRoster:
     )
 
 
-def serves(fleet: Fleet, instance: Instance) -> bool:
+def serves(fleet: LiveFleet, instance: Instance) -> bool:
     return instance.ready and instance.stop_as is None and instance.machine not in fleet.attendance.silent
 
 
-def retire(fleet: Fleet, instance: Instance, reason: str, *, come_back: bool = False) -> None:
+def retire(fleet: LiveFleet, instance: Instance, reason: str, *, come_back: bool = False) -> None:
     """One that serves leaves the endpoints first, so that clients turn away before it is stopped."""
     if serves(fleet, instance) or (instance.leaves_at is not None and instance.phase != "stopping"):
         leaves_at = instance.leaves_at or fleet.now.wall + fleet.settings.leave_delay_s
@@ -60,16 +60,16 @@ def retire(fleet: Fleet, instance: Instance, reason: str, *, come_back: bool = F
             )
         )
     else:
-        stop_instance(fleet, instance, "pending" if come_back else "stopped", reason)
+        stop_instance(fleet, instance, "retired", "pending" if come_back else "stopped", reason)
 
 
-def remove_replica(fleet: Fleet, roster: ServiceRoster, replica: Instance, reason: str) -> None:
+def remove_replica(fleet: LiveFleet, roster: ServiceRoster, replica: Instance, reason: str) -> None:
     retire(fleet, replica, reason)
     if replica.replaces in roster.replaced:
         retire(fleet, roster.replaced[replica.replaces], reason)
 
 
-def shrink(fleet: Fleet, roster: ServiceRoster, size: int, reason: str) -> None:
+def shrink(fleet: LiveFleet, roster: ServiceRoster, size: int, reason: str) -> None:
     """Removes the least useful first, then from the machines that have most, then the newest."""
     replicas, crowd = list(roster.replicas), roster.on_machines()
     depth: dict[int, int] = {}
@@ -85,7 +85,7 @@ def shrink(fleet: Fleet, roster: ServiceRoster, size: int, reason: str) -> None:
         remove_replica(fleet, roster, replica, reason)
 
 
-def change_service(fleet: Fleet, job_id: int, **fields: object) -> None:
+def change_service(fleet: LiveFleet, job_id: int, **fields: object) -> None:
     job = fleet.state.jobs[job_id]
     assert job.service is not None
     if (service := replace(job.service, **fields)) != job.service:

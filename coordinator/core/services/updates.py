@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.services import rollout, room, verdict
 from gpufleet.coordinator.core.services.rollout import Replica, RolloutStep
 from gpufleet.coordinator.core.services.roster import (
@@ -21,7 +21,7 @@ MAX_UPDATES_KEPT = 5
 
 
 def begin(
-    fleet: Fleet,
+    fleet: LiveFleet,
     roster: ServiceRoster,
     kind: Literal["update", "rollback", "restart"],
     version: int,
@@ -48,7 +48,7 @@ def begin(
     fleet.announce("job", job.id, "update", **to_builtins(update))
 
 
-def proceed(fleet: Fleet, job_id: int) -> None:
+def proceed(fleet: LiveFleet, job_id: int) -> None:
     roster, now = roster_of(fleet, job_id), fleet.now.wall
     update, (old, new) = roster.update, _old_and_new(fleet, roster)
     all_current = all(each.version == roster.job.version for each in roster.replicas)
@@ -74,11 +74,11 @@ def proceed(fleet: Fleet, job_id: int) -> None:
             _save(fleet, roster, judged)
 
 
-def _old_and_new(fleet: Fleet, roster: ServiceRoster) -> tuple[list[Replica], list[Replica]]:
-    return rollout.old_and_new(roster, fleet.attendance.silent, fleet.draining)
+def _old_and_new(fleet: LiveFleet, roster: ServiceRoster) -> tuple[list[Replica], list[Replica]]:
+    return rollout.old_and_new(roster, fleet.attendance.silent, fleet.closed.draining)
 
 
-def _take(fleet: Fleet, roster: ServiceRoster, steps: list[RolloutStep]) -> tuple[list[str], bool]:
+def _take(fleet: LiveFleet, roster: ServiceRoster, steps: list[RolloutStep]) -> tuple[list[str], bool]:
     """Returns the ids of the instances that it stopped first, and whether any step found no room."""
     taken, stopped_first, lacks_room = 0, [], False
     for instance, ways, limit in steps:
@@ -94,7 +94,7 @@ def _take(fleet: Fleet, roster: ServiceRoster, steps: list[RolloutStep]) -> tupl
     return stopped_first, lacks_room
 
 
-def _save(fleet: Fleet, roster: ServiceRoster, update: Update) -> None:
+def _save(fleet: LiveFleet, roster: ServiceRoster, update: Update) -> None:
     job_id, previous = roster.job.id, roster.service.previous_version
     if update.state == "succeeded" and update.from_version != update.to_version:
         previous = update.from_version
@@ -106,10 +106,10 @@ def _save(fleet: Fleet, roster: ServiceRoster, update: Update) -> None:
         in_use = {previous, fleet.state.jobs[job_id].version, *(each.version for each in instances)}
         for template in [t for version, t in fleet.state.templates(job_id).items() if version not in in_use]:
             fleet.delete(template)
-            fleet.specs.pop(job_id, None)
+            fleet.sets.specs.pop(job_id, None)
 
 
-def _trim_standing(fleet: Fleet, roster: ServiceRoster) -> None:
+def _trim_standing(fleet: LiveFleet, roster: ServiceRoster) -> None:
     """Removes a standing service's surplus after its count went down, since `room.top_up` only adds."""
     versions = fleet.state.templates(roster.job.id)
     count = versions[fleet.state.jobs[roster.job.id].version].request.count or 1

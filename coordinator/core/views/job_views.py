@@ -6,7 +6,8 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.jobs.transitions import move
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import Dossier
 from gpufleet.coordinator.core.model.versions import next_version, other_requests, request_for
 from gpufleet.coordinator.core.model.wants import Want, due_versions, has_unplaced, is_paused
@@ -30,7 +31,7 @@ INSTANCES_IN_A_JOB = 100
 MAX_SHORT_MACHINES = 100
 
 
-def job_view(fleet: Fleet, dossier: Dossier, *, with_env: bool = False) -> JobView:
+def job_view(fleet: LiveFleet, dossier: Dossier, *, with_env: bool = False) -> JobView:
     job, request = dossier.job, dossier.request
     return JobView(
         id=str(job.id),
@@ -57,7 +58,7 @@ def job_view(fleet: Fleet, dossier: Dossier, *, with_env: bool = False) -> JobVi
     )
 
 
-def waiting_reason(fleet: Fleet, dossier: Dossier) -> str | None:
+def waiting_reason(fleet: LiveFleet, dossier: Dossier) -> str | None:
     """Cheap enough for a list. `why` says more."""
     job, request = dossier.job, dossier.request
     if job.held and not job.ended and (job.service or has_unplaced(fleet.state, job)):
@@ -85,7 +86,7 @@ def waiting_reason(fleet: Fleet, dossier: Dossier) -> str | None:
     )
 
 
-def _pause(fleet: Fleet, dossier: Dossier) -> str:
+def _pause(fleet: LiveFleet, dossier: Dossier) -> str:
     """Of the instance that has been pausing for longest."""
     first = next(each for each in dossier.members.by_phase["pending"].values() if each.not_before is not None)
     left_s = max(math.ceil((first.not_before or 0.0) - fleet.now.wall), 1)
@@ -99,10 +100,12 @@ def avoidance(want: Want) -> list[str]:
     return [f"it avoids {_some(names)}, where its elements failed"] if names else []
 
 
-def _full_disks(fleet: Fleet, want: Want) -> list[str]:
-    if not fleet.short_of_disk:
+def _full_disks(fleet: LiveFleet, want: Want) -> list[str]:
+    if not fleet.closed.short_of_disk:
         return []
-    names = sorted(fleet.short_of_disk.intersection(candidates(fleet.offers.empty, want.demand, want.shape)))
+    names = sorted(
+        fleet.closed.short_of_disk.intersection(candidates(fleet.offers.empty, want.demand, want.shape))
+    )
     return [f"{_some(names)} {'is' if len(names) == 1 else 'are'} short of disk"] if names else []
 
 
@@ -122,7 +125,7 @@ def _totals(dossier: Dossier) -> Totals:
     )
 
 
-def _service_view(fleet: Fleet, dossier: Dossier, service: Service) -> ServiceView:
+def _service_view(fleet: LiveFleet, dossier: Dossier, service: Service) -> ServiceView:
     job, request = dossier.job, dossier.request
     roster = None if job.ended else roster_of(fleet, job.id)
     short = []
@@ -154,12 +157,15 @@ def instances_of(dossier: Dossier, start: int = 0, *, past: bool = False) -> Ite
         yield from (each for each in recorded if past or job.ended or each.phase not in ENDED)
         return
     for index in range(start, job.size):
-        yield dossier.members.by_index.get(index) or Instance(
-            job=job.id, index=index, phase=_unplaced_phase(job), ended_at=job.ended_at
-        )
+        yield dossier.members.by_index.get(index) or _never_placed(job, index)
 
 
-def instance_counts(fleet: Fleet, dossier: Dossier) -> dict[str, int]:
+def _never_placed(job: Job, index: int) -> Instance:
+    instance = Instance(job=job.id, index=index, ended_at=job.ended_at)
+    return move(instance, "job_stopped", _unplaced_phase(job)) if job.verdict else instance
+
+
+def instance_counts(fleet: LiveFleet, dossier: Dossier) -> dict[str, int]:
     job, members = dossier.job, dossier.members
     counts: dict[str, int] = {phase: len(group) for phase, group in members.by_phase.items()}
     if job.service is None:
@@ -179,7 +185,7 @@ def _unplaced_phase(job: Job) -> Phase:
     return "pending" if job.verdict is None else "succeeded" if job.verdict == "succeeded" else "stopped"
 
 
-def instance_view(fleet: Fleet, dossier: Dossier, instance: Instance) -> InstanceView:
+def instance_view(fleet: LiveFleet, dossier: Dossier, instance: Instance) -> InstanceView:
     state, is_placed = shown_state(fleet, instance), dossier.job.service or instance.machine
     return InstanceView(
         id=instance.id,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.presence import Presence
 from gpufleet.schemas.messages.link import PIECES_PER_CORE, Gpu, GpuLoad, Outsider
 from gpufleet.schemas.messages.views import Capacity, GpuState, GpuView, MachineView, ModelCapacity
@@ -11,7 +11,7 @@ from gpufleet.schemas.records import Instance, Machine
 from gpufleet.schemas.units import format_duration, plural
 
 
-def machine_view(fleet: Fleet, machine: Machine) -> MachineView:
+def machine_view(fleet: LiveFleet, machine: Machine) -> MachineView:
     inventory, presence = machine.inventory, fleet.attendance[machine.name]
     bookings = [instance.booking for instance in fleet.state.booked_on(machine.name).values()]
     problems = [presence.gpu_problem] if presence.gpu_problem else []
@@ -45,7 +45,7 @@ def machine_view(fleet: Fleet, machine: Machine) -> MachineView:
     )
 
 
-def gpu_views(fleet: Fleet, machine: Machine) -> list[GpuView]:
+def gpu_views(fleet: LiveFleet, machine: Machine) -> list[GpuView]:
     presence = fleet.attendance[machine.name]
     loads = {load.uuid: load for load in presence.loads} if fleet.attendance.is_ready(machine.name) else {}
     booked = fleet.state.booked_on(machine.name).values()
@@ -99,7 +99,7 @@ def _describe(outsider: Outsider) -> str:
     return f"pid {outsider.pid}" + (f" of {outsider.user}" if outsider.user else "")
 
 
-def capacity_view(fleet: Fleet) -> Capacity:
+def capacity_view(fleet: LiveFleet) -> Capacity:
     rooms = fleet.offers.free.by_machine.values()
     total: Counter[tuple[str, bool]] = Counter()
     for (model, _, simulated), count in fleet.offers.free.owned.items():

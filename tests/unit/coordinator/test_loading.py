@@ -6,7 +6,7 @@ import time
 
 from gpufleet.coordinator import leader
 from gpufleet.coordinator.core.model.fleet import Now
-from gpufleet.coordinator.core.model.state import State
+from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.leader import load_core
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.messages.link import Inventory
@@ -16,7 +16,7 @@ from gpufleet.schemas.records import Machine
 async def test_the_loop_runs_meanwhile_and_no_machine_is_blamed_for_the_time():
     loading, loop_ran = threading.Event(), threading.Event()
 
-    class Slow(State):
+    class Slow(StoredState):
         def booked_on(self, machine):
             loading.set()
             assert loop_ran.wait(10)
@@ -34,6 +34,6 @@ async def test_the_loop_runs_meanwhile_and_no_machine_is_blamed_for_the_time():
 async def test_no_empty_capacity_is_announced_before_the_machines_could_report(monkeypatch):
     clock = iter([Now(0.0, 0.0), loaded := Now(10.0, 10.0)])
     monkeypatch.setattr(leader, "now", lambda: next(clock))
-    core = await load_core(CoordinatorConfig(), State(), 1)
+    core = await load_core(CoordinatorConfig(), StoredState(), 1)
     core.tick(loaded)
     assert core.take_batch(loaded).effects == []

@@ -7,7 +7,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.pages import page_by_name
 from gpufleet.coordinator.core.scheduling.accounts import account_of, recent_gpu_hours
 from gpufleet.coordinator.core.scheduling.admission import resolve_aliases
@@ -21,18 +21,18 @@ from gpufleet.schemas.messages.views import AliasView, Page, PoolView, QuotaView
 from gpufleet.schemas.records import Alias, Pool
 
 
-def set_pool(fleet: Fleet, _call: Call, request: SetPool) -> PoolView:
+def set_pool(fleet: LiveFleet, _call: Call, request: SetPool) -> PoolView:
     typed = {key: Text(value) if isinstance(value, str) else value for key, value in request.settings.items()}
     settings = read(PoolSettings, msgspec.to_builtins(fleet.state.pool_settings(request.pool)) | typed)
     fleet.put(Pool(name=request.pool, settings=settings))
     members = [
         name for name, machine in fleet.state.machines.items() if machine.inventory.pool == request.pool
     ]
-    fleet.touched_machines |= dict.fromkeys(members)
+    fleet.dirty.machines |= dict.fromkeys(members)
     return PoolView(name=request.pool, machines=len(members), settings=settings)
 
 
-def list_pools(fleet: Fleet, _call: Call, request: Listing) -> Page[Raw]:
+def list_pools(fleet: LiveFleet, _call: Call, request: Listing) -> Page[Raw]:
     sizes = Counter(machine.inventory.pool for machine in fleet.state.machines.values())
     return page_by_name(
         {*sizes, *fleet.state.pools},
@@ -41,20 +41,20 @@ def list_pools(fleet: Fleet, _call: Call, request: Listing) -> Page[Raw]:
     )
 
 
-def set_quota(fleet: Fleet, _call: Call, request: SetQuota) -> QuotaView:
+def set_quota(fleet: LiveFleet, _call: Call, request: SetQuota) -> QuotaView:
     """What already runs is left alone."""
     limits = tuple(replace(limit, model=_model(fleet, limit.model)) for limit in request.gpus)
     fleet.put(replace(account_of(fleet, request.user), quota=limits))
-    fleet.unsettled = True
+    fleet.dirty.unsettled = True
     return _quota_view(fleet, request.user)
 
 
-def list_quotas(fleet: Fleet, _call: Call, request: Listing) -> Page[Raw]:
+def list_quotas(fleet: LiveFleet, _call: Call, request: Listing) -> Page[Raw]:
     users = {*fleet.state.accounts, *fleet.holdings.by_user}
     return page_by_name(users, request, lambda user: _quota_view(fleet, user))
 
 
-def set_alias(fleet: Fleet, _call: Call, request: SetAlias) -> AliasView:
+def set_alias(fleet: LiveFleet, _call: Call, request: SetAlias) -> AliasView:
     """A job keeps the meaning that an alias had when it was submitted."""
     name = squash(request.name)
     if not name or name == ANY or name.isdigit() or set(request.name) & set("|:"):
@@ -68,16 +68,16 @@ def set_alias(fleet: Fleet, _call: Call, request: SetAlias) -> AliasView:
     return AliasView(name=name, model=None)
 
 
-def list_aliases(fleet: Fleet, _call: Call, request: Listing) -> Page[Raw]:
+def list_aliases(fleet: LiveFleet, _call: Call, request: Listing) -> Page[Raw]:
     aliases = fleet.state.aliases
     return page_by_name(aliases, request, lambda name: AliasView(name=name, model=aliases[name].model))
 
 
-def _model(fleet: Fleet, typed: str) -> str:
+def _model(fleet: LiveFleet, typed: str) -> str:
     return read(GpuAsk, {"model": resolve_aliases(fleet, typed)}).model
 
 
-def _quota_view(fleet: Fleet, user: str) -> QuotaView:
+def _quota_view(fleet: LiveFleet, user: str) -> QuotaView:
     return QuotaView(
         user=user,
         gpus=account_of(fleet, user).quota,

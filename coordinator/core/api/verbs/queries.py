@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from gpufleet.coordinator.core.model.effects import Call, ListArchive
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_machine, unpack
 from gpufleet.coordinator.core.model.pages import number_in, page
 from gpufleet.coordinator.core.views import job_views
@@ -18,13 +18,13 @@ from gpufleet.schemas.records import ArchivedJob
 IN_ARCHIVE = "archive:"  # starts a cursor that has gone past the jobs in etcd
 
 
-def job(fleet: Fleet, call: Call, request: api.ShowJob) -> JobView:
+def job(fleet: LiveFleet, call: Call, request: api.ShowJob) -> JobView:
     dossier = find_job(fleet, call, request.job)
     trusted = dossier.job.user == call.user or fleet.is_admin(call.user)
     return job_views.job_view(fleet, dossier, with_env=trusted)
 
 
-def jobs(fleet: Fleet, call: Call, request: api.ListJobs) -> Page[Raw] | ListArchive:
+def jobs(fleet: LiveFleet, call: Call, request: api.ListJobs) -> Page[Raw] | ListArchive:
     cursor = request.cursor or "0"
     start = number_in(cursor.removeprefix(IN_ARCHIVE))
     if cursor.startswith(IN_ARCHIVE):
@@ -41,7 +41,7 @@ def jobs(fleet: Fleet, call: Call, request: api.ListJobs) -> Page[Raw] | ListArc
 
 
 def archived_jobs(
-    fleet: Fleet, request: api.ListJobs, found: Iterable[tuple[int, ArchivedJob]], more_from: int | None
+    fleet: LiveFleet, request: api.ListJobs, found: Iterable[tuple[int, ArchivedJob]], more_from: int | None
 ) -> Page[Raw]:
     """A page from the archive. `found` has each job's stream sequence, and only its first instances."""
 
@@ -54,23 +54,23 @@ def archived_jobs(
     return page(((f"{IN_ARCHIVE}{seq}", entry(archived)) for seq, archived in found), request.limit, then)
 
 
-def instances(fleet: Fleet, call: Call, request: api.ListInstances) -> Page[Raw]:
+def instances(fleet: LiveFleet, call: Call, request: api.ListInstances) -> Page[Raw]:
     dossier = find_job(fleet, call, request.job)
     found = job_views.instances_of(dossier, number_in(request.cursor or "0"), past=request.all)
     return page(((str(i.index), job_views.instance_view(fleet, dossier, i)) for i in found), request.limit)
 
 
-def machine(fleet: Fleet, _call: Call, request: api.ShowMachine) -> MachineView:
+def machine(fleet: LiveFleet, _call: Call, request: api.ShowMachine) -> MachineView:
     return machine_view(fleet, find_machine(fleet, request.machine))
 
 
-def machines(fleet: Fleet, _call: Call, request: api.Listing) -> Page[Raw]:
+def machines(fleet: LiveFleet, _call: Call, request: api.Listing) -> Page[Raw]:
     table = fleet.state.machines
     names = table.irange(request.cursor)
     return page(((name, machine_view(fleet, table[name])) for name in names), request.limit)
 
 
-def gpus(fleet: Fleet, _call: Call, request: api.Listing) -> Page[Raw]:
+def gpus(fleet: LiveFleet, _call: Call, request: api.Listing) -> Page[Raw]:
     first_machine, _, first_index = (request.cursor or ":0").rpartition(":")
     start = first_machine, number_in(first_index)
     entries = (

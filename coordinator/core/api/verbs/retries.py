@@ -11,7 +11,7 @@ from gpufleet.coordinator.core.api.verbs.tasks import (
 from gpufleet.coordinator.core.jobs import lifecycle
 from gpufleet.coordinator.core.jobs.attempts import away_from, next_attempt
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import Dossier, find_own_job
 from gpufleet.coordinator.core.model.versions import next_version
 from gpufleet.coordinator.core.model.wants import first_want
@@ -25,7 +25,7 @@ from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.records import BOOKED, Job, Template
 
 
-def retry(fleet: Fleet, call: Call, asked: RetryJob) -> JobView:
+def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
     """The changes apply to the request that each of those instances last had, and to no other instance."""
     old, own_request, members, templates = dossier = find_own_job(fleet, call, asked.job)
     _check_retryable(dossier)
@@ -69,14 +69,14 @@ def retry(fleet: Fleet, call: Call, asked: RetryJob) -> JobView:
     for instance in again:
         version, room = next_version(old, instance), fleet.offers.empty.by_machine.get(instance.home or "")
         home = instance.home if room and capacity(room, demands[version]) else None
-        pending = away_from(culprit or instance, next_attempt(instance, as_retry=False))
+        pending = away_from(culprit or instance, next_attempt(instance, "retry"))
         fleet.put(replace(pending, version=numbers[version], retries_used=0, home=home))
     lifecycle.announce_job(fleet, job, "retried")
     return settled_view(fleet, job)
 
 
 def _changed(
-    fleet: Fleet, call: Call, asked: RetryJob, dossier: Dossier, request: JobRequest
+    fleet: LiveFleet, call: Call, asked: RetryJob, dossier: Dossier, request: JobRequest
 ) -> tuple[Job, JobRequest]:
     """The job as new, and one of its requests with the changes. Refuses what could not run."""
     old = dossier.job

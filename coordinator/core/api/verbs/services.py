@@ -10,7 +10,7 @@ from gpufleet.coordinator.core.api.verbs import tasks
 from gpufleet.coordinator.core.jobs import lifecycle
 from gpufleet.coordinator.core.jobs.attempts import stop_instance
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_own_job
 from gpufleet.coordinator.core.model.pages import number_in, page
 from gpufleet.coordinator.core.model.queue import Lane
@@ -39,7 +39,7 @@ from gpufleet.schemas.records import BOOKED, Job, Service, Template
 MAX_INSTANCE_ENV_BYTES = 16 * 1024
 
 
-def create(fleet: Fleet, call: Call, request: JobRequest) -> JobView:
+def create(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
     request = _checked(fleet, admission.admit(fleet, call, request))
     if request.name is None:
         raise FleetError("invalid_request", "a service needs a name")
@@ -72,7 +72,7 @@ def create(fleet: Fleet, call: Call, request: JobRequest) -> JobView:
     return _view_with_added(fleet, job)
 
 
-def add(fleet: Fleet, call: Call, asked: api.AddInstances) -> JobView:
+def add(fleet: LiveFleet, call: Call, asked: api.AddInstances) -> JobView:
     roster = _find_unpaused(fleet, call, asked.job)
     read(JobRequest, {"env": asked.env})
     if len(msgspec.json.encode(asked.env)) > MAX_INSTANCE_ENV_BYTES:
@@ -94,7 +94,7 @@ def add(fleet: Fleet, call: Call, asked: api.AddInstances) -> JobView:
     return _view_with_added(fleet, roster.job)
 
 
-def scale(fleet: Fleet, call: Call, asked: api.ScaleService) -> JobView:
+def scale(fleet: LiveFleet, call: Call, asked: api.ScaleService) -> JobView:
     roster = _find_unpaused(fleet, call, asked.job)
     if roster.request.standing:
         raise FleetError(
@@ -113,7 +113,7 @@ def scale(fleet: Fleet, call: Call, asked: api.ScaleService) -> JobView:
     return _view_with_added(fleet, roster.job)
 
 
-def remove_instances(fleet: Fleet, call: Call, asked: api.RemoveInstances) -> JobView:
+def remove_instances(fleet: LiveFleet, call: Call, asked: api.RemoveInstances) -> JobView:
     roster = _find(fleet, call, asked.job)
     replicas = {each.id: each for each in roster.replicas}
     replicas |= {roster.replaced[e.replaces].id: e for e in roster.replicas if e.replaces in roster.replaced}
@@ -127,7 +127,7 @@ def remove_instances(fleet: Fleet, call: Call, asked: api.RemoveInstances) -> Jo
     return tasks.settled_view(fleet, roster.job)
 
 
-def update(fleet: Fleet, call: Call, asked: api.UpdateService) -> JobView:
+def update(fleet: LiveFleet, call: Call, asked: api.UpdateService) -> JobView:
     roster = _find_at_rest(fleet, call, asked.job)
     job, old = roster.job, roster.request
     fixed = ["name", "standing"] if old.standing else ["name", "standing", "count"]
@@ -146,7 +146,7 @@ def update(fleet: Fleet, call: Call, asked: api.UpdateService) -> JobView:
     return tasks.settled_view(fleet, job)
 
 
-def rollback(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
+def rollback(fleet: LiveFleet, call: Call, asked: api.ChangeService) -> JobView:
     """During an update, returns to the version that the update started from."""
     roster = _find(fleet, call, asked.job)
     running = roster.update
@@ -157,32 +157,32 @@ def rollback(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
     return tasks.settled_view(fleet, roster.job)
 
 
-def restart(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
+def restart(fleet: LiveFleet, call: Call, asked: api.ChangeService) -> JobView:
     _find_unpaused(fleet, call, asked.job)
     roster = _find_at_rest(fleet, call, asked.job)
     updates.begin(fleet, roster, "restart", roster.job.version, Pace())
     return tasks.settled_view(fleet, roster.job)
 
 
-def pause(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
+def pause(fleet: LiveFleet, call: Call, asked: api.ChangeService) -> JobView:
     roster = _find_at_rest(fleet, call, asked.job)
     change_service(fleet, roster.job.id, paused=True)
     for instance in roster.replaced.values():
         retire(fleet, instance, "paused")
     for instance in roster.replicas:
         if instance.phase != "pending":
-            stop_instance(fleet, replace(instance, replaces=None), "pending", "paused")
+            stop_instance(fleet, replace(instance, replaces=None), "paused", "pending", "paused")
     return tasks.settled_view(fleet, roster.job)
 
 
-def resume(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
+def resume(fleet: LiveFleet, call: Call, asked: api.ChangeService) -> JobView:
     roster = _find(fleet, call, asked.job)
     change_service(fleet, roster.job.id, paused=False)
     fleet.services.changed_machines |= dict.fromkeys(fleet.state.machines if roster.request.standing else ())
     return tasks.settled_view(fleet, roster.job)
 
 
-def autoscale(fleet: Fleet, call: Call, asked: api.SetAutoscale) -> JobView:
+def autoscale(fleet: LiveFleet, call: Call, asked: api.SetAutoscale) -> JobView:
     roster = _find(fleet, call, asked.job)
     if asked.autoscale and (roster.request.standing or not demand_of(roster.request).gpus):
         raise FleetError(
@@ -193,7 +193,7 @@ def autoscale(fleet: Fleet, call: Call, asked: api.SetAutoscale) -> JobView:
     return tasks.settled_view(fleet, roster.job)
 
 
-def delete(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
+def delete(fleet: LiveFleet, call: Call, asked: api.ChangeService) -> JobView:
     dossier = find_own_job(fleet, call, asked.job)
     _check_service(dossier.job)
     if dossier.job.verdict:
@@ -202,7 +202,7 @@ def delete(fleet: Fleet, call: Call, asked: api.ChangeService) -> JobView:
     return tasks.settled_view(fleet, dossier.job)
 
 
-def list_services(fleet: Fleet, _call: Call, asked: api.ListServices) -> Page[Raw]:
+def list_services(fleet: LiveFleet, _call: Call, asked: api.ListServices) -> Page[Raw]:
     start = number_in(asked.cursor or "0")
     jobs = (job for job in fleet.state.services_of(asked.model_id) if job.id >= start and not job.ended)
     return page(
@@ -210,7 +210,7 @@ def list_services(fleet: Fleet, _call: Call, asked: api.ListServices) -> Page[Ra
     )
 
 
-def list_endpoints(fleet: Fleet, call: Call, asked: api.ListEndpoints) -> Page[Raw]:
+def list_endpoints(fleet: LiveFleet, call: Call, asked: api.ListEndpoints) -> Page[Raw]:
     jobs = fleet.state.services_of(asked.model_id)
     if asked.job is not None:
         _check_service(named := find_job(fleet, call, asked.job).job)
@@ -227,7 +227,7 @@ def list_endpoints(fleet: Fleet, call: Call, asked: api.ListEndpoints) -> Page[R
     return page(entries(), asked.limit)
 
 
-def _checked(fleet: Fleet, request: JobRequest) -> JobRequest:
+def _checked(fleet: LiveFleet, request: JobRequest) -> JobRequest:
     tasks.check_new_job(fleet, request)
     check_absent(request, TASK_KEYS, "a service")
     if request.standing and (request.strategy not in (None, "fill") or request.max_machines):
@@ -241,7 +241,7 @@ def _checked(fleet: Fleet, request: JobRequest) -> JobRequest:
     return replace(request, port=request.port or AUTO_PORT, no_queue=False)
 
 
-def _plan(fleet: Fleet, job: Job, want: Want) -> list[Placement]:
+def _plan(fleet: LiveFleet, job: Job, want: Want) -> list[Placement]:
     if fleet.store_problem:
         raise FleetError("over_quota", fleet.store_problem)
     one = want._replace(shape=Shape(), existing=())
@@ -253,7 +253,7 @@ def _plan(fleet: Fleet, job: Job, want: Want) -> list[Placement]:
     return placements
 
 
-def _view_with_added(fleet: Fleet, before: Job) -> JobView:
+def _view_with_added(fleet: LiveFleet, before: Job) -> JobView:
     added = [f"{before.id}-{index}" for index in range(before.size, fleet.state.jobs[before.id].size)]
     skipped = admission.skipped(fleet, demand_of(fleet.state.request(before)))
     return replace(tasks.settled_view(fleet, before), added=added, skipped=skipped)
@@ -264,7 +264,7 @@ def _check_service(job: Job) -> None:
         raise FleetError("invalid_request", f"job {job.id} ({job.name}) is a task, not a service")
 
 
-def _find(fleet: Fleet, call: Call, reference: str) -> ServiceRoster:
+def _find(fleet: LiveFleet, call: Call, reference: str) -> ServiceRoster:
     job = find_own_job(fleet, call, reference).job
     _check_service(job)
     if job.verdict:
@@ -277,13 +277,13 @@ def _find(fleet: Fleet, call: Call, reference: str) -> ServiceRoster:
     return roster_of(fleet, job.id)
 
 
-def _find_unpaused(fleet: Fleet, call: Call, reference: str) -> ServiceRoster:
+def _find_unpaused(fleet: LiveFleet, call: Call, reference: str) -> ServiceRoster:
     if (roster := _find(fleet, call, reference)).service.paused:
         raise FleetError("invalid_request", f"{roster.job.name} is paused; resume it first")
     return roster
 
 
-def _find_at_rest(fleet: Fleet, call: Call, reference: str) -> ServiceRoster:
+def _find_at_rest(fleet: LiveFleet, call: Call, reference: str) -> ServiceRoster:
     roster = _find(fleet, call, reference)
     if running := roster.update:
         remedy = "wait for it, or end it with `service rollback`"

@@ -3,13 +3,13 @@
 import re
 
 from gpufleet.coordinator.core.model.effects import Call, ReadTail
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import find_own_job
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.tails import AskTail
 
 
-def log_tail(fleet: Fleet, call: Call, request: AskTail) -> ReadTail:
+def log_tail(fleet: LiveFleet, call: Call, request: AskTail) -> ReadTail:
     if not (found := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", request.instance)):
         raise FleetError(
             "invalid_request", f"instance: {request.instance!r} is not an instance id such as 12-0"

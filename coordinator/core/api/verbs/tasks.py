@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpufleet.coordinator.core.api.settle import settle
 from gpufleet.coordinator.core.jobs import lifecycle
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_own_job
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.wants import first_want
@@ -22,7 +22,7 @@ from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.records import Job, Template
 
 
-def submit(fleet: Fleet, call: Call, request: JobRequest) -> JobView:
+def submit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
     check_new_job(fleet, request)
     check_absent(request, SERVICE_KEYS, "a task; use `service create`")
     request = admission.admit(fleet, call, request)
@@ -52,14 +52,14 @@ def submit(fleet: Fleet, call: Call, request: JobRequest) -> JobView:
     return replace(settled_view(fleet, job), skipped=admission.skipped(fleet, want.demand))
 
 
-def check_new_job(fleet: Fleet, request: JobRequest) -> None:
+def check_new_job(fleet: LiveFleet, request: JobRequest) -> None:
     if not request.command or not request.command[0]:
         raise FleetError("invalid_request", 'command is missing; give a list such as ["python", "train.py"]')
     if fleet.store_problem:
         raise FleetError("over_quota", fleet.store_problem)
 
 
-def stop(fleet: Fleet, call: Call, request: StopJob) -> JobView:
+def stop(fleet: LiveFleet, call: Call, request: StopJob) -> JobView:
     """Stopping a job that has ended, or is already stopping, changes nothing."""
     dossier = find_own_job(fleet, call, request.job)
     if dossier.job.ended or dossier.job.verdict:
@@ -73,7 +73,7 @@ def stop(fleet: Fleet, call: Call, request: StopJob) -> JobView:
     return settled_view(fleet, dossier.job)
 
 
-def set_priority(fleet: Fleet, call: Call, request: SetPriority) -> JobView:
+def set_priority(fleet: LiveFleet, call: Call, request: SetPriority) -> JobView:
     job = find_own_job(fleet, call, request.job).job
     admission.check_priority(fleet, call, request.priority)
     if job.ended:
@@ -84,7 +84,7 @@ def set_priority(fleet: Fleet, call: Call, request: SetPriority) -> JobView:
     return settled_view(fleet, job)
 
 
-def changed_request(fleet: Fleet, call: Call, old: JobRequest, changes: dict[str, object]) -> JobRequest:
+def changed_request(fleet: LiveFleet, call: Call, old: JobRequest, changes: dict[str, object]) -> JobRequest:
     """Keys that are left out keep their values, a null restores the default, and `env` adds to the old."""
     new = read(JobRequest, msgspec.to_builtins(replace(old, env={}, inherited=())) | changes)
     if new.command != old.command and "script" not in changes:
@@ -96,12 +96,12 @@ def changed_request(fleet: Fleet, call: Call, old: JobRequest, changes: dict[str
     return replace(checked, priority=new.priority, env=old.env | new.env, inherited=tuple(inherited))
 
 
-def settled_view(fleet: Fleet, job: Job) -> JobView:
+def settled_view(fleet: LiveFleet, job: Job) -> JobView:
     settle(fleet)
     return job_view(fleet, dossier_of(fleet, job.id))
 
 
-def with_dependencies(fleet: Fleet, call: Call, job: Job, request: JobRequest) -> tuple[Job, JobRequest]:
+def with_dependencies(fleet: LiveFleet, call: Call, job: Job, request: JobRequest) -> tuple[Job, JobRequest]:
     """The job with those that it must still wait for, and the request with ids in place of names."""
     if not (request.after_ok or request.after_any):
         return job, request

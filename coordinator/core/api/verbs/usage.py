@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.model.effects import Call, ReadUsage
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import Dossier, dossier_of, find_job, find_machine
 from gpufleet.coordinator.core.model.pages import MAX_SCANNED, number_in
 from gpufleet.coordinator.core.views import job_views
@@ -20,7 +20,7 @@ DEFAULT_RANGE_S = 3600.0
 Place = tuple[int, int]  # a job's id and an instance's index
 
 
-def usage(fleet: Fleet, call: Call, request: api.AskUsage) -> ReadUsage:
+def usage(fleet: LiveFleet, call: Call, request: api.AskUsage) -> ReadUsage:
     since, until = _range(request, fleet.now.wall)
     query = UsageQuery(
         fleet=fleet.state.identity.fleet,
@@ -60,7 +60,7 @@ def _range(request: api.AskUsage, now: float) -> tuple[float, float]:
     return since, until
 
 
-def _serving(fleet: Fleet, model_id: str) -> list[Dossier]:
+def _serving(fleet: LiveFleet, model_id: str) -> list[Dossier]:
     if not (services := fleet.state.services_of(model_id)):
         known = {fleet.state.request(job).model_id for job in fleet.state.services_of(None)}
         hint = suggest(model_id, sorted(filter(None, known))) if any(known) else "see `gpufleet service list`"
@@ -80,7 +80,9 @@ def _of_jobs(dossiers: list[Dossier], start: Place) -> tuple[Iterator[Instance],
     return (each for dossier in dossiers if dossier.job.id >= start[0] for each in instances(dossier)), many
 
 
-def _of_hardware(fleet: Fleet, request: api.AskUsage, query: UsageQuery) -> tuple[UsageQuery, list[Instance]]:
+def _of_hardware(
+    fleet: LiveFleet, request: api.AskUsage, query: UsageQuery
+) -> tuple[UsageQuery, list[Instance]]:
     """Adds the machine or the GPU to a first page, and gives the instances that hold it now."""
     name, _, index = request.gpu.rpartition(":") if request.gpu else (request.machine or "", "", "")
     inventory = find_machine(fleet, name).inventory

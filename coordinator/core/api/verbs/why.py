@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Fleet
+from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import Dossier, find_job
 from gpufleet.coordinator.core.model.queue import Contender
 from gpufleet.coordinator.core.model.wants import Want
@@ -23,7 +23,7 @@ from gpufleet.schemas.units import format_duration, plural
 MAX_HOLDERS = 20
 
 
-def why(fleet: Fleet, call: Call, request: ShowJob) -> WhyView:
+def why(fleet: LiveFleet, call: Call, request: ShowJob) -> WhyView:
     dossier = find_job(fleet, call, request.job)
     job = dossier.job
     view = WhyView(job=str(job.id), state=job.state, summary="", machines={}, holders=[], starts_by=None)
@@ -40,7 +40,7 @@ def why(fleet: Fleet, call: Call, request: ShowJob) -> WhyView:
 
     ahead = scheduler.ahead_of(fleet, contender)
     made = reservations.Blocked(fleet, [*ahead, contender]).reserve()
-    own = next((each for each in made if each is fleet.reservations.get(job.id)), None)
+    own = next((each for each in made if each is fleet.queue.reservations.get(job.id)), None)
     wanted = own.left_over if own else sorted(candidates(fleet.offers.lasting, want.demand, want.shape))
     view.holders = _holders(fleet, wanted, gpus_only=bool(want.demand.gpus))
     if own and own.starts_by < math.inf:
@@ -55,14 +55,14 @@ def why(fleet: Fleet, call: Call, request: ShowJob) -> WhyView:
     return view
 
 
-def _absence(fleet: Fleet, absent: Skipped) -> str:
+def _absence(fleet: LiveFleet, absent: Skipped) -> str:
     problem = fleet.attendance[absent.machine].disk_problem
     return f"{absent.machine} is {absent.reason}" + (
         f" ({problem})" if absent.reason == "short of disk" else ""
     )
 
 
-def _not_queued(fleet: Fleet, dossier: Dossier) -> str:
+def _not_queued(fleet: LiveFleet, dossier: Dossier) -> str:
     job = dossier.job
     if job.ended:
         return f"it has ended as {job.state}" + (f": {job.reason}" if job.reason else "")
@@ -75,7 +75,7 @@ def _not_queued(fleet: Fleet, dossier: Dossier) -> str:
     return waiting_reason(fleet, dossier) or "it is running, and waits for nothing"
 
 
-def _obstacle(fleet: Fleet, contender: Contender, ahead: list[Contender], with_room: int) -> str:
+def _obstacle(fleet: LiveFleet, contender: Contender, ahead: list[Contender], with_room: int) -> str:
     _, user, want = contender.lane
     possible = plan(fleet.offers.lasting, want.demand, want.shape, dict(want.existing))
     if possible is None:
@@ -84,7 +84,7 @@ def _obstacle(fleet: Fleet, contender: Contender, ahead: list[Contender], with_r
         limit := broken_limit(fleet, user, possible)
     ):
         return f"that would pass {explain.quota(user, limit)}"
-    reservers = [str(other.job) for other in ahead if other.job in fleet.reservations]
+    reservers = [str(other.job) for other in ahead if other.job in fleet.queue.reservations]
     if reservers and plan_within_quota(fleet, fleet.offers.free, user, want):
         return (
             f"the free room is reserved for job {', '.join(reservers)}, which a shorter time limit may pass"
@@ -94,14 +94,14 @@ def _obstacle(fleet: Fleet, contender: Contender, ahead: list[Contender], with_r
     return room + (f", and it is behind {plural(first, 'job')} or more" if first else "")
 
 
-def _withheld_gpus(fleet: Fleet, want: Want) -> Iterator[str]:
+def _withheld_gpus(fleet: LiveFleet, want: Want) -> Iterator[str]:
     for name in sorted(candidates(fleet.offers.empty, want.demand, want.shape)) if want.demand.gpus else ():
         if fleet.offers.sites[name].unusable or fleet.offers.sites[name].foreign:
             views = gpu_views(fleet, fleet.state.machines[name])
             yield from (f"{name}:{gpu.index} is {gpu.state} ({gpu.reason})" for gpu in views if gpu.reason)
 
 
-def _holders(fleet: Fleet, machines: Iterable[str], gpus_only: bool) -> list[Holder]:
+def _holders(fleet: LiveFleet, machines: Iterable[str], gpus_only: bool) -> list[Holder]:
     found: dict[tuple[str, int], Holder] = {}
     for name in islice(machines, 1000):
         booked = list(fleet.state.booked_on(name).values())
@@ -113,7 +113,7 @@ def _holders(fleet: Fleet, machines: Iterable[str], gpus_only: bool) -> list[Hol
     return sorted(found.values(), key=lambda h: (h.until or math.inf, h.machine, int(h.job)))[:MAX_HOLDERS]
 
 
-def _holding(fleet: Fleet, holder: Holder) -> str:
+def _holding(fleet: LiveFleet, holder: Holder) -> str:
     left = (
         "with no time limit"
         if holder.until is None

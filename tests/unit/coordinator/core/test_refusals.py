@@ -77,7 +77,7 @@ def test_a_refused_job_gives_no_other_job_a_turn(rig, verb, keys):
     first = rig.submit("alice", gpus=1)
     rig.advance(10)
     rig.submit("alice", gpus=2)
-    assert rig.core.fleet.reservations == {}
+    assert rig.core.fleet.queue.reservations == {}
     assert rig.refusal(verb, "alice", command=["x"], gpus=1, **keys).code == "gpu_not_free"
     lighter = rig.submit("bob", gpus=2)
     rig.exit(first)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpufleet.coordinator.core.machines import restoration
-from gpufleet.coordinator.core.machines.report_checks import BadReport, Reader
+from gpufleet.coordinator.core.machines.report_checks import BadReport, ReportReader
 from gpufleet.coordinator.core.model.effects import Tell
 from gpufleet.coordinator.etcd.keyspace import decode_record, encode_record
 from gpufleet.coordinator.etcd.store import MAX_BYTES
@@ -95,7 +95,7 @@ def spoil(document, random):
 
 def take(rig, body):
     try:
-        rig.core.report("bad", Reader().read(body), rig.now)
+        rig.core.report("bad", ReportReader().read(body), rig.now)
     except BadReport:
         return
     batch = rig.core.take_batch(rig.now)
@@ -167,14 +167,16 @@ def with_labels_up_to(size):
     ],
 )
 def test_a_report_is_taken_up_to_each_limit(limit, fields):
-    assert Reader().read(plain_report(**fields(limit))).seq == 1
+    assert ReportReader().read(plain_report(**fields(limit))).seq == 1
     with pytest.raises(BadReport):
-        Reader().read(plain_report(**fields(limit + 1)))
+        ReportReader().read(plain_report(**fields(limit + 1)))
 
 
 def test_a_gpu_that_is_listed_twice_would_get_two_owners():
     with pytest.raises(BadReport, match="a GPU twice"):
-        Reader().read(plain_report(**inventory(gpus=(link.Gpu(0, "u", "m", 1), link.Gpu(1, "u", "m", 1)))))
+        ReportReader().read(
+            plain_report(**inventory(gpus=(link.Gpu(0, "u", "m", 1), link.Gpu(1, "u", "m", 1))))
+        )
 
 
 @pytest.mark.parametrize("length", [8192, 8193, 2_000_000])
@@ -182,13 +184,13 @@ def test_a_long_text_is_cut_and_its_result_is_kept(rig, length):
     agent = rig.add()
     job = rig.submit()
     agent.end(f"{job}-0.1", 3, "exited", "x" * length)
-    rig.core.report(agent.name, Reader().read(msgspec.json.encode(agent.report())), rig.now)
+    rig.core.report(agent.name, ReportReader().read(msgspec.json.encode(agent.report())), rig.now)
     view = rig.job(job)
     assert (view["state"], view["exit_code"], len(view["reason"])) == ("failed", 3, 8192)
 
 
 def test_a_reader_gives_each_report_its_own_parts_whatever_came_before():
-    reader, running, load = Reader(), {"1-0.1": AttemptStatus(started_at=1.0)}, GpuLoad(uuid="u")
+    reader, running, load = ReportReader(), {"1-0.1": AttemptStatus(started_at=1.0)}, GpuLoad(uuid="u")
     absurd = plain_report(attempts=running, loads=(GpuLoad(uuid="u", memory_used=-(2**64)),))
     for attempts, loads in [(running, ()), (running, (load,)), ({}, (load,)), (running, (load,)), ({}, ())]:
         report = reader.read(plain_report(attempts=attempts, loads=loads))

@@ -120,8 +120,8 @@ def derived(fleet):
 def assert_nothing_was_missed(rig):
     core = pickle.loads(pickle.dumps(rig.core))
     fleet = core.fleet
-    fleet.touched_machines = dict.fromkeys(fleet.state.machines)
-    fleet.touched_jobs = dict.fromkeys(fleet.state.live_jobs)
+    fleet.dirty.machines = dict.fromkeys(fleet.state.machines)
+    fleet.dirty.jobs = dict.fromkeys(fleet.state.live_jobs)
     for agent in rig.agents:
         fleet.attendance[agent.name]._measured = None
         if agent.connected:
@@ -130,7 +130,7 @@ def assert_nothing_was_missed(rig):
     assert core.take_batch(rig.now).changes == {}
     # Only now, since new rooms would have each reservation reviewed before its time.
     fleet.offers, fleet.holdings = Offers(), Holdings()
-    fleet.touched_machines = dict.fromkeys(fleet.state.machines)
+    fleet.dirty.machines = dict.fromkeys(fleet.state.machines)
     derive_machines(fleet)
     assert derived(fleet) == derived(rig.core.fleet)
 
