@@ -1,11 +1,11 @@
-"""The entry point."""
+"""The `gpufleet` program. `cli/app.py` does the work."""
 
 import gc
 import os
 
 
 def main() -> None:
-    gc.disable()  # imports make many objects and little garbage; it is back on before a command runs
+    gc.disable()  # imports make many objects and little garbage; `app` turns it on again for the command
     try:
         from gpufleet.cli.app import run
 

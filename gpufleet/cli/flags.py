@@ -136,7 +136,7 @@ def with_service_flags(without: Collection[str] = ()) -> Callable[[F], F]:
 
 
 def with_flags(keys: Collection[str]) -> Callable[[F], F]:
-    """Shows typer these flags in place of a command's `**flags`."""
+    """Shows the parser these flags in place of a command's `**flags`."""
 
     def decorate(command: F) -> F:
         signature = inspect.signature(command)

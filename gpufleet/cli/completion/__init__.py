@@ -1,1 +1,4 @@
-"""Shell completion. A shell's script passes the line to `gpufleet __complete`, which is `answering`."""
+"""Tab completion, with click's scripts. `shells` talks to the shell, and `candidates` decides what to offer.
+
+It may import the catalog, the parser and the client.
+"""

@@ -1,17 +1,36 @@
-"""The names that the fleet knows, as the caller could type them."""
+"""Asks the fleet for the names of its jobs, services, machines, GPUs, models or pools."""
 
+import asyncio
+import os
+import signal
 from collections import Counter
 
 from gpufleet.bus.caller import Fleet
 from gpufleet.cli.connection import connected
 from gpufleet.console.tables import Document
+from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.gpu_names import model_of
 from gpufleet.schemas.wire import ENDED
 
 PAGE = {"limit": 1000}
+TIME_LIMIT_S = 1.5
 
 
-async def known(source: str, context: str | None, current: str) -> list[str]:
+def from_fleet(source: str, context: str | None, current: str) -> list[str]:
+    """No names if the fleet cannot be reached. At the time limit, the process exits and prints nothing."""
+    # An asyncio timeout would still wait for a stuck DNS lookup, and for the connection to close.
+    signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
+    signal.setitimer(signal.ITIMER_REAL, TIME_LIMIT_S)
+    try:
+        names = asyncio.run(_ask(source, context and os.path.expandvars(context), current))
+    except (FleetError, OSError):
+        return []
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    return list(filter(_can_be_offered, names))
+
+
+async def _ask(source: str, context: str | None, current: str) -> list[str]:
     async with connected(context) as fleet:
         fleet.patience_s = 0
         if source == "live jobs":
@@ -31,23 +50,23 @@ async def known(source: str, context: str | None, current: str) -> list[str]:
 
 
 async def _jobs(fleet: Fleet) -> list[Document]:
-    """Everyone's live ones, and a page of the caller's own, ended ones too."""
+    """Everyone's live jobs, and one page of the caller's own jobs, which includes ended ones."""
     own = await fleet.call("jobs", PAGE | {"all": True, "user": fleet.user})
     return list({job["id"]: job for job in own["items"] + await fleet.items("jobs", PAGE)}.values())
 
 
 def job_words(jobs: list[Document], user: str, current: str) -> list[str]:
-    """A job's name if that would find it, else its id. After a digit, every id."""
+    """Each job's name if a command would find the job by it, else its id. After a digit, all ids too."""
     live = Counter(job["name"] for job in jobs if job["user"] == user and job["state"] not in ENDED)
     words = [job["id"] for job in jobs] if current.isdigit() else []
     for job in jobs:
         name = job["name"]
         findable = (job["user"] == user and live[name] <= 1) or job["kind"] == "service"
-        # It would be a flag, or in fish, which never quotes a leading ~, somebody's home.
-        is_text = typeable(name) and not name.startswith(("-", "~"))
+        # A leading - would be read as a flag. Fish does not quote a leading ~, and would expand it.
+        is_text = _can_be_offered(name) and not name.startswith(("-", "~"))
         words.append(name if findable and is_text else job["id"])
     return words
 
 
-def typeable(name: str) -> bool:
-    return bool(name) and name.isprintable()
+def _can_be_offered(name: str) -> bool:
+    return bool(name) and name.isprintable() and "," not in name  # click's fish script cuts at a comma

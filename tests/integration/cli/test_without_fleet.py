@@ -144,7 +144,7 @@ def test_decode_gives_a_line_of_json_for_each_message_without_the_slow_imports()
     done = gpufleet("decode", stdin=raw, python=["-X", "importtime"])
     assert done.stdout == b'{"a":null,"1":"/w=="}\n[1.5]\n'
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
-    assert "msgpack" in imported and not imported & {"typer", "nats", "rich", "asyncio", "msgspec"}
+    assert "msgpack" in imported and not imported & {"click", "nats", "rich", "asyncio", "msgspec"}
 
 
 @pytest.mark.parametrize("raw", [b"", b'{"a": 1}', b"\x81\xa1a", b"\xc1"])

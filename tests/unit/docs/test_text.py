@@ -8,8 +8,8 @@ import msgspec
 import pytest
 import yaml
 
-from gpufleet.cli import catalog, flags, full_line, requests
-from gpufleet.cli.app import Invocation, split_shared_flags
+from gpufleet.cli import catalog, flags, parser, requests
+from gpufleet.cli.app import Invocation
 from gpufleet.daemon import read_settings
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs import files
@@ -26,11 +26,11 @@ LINES = [(page, line) for page in PAGES for line in shell_lines(page)]
 
 def parse(args):
     """Reads a command line as `gpufleet` does, with the values of its resource flags, and runs nothing."""
-    shared, words = split_shared_flags(args)
+    shared, words = catalog.split_shared_flags(args)
     found = catalog.find(words)
     assert found, f"no such command: {args}"
     command, rest = found
-    values = full_line.read(command, shared + rest)
+    values = parser.parse(command, shared + rest)
     if "vram" in values:
         flags.given_keys({key: value for key, value in values.items() if key not in FILE_KEYS})
 
@@ -52,7 +52,9 @@ def test_a_command_in_a_code_block_parses(page, line):
 
 def test_the_commands_in_sentences_exist_and_have_those_flags(capsys):
     spans = {span for page in PAGES for span in re.findall(r"`([^`]+)`", prose(page))}
-    named = [split_shared_flags(args)[1] for span in spans for args in calls(span.replace(r"\|", "|"))]
+    named = [
+        catalog.split_shared_flags(args)[1] for span in spans for args in calls(span.replace(r"\|", "|"))
+    ]
     named = [words for words in named if words and words[0] not in ("--help", "COMMAND", "ANYTHING")]
     assert len(named) > 40
     for words in named:

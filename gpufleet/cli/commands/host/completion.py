@@ -1,12 +1,9 @@
 """`gpufleet completion`: the script that a shell needs."""
 
-from importlib import resources
 from typing import Annotated
 
+from gpufleet.cli.completion.shells import SHELLS, shell_named
 from gpufleet.cli.parameters import Argument
-from gpufleet.console.exits import BadUsage
-
-SHELLS = ("bash", "zsh", "fish")
 
 
 def completion(shell: Annotated[str, Argument(metavar="|".join(SHELLS), help="Your shell.")]) -> None:
@@ -17,6 +14,4 @@ def completion(shell: Annotated[str, Argument(metavar="|".join(SHELLS), help="Yo
     zsh, after compinit:  eval "$(gpufleet completion zsh)"
     fish, in config.fish: gpufleet completion fish | source
     """
-    if shell not in SHELLS:
-        raise BadUsage(f"there is no completion for {shell!r}; choose one of {', '.join(SHELLS)}")
-    print((resources.files("gpufleet.cli.completion") / f"gpufleet.{shell}").read_text(), end="")
+    print(shell_named(shell).source(), end="")

@@ -1,0 +1,18 @@
+"""A command starts quickly because it imports only what it needs."""
+
+import subprocess
+import sys
+
+
+def test_a_listing_loads_none_of_the_slow_modules(tmp_path):
+    line = [sys.executable, "-X", "importtime", "-m", "gpufleet", "jobs", "--context", tmp_path / "none.json"]
+    stderr = subprocess.run(line, capture_output=True, text=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in stderr.splitlines()}
+    assert "cannot read the context" in stderr and "nats" in imported
+    assert not imported & {
+        "pydantic",
+        "yaml",
+        "rich",
+        "gpufleet.schemas.inputs.request",
+        "gpufleet.schemas.messages.views",
+    }
