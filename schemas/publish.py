@@ -1,7 +1,11 @@
-"""Writes the JSON Schema of every public message and file to `schemas/json/`. Run `./run schemas`."""
+"""Writes the JSON Schema of every public message and file to `schemas/json/`. Run `./run schemas`.
+
+Messages share their definitions. Requests and replies have a set each, because only a request refuses unknown
+keys. The schema of a file format is complete in itself, so that an editor can be given a copy of it alone.
+"""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +17,19 @@ from gpufleet.schemas.messages import agent_api, api, telemetry, views
 
 FOLDER = Path(__file__).with_name("json")
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
+FILE_FORMATS = {
+    "file.agent": config.AgentConfig,
+    "file.coordinator": config.CoordinatorConfig,
+    "file.fleet": config.FleetFile,
+    "file.job": files.JobFile,
+    "file.users": config.UsersFile,
+}
 
 
 def documents() -> dict[str, str]:
     """The text of each file, by its name."""
-    written: dict[str, Any] = {
-        "file.agent": config.AgentConfig,
-        "file.coordinator": config.CoordinatorConfig,
-        "file.fleet": config.FleetFile,
-        "file.job": files.JobFile,
-        "file.users": config.UsersFile,
-    }
-    given: dict[str, Any] = {
+    requests: dict[str, Any] = {}
+    replies: dict[str, Any] = {
         "error": views.ErrorView,
         "event": views.Event,
         "capacity": views.Capacity,
@@ -32,21 +37,29 @@ def documents() -> dict[str, str]:
     }
     for service, verbs in [("api", api.VERBS), ("agent", agent_api.VERBS)]:
         for name, verb in verbs.items():
-            written[f"{service}.{name}.request"] = verb.request
-            given[f"{service}.{name}.reply"] = verb.reply
-    schemas = {name: _input_schema(kind) for name, kind in written.items()}
-    schemas |= {name: msgspec.json.schema(kind) for name, kind in given.items()}
+            requests[f"{service}.{name}.request"] = verb.request
+            replies[f"{service}.{name}.reply"] = verb.reply
+    schemas = {name: _as_input(msgspec.json.schema(kind), [kind]) for name, kind in FILE_FORMATS.items()}
+    schemas |= _with_shared_definitions("definitions.requests", requests)
+    schemas |= _with_shared_definitions("definitions.replies", replies)
+    _as_input(schemas["definitions.requests"], requests.values())
     return {
         f"{name}.json": json.dumps({"$schema": DIALECT} | schema, indent=2) + "\n"
         for name, schema in schemas.items()
     }
 
 
-def _input_schema(kind: Any) -> dict[str, Any]:
-    """What `reading.read` takes: no unknown key, and the short forms of values."""
-    schema = msgspec.json.schema(kind)
-    records = {r.cls: r for r in _parts(inspect.type_info(kind)) if isinstance(r, inspect.StructType)}
-    for record in records.values():
+def _with_shared_definitions(shared: str, kinds: dict[str, Any]) -> dict[str, Any]:
+    """A schema for each kind, and one named `shared` with the definitions that they refer to."""
+    schemas, _ = msgspec.json.schema_components(kinds.values(), ref_template=shared + ".json#/$defs/{name}")
+    _, definitions = msgspec.json.schema_components(kinds.values())
+    return dict(zip(kinds, schemas, strict=True)) | {shared: {"$defs": dict(sorted(definitions.items()))}}
+
+
+def _as_input(schema: dict[str, Any], kinds: Iterable[Any]) -> dict[str, Any]:
+    """Changes the definitions in place to what `reader.read` accepts: short forms, and no unknown key."""
+    parts = (part for kind in kinds for part in _parts(inspect.type_info(kind)))
+    for record in {part.cls: part for part in parts if isinstance(part, inspect.StructType)}.values():
         definition = schema["$defs"][record.cls.__name__]
         definition["additionalProperties"] = False
         for field in record.fields:
@@ -72,7 +85,7 @@ def _parts(kind: inspect.Type) -> Iterator[inspect.Type]:
 
 
 def _with_short_forms(schema: dict[str, Any], kind: inspect.Type) -> dict[str, Any]:
-    """msgspec describes a field only as it is once parsed. `fields.parsed` says what else it may be."""
+    """Adds the other forms that `fields.parsed` allows, such as "8G" for a size. msgspec knows only one."""
     if isinstance(kind, inspect.UnionType):
         given, *others = schema["anyOf"]
         return schema | {"anyOf": [_with_short_forms(given, kind.types[0]), *others]}

@@ -3,14 +3,12 @@
 import json
 import signal
 
-from jsonschema import validate
-
-from gpufleet.schemas import publish
+from tests.support.json_schemas import validator
 from tests.support.waiting import until
 
 
 def check(document, schema):
-    validate(document, json.loads((publish.FOLDER / f"{schema}.json").read_text()))
+    validator(schema).validate(document)
     return document
 
 

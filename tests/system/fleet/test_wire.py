@@ -3,16 +3,13 @@
 import asyncio
 import json
 
-import jsonschema
 import msgpack
 import nats
 import pytest
 
-from tests.support.checkout import CHECKOUT
 from tests.support.fleet import Fleet
+from tests.support.json_schemas import validator
 from tests.support.waiting import eventually
-
-SCHEMAS = CHECKOUT / "schemas" / "json"
 
 
 @pytest.fixture(scope="module")
@@ -123,9 +120,7 @@ async def test_every_verb_in_help_answers_as_its_schema_says(admin):
         if not verb.startswith("service-"):
             # The machine is busy, and nothing was uploaded.
             name = "error" if verb in ("machine-remove", "upload-end") else f"api.{verb}.reply"
-            jsonschema.validate(
-                await ask(admin, verb, example), json.loads((SCHEMAS / f"{name}.json").read_text())
-            )
+            validator(name).validate(await ask(admin, verb, example))
 
 
 async def test_the_api_answers_service_discovery(admin):
@@ -181,6 +176,5 @@ async def test_every_verb_of_services_answers_as_its_schema_says(admin):
         elif verb == "service-remove-instance":
             example["instances"] = [(await ask(admin, "job", {"job": "chat"}))["instances"][0]["id"]]
         if verb.startswith("service-"):
-            schema = json.loads((SCHEMAS / f"api.{verb}.reply.json").read_text())
-            jsonschema.validate(await ask(admin, verb, example), schema)
+            validator(f"api.{verb}.reply").validate(await ask(admin, verb, example))
             await eventually(at_rest)

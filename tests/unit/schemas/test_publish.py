@@ -1,9 +1,10 @@
 """The published JSON Schemas."""
 
 import json
+import re
 
 import pytest
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, ValidationError
 
 from gpufleet.schemas import publish
 from gpufleet.schemas.errors import FleetError
@@ -11,6 +12,8 @@ from gpufleet.schemas.inputs.config import CoordinatorConfig, FleetFile
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages import agent_api, api
+from tests.support.checkout import CHECKOUT
+from tests.support.json_schemas import validator
 
 VERBS = {f"api.{name}": verb for name, verb in api.VERBS.items()}
 VERBS |= {f"agent.{name}": verb for name, verb in agent_api.VERBS.items()}
@@ -18,10 +21,29 @@ MACHINE = {"name": "a", "cpus": 8, "memory": "64G", "gpus": [{"model": "L4", "me
 KINDS = {"api.submit.request": JobRequest, "file.fleet": FleetFile, "file.coordinator": CoordinatorConfig}
 
 
-def validator(name):
-    schema = json.loads((publish.FOLDER / f"{name}.json").read_text())
-    Draft202012Validator.check_schema(schema)
-    return Draft202012Validator(schema)
+def test_every_file_is_a_valid_schema_whose_references_resolve():
+    schemas = {path.name: json.loads(path.read_text()) for path in publish.FOLDER.iterdir()}
+    for name, schema in schemas.items():
+        Draft202012Validator.check_schema(schema)
+        for file, definition in re.findall(r'"\$ref": "([^#]*)#/\$defs/([^"]+)"', json.dumps(schema)):
+            assert definition in schemas[file or name]["$defs"]
+            assert not (file and name.startswith("file.")), "an editor may have this file alone"
+
+
+def test_a_file_that_is_no_longer_published_is_deleted(tmp_path, monkeypatch):
+    monkeypatch.setattr(publish, "FOLDER", tmp_path)
+    (tmp_path / "api.gone.reply.json").touch()
+    publish.main()
+    assert {path.name for path in tmp_path.iterdir()} == set(publish.documents())
+
+
+def test_the_example_in_the_docs_validates(monkeypatch):
+    monkeypatch.chdir(CHECKOUT)
+    section = (CHECKOUT / "docs/wire.md").read_text().partition("## JSON Schemas")[2]
+    example = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
+    exec(example, {})
+    with pytest.raises(ValidationError, match="gpsu"):
+        exec(example.replace('"gpus"', '"gpsu"'), {})
 
 
 def test_the_published_files_are_current():
