@@ -29,7 +29,7 @@ class Releases:
 
         self.http = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder))
         url = f"http://127.0.0.1:{self.http.server_port}"
-        self.server = binaries.Server("some-server", (2, 10), "some-package", url, "some.tar.gz")
+        self.server = binaries.ServerBinary("some-server", (2, 10), "some-package", url, "some.tar.gz")
 
     def publish(self, version):
         with tarfile.open(self.folder / "some.tar.gz", "w:gz") as tar:
@@ -39,8 +39,8 @@ class Releases:
         digest = hashlib.sha256((self.folder / "some.tar.gz").read_bytes()).hexdigest()
         (self.folder / "SHA256SUMS").write_text(f"{'0' * 64}  other.zip\n{digest}  some.tar.gz\n")
 
-    def find(self, *earlier_sources):
-        return binaries.find(self.server, [*earlier_sources, binaries.from_release])
+    def find(self):
+        return binaries.find(self.server)
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_commands_that_start_together_fetch_once_and_say_so(releases, capsys):
 
 def test_the_release_is_used_when_debian_gives_nothing(releases):
     # There is no apt-get on this PATH.
-    assert releases.find(binaries.from_debian).read_bytes() == program("2.10.27")
+    assert releases.find().read_bytes() == program("2.10.27")
 
 
 def test_a_damaged_cache_is_fetched_again(releases):
