@@ -1,59 +1,41 @@
-"""When certificates expire: those in a file, and the one that a server presents."""
+"""Reads when certificates expire: those in a file, and the one that a server presents.
+
+`cryptography` is imported late, because only `gpufleet doctor` asks for this, and only of a fleet with TLS.
+"""
 
 import asyncio
-import re
 import ssl
-from datetime import UTC, datetime
+import warnings
 from pathlib import Path
 
 from gpufleet.schemas.messages.checkup import Certificate
 
-_PEM = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
-_VERSION_TAG, _UTC_TIME_TAG = 0xA0, 0x17
-
 
 def in_file(name: str, path: str | None) -> list[Certificate]:
-    """The first to expire, as a file may hold a chain. Nothing if the file cannot be read."""
-    try:
-        blocks = _PEM.findall(Path(path).read_text(errors="replace")) if path else []
-        ends = sorted(expiry(ssl.PEM_cert_to_DER_cert(block)) for block in blocks)
-    except (OSError, ValueError, IndexError):
+    """The certificate in the file that expires first, or nothing if the file cannot be read."""
+    if not path:
         return []
-    return [Certificate(name=name, expires_at=end) for end in ends[:1]]
+    from cryptography import x509
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about the serial number 0, which some old roots have
+            chain = x509.load_pem_x509_certificates(Path(path).read_bytes())
+    except (OSError, ValueError, x509.InvalidVersion):
+        return []
+    return [Certificate(name=name, expires_at=min(each.not_valid_after_utc for each in chain).timestamp())]
 
 
 async def presented(
     name: str, link: asyncio.StreamWriter, host: str, cert: str | None, key: str | None
 ) -> Certificate:
-    """Shakes hands on a link, which is then good for nothing else."""
-    # Not verified, since an expired one is what we look for. Nothing is sent over this link.
+    """Starts TLS on `link` to see the server's certificate. The caller must not use the link afterwards."""
+    from cryptography import x509
+
+    # Verification is off, because it would hide an expired certificate.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     if cert:
         tls.load_cert_chain(cert, key or None)
     await link.start_tls(tls, server_hostname=host)
-    return Certificate(name=name, expires_at=expiry(link.get_extra_info("ssl_object").getpeercert(True)))
-
-
-def expiry(der: bytes) -> float:
-    """X.509's `notAfter`, which Python's ssl gives only for a certificate that it has verified."""
-    signed = _elements(_elements(der)[0][1])[0][1]
-    _serial, _algorithm, _issuer, validity, *_ = (
-        body for tag, body in _elements(signed) if tag != _VERSION_TAG
-    )
-    tag, text = _elements(validity)[1]
-    layout = "%y%m%d%H%M%SZ" if tag == _UTC_TIME_TAG else "%Y%m%d%H%M%SZ"
-    return datetime.strptime(text.decode(), layout).replace(tzinfo=UTC).timestamp()
-
-
-def _elements(der: bytes) -> list[tuple[int, bytes]]:
-    """The tags and bodies of DER values that follow one another."""
-    found = []
-    while der:
-        tag, length, start = der[0], der[1], 2
-        if length & 0x80:
-            start += length & 0x7F
-            length = int.from_bytes(der[2:start])
-        found.append((tag, der[start : start + length]))
-        der = der[start + length :]
-    return found
+    found = x509.load_der_x509_certificate(link.get_extra_info("ssl_object").getpeercert(binary_form=True))
+    return Certificate(name=name, expires_at=found.not_valid_after_utc.timestamp())

@@ -1,7 +1,7 @@
-"""The controller's step of a rollout. Reads a `Plan` as JSON, and prints what the roles need: no secret.
+"""What the playbook runs on the Ansible controller before it changes any host.
 
-credentials   brings the secrets folder in step with the plan
-all           also readies the release and the servers' programs
+Reads a `DeploymentPlan` as JSON, and prints the names and paths that the roles need, never a secret.
+The argument `credentials` only updates the secrets folder; `all` also prepares the release and the servers.
 """
 
 import json
@@ -15,11 +15,11 @@ import msgspec
 from gpufleet.local import binaries
 from gpufleet.local.disk import locked
 from gpufleet.provision import certificates, credentials, release
-from gpufleet.provision.plan import Plan, bracketed, exporter_user
+from gpufleet.provision.plan import DeploymentPlan, bracketed, exporter_user
 from gpufleet.schemas.errors import FleetError
 
 
-def prepare(plan: Plan, with_programs: bool) -> dict[str, Any]:
+def prepare(plan: DeploymentPlan, with_programs: bool) -> dict[str, Any]:
     _check_sites_files(plan)
     root = Path(plan.secrets_dir)
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -44,7 +44,7 @@ def prepare(plan: Plan, with_programs: bool) -> dict[str, Any]:
     }
 
 
-def _check_sites_files(plan: Plan) -> None:
+def _check_sites_files(plan: DeploymentPlan) -> None:
     if plan.existing_nats:
         certificates.check_public(Path(plan.existing_nats_ca))
     if plan.ca_cert:
@@ -55,7 +55,7 @@ def _check_sites_files(plan: Plan) -> None:
         certificates.check_authority(authority, sorted(set(filter(None, named))))
 
 
-def _programs(plan: Plan, cache: Path) -> dict[str, Any]:
+def _programs(plan: DeploymentPlan, cache: Path) -> dict[str, Any]:
     cache.mkdir(exist_ok=True)
     wheelhouse = plan.wheelhouse or release.build_wheelhouse(cache, plan.python_versions)
     archive = release.pack(Path(wheelhouse), cache)
@@ -69,7 +69,7 @@ def _programs(plan: Plan, cache: Path) -> dict[str, Any]:
 
 def main() -> None:
     try:
-        plan = msgspec.json.decode(sys.stdin.buffer.read(), type=Plan, strict=False)
+        plan = msgspec.json.decode(sys.stdin.buffer.read(), type=DeploymentPlan, strict=False)
         print(json.dumps(prepare(plan, with_programs=sys.argv[1:] != ["credentials"])))
     except msgspec.DecodeError as error:
         sys.exit(f"the inventory is wrong: {error}")

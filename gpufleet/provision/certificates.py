@@ -1,18 +1,29 @@
-"""Makes authorities and certificates with openssl. A key shares one file with its certificate, so that
-the two are replaced together."""
+"""Makes certificate authorities and the hosts' certificates.
 
+A host's key shares one file with its certificate, so that the two are replaced together.
+"""
+
+import contextlib
 import hashlib
 import ipaddress
-import subprocess
+import ssl
 import tempfile
 from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from gpufleet.schemas.errors import FleetError
 
 AUTHORITY_DAYS = 7300
 SERVER, CLIENT, PEER = "serverAuth", "clientAuth", "serverAuth,clientAuth"
+_USAGES = {"serverAuth": ExtendedKeyUsageOID.SERVER_AUTH, "clientAuth": ExtendedKeyUsageOID.CLIENT_AUTH}
 
 
 class Authority(NamedTuple):
@@ -21,39 +32,46 @@ class Authority(NamedTuple):
 
 
 def new_authority(purpose: str) -> tuple[bytes, bytes]:
-    """Its certificate and its key."""
-    extensions = ["basicConstraints=critical,CA:TRUE,pathlen:0", "keyUsage=critical,keyCertSign,cRLSign"]
-    return _make(f"/CN=gpufleet {purpose} CA", AUTHORITY_DAYS, extensions, [])
+    """A self-signed certificate and its key, both in PEM."""
+    name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"gpufleet {purpose} CA")])
+    draft, key = _draft(name, AUTHORITY_DAYS, is_authority=True)
+    return _as_pem(draft.issuer_name(name).sign(key, hashes.SHA256()), key)
 
 
 def issue(authority: Authority, name: str, usage: str, addresses: Sequence[str], days: int) -> bytes:
-    extensions = [
-        "basicConstraints=critical,CA:FALSE",
-        "keyUsage=critical,digitalSignature",
-        f"extendedKeyUsage={usage}",
-        "authorityKeyIdentifier=keyid,issuer",
-    ]
+    """A host's file: a heading, a new certificate and its key."""
+    issuer, signing_key = _load(authority)
+    common_name = name.encode()[:64].decode(errors="ignore")  # X.509's limit
+    subject = [(NameOID.ORGANIZATION_NAME, "gpufleet"), (NameOID.COMMON_NAME, common_name)]
+    draft, key = _draft(x509.Name(x509.NameAttribute(*part) for part in subject), days, is_authority=False)
+    draft = draft.add_extension(x509.ExtendedKeyUsage(_USAGES[each] for each in usage.split(",")), False)
+    draft = draft.add_extension(_key_identifier(issuer), False)
     if addresses:
-        extensions.append("subjectAltName=" + ",".join(map(_alternative_name, addresses)))
-    signer = ["-CA", str(authority.cert), "-CAkey", str(authority.key), "-passin", "pass:"]
-    cert, key = _make(
-        f"/O=gpufleet/CN={name.encode()[:64].decode(errors='ignore')}", days, extensions, signer
-    )
-    return _heading(authority, usage, addresses) + cert + key
+        draft = draft.add_extension(x509.SubjectAlternativeName(map(_alternative_name, addresses)), False)
+    takes_hash = isinstance(signing_key, rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey)  # Ed25519 does not
+    cert = draft.issuer_name(issuer.subject).sign(signing_key, hashes.SHA256() if takes_hash else None)
+    return _heading(authority, usage, addresses) + b"".join(_as_pem(cert, key))
 
 
 def check_authority(authority: Authority, addresses: Sequence[str]) -> None:
-    """Tries the site's CA here, since on the hosts a bad one shows only as daemons that cannot connect."""
+    """Tries the site's CA in a TLS handshake. On the hosts, a bad CA shows only as failing connections."""
     check_public(authority.cert)
-    trial = issue(authority, "trial", SERVER, addresses, 1)
-    with tempfile.TemporaryDirectory() as work:
-        (path := Path(work, "trial")).write_bytes(trial)
-        trust = ["-no-CApath", "-no-CAstore", "-CAfile", str(authority.cert)]
-        done = _openssl("verify", "-purpose", "sslserver", *trust, str(path))
-    if done.returncode:
+    server, client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    client.check_hostname = False
+    try:
+        with tempfile.NamedTemporaryFile(buffering=0) as trial:
+            trial.write(issue(authority, "trial", SERVER, addresses, 1))
+            server.load_cert_chain(trial.name)
+        client.load_verify_locations(authority.cert)
+        up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+        ends = [client.wrap_bio(down, up), server.wrap_bio(up, down, server_side=True)]
+        for end in ends * 2:  # two round trips
+            with contextlib.suppress(ssl.SSLWantReadError):
+                end.do_handshake()
+    except ssl.SSLError as error:
         needs = "it needs the signing CA first and then its chain up to the root, in PEM and in date"
-        cause = " ".join(done.stderr.split())
-        raise FleetError("invalid_request", f"nobody would trust {authority.cert}; {needs}: {cause}")
+        message = f"nobody would trust {authority.cert}; {needs}: {error}"
+        raise FleetError("invalid_request", message) from None
 
 
 def check_public(cert: Path) -> None:
@@ -65,40 +83,78 @@ def check_public(cert: Path) -> None:
 def is_current(
     path: Path, authority: Authority, usage: str, addresses: Sequence[str], days_left: int
 ) -> bool:
-    if not path.exists() or not path.read_bytes().startswith(_heading(authority, usage, addresses)):
+    """Whether the file was issued with these arguments, and is valid for `days_left` more days."""
+    try:
+        content = path.read_bytes()
+        left = x509.load_pem_x509_certificate(content).not_valid_after_utc - datetime.now(UTC)
+    except (FileNotFoundError, ValueError):
         return False
-    return _openssl("x509", "-in", str(path), "-noout", "-checkend", str(days_left * 86400)).returncode == 0
+    return content.startswith(_heading(authority, usage, addresses)) and left > timedelta(days_left)
 
 
 def _heading(authority: Authority, usage: str, addresses: Sequence[str]) -> bytes:
-    """What a certificate was made for. Readers of PEM skip such a line."""
+    """A comment line that records what a certificate was issued for. PEM readers skip it."""
     signer = hashlib.sha256(authority.cert.read_bytes()).hexdigest()[:16]
     return f"# {usage} for [{' '.join(addresses)}] by {signer}\n".encode()
 
 
-def _alternative_name(address: str) -> str:
+def _load(authority: Authority) -> tuple[x509.Certificate, Any]:
+    raw = authority.key.read_bytes()
+    load_key = serialization.load_pem_private_key if b"-----" in raw else serialization.load_der_private_key
     try:
-        return f"IP:{ipaddress.ip_address(address)}"
-    except ValueError:
-        return f"DNS:{address}"
+        cert, key = x509.load_pem_x509_certificate(authority.cert.read_bytes()), load_key(raw, password=None)
+        if key.public_key() != cert.public_key():
+            raise ValueError("the key belongs to another certificate")
+    except (ValueError, TypeError, UnsupportedAlgorithm) as error:  # TypeError: the key has a passphrase
+        needs = "a CA needs a key that fits its first certificate and has no passphrase"
+        raise FleetError("invalid_request", f"cannot sign with {authority.cert}; {needs}: {error}") from None
+    return cert, key
 
 
-def _make(subject: str, days: int, extensions: list[str], signer: list[str]) -> tuple[bytes, bytes]:
-    with tempfile.TemporaryDirectory() as work:
-        cert, key = Path(work, "cert"), Path(work, "key")
-        done = _openssl(
-            *("req", "-x509", "-config", "/dev/null", "-utf8", "-subj", subject, "-days", str(days), *signer),
-            *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc"),
-            *("-keyout", str(key), "-out", str(cert), "-addext", "subjectKeyIdentifier=hash"),
-            *(word for extension in extensions for word in ("-addext", extension)),
-        )
-        if done.returncode:
-            needs = "it needs OpenSSL 3, and a CA's key that fits its first certificate and has no passphrase"
-            raise FleetError("invalid_request", f"cannot make {subject}; {needs}: {done.stderr.strip()}")
-        return cert.read_bytes(), key.read_bytes()
-
-
-def _openssl(*arguments: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        ["openssl", *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60
+def _draft(
+    subject: x509.Name, days: int, *, is_authority: bool
+) -> tuple[x509.CertificateBuilder, ec.EllipticCurvePrivateKey]:
+    """An unsigned certificate for a new key."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    key_usage = x509.KeyUsage(
+        digital_signature=not is_authority,
+        key_cert_sign=is_authority,
+        crl_sign=is_authority,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
     )
+    draft = (
+        x509.CertificateBuilder(subject_name=subject, public_key=key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now)
+        .not_valid_after(now + timedelta(days))
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
+        .add_extension(key_usage, critical=True)
+    )
+    return draft, key
+
+
+def _key_identifier(issuer: x509.Certificate) -> x509.AuthorityKeyIdentifier:
+    """Verifiers find the issuer by this, so it must repeat the issuer's own identifier if there is one."""
+    try:
+        own = issuer.extensions.get_extension_for_class(x509.SubjectKeyIdentifier).value
+    except x509.ExtensionNotFound:
+        return x509.AuthorityKeyIdentifier(None, [x509.DirectoryName(issuer.issuer)], issuer.serial_number)
+    return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(own)
+
+
+def _alternative_name(address: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(address))
+    except ValueError:
+        return x509.DNSName(address)
+
+
+def _as_pem(cert: x509.Certificate, key: ec.EllipticCurvePrivateKey) -> tuple[bytes, bytes]:
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    return cert.public_bytes(pem), key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)

@@ -21,14 +21,14 @@ from gpufleet.bus.access import accounts, identities
 from gpufleet.edge_agent.storage.disk import write_atomically
 from gpufleet.provision import certificates
 from gpufleet.provision.certificates import CLIENT, PEER, SERVER, Authority
-from gpufleet.provision.plan import Plan, exporter_user
+from gpufleet.provision.plan import DeploymentPlan, exporter_user
 from gpufleet.schemas.errors import FleetError
 
 CA_ON_HOSTS = "/etc/gpufleet/ca.pem"
 NATS_CONTEXTS = "~/.config/nats/context"
 
 
-class Folder:
+class SecretsFolder:
     """Writes only what differs, privately and whole."""
 
     def __init__(self, root: Path) -> None:
@@ -66,9 +66,9 @@ class Folder:
                 self.changed = True
 
 
-def prepare(plan: Plan) -> bool:
+def prepare(plan: DeploymentPlan) -> bool:
     """True if anything changed."""
-    folder = Folder(Path(plan.secrets_dir))
+    folder = SecretsFolder(Path(plan.secrets_dir))
     _hold_etcd_members(plan, folder)
     site = Authority(Path(plan.ca_cert), Path(plan.ca_key)) if plan.ca_cert else _authority(folder, "servers")
     folder.write("servers-ca.pem", site.cert.read_bytes())
@@ -80,7 +80,7 @@ def prepare(plan: Plan) -> bool:
     return folder.changed
 
 
-def _hold_etcd_members(plan: Plan, folder: Folder) -> None:
+def _hold_etcd_members(plan: DeploymentPlan, folder: SecretsFolder) -> None:
     """etcd reads its list of members once. A later one would start a second cluster beside the first."""
     members = {server.name: server.address for server in plan.etcd}
     if (first := folder.read_json("etcd-members.json", members)) != members:
@@ -92,7 +92,7 @@ def _hold_etcd_members(plan: Plan, folder: Folder) -> None:
     folder.write_json("etcd-members.json", dict(sorted(members.items())))
 
 
-def _authority(folder: Folder, purpose: str) -> Authority:
+def _authority(folder: SecretsFolder, purpose: str) -> Authority:
     cert, key = f"authorities/{purpose}.pem", f"authorities/{purpose}.key"
     if not (folder.root / cert).exists():
         new_cert, new_key = certificates.new_authority(purpose)
@@ -101,7 +101,7 @@ def _authority(folder: Folder, purpose: str) -> Authority:
     return Authority(folder.root / cert, folder.root / key)
 
 
-def _write_certificates(plan: Plan, folder: Folder, site: Authority) -> None:
+def _write_certificates(plan: DeploymentPlan, folder: SecretsFolder, site: Authority) -> None:
     """A port that admits by certificate trusts a CA of its own, which signs for nobody else."""
 
     def certify(host: str, file: str, authority: Authority, usage: str, addresses: Sequence[str]) -> None:
@@ -121,7 +121,7 @@ def _write_certificates(plan: Plan, folder: Folder, site: Authority) -> None:
         certify(name, "etcd-client", _authority(folder, "etcd-clients"), CLIENT, [])
 
 
-def _write_identities(plan: Plan, folder: Folder) -> None:
+def _write_identities(plan: DeploymentPlan, folder: SecretsFolder) -> None:
     ca = (folder.root / "ca.pem").read_bytes()
     ca_name = f"gpufleet-ca-{hashlib.sha256(ca).hexdigest()[:8]}.pem"  # two fleets' may share a folder
     inside, outside = plan.nats_url(public=False), plan.nats_url(public=True)

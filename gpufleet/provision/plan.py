@@ -13,24 +13,24 @@ PlainName = Annotated[str, Meta(pattern=r"^\w[\w.@-]*\Z", max_length=128)]
 Address = Annotated[str, Meta(pattern=r"^[A-Za-z0-9:][A-Za-z0-9_.:-]*\Z")]
 
 
-class User(Struct, frozen=True, forbid_unknown_fields=True):
+class InventoryUser(Struct, frozen=True, forbid_unknown_fields=True):
     name: PlainName
     role: Role = "user"
     account: str | None = None
 
 
-class Server(Struct, frozen=True):
+class ControlHost(Struct, frozen=True):
     name: PlainName
     address: Address
     public_address: Address | None = None
 
 
-class Plan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class DeploymentPlan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     secrets_dir: str
     inventories: list[str] = []
-    users: list[User]
-    etcd: list[Server]
-    nats: list[Server]
+    users: list[InventoryUser]
+    etcd: list[ControlHost]
+    nats: list[ControlHost]
     coordinators: list[PlainName]
     agents: list[PlainName]
     exporters: list[PlainName] = []

@@ -14,13 +14,10 @@ from gpufleet.bus.context import load_context
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError
 from gpufleet.local import binaries, servers
 from gpufleet.provision import certificates, credentials, release
-from gpufleet.provision.plan import Plan
+from gpufleet.provision.plan import DeploymentPlan
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import EtcdTls
-from tests.support.tools import needs
 from tests.support.waiting import eventually
-
-pytestmark = needs("openssl")
 
 HOST = {"name": "c1", "address": "127.0.0.1"}
 ADMIN = {"name": "admin", "role": "admin"}
@@ -32,7 +29,7 @@ def inventory(root, **changes):
 
 
 def prepare(root, **changes):
-    return credentials.prepare(msgspec.convert(inventory(root, **changes), Plan))
+    return credentials.prepare(msgspec.convert(inventory(root, **changes), DeploymentPlan))
 
 
 def contents(root):

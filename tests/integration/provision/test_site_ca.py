@@ -8,7 +8,7 @@ import pytest
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.context import load_context
 from gpufleet.provision.__main__ import prepare
-from gpufleet.provision.plan import Plan
+from gpufleet.provision.plan import DeploymentPlan
 from gpufleet.schemas.errors import FleetError
 from tests.support.servers import NatsServer
 from tests.support.tools import needs
@@ -21,7 +21,7 @@ HOST = {"name": "c1.lab", "address": "127.0.0.1"}
 def plan(folder, **changes):
     fleet = {"etcd": [HOST], "nats": [HOST], "coordinators": ["c1.lab"], "agents": []}
     fleet |= {"secrets_dir": str(folder / "secrets"), "users": [{"name": "admin", "role": "admin"}]}
-    return msgspec.convert(fleet | changes, Plan)
+    return msgspec.convert(fleet | changes, DeploymentPlan)
 
 
 def site_ca(folder, parts, *limits):

@@ -10,9 +10,6 @@ from msgspec.structs import replace
 from gpufleet.bus import connection, read_pause, subjects
 from gpufleet.provision import certificates
 from tests.support.servers import NatsServer
-from tests.support.tools import needs
-
-pytestmark = needs("openssl")
 
 
 @pytest.fixture
