@@ -1,4 +1,4 @@
-"""The verb `checkup`: what only a coordinator can see. Each answers for itself, apart from any leading."""
+"""The verb `checkup`: the health of etcd, JetStream and certificates. Every coordinator answers it."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,7 @@ from gpufleet.schemas.version import __version__
 
 VERB = "checkup"
 HANDSHAKE_TIMEOUT_S = 2.0
-LIST_TIMEOUT_S = 5.0  # a cluster waits four for a stream that has no leader
+LIST_TIMEOUT_S = 5.0  # a NATS cluster itself waits 4 s for a stream that has no leader
 MAX_AT_ONCE = 4
 
 
@@ -105,7 +105,7 @@ async def _etcd(config: CoordinatorConfig) -> EtcdState:
 async def _look_at(
     address: str, config: CoordinatorConfig
 ) -> tuple[EtcdEndpoint, tuple[str, ...], str | None]:
-    """On a channel of its own, so that a dead member does not make the lease's channel fail over."""
+    """Uses a client of its own, so that a dead member does not make the lease's client fail over."""
     endpoint, members = None, tuple[str, ...]()
     try:
         async with contextlib.AsyncExitStack() as stack:

@@ -18,7 +18,7 @@ async def until_first_ends(*loops: Coroutine[Any, Any, Any]) -> None:
 
 
 class BoundedTasks:
-    """Tasks that answer users in the background. Ask `has_room_for` before each `start`."""
+    """Background tasks, limited in all and for each user. Ask `has_room_for` before each `start`."""
 
     def __init__(self, *, in_all: int | None = None, per_user: int | None = None) -> None:
         self._in_all, self._per_user = in_all, per_user

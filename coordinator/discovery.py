@@ -1,11 +1,12 @@
 """Answers `$SRV` discovery, so that `nats micro ls`, `info` and `stats` show the API.
 
-nats-py's own `micro` answers to any reply subject, which would let a caller make the coordinator
-publish where the caller may not. Its reply types are used here.
+Only the reply types of nats-py's `micro` are used. Its server answers to any reply subject, so a caller
+could make the coordinator publish on a subject that the caller has no permission for.
 """
 
 import uuid
 from datetime import UTC, datetime
+from typing import Any
 
 import orjson
 from nats.aio.client import Client
@@ -55,27 +56,18 @@ class Discovery:
             await answer(self._client, message.reply, reply.to_dict())
 
     def _reply(self, verb: str) -> ServicePing | ServiceInfo | ServiceStats | None:
-        if verb == "PING":
-            return ServicePing(name=NAME, id=self._id, version=__version__, metadata=self._metadata)
+        us: dict[str, Any] = {
+            "name": NAME,
+            "id": self._id,
+            "version": __version__,
+            "metadata": self._metadata,
+        }
         if verb == "STATS":
-            return ServiceStats(
-                name=NAME,
-                id=self._id,
-                version=__version__,
-                metadata=self._metadata,
-                started=self._started,
-                endpoints=list(self._stats.values()),
-            )
+            return ServiceStats(**us, started=self._started, endpoints=list(self._stats.values()))
         if verb == "INFO":
-            return ServiceInfo(
-                name=NAME,
-                id=self._id,
-                version=__version__,
-                metadata=self._metadata,
-                description="Schedules tasks on a fleet of GPU machines",
-                endpoints=[self._endpoint(verb) for verb in VERBS],
-            )
-        return None
+            description = "Schedules tasks on a fleet of GPU machines"
+            return ServiceInfo(**us, description=description, endpoints=list(map(self._endpoint, VERBS)))
+        return ServicePing(**us) if verb == "PING" else None
 
     def _endpoint(self, verb: str) -> EndpointInfo:
         metadata = {"summary": VERBS[verb].summary, "example": orjson.dumps(VERBS[verb].example).decode()}

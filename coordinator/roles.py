@@ -20,7 +20,7 @@ class Roles:
         self.current: Mapping[str, Role] = self._read()
 
     def refresh(self) -> bool:
-        """True if the file was read anew. A file that has gone bad leaves the roles as they were."""
+        """True if the file has changed. If it has become invalid, the roles stay as they were."""
         if (fingerprint := self._fingerprint()) == self._seen:
             return False
         self._seen = fingerprint

@@ -1,4 +1,4 @@
-"""The leader's slow chores, which keep etcd small and the streams in place. None may end its term."""
+"""The leader's periodic chores, which keep etcd small. A chore that fails is retried, and it leads on."""
 
 import asyncio
 import time
@@ -23,14 +23,14 @@ log = structlog.get_logger()
 
 RETRY_S = 2.0
 JOBS_PER_ROUND = 2000
-# One job for each round trip to JetStream would be fewer than a busy leader takes in, and etcd would fill.
+# A busy leader takes in more than one job for each round trip to JetStream, so archive them in batches.
 JOBS_AT_ONCE = 100
 QUOTA_SHARE = 0.8  # the rest is for ending and archiving the jobs that exist
 HISTORY_KEPT_S = 60.0
 
 
 async def repeat(name: str, chore: Callable[[], Awaitable[None]], interval_s: float) -> NoReturn:
-    """Says once that a chore fails, and once that it works again."""
+    """Runs a chore for ever. Logs once when it starts to fail, and once when it works again."""
     failing = False
     while True:
         try:
@@ -69,7 +69,7 @@ class Archiver:
     async def step(self) -> None:
         fleet = self._fleet
         due = retirement.due(fleet, time.time() - self._config.archive_after, self._last, JOBS_PER_ROUND)
-        await self._committed()  # the core runs ahead of etcd, and the archive must not
+        await self._committed()  # nothing may be archived before it is in etcd
         for start in range(0, len(due), JOBS_AT_ONCE):
             await self._file(jobs := due[start : start + JOBS_AT_ONCE])
             self._last = archive_order(jobs[-1])
@@ -93,7 +93,7 @@ class Archiver:
 
 
 class EtcdMaintenance:
-    """Compacts etcd's history, and has submissions refused before its quota is reached."""
+    """Compacts etcd's history, and has the core refuse new jobs before etcd's quota is reached."""
 
     def __init__(self, fleet: LiveFleet, etcd: Etcd, config: CoordinatorConfig) -> None:
         self._fleet = fleet

@@ -25,7 +25,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, Runti
 
 
 class SavedStream(Struct, frozen=True, kw_only=True):
-    """JetStream's own account of a stream, as it came with the snapshot."""
+    """A stream's configuration and state, as JetStream sent them with the snapshot."""
 
     config: dict[str, Any]
     state: dict[str, Any]
@@ -40,7 +40,7 @@ class SavedStream(Struct, frozen=True, kw_only=True):
 
 
 class _Formats(Struct, frozen=True, kw_only=True):
-    """What any version can read of a manifest."""
+    """The part of a manifest that every version of gpufleet can read."""
 
     format: int
     records_format: int

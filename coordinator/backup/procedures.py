@@ -32,7 +32,7 @@ from gpufleet.schemas.version import __version__
 LEASE_TTL_S = 10  # also how long the fleet has no leader after a restore is killed
 MAX_ELECTIONS = 200
 LEADER_NAME = b"gpufleet restore"
-# Telemetry lasts an hour, and what it holds reaches the usage streams.
+# Telemetry is not saved: it expires after an hour, and the usage streams have the same readings.
 SAVED_STREAMS = tuple(name for name in streams.STREAMS if name != streams.TELEMETRY_STREAM)
 
 
@@ -60,7 +60,7 @@ class _EtcdRecords(NamedTuple):
 
 
 async def back_up(config: CoordinatorConfig, path: Path, force: bool) -> Manifest:
-    """The records come first: a job that moves to the archive meanwhile is then in both, not in neither."""
+    """Saves the records before the streams, so a job that is archived in between is in both, not neither."""
     async with _reaching(config, "no backup was written") as (etcd, client):
         taken_at, stored = time.time(), await _read(etcd, Keyspace(config.etcd_prefix))
         fleet = _check_readable(stored).fleet
@@ -98,7 +98,7 @@ async def back_up(config: CoordinatorConfig, path: Path, force: bool) -> Manifes
 
 
 async def restore(config: CoordinatorConfig, path: Path, force: bool) -> Restoration:
-    """The records come last and in one commit, so a restore that is cut short can simply be run again."""
+    """Writes the records last and in one commit, so a restore that is cut short can be run again."""
     keys = Keyspace(config.etcd_prefix)
     outcomes: list[snapshots.StreamOutcome] = []
 
@@ -126,18 +126,18 @@ async def restore(config: CoordinatorConfig, path: Path, force: bool) -> Restora
 
 
 @contextlib.asynccontextmanager
-async def _reaching(config: CoordinatorConfig, sequel: str) -> AsyncIterator[tuple[Etcd, Client]]:
+async def _reaching(config: CoordinatorConfig, advice: str) -> AsyncIterator[tuple[Etcd, Client]]:
     etcd = Etcd(config.etcd, config.etcd_tls)
     client = await connect(load_context(Path(config.context)), "gpufleet backup")
     try:
         await etcd.find_member()
         yield etcd, client
     except (EtcdError, Deposed) as error:
-        raise Unreachable(f"{error}; {sequel}") from None
+        raise Unreachable(f"{error}; {advice}") from None
     except APIError as error:
-        raise Unreachable(f"JetStream: {error.description or 'it is unavailable'}; {sequel}") from None
+        raise Unreachable(f"JetStream: {error.description or 'it is unavailable'}; {advice}") from None
     except (nats.errors.Error, TimeoutError) as error:
-        raise Unreachable(f"JetStream does not answer ({error}); {sequel}") from None
+        raise Unreachable(f"JetStream does not answer ({error}); {advice}") from None
     finally:
         await close(client)
         await etcd.close()
@@ -148,7 +148,7 @@ async def _read(etcd: Etcd, keys: Keyspace) -> _EtcdRecords:
     async for at, page in etcd.pages(keys.root):
         revision = at
         values |= {entry.key: entry.value for entry in page}
-    if keys.sealed in values:  # a large commit counts already, though only some of it may be applied
+    if keys.sealed in values:  # a sealed commit counts, even if only some of it is applied yet
         for key in sorted(key for key in values if key.startswith(keys.staged)):
             values |= msgspec.msgpack.decode(values[key] or b"", type=list[Write])
     records = {
@@ -184,7 +184,7 @@ def _check_unused(present: _EtcdRecords, force: bool) -> None:
 
 
 def _not_behind(record: Record, present: Identity | None) -> Record:
-    """Agents have seen the present generation, and users the present job ids."""
+    """Never lowers the generation or the next job id, as agents and users have seen the present ones."""
     if not isinstance(record, Identity) or present is None or present.fleet != record.fleet:
         return record
     return msgspec.structs.replace(
@@ -195,7 +195,7 @@ def _not_behind(record: Record, present: Identity | None) -> Record:
 
 
 async def _depose(etcd: Etcd, keys: Keyspace, lease: Lease) -> int:
-    """Takes the leader key, and gives the epoch. A standby that is quicker is deposed in its turn."""
+    """Takes the leader key and returns the epoch. If a standby gets the key first, it is deposed too."""
     for _ in range(MAX_ELECTIONS):
         if (epoch := await etcd.create(keys.leader, LEADER_NAME, lease.id)) is not None:
             return epoch

@@ -1,4 +1,4 @@
-"""Whole streams out of JetStream and back, as snapshots, which keep each message's time and number."""
+"""Saves and restores whole JetStream streams as snapshots, which keep each message's time and number."""
 
 import asyncio
 import base64
@@ -30,14 +30,14 @@ COPY_PAUSE_S = 0.1
 MAX_BUFFERED_BYTES = 2**29
 NAME_IN_USE = (10058, 10130)
 
-_PASSING = (TimeoutError, nats.errors.NoRespondersError, ServiceUnavailableError)
+_TRANSIENT = (TimeoutError, nats.errors.NoRespondersError, ServiceUnavailableError)
 
 
 class StreamOutcome(NamedTuple):
     stream: str
     action: Literal["restored", "intact"]  # intact: it still held the backup's messages, and was left alone
     messages: int  # in the backup
-    kept: int = 0  # newer messages, which now follow those
+    kept: int = 0  # messages newer than the backup, which were published again after the restore
     dropped: int = 0
 
 
@@ -71,7 +71,7 @@ async def _chunks(client: Client, subscription: Subscription, name: str) -> Asyn
 
 
 async def put_back(client: Client, backup: Backup, saved: SavedStream, replicas: int) -> StreamOutcome:
-    """First on one server. If NATS 2.10 restores to several, one fails its health check until it restarts."""
+    """Restores to one server, then replicates. Restoring to several leaves a NATS 2.10 server unhealthy."""
     outcome = await _put_back_once(client, backup, saved)
     await _replicate(client, saved.name, replicas)
     return outcome
@@ -90,14 +90,14 @@ async def _replicate(client: Client, name: str, replicas: int) -> None:
 
 
 def _is_copied(info: Any, replicas: int) -> bool:
-    """Until the stream has a leader, even empty replicas are called current."""
+    """It needs a leader too, because until then JetStream calls even empty replicas current."""
     cluster = info.get("cluster") or {}
     current = [peer for peer in cluster.get("replicas") or [] if peer.get("current") and peer.get("active")]
     return bool(cluster.get("leader")) and len(current) >= replicas - 1
 
 
 async def _put_back_once(client: Client, backup: Backup, saved: SavedStream) -> StreamOutcome:
-    """Replaces the stream with its snapshot, unless it has outlived the loss or has been put back before."""
+    """Replaces the stream with its snapshot, unless the stream still has the snapshot's last message."""
     name, count = saved.name, saved.state["messages"]
     config = saved.config | {"num_replicas": 1, "placement": None}
     try:
@@ -111,15 +111,15 @@ async def _put_back_once(client: Client, backup: Backup, saved: SavedStream) -> 
     if name.startswith(STREAM_PREFIX):
         await _replace(client, backup, saved, config)
         return StreamOutcome(name, "restored", count, dropped=present["state"]["messages"])
-    # Once nothing listens to them, agents keep their chunks and send them later.
-    deaf = present["config"] | {"subjects": [f"{subjects.UPLOAD}.{secrets.token_hex(12)}"]}
-    await _ask(client, f"STREAM.UPDATE.{name}", deaf)
+    # Take the stream off its subjects meanwhile. Agents then keep their chunks, and send them later.
+    closed = present["config"] | {"subjects": [f"{subjects.UPLOAD}.{secrets.token_hex(12)}"]}
+    await _ask(client, f"STREAM.UPDATE.{name}", closed)
     with tempfile.TemporaryFile() as newer:
         kept = await _set_aside(client, saved, newer)
         await _replace(client, backup, saved, config)
         newer.seek(0)
         for subject, data in msgpack.Unpacker(newer):
-            await _insist(client, subject, data)
+            await _request_with_retries(client, subject, data)
     return StreamOutcome(name, "restored", count, kept=kept)
 
 
@@ -159,7 +159,7 @@ async def _replace(client: Client, backup: Backup, saved: SavedStream, config: d
             await _request(client, begun["deliver_subject"], b"", UNPACK_TIMEOUT_S)
             break
         except APIError as error:
-            # The leader that was deposed may have made the stream anew as its last act.
+            # The leader that was deposed may have created the stream again before it noticed.
             if error.err_code not in NAME_IN_USE or not tries_left:
                 raise
             await asyncio.sleep(RETRY_PAUSE_S)
@@ -169,12 +169,12 @@ async def _replace(client: Client, backup: Backup, saved: SavedStream, config: d
 
 
 async def _ask(client: Client, verb: str, request: dict[str, Any] | bytes = b"") -> Any:
-    return await _insist(client, f"$JS.API.{verb}", request)
+    return await _request_with_retries(client, f"$JS.API.{verb}", request)
 
 
-async def _insist(client: Client, subject: str, request: dict[str, Any] | bytes) -> Any:
+async def _request_with_retries(client: Client, subject: str, request: dict[str, Any] | bytes) -> Any:
     for _ in range(TRIES - 1):
-        with contextlib.suppress(*_PASSING):
+        with contextlib.suppress(*_TRANSIENT):
             return await _request(client, subject, request, CALL_TIMEOUT_S)
         await asyncio.sleep(RETRY_PAUSE_S)
     return await _request(client, subject, request, CALL_TIMEOUT_S)

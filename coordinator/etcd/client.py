@@ -30,7 +30,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
 ]
 
-Write = tuple[bytes, bytes | None]  # None deletes the key
+Write = tuple[bytes, bytes | None]  # a key and its value; None means that the key is absent
 
 
 class EtcdError(Exception):
@@ -40,7 +40,7 @@ class EtcdError(Exception):
 class KeyValue(NamedTuple):
     key: bytes
     value: bytes | None  # None in a watch: the key was deleted
-    created: int  # the revision
+    created: int  # the revision at which the key was created
 
 
 class _Member:
@@ -74,14 +74,14 @@ class _Member:
     def _target(self) -> str:
         if not self.endpoint.startswith("unix:"):
             return self.endpoint.split("://")[-1].rstrip("/")
-        # Through the directory's descriptor, as a socket's path is short and gRPC reads it as a URL.
+        # The real path may be too long for a socket, or have characters that gRPC would parse as a URL.
         path = Path(self.endpoint.removeprefix("unix:").removeprefix("//"))
         self._directory = os.open(path.parent, os.O_PATH)
         return f"unix:/proc/self/fd/{self._directory}/{path.name}"
 
 
 class Etcd:
-    """A call that fails is not repeated, but the next one goes to the next endpoint."""
+    """An etcd cluster. A call that fails is not retried, but the next call goes to the next endpoint."""
 
     def __init__(self, endpoints: Sequence[str], tls: EtcdTls | None = None) -> None:
         if tls is not None:
@@ -130,7 +130,7 @@ class Etcd:
         return existing.create_revision if existing.lease == lease else None
 
     async def write_if(self, created: tuple[bytes, int], holds: Write, writes: Iterable[Write]) -> bool:
-        """One transaction, if one key has that creation revision and another that value (None: is absent)."""
+        """Writes only if `created`'s key has that creation revision, and `holds`'s key that value."""
         request = rpc.TxnRequest()
         request.compare.add(key=created[0], target=rpc.Compare.CREATE, create_revision=created[1])
         if holds[1] is None:
@@ -153,7 +153,7 @@ class Etcd:
         await self._call(lambda m: m.kv.DeleteRange, rpc.DeleteRangeRequest(key=key))
 
     async def find_member(self) -> None:
-        """Moves on to an endpoint that answers, for a caller that will not repeat its calls."""
+        """Moves on to an endpoint that answers. This is for a caller that does not retry."""
         for _ in self._members[1:]:
             with contextlib.suppress(EtcdError):
                 await self.get(b"any")
@@ -196,7 +196,7 @@ class Etcd:
                 self._fail_over(member)
             except asyncio.CancelledError:
                 if (task := asyncio.current_task()) is None or task.cancelling():
-                    raise  # else it was only the call that `_fail_over` cancelled
+                    raise  # otherwise `_fail_over` cancelled the call, not this task
             finally:
                 if call is not None:
                     self._watches.discard(call)

@@ -1,4 +1,4 @@
-"""A coordinator's etcd lease, and its own, earlier, idea of when the lease runs out."""
+"""A coordinator's etcd lease, with a local deadline that passes before etcd expires the lease."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ class Deposed(Exception):
 
 
 class Lease:
-    """The deadline counts from before each renewal was sent, so it passes here before it does in etcd."""
+    """The deadline is counted from just before each renewal is sent, and etcd counts from its arrival."""
 
     def __init__(self, etcd: Etcd, lease_id: int, ttl_s: float, asked_at: float) -> None:
         self.id = lease_id
@@ -38,7 +38,7 @@ class Lease:
             raise Deposed("the lease ran out")
 
     async def keep_alive(self) -> NoReturn:
-        """Raises EtcdError if the lease ran out because etcd did not answer, and else Deposed."""
+        """Raises EtcdError if the lease ran out because etcd did not answer, and otherwise Deposed."""
         interval_s = self._ttl_s / RENEWALS_PER_TTL
         while True:
             await asyncio.sleep(self._deadline - self._ttl_s + interval_s - time.monotonic())

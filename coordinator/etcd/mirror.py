@@ -1,4 +1,4 @@
-"""A standby's warm copy of etcd: the records, and who leads."""
+"""A standby's in-memory copy of etcd, kept current by a watch: the records, and who leads."""
 
 import msgspec
 
@@ -50,7 +50,7 @@ class Mirror:
         self._coordinators.clear()
 
     def obstacle(self) -> str | None:
-        """Why this coordinator must not lead: it would decide on a state that it only partly knows."""
+        """Why this coordinator must not lead, if it cannot read all of the state."""
         if self.format > FORMAT:
             return f"etcd holds format {self.format}, and this version knows only {FORMAT}; upgrade it"
         if self._unreadable:

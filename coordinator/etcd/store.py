@@ -1,4 +1,4 @@
-"""The leader's writes to etcd: fenced, settled, and whole or not at all.
+"""The leader's writes to etcd: fenced against old leaders, safe to retry, and atomic.
 
 Every transaction compares the leader key's creation revision with our epoch, so a deposed leader
 writes nothing. It also compares and replaces a commit mark. After a timeout the same transaction is
@@ -25,7 +25,7 @@ PATIENCE_S = 10.0  # for an etcd that renews the lease but takes no writes, as w
 
 
 class EtcdStore:
-    """One commit at a time."""
+    """Commits the core's changes. The caller must let one commit finish before it starts another."""
 
     def __init__(self, etcd: Etcd, keys: Keyspace, lease: Lease, epoch: int) -> None:
         self._etcd = etcd
@@ -69,7 +69,7 @@ class EtcdStore:
         await self._apply_staged(writes, [key for key, _ in parts])
 
     async def _apply_staged(self, writes: list[Write], part_keys: list[bytes]) -> None:
-        # The seal goes before any part does, so that a sealed commit is never partial.
+        # The seal is deleted before any part is, so that a sealed commit always has all of its parts.
         await self._write_all([*writes, (self._keys.sealed, None), *((key, None) for key in part_keys)])
 
     async def _write_all(self, writes: list[Write]) -> None:
@@ -97,7 +97,7 @@ class EtcdStore:
 
 
 def _readable(record: Record) -> bytes:
-    """Only decoding checks a record's limits. Past one, a write would keep every coordinator from leading."""
+    """Decodes the record again to check its limits. An unreadable one would keep everyone from leading."""
     decode_record(encoded := encode_record(record))
     return encoded
 

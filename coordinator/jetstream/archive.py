@@ -19,14 +19,14 @@ INSTANCES_PER_MESSAGE = 250
 
 
 class ArchiveCopy(NamedTuple):
-    """Where a job's last message lies."""
+    """Where a job's main message is in the archive stream."""
 
     subject: str
     sequence: int
 
 
 class _JobFormat(msgspec.Struct):
-    """What any version can read of a job's message."""
+    """The part of an archived job that every version of gpufleet can read."""
 
     format: int = FORMAT
 
@@ -37,9 +37,9 @@ class Archive:
         self._root = f"{subjects.ARCHIVE}.{identity.archive_key}"
 
     async def file(self, *jobs: ArchivedJob) -> list[ArchiveCopy]:
-        """The jobs' own messages go last, so whoever finds one finds its further pages too.
+        """A job's main message is written last, so a reader who finds it finds its further pages too.
 
-        They leave in order, since a name means the latest, and none waits for the answer to another.
+        The main messages are sent together but in order, because a lookup by name takes the latest.
         """
         heads = [await self._file_further_pages(archived) for archived in jobs]
         return await asyncio.gather(*map(self._file_head, heads))

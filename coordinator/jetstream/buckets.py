@@ -1,7 +1,6 @@
-"""The leader's part in uploads: it opens buckets, declares objects whole, and collects unused ones.
+"""The leader's part in uploads: it creates buckets, marks objects as complete, and deletes unused ones.
 
-How long something has been unused is counted from this leader's first sight of it, so an election only
-ever delays a deletion.
+An object counts as unused from when this leader first saw it, so an election can only delay a deletion.
 """
 
 import asyncio
@@ -40,10 +39,10 @@ class Buckets:
         self._fleet = fleet
         self._limits = limits
         self._key = fleet.state.identity.archive_key
-        self._lock = asyncio.Lock()  # so that nothing is deleted between a look and its answer
+        self._lock = asyncio.Lock()  # so that a sweep cannot delete what a request has just found
         self._used_at: dict[str, dict[str, float]] = {}  # by bucket, then by object's name
         self._grew_at: dict[str, dict[tuple[str, int], float]] = {}  # by bucket, then by part and length
-        self._marked_at = 0.0  # when the last complete look at the jobs began
+        self._marked_at = 0.0  # when the last complete scan for files in use began
         self._requests = BoundedTasks(per_user=MAX_REQUESTS_PER_USER)
 
     async def serve(self, caller: Caller, request: BeginUpload | EndUpload) -> None:
@@ -116,7 +115,7 @@ class Buckets:
         part, chunks = objects.chunks_part(info.nuid), -(-request.size // CHUNK_BYTES)
         self._note_use(bucket.name, name)
         stored = await objects.find(client, bucket.name, name)
-        if stored and stored.nuid == info.nuid:  # a repeat
+        if stored and stored.nuid == info.nuid:  # the request is a retry
             return UploadView(stored=True)
         try:
             arrived = (await objects.contents(client, bucket.name, part)).messages.get(part, 0)
@@ -165,7 +164,7 @@ class Buckets:
         whole = {name for name in names.values() if objects.info_part(name) in parts}
         unused = [name for name in whole if used_at.setdefault(name, now) < self._marked_at - unused_s]
         expired = set(sorted(unused, key=used_at.__getitem__)[:MAX_PURGES_PER_BUCKET])
-        # Descriptions sort first, so no object is ever there without its chunks.
+        # In reverse order an object's description is purged first, so it never outlives the chunks.
         for part in sorted((part for part, name in names.items() if name in expired), reverse=True):
             await objects.purge(self._client, bucket, part)
         strays = [
@@ -186,7 +185,7 @@ class Buckets:
 
 
 def _named_by_live_jobs(state: StoredState) -> Iterator[tuple[str, str | None]]:
-    """Owners and names, with a None for each place that could name one. The state may change meanwhile."""
+    """The owner and name of each file in use, or None for a name. The state may change between items."""
     job_id = 0
     while (job_id := next(state.live_jobs.irange(job_id + 1), 0)) != 0:
         job = state.jobs[job_id]

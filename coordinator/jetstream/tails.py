@@ -16,7 +16,7 @@ from gpufleet.schemas.messages.tails import LogTail, StoredTail
 
 
 async def read_tail(client: Client, query: ReadTail) -> LogTail:
-    """The newest message that is a tail: a reply subject can put others there."""
+    """The newest valid tail. A client can get other messages stored here, by using it as a reply subject."""
     subject = subjects.tail(query.machine, query.fleet, query.instance, query.attempt, query.stream)
     jetstream, newest, sequence = client.jetstream(), None, 1
     with contextlib.suppress(NotFoundError):

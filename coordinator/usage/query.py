@@ -1,4 +1,4 @@
-"""Answers one usage query. Each source is read only for the time that the one before it leaves open."""
+"""Answers one usage query: from stored minutes, then stored samples, then telemetry for what is newest."""
 
 import asyncio
 import contextlib
@@ -25,12 +25,12 @@ from gpufleet.schemas.messages.history import (
 from gpufleet.schemas.messages.telemetry import Sample
 from gpufleet.schemas.messages.views import UsageView
 
-LONG_RANGE_S = 40 * 86400  # beyond this it pays to ask how far back anything is kept
+LONG_RANGE_S = 40 * 86400  # a longer range is first cut to what JetStream still keeps
 LATEST_CHUNK_S = 7 * 86400  # a chunk's age counts from its arrival, which may be this late
 
 
 @dataclass
-class _Stay:
+class _MachineRows:
     """One series' rows from one machine."""
 
     machine: str
@@ -46,7 +46,7 @@ class _Stay:
 
     @property
     def open_from_ms(self) -> int:
-        """Where its chunks end."""
+        """The first time that the chunks read so far do not cover."""
         ends_ms = [self.plan.start_ms]
         ends_ms += [time_ms + MINUTE_MS for time_ms in self.minutes.times_ms[-1:]]
         ends_ms += [time_ms + 1 for time_ms in self.samples.times_ms[-1:]]
@@ -58,29 +58,29 @@ async def read_usage(stored: StoredUsage, query: UsageQuery, max_bytes: int, now
         kept_from = now - await stored.minutes_age_s() - LATEST_CHUNK_S
         query = replace(query, since=min(max(query.since, kept_from), query.until))
     plans = series.plans(query, max_bytes)
-    stays = [[_Stay(machine, plan) for machine in dict.fromkeys(plan.machines)] for plan in plans]
-    by_machine: dict[str, list[_Stay]] = {}
-    for stay in (stay for own in stays for stay in own if stay.plan.start_ms < stay.plan.stop_ms):
-        by_machine.setdefault(stay.machine, []).append(stay)
+    parts = [[_MachineRows(machine, plan) for machine in dict.fromkeys(plan.machines)] for plan in plans]
+    by_machine: dict[str, list[_MachineRows]] = {}
+    for part in (part for own in parts for part in own if part.plan.start_ms < part.plan.stop_ms):
+        by_machine.setdefault(part.machine, []).append(part)
     await asyncio.gather(*(_read_machine(stored, own, now) for own in by_machine.values()))
 
     shaped = []
-    for plan, own in zip(plans, stays, strict=True):
-        minutes = series.merge(stay.minutes for stay in own)
-        samples = series.merge(table for stay in own for table in (stay.samples, stay.newest_table()))
+    for plan, own in zip(plans, parts, strict=True):
+        minutes = series.merge(part.minutes for part in own)
+        samples = series.merge(table for part in own for table in (part.samples, part.newest_table()))
         shaped.append(series.shape(plan, minutes, samples))
     return series.view(query, shaped)
 
 
-async def _read_machine(stored: StoredUsage, stays: list[_Stay], now: float) -> None:
-    # Chunks come first: one that is stored meanwhile is then still covered by telemetry.
-    await asyncio.gather(*(_read_chunks(stored, stay, now) for stay in stays))
+async def _read_machine(stored: StoredUsage, parts: list[_MachineRows], now: float) -> None:
+    # Read chunks before telemetry, which then still has the samples of a chunk that is stored in between.
+    await asyncio.gather(*(_read_chunks(stored, part, now) for part in parts))
     kept_from_ms = milliseconds(now - TELEMETRY_AGE_S)
-    starts_ms = {stay.plan.series: max(stay.open_from_ms, kept_from_ms) for stay in stays}
-    wanting = {stay.plan.series: stay for stay in stays if starts_ms[stay.plan.series] < stay.plan.stop_ms}
+    starts_ms = {part.plan.series: max(part.open_from_ms, kept_from_ms) for part in parts}
+    wanting = {part.plan.series: part for part in parts if starts_ms[part.plan.series] < part.plan.stop_ms}
 
     def take(sample: Sample) -> None:
-        if sample.own_clock:  # its chunk will give it the right time
+        if sample.own_clock:  # stamped by the machine's own clock; its chunk will have the corrected time
             return
         with contextlib.suppress(ValueError, OverflowError):  # a reading that is not a finite number
             time_ms = milliseconds(sample.time)
@@ -90,32 +90,31 @@ async def _read_machine(stored: StoredUsage, stays: list[_Stay], now: float) -> 
 
     if wanting:
         start_ms = min(starts_ms[name] for name in wanting)
-        stop_ms = max(stay.plan.stop_ms for stay in wanting.values())
-        await stored.replay(stays[0].machine, start_ms, stop_ms, take)
+        stop_ms = max(part.plan.stop_ms for part in wanting.values())
+        await stored.replay(parts[0].machine, start_ms, stop_ms, take)
 
 
-async def _read_chunks(stored: StoredUsage, stay: _Stay, now: float) -> None:
-    plan = stay.plan
+async def _read_chunks(stored: StoredUsage, part: _MachineRows, now: float) -> None:
+    plan = part.plan
 
     async def read(tier: Tier, start_ms: int, stop_ms: int) -> Table:
         columns = series.stored_columns(plan, tier)
-        tables = await stored.chunks(tier, stay.machine, plan.series, columns, start_ms, stop_ms)
+        tables = await stored.chunks(tier, part.machine, plan.series, columns, start_ms, stop_ms)
         return series.merge(tables)
 
     async def read_minutes(stop_ms: int) -> None:
         minutes = await read(MINUTES, plan.start_ms, stop_ms)
-        stay.minutes = minutes.between(plan.start_ms - MINUTE_MS + 1, stop_ms)
+        part.minutes = minutes.between(plan.start_ms - MINUTE_MS + 1, stop_ms)
 
     if plan.minutes_suffice:
         await read_minutes(plan.stop_ms)
-    start_ms = stay.open_from_ms
+    start_ms = part.open_from_ms
     kept_from_ms = milliseconds(now - SAMPLES_AGE_S) - SAMPLES.window_ms
     samples = await read(SAMPLES, max(start_ms, kept_from_ms), plan.stop_ms)
-    stay.samples = samples.between(start_ms, plan.stop_ms)
+    part.samples = samples.between(start_ms, plan.stop_ms)
     if not plan.minutes_suffice:
         # Minutes stand in for the samples that have expired.
-        first_ms = (
-            stay.samples.times_ms[0] // MINUTE_MS * MINUTE_MS if stay.samples.times_ms else plan.stop_ms
-        )
+        times_ms = part.samples.times_ms
+        first_ms = times_ms[0] // MINUTE_MS * MINUTE_MS if times_ms else plan.stop_ms
         if first_ms > plan.start_ms:
             await read_minutes(first_ms)

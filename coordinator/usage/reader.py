@@ -1,4 +1,4 @@
-"""Serves usage and log tails on a thread, a loop and a connection of its own, so none stalls the leader."""
+"""Serves usage and log tails on its own thread and connection, so that no query stalls the leader."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,7 @@ from gpufleet.bus import subjects
 from gpufleet.bus.connection import stay_connected
 from gpufleet.bus.context import Context
 from gpufleet.bus.replies import answer
+from gpufleet.coordinator.concurrency import BoundedTasks, until_first_ends
 from gpufleet.coordinator.core.model.effects import ReadTail
 from gpufleet.coordinator.jetstream.tails import read_tail
 from gpufleet.coordinator.usage.query import read_usage
@@ -35,7 +36,7 @@ log = structlog.get_logger()
 
 
 class UsageReader:
-    """Start it once and stop it once."""
+    """It cannot be started again after `stop`."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -54,7 +55,7 @@ class UsageReader:
             self._thread.join(STOP_TIMEOUT_S)
 
     def submit(self, query: UsageQuery | ReadTail, reply: str) -> None:
-        """For any thread; never blocks. The answer, or the error, is published to `reply`."""
+        """Safe from any thread, and never blocks. The answer, or the error, is published to `reply`."""
         self._unseen.append((query, reply))
         self._signal(self._submitted)
 
@@ -64,35 +65,26 @@ class UsageReader:
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._serve_until_stopped())
-
-    async def _serve_until_stopped(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            serving = tasks.create_task(
-                stay_connected(self._context, "gpufleet usage", self._serve, quiet=True)
-            )
-            await self._stopping.wait()
-            serving.cancel()
+            serving = stay_connected(self._context, "gpufleet usage", self._serve, quiet=True)
+            runner.run(until_first_ends(serving, self._stopping.wait()))
 
     async def _serve(self, client: Client) -> None:
         stored, turns = StoredUsage(client), asyncio.Semaphore(MAX_AT_ONCE)
-        backlog: dict[asyncio.Task[None], str] = {}  # with their users
-        async with asyncio.TaskGroup() as tasks:
+        backlog = BoundedTasks(in_all=MAX_BACKLOG, per_user=MAX_BACKLOG_PER_USER)
+        try:
             while True:
                 self._submitted.clear()
                 while self._unseen:
                     query, reply = self._unseen.popleft()
                     user = reply.removeprefix(subjects.USER_INBOX + ".").partition(".")[0]
-                    if len(backlog) >= MAX_BACKLOG or [*backlog.values()].count(user) >= MAX_BACKLOG_PER_USER:
-                        busy = FleetError(
-                            "unavailable", "too many usage queries are waiting; try again shortly"
-                        )
-                        await _reply(client, reply, busy)
-                        continue
-                    task = tasks.create_task(_serve_one(client, stored, turns, query, reply))
-                    backlog[task] = user
-                    task.add_done_callback(backlog.pop)
+                    if backlog.has_room_for(user):
+                        backlog.start(user, _serve_one(client, stored, turns, query, reply))
+                    else:
+                        busy = "too many usage queries are waiting; try again shortly"
+                        await _reply(client, reply, FleetError("unavailable", busy))
                 await self._submitted.wait()
+        finally:
+            backlog.cancel()
 
 
 async def _serve_one(
@@ -104,9 +96,8 @@ async def _serve_one(
             if isinstance(query, ReadTail):
                 document = await read_tail(client, query)
             else:
-                document = await read_usage(
-                    stored, query, min(client.max_payload, MAX_ANSWER_BYTES), time.time()
-                )
+                max_bytes = min(client.max_payload, MAX_ANSWER_BYTES)
+                document = await read_usage(stored, query, max_bytes, time.time())
     except FleetError as error:
         document = error
     except (OSError, nats.errors.Error):

@@ -1,4 +1,4 @@
-"""Turns stored rows into the series of an answer, as fine as fits one message. No I/O."""
+"""Turns stored rows into the series of an answer, at the finest step that fits one message. No I/O."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -21,17 +21,17 @@ from gpufleet.schemas.messages.views import GpuUsage, InstanceUsage, MachineUsag
 
 COLUMNS = ("cpu_utilization", "memory_utilization", "gpu_utilization", "gpu_memory_used")  # of an instance
 ROW_BYTES = 4 * len("[1700000000.123,1099511627776],")
-# Unless a step is asked for, weeks come no finer than a chart can show: 30 days by the hour.
+# Unless a step is asked for, a range of weeks gets only as many rows as a chart shows: 30 days of hours.
 LONG_RANGE_MS = 7 * 24 * history.HOUR_MS
 LONG_RANGE_ROWS = 722
 MIN_ROWS = 2  # any range, however long the step, may straddle two steps
-# An attempt's start and end are timed apart from its samples, so rows may lie a little outside them.
+# An attempt's start and end are timed separately from its samples, so rows may lie a little outside them.
 LIFE_SLACK_MS = 30_000
 ROUND_STEPS_MS = [1000 * seconds for seconds in (1, 2, 3, 4, 5, 6, 10, 12, 15, 20, 30)]
 
 
 class SeriesPlan(NamedTuple):
-    """What to read for one series, and how much of it may be given."""
+    """What to read for one series, and how many rows of it the answer has room for."""
 
     series: SeriesName
     machines: tuple[str, ...]
@@ -106,7 +106,7 @@ def stored_columns(plan: SeriesPlan, tier: history.Tier) -> dict[str, str]:
 
 
 def merge(tables: Iterable[Table]) -> Table:
-    """All the rows, in time order. Rows of one time are doubles; one stays."""
+    """All the rows, in time order. Of several rows with the same time, one is kept."""
     tables = sorted((table for table in tables if table.times_ms), key=lambda table: table.times_ms[0])
     if len(tables) == 1:
         return tables[0]
@@ -123,7 +123,7 @@ def merge(tables: Iterable[Table]) -> Table:
 
 
 def shape(plan: SeriesPlan, minutes: Table, samples: Table) -> Shaped:
-    """The rows to give, from minutes and samples that cover different times."""
+    """The rows of the answer, from minutes and samples that cover different times."""
     samples = samples.between(plan.start_ms, plan.stop_ms)
     device_wide = any(any(table.columns.get(DEVICE_WIDE, ())) for table in (minutes, samples))
     reduce = max if plan.maxima else history.mean

@@ -1,7 +1,7 @@
 """Fetches stored history from JetStream: a series' chunks, and a machine's newest samples.
 
 It speaks JetStream's JSON API itself, as nats-py's wrappers cost several times more for each message.
-Machines write what is read here, so whatever is not what its subject promises is skipped.
+Machines write these messages and are not trusted, so one that does not match its subject is skipped.
 """
 
 import asyncio
@@ -65,13 +65,8 @@ class _LazyChunk(Struct, tag="chunk"):
         kept = {
             name: _column.decode(self.columns[key]) for name, key in columns.items() if key in self.columns
         }
-        return Chunk(
-            machine=self.machine,
-            series=self.series,
-            simulated=self.simulated,
-            deltas_ms=self.deltas_ms,
-            columns=kept,
-        ).table()
+        fields: dict[str, Any] = msgspec.structs.asdict(self) | {"columns": kept}
+        return Chunk(**fields).table()
 
 
 class _Reply(Struct):
@@ -105,7 +100,7 @@ class StoredUsage:
         start_ms: int,
         stop_ms: int,
     ) -> list[Table]:
-        """The chunks of every period that the range touches, in no order and with any doubles.
+        """The chunks of every period that the range touches, in no order and perhaps with duplicates.
 
         `columns` gives each wanted column's stored name.
         """
@@ -175,7 +170,7 @@ class StoredUsage:
         done = asyncio.Event()
 
         async def receive(message: Msg) -> None:
-            is_status = not message.reply  # JetStream's word that there are no more
+            is_status = not message.reply  # a status message says that there are no more
             if not is_status:
                 messages.append(message)
             if is_status or len(messages) == count:

@@ -1,38 +1,38 @@
-"""Core plans: whole cores that nobody has touched, plus a fraction of one further core."""
+"""CPU pinning. An instance gets whole cores with nothing else pinned, plus a fraction of one more."""
 
 from gpufleet.coordinator.core.placement.model import Room
 from gpufleet.schemas.messages.link import PIECES_PER_CORE
 
 
-def core_plans(room: Room, pieces: int) -> int:
-    """How many instances of this size can be pinned, if reserved CPU time is left aside."""
+def pin_capacity(room: Room, pieces: int) -> int:
+    """How many instances of this size can be pinned. The caller checks reserved CPU time."""
     whole, fraction = divmod(pieces, PIECES_PER_CORE)
-    untouched = len(_untouched(room))
+    unpinned = len(_unpinned(room))
     if not fraction:
-        return untouched // whole
+        return unpinned // whole
     slots = sum(free // fraction for free, _ in _partly_free(room))
     per_core = PIECES_PER_CORE // fraction
-    # n plans take n * whole cores, and (n - slots) / per_core more for their fractions.
-    plans = (untouched * per_core + slots) // (whole * per_core + 1)
+    # n instances take n * whole cores, and (n - slots) / per_core more for their fractions.
+    count = (unpinned * per_core + slots) // (whole * per_core + 1)
     if whole:
-        plans = min(plans, untouched // whole)
+        count = min(count, unpinned // whole)
     if (limit := room.inventory.max_shared_cores) is not None:
-        plans = min(plans, slots + max(limit - len(room.shared_cores), 0) * per_core)
-    return plans
+        count = min(count, slots + max(limit - len(room.shared_cores), 0) * per_core)
+    return count
 
 
 def pin(room: Room, pieces: int) -> tuple[tuple[int, int], ...]:
-    """The next plan, as (core, pieces). There must be one; exactly one fewer is left after it."""
+    """One instance's cores, as (core, pieces). It must fit, and it lowers `pin_capacity` by exactly one."""
     whole, fraction = divmod(pieces, PIECES_PER_CORE)
-    untouched = _untouched(room)
-    cores = [(core, PIECES_PER_CORE) for core in untouched[:whole]]
+    unpinned = _unpinned(room)
+    cores = [(core, PIECES_PER_CORE) for core in unpinned[:whole]]
     if fraction:
         shared = [(free, core) for free, core in _partly_free(room) if free >= fraction]
-        cores.append((min(shared)[1] if shared else untouched[whole], fraction))
+        cores.append((min(shared)[1] if shared else unpinned[whole], fraction))
     return tuple(sorted(cores))
 
 
-def _untouched(room: Room) -> list[int]:
+def _unpinned(room: Room) -> list[int]:
     return [core for core in room.inventory.cores if core not in room.pinned]
 
 

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.placement.cores import core_plans, pin
+from gpufleet.coordinator.core.placement.cores import pin, pin_capacity
 from gpufleet.coordinator.core.placement.gpus import choose_gpus, choose_gpus_sparingly, gpu_capacity, suffice
 from gpufleet.coordinator.core.placement.model import Demand, GpuRoom, Placement, Room, charge, memory_needed
 from gpufleet.schemas.gpu_names import matches
@@ -34,11 +34,8 @@ class Rejection(StrEnum):
     INSTANCES = "too many instances"
 
 
-def matches_conditions(room: Room, demand: Demand) -> bool:
-    return _unmet_condition(room, demand) is None
-
-
-def _unmet_condition(room: Room, demand: Demand) -> Rejection | None:
+def unmet_condition(room: Room, demand: Demand) -> Rejection | None:
+    """Why the demand rules out this machine, however much room it has."""
     inventory = room.inventory
     if demand.pool is not None and demand.pool != inventory.pool:
         return Rejection.OTHER_POOL
@@ -72,7 +69,7 @@ def capacity(room: Room, demand: Demand) -> int:
 
 def host_capacity(room: Room, demand: Demand) -> int:
     """How many more instances would fit if they needed no GPU."""
-    if _unmet_condition(room, demand):
+    if unmet_condition(room, demand):
         return 0
     count = min(room.slots, _cpu_time_allows(room, demand))
     if memory := memory_needed(room, demand):
@@ -80,7 +77,7 @@ def host_capacity(room: Room, demand: Demand) -> int:
     if demand.port is not None or demand.any_port:
         count = min(count, _ports_allow(room, demand))
     if demand.cpu_mode == "pin" and demand.pieces and count > 0:
-        count = min(count, core_plans(room, demand.pieces))
+        count = min(count, pin_capacity(room, demand.pieces))
     return max(count, 0)
 
 
@@ -101,13 +98,13 @@ def rejection(room: Room, demand: Demand) -> Rejection | None:
     """The first reason why not even one instance fits, or None if one does."""
     if capacity(room, demand):
         return None
-    if reason := _unmet_condition(room, demand) or _gpu_rejection(room, demand):
+    if reason := unmet_condition(room, demand) or _gpu_rejection(room, demand):
         return reason
     if room.slots <= 0:
         return Rejection.INSTANCES
     if _cpu_time_allows(room, demand) <= 0:
         return Rejection.CPUS
-    if demand.cpu_mode == "pin" and demand.pieces and not core_plans(room, demand.pieces):
+    if demand.cpu_mode == "pin" and demand.pieces and not pin_capacity(room, demand.pieces):
         return Rejection.CORES
     return Rejection.MEMORY if _ports_allow(room, demand) else Rejection.PORT
 
@@ -134,8 +131,8 @@ def _gpu_rejection(room: Room, demand: Demand) -> Rejection | None:
 
 def place(room: Room, demand: Demand, count: int) -> list[Placement]:
     """Books `count` instances, which must fit. Each is charged before the next chooses."""
-    # Unlike asks, several shares and unified memory let one choice cost the others more than its own seat.
-    delicate = len(demand.gpus) > 1 or (
+    # With mixed models, shares of several GPUs or unified memory, a greedy choice can crowd out the rest.
+    may_crowd = len(demand.gpus) > 1 or (
         demand.vram and (demand.gpus[0].count > 1 or any(card.memory is None for card in room.gpus))
     )
     placements: list[Placement] = []
@@ -143,7 +140,7 @@ def place(room: Room, demand: Demand, count: int) -> list[Placement]:
         if placements:
             room = charge(room, [placements[-1].booking])
         placement = place_on(room, demand, choose_gpus(room, demand) if demand.gpus else ())
-        if delicate and not _leaves_room(room, demand, placement.booking, left - 1):
+        if may_crowd and not _leaves_room(room, demand, placement.booking, left - 1):
             placement = place_on(room, demand, choose_gpus_sparingly(room, demand, left))
         placements.append(placement)
     return placements

@@ -1,4 +1,7 @@
-"""One machine's GPUs: how many instances they hold, and which of them the next one gets."""
+"""One machine's GPUs: how many instances they hold, and which of them the next one gets.
+
+An ask is one entry of `Demand.gpus`: a model and a count. A seat is room for one instance on one GPU.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -10,7 +13,7 @@ from gpufleet.schemas.gpu_names import matches, model_of
 from gpufleet.schemas.messages.link import Gpu
 from gpufleet.schemas.messages.policy import GpuPolicy
 
-# Measured utilization lags by minutes, so each job also counts as this many percent from the start.
+# Measured utilization lags by minutes, so each job on a GPU adds this many percent to its score.
 UTILIZATION_PER_JOB = 10.0
 _POLICIES = get_args(GpuPolicy)
 
@@ -22,7 +25,7 @@ class Option(NamedTuple):
 
     card: GpuRoom
     asks: tuple[int, ...]  # the positions in `Demand.gpus` that it can serve
-    seats: int  # for how many instances
+    seats: int  # how many more instances it can take
 
 
 @functools.lru_cache(maxsize=16384)
@@ -71,7 +74,7 @@ def gpu_capacity(room: Room, demand: Demand, limit: int) -> int:
     low, high = 0, min(limit, sum(option.seats for option in options) // wanted)
     if wanted == 1 and all(option.card.memory is not None for option in options):
         return high
-    count = high  # the bound is usually the answer
+    count = high  # a binary search that tries the upper bound first, as that is usually the answer
     while low < high:
         low, high = (count, high) if _seat_all(room, demand, options, count) else (low, count - 1)
         count = (low + high + 1) // 2
@@ -79,7 +82,7 @@ def gpu_capacity(room: Room, demand: Demand, limit: int) -> int:
 
 
 def _whole_cards(room: Room, demand: Demand) -> list[GpuRoom]:
-    """The short way for the usual demand, which is for whole GPUs of one kind."""
+    """The fast path for the usual demand, which is for whole GPUs of one model."""
     return [
         card
         for card in room.gpus
@@ -125,13 +128,13 @@ def _card_score(room: Room, card: GpuRoom) -> Score:
 
 
 def policy_score(room: Room, demand: Demand) -> Score:
-    """How good the GPUs are that a share would get here. Scores of unlike policies do not mingle."""
+    """Scores the GPUs that a share would get here. Scores sort by policy first, as their units differ."""
     scores = [_card_score(room, card) for card in _first_match(demand, preferred(room, demand))]
     return _POLICIES.index(room.settings.policy), *map(sum, zip(*scores, strict=True))
 
 
 def choose_gpus(room: Room, demand: Demand) -> list[GpuRoom]:
-    """The GPUs that one instance likes best, whatever that leaves for others."""
+    """The best GPUs for one instance, even if further instances then no longer fit."""
     if not demand.vram and len(demand.gpus) == 1:
         return _whole_cards(room, demand)[: demand.gpus[0].count]
     return _first_match(demand, preferred(room, demand))
@@ -146,7 +149,7 @@ def choose_gpus_sparingly(room: Room, demand: Demand, count: int) -> list[GpuRoo
     for card, asks, _ in options:
         sent = {ask: seats for ask in asks if (seats := matching.sent(card.gpu.uuid, ask))}
         seated.append(Option(card, tuple(sent), sum(sent.values())))
-    # A GPU that every instance needs cannot be left out by this one.
+    # A GPU that seats all `count` instances must seat this one too, so those come first.
     return _first_match(demand, sorted(seated, key=lambda option: option.seats < count))
 
 

@@ -1,7 +1,7 @@
 """Matches GPUs to the asks of a request, as a maximum flow that is built a step at a time.
 
-A node keeps what it has once supplied: a later step only moves that to another ask. So supplying in
-order of preference finds an assignment if any exists, and the most preferred one.
+Once a GPU is matched it stays matched, though a later step may move it to another ask. So supplying
+GPUs in order of preference finds the most preferred assignment, if there is any.
 """
 
 from collections import defaultdict
@@ -40,7 +40,7 @@ class Matching:
         return amount - left
 
     def _path(self, source: Hashable) -> list[tuple[Hashable, Hashable]]:
-        """The links of a shortest way to an unmet ask, last first."""
+        """The links of a shortest augmenting path to an unmet ask, last first."""
         came_from, reached = {source: source}, [source]
         for node in reached:
             if self._unmet.get(node):

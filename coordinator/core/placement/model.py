@@ -25,15 +25,15 @@ class Demand(Struct, frozen=True, cache_hash=True):
 
     gpus: tuple[GpuAsk, ...] = ()
     vram: int = 0  # its share of each GPU; 0 takes them whole
-    pieces: int = 0
+    pieces: int = 0  # of CPU time; a core has PIECES_PER_CORE
     cpu_mode: CpuMode = "reserve"
     memory: int = 0  # 0 takes the pool's default, if there is one
     pool: str | None = None
     selector: tuple[tuple[str, str], ...] = ()
     on: tuple[str, ...] = ()
     avoided: tuple[str, ...] = ()  # machines on which the job keeps failing
-    port: int | None = None  # only a fixed one
-    any_port: bool = False  # it takes one from the machine's range
+    port: int | None = None  # a fixed port
+    any_port: bool = False  # it takes any port from the machine's range
     excluded: tuple[str, ...] = ()  # GPU models, as typed, that it must not get
     abilities: tuple[str, ...] = ()
     only_model: str | None = None  # a `model_of`, with which the planner keeps a gang on one model
@@ -56,29 +56,31 @@ class Measure(Struct, frozen=True):
 
 
 _UNUSED = Measure(0, 0.0)
-_NONE: frozenset[int] = frozenset()  # each empty one would take 200 bytes
+_NONE: frozenset[int] = frozenset()  # shared, as each empty set would take 200 bytes
 
 
 class GpuRoom(Struct, frozen=True):
-    """What is left of a usable GPU that nobody holds whole."""
+    """What is left of a usable GPU that is not booked whole."""
 
     gpu: Gpu
     jobs: int
     whole: bool  # it may be given out whole
-    memory: int | None  # left for shares; None if it is the host's
+    memory: int | None  # left for shares; None if it uses the host's memory
     utilization: float
 
 
 class Room(Struct, frozen=True, kw_only=True):
+    """What one machine has free."""
+
     name: str
     inventory: Inventory  # what the machine owns, busy or not
     settings: PoolSettings
     gpus: tuple[GpuRoom, ...]
     pieces: int
     pinned: dict[int, int]  # the pieces pinned on each core that has any
-    shared_cores: frozenset[int]  # those that hold fractions
+    shared_cores: frozenset[int]  # the cores on which a fraction is pinned
     memory: int
-    slots: int
+    slots: int  # how many more attempts it may run
     ports: frozenset[int]  # booked
 
 
@@ -115,7 +117,7 @@ def _merged(asks: tuple[GpuAsk, ...]) -> tuple[GpuAsk, ...]:
 
 
 def shape_of(request: JobRequest, default_strategy: Strategy = "pack") -> Shape:
-    """An array or a grid gives the shape of one element."""
+    """For an array or a grid, this is the shape of one element."""
     if request.span:
         return Shape("span")
     if request.nodes:
@@ -129,7 +131,7 @@ def memory_needed(room: Room, demand: Demand) -> int:
 
 
 def bare_room(name: str, inventory: Inventory, settings: PoolSettings, unusable: Collection[str]) -> Room:
-    """With nothing booked. Free capacity is always derived from this and the bookings, so it cannot drift."""
+    """A room with nothing booked. Free room is always this minus the bookings, so it cannot drift."""
     usable = [gpu for gpu in inventory.gpus if gpu.uuid not in unusable]
     return Room(
         name=name,
@@ -146,17 +148,17 @@ def bare_room(name: str, inventory: Inventory, settings: PoolSettings, unusable:
 
 
 def as_measured(room: Room, measured: Mapping[str, Measure], foreign: Collection[str]) -> Room:
-    """A charged room, given its GPUs' readings and those that outsiders use. GPUs go by UUID."""
+    """Corrects a room by its GPUs' readings. `foreign` are the UUIDs of GPUs that other programs use."""
     if not room.gpus or not (measured or foreign):
         return room
-    # A reading that no rule looks at must not make the room differ.
+    # Only this policy reads utilization. Under any other, a new reading must not invalidate the caches.
     by_utilization = room.settings.policy == "least-utilized"
     cards = []
     for card in room.gpus:
         gpu, memory = card.gpu, card.memory
         measure, is_foreign = measured.get(gpu.uuid, _UNUSED), gpu.uuid in foreign
         if memory is not None and measure.memory_used > 0:
-            # All that is measured on a foreign GPU may be the outsider's, so bookings come on top of it.
+            # All that is measured on a foreign GPU may be the other program's, so add the bookings to it.
             memory = min(memory, (memory if is_foreign else gpu.memory_total or 0) - measure.memory_used)
         utilization = measure.utilization if by_utilization else 0.0
         cards.append(GpuRoom(gpu, card.jobs, card.whole and not is_foreign, memory, utilization))
@@ -208,7 +210,7 @@ def _shared(card: GpuRoom, shares: list[int]) -> GpuRoom:
 
 
 def intersect(a: Room, b: Room) -> Room:
-    """Of two rooms of one machine, a room in which only what fits both fits."""
+    """Combines two rooms of one machine: whatever fits the result fits both."""
     others = {card.gpu.uuid: card for card in b.gpus}
     pinned = {core: max(a.pinned.get(core, 0), b.pinned.get(core, 0)) for core in a.pinned | b.pinned}
     shared_cores, limit = a.shared_cores | b.shared_cores, a.inventory.max_shared_cores

@@ -21,8 +21,8 @@ def plan(
 ) -> list[Placement] | None:
     """None if it does not fit, and [] if a `fill` has nothing to add. A gang comes in rank order.
 
-    `existing` counts the job's instances on each machine. Nothing is booked in `rooms`, but it keeps the
-    plan for whoever asks next, so the list must not be changed.
+    `existing` counts the job's instances on each machine. Nothing is booked. The list is cached in
+    `rooms`, so the caller must not change it.
     """
     if existing:
         return _plan(rooms, demand, shape, existing)
@@ -58,7 +58,7 @@ def _plan(rooms: Rooms, demand: Demand, shape: Shape, existing: Mapping[str, int
 
 
 def _on_one_model(rooms: Rooms, demand: Demand) -> list[Demand]:
-    """The ways to keep a gang on one model. A request that names several mixes them, and is left alone."""
+    """One demand for each GPU model that a gang could use, unless it asks for a mix of models."""
     if len(demand.gpus) != 1 or len(models := rooms.models(demand)) <= 1:
         return [demand]
     return [replace(demand, only_model=model) for model in models]
@@ -89,7 +89,7 @@ def _span(rooms: Rooms, demand: Demand) -> list[Placement] | None:
 
 
 def candidates(rooms: Rooms, demand: Demand, shape: Shape) -> Collection[str]:
-    """The machines with room for an instance, in no order. It is current until the rooms next change."""
+    """The machines with room for an instance, in no order. It is valid until the rooms next change."""
     return rooms.ranking(unit_demand(demand, shape)).capacities.keys()
 
 

@@ -11,31 +11,31 @@ from typing import NamedTuple, TypeVar
 
 from sortedcontainers import SortedList
 
-from gpufleet.coordinator.core.placement.fit import capacity, matches_conditions, owns_models
+from gpufleet.coordinator.core.placement.fit import capacity, owns_models, unmet_condition
 from gpufleet.coordinator.core.placement.gpus import Score, asks_served, policy_score
 from gpufleet.coordinator.core.placement.model import Demand, Placement, Room, Shape
 from gpufleet.coordinator.core.placement.span import SpanOffers
 from gpufleet.schemas.gpu_names import model_of
 
 MAX_RANKINGS = 512
-MAX_SETS = 256
+MAX_CACHED_SETS = 256
 
 
 class SortBy(NamedTuple):
-    by_policy: bool  # the shared GPUs' policy comes before room
+    by_policy: bool  # sort by the pool's policy for shared GPUs before sorting by room
     most_room: bool
 
 
 class Ranking:
-    """The machines with room for at least one instance."""
+    """The machines with room for at least one instance of a demand, in sorted order."""
 
     def __init__(self, demand: Demand) -> None:
         self.demand = demand
-        self.seen = 0  # the last change that it has taken in
+        self.seen = 0  # the number of the last change in `Rooms` that this reflects
         self.capacities: dict[str, int] = {}
         self.scores: dict[str, Score] = {}  # empty unless GPUs are shared
         self.total = 0
-        self.full: set[str] = set()  # the candidates that have no room
+        self.full: set[str] = set()  # machines that suit the demand but have no room now
         self._levels: dict[int, int] = {}  # how many machines have each capacity
         self._orders: dict[SortBy, SortedList[tuple[Score, int, str]]] = {}
 
@@ -53,7 +53,7 @@ class Ranking:
                 self.scores[machine] = policy_score(room, self.demand)
             for order, entries in self._orders.items():
                 entries.add(self._entry(order, machine))
-        elif matches_conditions(room, self.demand) and owns_models(room, self.demand):
+        elif not unmet_condition(room, self.demand) and owns_models(room, self.demand):
             self.full.add(machine)
 
     def _remove(self, machine: str) -> None:
@@ -104,14 +104,14 @@ Index = TypeVar("Index", Ranking, SpanOffers)
 
 
 class Rooms:
-    """The room of every machine that may take work."""
+    """The room of every machine that may take work, with cached rankings and plans."""
 
     def __init__(self) -> None:
         self.by_machine: dict[str, Room] = {}
         self.owned: dict[tuple[str, int | None, bool], int] = {}  # GPUs by name, memory and `simulated`
-        self.plans: dict[tuple[Demand, Shape], list[Placement] | None] = {}  # made since the last change
-        self._only_for: dict[tuple[Demand, ...], frozenset[str]] = {}  # likewise
-        # How many more rankings to keep. With too few, a pass over the queue would rebuild each in turn.
+        self.plans: dict[tuple[Demand, Shape], list[Placement] | None] = {}  # emptied by any change
+        self._only_for: dict[tuple[Demand, ...], frozenset[str]] = {}  # emptied by any change
+        # Rankings to keep beyond MAX_RANKINGS. With too few, each pass over the queue would rebuild them all.
         self.in_demand = 0
         self._changes = 0
         self._changed: OrderedDict[str, int] = OrderedDict()  # each machine's last change, oldest first
@@ -143,7 +143,7 @@ class Rooms:
 
     @contextmanager
     def overridden(self, rooms: Mapping[str, Room | None]) -> Iterator[None]:
-        """Other rooms for some machines during a block, which must not `set` those machines itself."""
+        """Pretends, within a block, that some machines have these rooms. The block must not `set` them."""
         saved = {machine: self.by_machine.get(machine) for machine in rooms}
         before = self.plans
         for machine, room in rooms.items():
@@ -152,14 +152,14 @@ class Rooms:
         try:
             yield
         finally:
-            untouched = self.plans is during  # any change of a room replaces them
+            untouched = self.plans is during  # any change of a room replaces the dictionary
             for machine, room in saved.items():
                 self.set(machine, room)
             if untouched:
                 self.plans = before
 
     def ranking(self, demand: Demand) -> Ranking:
-        """It is current until the rooms next change."""
+        """The ranking is valid until the rooms next change."""
         return self._current(self._rankings, Ranking, demand)
 
     def only_for(self, demand: Demand, others: tuple[Demand, ...]) -> frozenset[str]:
@@ -167,7 +167,7 @@ class Rooms:
         if (found := self._only_for.get(key := (demand, *others))) is None:
             found = frozenset(self.ranking(demand).capacities)
             found = found.difference(*(self.ranking(other).capacities for other in others))
-            if len(self._only_for) == MAX_SETS:
+            if len(self._only_for) == MAX_CACHED_SETS:
                 del self._only_for[next(iter(self._only_for))]
             self._only_for[key] = found
         return found
@@ -189,7 +189,7 @@ class Rooms:
         if index.seen == self._changes:
             return index
         changes: Iterable[tuple[str, int]] = reversed(self._changed.items())
-        if demand.on:  # no other machine can be in it
+        if demand.on:  # only the machines that it names can be in its index
             changes = [
                 (name, self._changed[name]) for name in demand.on if self._changed.get(name, 0) > index.seen
             ]

@@ -1,8 +1,8 @@
-"""A total of GPUs over as few machines as possible, and then as evenly as possible.
+"""Places a span: a total number of GPUs, on as few machines as possible and then as evenly as possible.
 
 Machines that offer the same are interchangeable, so the search is over kinds of offer, of which even
 a large fleet has few. Covering mixed models with the fewest machines is NP-hard: a greedy cover
-always finds an assignment if one exists, and a search of bounded length then tries to better it.
+always finds an assignment if one exists, and a search of bounded length then tries to improve it.
 """
 
 import bisect
@@ -22,8 +22,8 @@ MAX_SEARCH_MACHINES = 12  # a larger span keeps its greedy cover
 MAX_COVERS_LISTED = 4000
 MAX_COVERS_TRIED = 200
 
-Asks = tuple[int, ...]  # GPUs that serve the same asks are alike
-Offer = tuple[tuple[Asks, int], ...]  # how many of each a machine can give
+Asks = tuple[int, ...]  # positions in `Demand.gpus`; GPUs that serve the same ones are interchangeable
+Offer = tuple[tuple[Asks, int], ...]  # how many GPUs of each such kind one machine can give
 Cover = Counter[Offer]  # how many machines with each offer are used
 Part = tuple[Offer, Counter[Asks]]  # one machine's offer, and what is taken of it
 
@@ -33,7 +33,7 @@ class SpanOffers:
 
     def __init__(self, demand: Demand) -> None:
         self.demand = demand
-        self.seen = 0  # the last change that it has taken in
+        self.seen = 0  # the number of the last change in `Rooms` that this reflects
         self.by_machine: dict[str, Offer] = {}
         self.machines: dict[Offer, SortedList[str]] = {}
 
@@ -101,14 +101,14 @@ def _covered(needs: Sequence[int], cover: Cover) -> int:
 
 
 def _greedy_cover(needs: Sequence[int], stock: Cover) -> Cover:
-    """Always the machine that adds the most. With one ask, that is the best cover there is."""
+    """Repeatedly takes the machine that adds the most GPUs. With one ask, this is optimal."""
     cover: Cover = Counter()
     covered = 0
 
     def gain(offer: Offer, machines: int) -> int:
         return _covered(needs, cover + Counter({offer: machines})) - covered
 
-    # What a machine adds only falls as the cover grows, so an old figure is an upper bound.
+    # What a machine adds only falls as the cover grows, so its last gain is an upper bound.
     bounds = [(-size(offer), position, offer) for position, offer in enumerate(stock)]
     while covered < sum(needs):
         bound, position, offer = heapq.heappop(bounds)

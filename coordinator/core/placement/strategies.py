@@ -1,4 +1,4 @@
-"""How many instances go to which machine. Each strategy gives the numbers to add, or None."""
+"""How many instances go to which machine. Each strategy returns the number to add to each, or None."""
 
 import heapq
 from collections.abc import Iterable, Mapping
@@ -37,7 +37,7 @@ def fill(ranking: Ranking, shape: Shape, existing: Mapping[str, int]) -> dict[st
 
 
 def _machines_wanted(ranking: Ranking, shape: Shape) -> int:
-    """K, or 0 if no machine may take that many."""
+    """How many machines `each` or `fill` must use, or 0 if the count is over the limit for one machine."""
     if shape.count > (shape.max_per_machine or shape.count):
         return 0
     candidates = len(ranking.capacities) + len(ranking.full)
@@ -45,14 +45,14 @@ def _machines_wanted(ranking: Ranking, shape: Shape) -> int:
 
 
 def _fresh(machines: Iterable[str], existing: Mapping[str, int], count: int) -> list[str]:
-    """The first few on which the job has nothing yet."""
+    """The first `count` machines on which the job has no instance yet."""
     return list(islice((machine for machine in machines if not existing.get(machine)), count))
 
 
 def one_at_a_time(
     rooms: Mapping[str, Room], ranking: Ranking, shape: Shape, existing: Mapping[str, int]
 ) -> dict[str, int] | None:
-    """`auto` and `pack`, which differ only in whose turn is next."""
+    """`auto` and `pack`, which differ only in which machine gets the next instance."""
     if ranking.total_within(shape.max_machines, shape.max_per_machine) < shape.count:
         return None
     if (machines := _shortlist(ranking, shape, existing)) is None:
@@ -69,7 +69,7 @@ def one_at_a_time(
         added[machine] = added.get(machine, 0) + 1
         if added[machine] == _allowed(ranking, shape, existing, machine):
             continue
-        # The policy's first choices may run out before the capacity does; the last score then stands.
+        # Greedy choices may fill the machine before its capacity is reached. It then keeps its last score.
         if demand.vram and capacity(room := charged.get(machine, rooms[machine]), demand):
             charged[machine] = charge(room, [place(room, demand, 1)[0].booking])
             if capacity(charged[machine], demand):
@@ -95,7 +95,7 @@ def _allowed(ranking: Ranking, shape: Shape, existing: Mapping[str, int], machin
 
 
 def _shortlist(ranking: Ranking, shape: Shape, existing: Mapping[str, int]) -> list[str] | None:
-    """No more machines than the plan may use, which together hold it all."""
+    """Machines that together hold every instance, and no more of them than the shape allows."""
     limit = min(shape.count, shape.max_machines or shape.count)
 
     def allowed(machine: str) -> int:

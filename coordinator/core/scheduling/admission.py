@@ -10,7 +10,7 @@ from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.queue import Contender, Lane
 from gpufleet.coordinator.core.model.wants import Want, first_want
-from gpufleet.coordinator.core.placement.fit import matches_conditions
+from gpufleet.coordinator.core.placement.fit import unmet_condition
 from gpufleet.coordinator.core.placement.model import Demand, Placement, Shape
 from gpufleet.coordinator.core.placement.plan import plan, total_capacity
 from gpufleet.coordinator.core.scheduling import explain, reservations, scheduler
@@ -179,7 +179,7 @@ def skipped(fleet: LiveFleet, demand: Demand) -> list[Skipped]:
     silent, rooms = fleet.attendance.silent, fleet.offers.empty.by_machine
     if not (absent := silent | fleet.closed.draining | fleet.closed.short_of_disk):
         return []
-    matching = (name for name in sorted(absent) if matches_conditions(rooms[name], demand))
+    matching = (name for name in sorted(absent) if not unmet_condition(rooms[name], demand))
     return [
         Skipped(
             machine=name,

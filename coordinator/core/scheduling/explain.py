@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.wants import Want
-from gpufleet.coordinator.core.placement.fit import Rejection, matches_conditions, rejection
+from gpufleet.coordinator.core.placement.fit import Rejection, rejection, unmet_condition
 from gpufleet.coordinator.core.placement.plan import plan, unit_demand
 from gpufleet.coordinator.core.placement.rank import Rooms
 from gpufleet.coordinator.core.scheduling.accounts import broken_limit
@@ -103,7 +103,7 @@ def _what_exists(fleet: LiveFleet, want: Want) -> str:
         return f"no machine is in the pool {demand.pool!r}; {suggest(demand.pool, pools)}"
     rooms = fleet.offers.empty.by_machine
     matching = [
-        machine.inventory for name, machine in machines.items() if matches_conditions(rooms[name], demand)
+        machine.inventory for name, machine in machines.items() if not unmet_condition(rooms[name], demand)
     ]
     if demand.abilities and not any(
         set(demand.abilities) <= set(m.inventory.abilities) for m in machines.values()
