@@ -31,7 +31,7 @@ def variable_for(role: str, key: str) -> str:
 def read_settings(
     kind: type[T], role: str, path: Path | None, environment: Mapping[str, str], **flags: str | None
 ) -> T:
-    """Flags override variables, and variables the file. A key is replaced whole."""
+    """Flags override environment variables, which override the file. Maps are replaced, not merged."""
     document = files.load_settings(path) if path else files.Document("the settings")
     keys = {variable_for(role, key): key for key in kind.__struct_fields__}
     overrides, origins = {}, {}
@@ -60,8 +60,8 @@ def _value_of(variable: str, text: str) -> Any:
 
 
 def set_up_logging(level: LogLevel) -> None:
-    """Lines for people on a terminal, and otherwise one JSON object a line."""
-    # structlog imports rich if it can, for tracebacks alone, and a daemon would hold it for good.
+    """Logs readable lines to a terminal, and otherwise one JSON object per line."""
+    # Keeps structlog from importing rich, which would cost a daemon memory only for prettier tracebacks.
     sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     import structlog
 
@@ -99,7 +99,7 @@ def _to_json(event: dict[str, Any], **_: Any) -> str:
 
 
 class _Stderr:
-    """A full disk or a closed pipe costs the line, not the daemon."""
+    """Drops a log line that cannot be written, so that a full disk or a closed pipe does not end a daemon."""
 
     def write(self, line: str) -> None:
         with contextlib.suppress(OSError):

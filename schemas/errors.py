@@ -37,7 +37,7 @@ class FleetError(Exception):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a sentence about an unknown word: the nearest known one, or else all of them."""
+    """A hint for an error about an unknown word: the nearest known word, or else a list of them."""
     choices = sorted(known)
     if nearest := difflib.get_close_matches(word.lower().replace("-", "_"), choices, n=1):
         return f"did you mean {nearest[0]!r}?"

@@ -1,4 +1,4 @@
-"""Field types that several messages share. `reading.read` applies their parsers."""
+"""Field types that several messages share. `reader.read` applies their parsers."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -16,7 +16,8 @@ def parsed(parse: Callable[[Any], Any], **json_schema: Any) -> Meta:
     return Meta(extra={"parse": parse}, extra_json_schema=json_schema or None)
 
 
-def _from_text(parse: Callable[[str], Any]) -> Callable[[Any], Any]:
+def from_text(parse: Callable[[str], Any]) -> Callable[[Any], Any]:
+    """Applies `parse` to text, and leaves any other value for msgspec to check."""
     return lambda value: parse(value) if isinstance(value, str) else value
 
 
@@ -30,12 +31,13 @@ def _reference(value: Any) -> Any:
     return str(value) if type(value) is int else _name(value)
 
 
-Size = Annotated[int, Meta(gt=0, lt=2**62), parsed(_from_text(parse_size), type=["integer", "string"])]
+Size = Annotated[int, Meta(gt=0, lt=2**62), parsed(from_text(parse_size), type=["integer", "string"])]
 Duration = Annotated[
-    float, Meta(ge=0, le=MAX_DURATION_S), parsed(_from_text(parse_duration), type=["number", "string"])
+    float, Meta(ge=0, le=MAX_DURATION_S), parsed(from_text(parse_duration), type=["number", "string"])
 ]
 Period = Annotated[
-    float, Meta(gt=0, le=MAX_DURATION_S), parsed(_from_text(parse_duration), type=["number", "string"])
+    float, Meta(gt=0, le=MAX_DURATION_S), parsed(from_text(parse_duration), type=["number", "string"])
 ]
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS), parsed(_name)]
+Offset = Annotated[int, Meta(ge=0, lt=2**62)]  # in bytes
 JobRef = Annotated[str, Meta(max_length=MAX_NAME_CHARS), parsed(_reference, type=["string", "integer"])]

@@ -1,4 +1,4 @@
-"""Telling a stored message of a newer format from one that is merely damaged."""
+"""Tells a stored message in a newer format from one that is damaged."""
 
 import msgspec
 
@@ -16,7 +16,7 @@ def too_new(what: str, found: int, known: int) -> str:
 
 
 def refuse_newer(what: str, body: bytes) -> None:
-    """For msgpack that could not be read. To skip a newer message would pass off a gap as the answer."""
+    """Raises if unreadable msgpack is in a newer format. Skipping it would silently leave data out."""
     try:
         found = msgspec.msgpack.decode(body, type=_Versioned).v
     except (ValueError, RecursionError):

@@ -13,13 +13,13 @@ from gpufleet.schemas.units import GIB
 ANY = "any"
 
 _BRANDS = {"nvidia", "geforce", "tesla", "quadro", "grid", "jetson", "gtx", "gt"}
-# Words that make another card of the same number.
+# Words that tell apart models with the same number, such as the 3090 and the 3090 Ti.
 _VARIANTS = {"ti", "super", "ada", "pro", "d", "laptop", "mobile"}
 _SIZE = re.compile(r"([0-9]+)gb?")
 
 
 def squash(text: str) -> str:
-    """What is left when case and separators do not matter."""
+    """The text in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]+", "", text.lower())
 
 
@@ -52,12 +52,12 @@ def _model_words(name: str) -> list[str]:
 def _pattern(name: str, memory: int | None) -> re.Pattern[str]:
     model, words = _model_words(name), _words(name)
     optional = {"nvidia", *words} - set(model)
-    # The SXM forms of Hopper and later cards name their memory instead of their form.
+    # From Hopper on, the name of an SXM card says HBM3 and not SXM.
     if any(word.startswith(("sxm", "hbm3")) for word in words):
         optional.add("sxm")
     sizes = {int(size[1]) for word in words if (size := _SIZE.fullmatch(word))}
     if memory:
-        # ECC and the driver take up to 7% of the size on the box.
+        # NVML reports up to 7% less than the advertised memory, because ECC and the driver take some.
         sizes.update(range(math.ceil(memory / GIB * 0.99), math.floor(memory / GIB * 1.08) + 1)[:64])
     optional.update(f"{size}{unit}" for size in sizes for unit in ("g", "gb", "gi", "gib"))
     filler = "(?:" + "|".join(map(re.escape, sorted(optional))) + "){0,12}"

@@ -6,7 +6,7 @@ import re
 
 def token(name: str) -> str:
     """Letters, digits and hyphens stand for themselves; any other byte is `_` and two hex digits."""
-    # The ids of jobs and instances go this way. They never recur, and would only fill the cache.
+    # Plain names skip the cache. Most are ids of jobs and instances, which never recur and would fill it.
     return name if name.isascii() and name.replace("-", "").isalnum() else _escaped(name)
 
 
@@ -17,7 +17,7 @@ def _escaped(name: str) -> str:
 
 @functools.lru_cache(maxsize=16384)
 def name_of(text: str) -> str | None:
-    """The name whose token this is, if there is one."""
+    """The inverse of `token`, or None if `text` is not a token."""
     raw = re.sub(rb"_([0-9a-f]{2})", lambda match: bytes([int(match[1], 16)]), text.encode())
     name = raw.decode(errors="replace")
     return name if name and token(name) == text else None

@@ -38,7 +38,7 @@ BOOKED: tuple[Phase, ...] = ("starting", "running", "stopping")
 class Stored(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=str.lower):
     @property
     def key(self) -> str:
-        """Where it lies in etcd, below the prefix of all records."""
+        """The record's key in etcd, without the prefix that all records share."""
         raise NotImplementedError
 
 
@@ -46,7 +46,7 @@ class Identity(Stored, frozen=True, kw_only=True):
     """Which fleet this is. An etcd that was wiped gets a new one."""
 
     fleet: str
-    # Part of the archive's subjects. Users never learn it, so they cannot aim a reply at the archive.
+    # A secret in the archive's subjects. Without it, a user could have a reply published into the archive.
     archive_key: str
     generation: int = 1
     next_job: int = 1
@@ -57,7 +57,7 @@ class Identity(Stored, frozen=True, kw_only=True):
 
 
 class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What a job has beyond a task if it is a service."""
+    """The part of a job's record that only services have."""
 
     next_version: int = 2
     previous_version: int | None = None
@@ -73,7 +73,7 @@ class Streak(Struct, frozen=True, kw_only=True, omit_defaults=True):
     failures: int = 0
     index: int = 0  # of the element that failed last
     rests_until: float | None = None  # the job avoids the machine until then
-    long_rests: int = 0  # above 0, the machine is suspect
+    long_rests: int = 0  # how often the job has avoided it for long; above 0, the machine is suspected
 
 
 class Job(Stored, frozen=True, kw_only=True):
@@ -83,16 +83,17 @@ class Job(Stored, frozen=True, kw_only=True):
     submitted_at: float
     service: Service | None = None
     version: int = 1  # of its template; a retry may give some instances later ones
-    size: int = 1  # a task's instances, which get records as they are placed; a service's next index
+    # For a task, its number of instances, which get records only when placed. For a service, its next index.
+    size: int = 1
     priority: int = 0
     held: bool = False  # after a restore: nothing more is placed until an admin releases it
-    adopted: bool = False  # rebuilt from what agents ran, so its request lacks the environment
-    after_ok: tuple[int, ...] = ()  # this and the next hold only the jobs that it still waits for
+    adopted: bool = False  # rebuilt from agents' reports after a restore, so its request has no `env`
+    after_ok: tuple[int, ...] = ()  # with `after_any`: only the jobs that it still waits for
     after_any: tuple[int, ...] = ()
     rendezvous: Rendezvous | None = None
     streaks: dict[str, Streak] = field(default_factory=dict)  # by machine
-    forgiven: int = 0  # the failures of streaks that a success has ended
-    # Whether any version did at its last retry. A list of archived jobs reads only the job's own version.
+    forgiven: int = 0  # how many failures were followed by a success on the same machine
+    # Whether any version kept results, as of the last retry. Listing archived jobs reads no other versions.
     retry_keeps_results: bool = False
     state: JobState = "pending"
     verdict: JobState | None = None  # how it will end, once its last instance has stopped
@@ -130,12 +131,12 @@ class Instance(Stored, frozen=True, kw_only=True):
     attempt: int = 1
     phase: Phase = "pending"
     machine: str | None = None
-    home: str | None = None  # the machine that it was made for, by `each` or `fill`
+    home: str | None = None  # the machine that the strategy `each` or `fill` created it for
     booking: Booking = Booking()
     address: str | None = None
     gpu_indexes: tuple[int, ...] = ()
     simulated: bool = False
-    stop_as: Outcome | Literal["pending"] | None = None  # what it counts as once a requested stop is done
+    stop_as: Outcome | Literal["pending"] | None = None  # its phase once a requested stop is done
     stop_cause: StopCause | None = None
     cause: Cause | None = None
     exit_code: int | None = None
@@ -146,17 +147,17 @@ class Instance(Stored, frozen=True, kw_only=True):
     due_at: float | None = None  # when its time limit and its grace will have run out
     retries_used: int = 0
     not_before: float | None = None  # the end of its pause before a retry
-    failed_on: tuple[str, ...] = ()  # the last few machines, the latest last; it goes elsewhere if it can
-    earlier: tuple[EarlierAttempt, ...] = ()  # the last few that ran, with their logs and their history
+    failed_on: tuple[str, ...] = ()  # the last few machines, oldest first; a retry avoids them if it can
+    earlier: tuple[EarlierAttempt, ...] = ()  # the last few attempts, to find their logs and usage
     first_started_at: float | None = None  # set once there is an earlier attempt
     # The rest is for services.
-    env: dict[str, str] = field(default_factory=dict)  # beyond the template's
+    env: dict[str, str] = field(default_factory=dict)  # added to the template's
     dataset: str | None = None  # in place of the template's
     update: int = 0  # the number of the service's latest update when it was placed
-    restarts: int = 0  # by its agent, under this booking
+    restarts: int = 0  # how often its agent has restarted it under this booking
     ready: bool = False
     replaces: int | None = None  # the instance that leaves once this one is ready
-    leaves_at: float | None = None  # it is out of the endpoints, and is stopped then, as `stop_as`
+    leaves_at: float | None = None  # when it will be stopped; it is already out of the endpoints
 
     @property
     def key(self) -> str:
@@ -175,11 +176,11 @@ class Machine(Stored, frozen=True, kw_only=True):
     name: str
     incarnation: str
     inventory: Inventory
-    generation: int = 1  # the latest in which what it runs was compared with the records
+    generation: int = 1  # the last generation in which its attempts were checked against the records
     draining: bool = False
     drain_deadline: float | None = None  # when whatever still runs there is stopped
-    quarantined: dict[str, str] = field(default_factory=dict)  # why, by UUID
-    faults_seen: dict[str, float] = field(default_factory=dict)  # the latest that was acted on, by UUID
+    quarantined: dict[str, str] = field(default_factory=dict)  # the reason, by GPU UUID
+    faults_seen: dict[str, float] = field(default_factory=dict)  # the last handled fault's time, by UUID
 
     @property
     def key(self) -> str:
@@ -231,7 +232,7 @@ class Account(Stored, frozen=True, kw_only=True):
 
 
 class Receipt(Stored, frozen=True, kw_only=True):
-    """The answer to a request with a `request_id`, committed with the change that it made."""
+    """The reply to a request with a `request_id`, kept to answer repeats. It is committed with the change."""
 
     user: str
     request_id: str
@@ -246,7 +247,7 @@ class Receipt(Stored, frozen=True, kw_only=True):
 
 
 def receipt_key(user: str, request_id: str) -> str:
-    # A name may hold a slash, but no control character.
+    # A tab separates the two, because a name may hold a slash but no control character.
     return f"receipt/{user}\t{request_id}"
 
 
@@ -254,9 +255,10 @@ Record = Identity | Job | Template | Instance | Machine | Removal | Pool | Alias
 
 
 class ArchivedJob(Struct, frozen=True, kw_only=True):
-    """An ended job with its first instances. Further pages of instances are messages of their own.
+    """An ended job with its first instances.
 
-    So are the templates of other versions, which are in `other_templates` only in memory.
+    Further instances, and the templates of other versions, are stored as separate messages.
+    `other_templates` is filled only in memory.
     """
 
     format: int = FORMAT

@@ -9,7 +9,7 @@ MIB = 2**20
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(?:ib?|b)?|b)", re.IGNORECASE | re.ASCII)
 _SPAN = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
-_MAX_DURATION_CHARS = 200  # a search through much more would hold up the leader
+_MAX_DURATION_CHARS = 200  # matching a much longer text would stall the leader
 _CLOCK = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])")
 _SECONDS = {
     name: Decimal(seconds)

@@ -1,4 +1,4 @@
-"""What every client must know of the API. It imports nothing, as the schemas are slow to load."""
+"""Constants that every client needs. They are kept apart because the other schemas are slow to import."""
 
 MAX_REQUEST_BYTES = 256 * 1024
 ENDED = frozenset({"succeeded", "failed", "stopped", "skipped"})  # the final states of a job

@@ -14,8 +14,8 @@ from gpufleet.bus.streams import TELEMETRY_STREAM
 from gpufleet.console.terminal import say
 from gpufleet.daemon import variable_for
 from gpufleet.local import binaries, processes, servers
-from gpufleet.local.directory import Directory, Record
-from gpufleet.local.processes import Process, Role
+from gpufleet.local.directory import Directory, FleetRecord
+from gpufleet.local.processes import LocalProcess, Role
 from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import DeclaredMachine
@@ -25,15 +25,15 @@ PATIENCE_PER_MACHINE_S = 2.0
 POLL_S = 0.05
 QUIET_S = 10.0
 
-# A variable meant for a daemon of a real fleet must not tie one of these to that fleet's state.
+# Environment variables for these settings are dropped. The user may have set them for another fleet.
 _FIXED_SETTINGS = {
     "coordinator": ["name", "context", "etcd", "etcd_tls", "etcd_prefix", "users_file"],
     "agent": ["name", "context", "state_dir", "simulate", "run_as_agent", "start_keeper"],
 }
 
 
-class Missing(NamedTuple):
-    """What a start still waits for, and the process whose log may say why."""
+class NotReady(NamedTuple):
+    """What the startup still waits for, and the process whose log may say why."""
 
     role: Role
     name: str
@@ -41,15 +41,15 @@ class Missing(NamedTuple):
 
 
 def fetch_servers() -> None:
-    """Ahead of `start`, which Ctrl-C could not interrupt in the middle of a download."""
+    """Call this before `start`. A download inside it would block the event loop, and so ignore Ctrl-C."""
     binaries.find(binaries.NATS)
     binaries.find(binaries.ETCD)
 
 
 async def start(
     directory: Directory, coordinators: int | None, simulated: Sequence[DeclaredMachine]
-) -> Record:
-    """The caller holds the lock. If this fails or is cancelled, it ends what it started and nothing else."""
+) -> FleetRecord:
+    """The caller must hold the directory's lock. On failure or cancellation, ends only what it started."""
     record = directory.record() if directory.holds_fleet() else directory.new_record()
     record.grow(coordinators, simulated)
     directory.save(record)
@@ -59,7 +59,7 @@ async def start(
     except BaseException:
         startup.undo()
         raise
-    if startup.mends and startup.started:
+    if startup.was_partly_up and startup.started:
         say(f"started {some([process.title for process in startup.started])}")
     for name in sorted(startup.awaiting_restore):
         say(f"{name} has work from a fleet that etcd has lost; bring it back with `gpufleet restore FILE`")
@@ -67,12 +67,12 @@ async def start(
 
 
 class _Startup:
-    def __init__(self, directory: Directory, record: Record) -> None:
+    def __init__(self, directory: Directory, record: FleetRecord) -> None:
         self.directory = directory
         self.record = record
         self.found = {(p.role, p.name): p for p in [*directory.processes(), *self._keepers()] if p.alive()}
-        self.mends = bool(self.found)  # some of the fleet runs already
-        self.started: list[Process] = []
+        self.was_partly_up = bool(self.found)
+        self.started: list[LocalProcess] = []
         self.awaiting_restore: set[str] = set()
         self.patience_s = PATIENCE_S + PATIENCE_PER_MACHINE_S * len(record.machines)
 
@@ -100,7 +100,7 @@ class _Startup:
     def _start_servers(self) -> None:
         port = self.record.roster.port
         if nats_server := self.found.get(("nats", "nats")):
-            nats_server.send(signal.SIGHUP)  # the roster may have grown
+            nats_server.send(signal.SIGHUP)  # to reload its users, since machines may have been added
         elif servers.port_is_free(port):
             self._start("nats", "nats", servers.nats_command(), dict(os.environ))
         else:
@@ -119,7 +119,7 @@ class _Startup:
             self.directory.save_processes([each for each in listed if each not in surplus])
 
     def _rejoin(self, machine: str) -> None:
-        """After `machine remove` the leader refuses that agent, and admits only a new one."""
+        """Restarts an agent. After `machine remove`, the leader admits only a new agent process."""
         if agent := self.found.pop(("agent", machine), None):
             processes.end([agent])
             self._start_daemon("agent", machine)
@@ -137,11 +137,11 @@ class _Startup:
         )
         self.directory.note(self.started[-1])
 
-    def _keepers(self) -> list[Process]:
+    def _keepers(self) -> list[LocalProcess]:
         found = (processes.find_keeper(name, self.directory.state_dir(name)) for name in self.record.machines)
         return [keeper for keeper in found if keeper]
 
-    async def _wait(self, look: Callable[[], Awaitable[Missing | None]]) -> None:
+    async def _wait(self, look: Callable[[], Awaitable[NotReady | None]]) -> None:
         deadline, speak_at = time.monotonic() + self.patience_s, time.monotonic() + QUIET_S
         while True:
             missing = await look()
@@ -162,28 +162,28 @@ class _Startup:
         log = processes.log_path(self.directory.folder(role, name), role)
         return FleetError("unavailable", f"{problem}. The end of {log}:\n{processes.log_tail(log)}")
 
-    async def _unready_server(self) -> Missing | None:
+    async def _unready_server(self) -> NotReady | None:
         if not servers.nats_answers(self.record.roster.port):
-            return Missing("nats", "nats", "nats-server does not answer")
+            return NotReady("nats", "nats", "nats-server does not answer")
         if not servers.etcd_answers(self.directory.etcd):
-            return Missing("etcd", "etcd", "etcd does not answer")
+            return NotReady("etcd", "etcd", "etcd does not answer")
         return None
 
-    async def _unready_coordinator(self, fleet: Fleet) -> Missing | None:
+    async def _unready_coordinator(self, fleet: Fleet) -> NotReady | None:
         names = self.record.coordinator_names()
         try:
             status = await fleet.call("status")
             await fleet.client.jetstream().stream_info(TELEMETRY_STREAM)
         except (FleetError, nats.errors.Error) as error:
-            return Missing("coordinator", names[0], f"no coordinator serves the fleet ({error})")
+            return NotReady("coordinator", names[0], f"no coordinator serves the fleet ({error})")
         if status["leader"] is None:
-            return Missing("coordinator", names[0], f"no coordinator leads ({status['problem']})")
+            return NotReady("coordinator", names[0], f"no coordinator leads ({status['problem']})")
         listed = {coordinator["name"] for coordinator in status["coordinators"]}
         return next(
-            (Missing("coordinator", n, f"{n} has not joined") for n in names if n not in listed), None
+            (NotReady("coordinator", n, f"{n} has not joined") for n in names if n not in listed), None
         )
 
-    async def _unready_machine(self, fleet: Fleet) -> Missing | None:
+    async def _unready_machine(self, fleet: Fleet) -> NotReady | None:
         name = next(iter(self.record.machines))
         try:
             states = {machine["name"]: machine["state"] for machine in await fleet.items("machines")}
@@ -191,14 +191,14 @@ class _Startup:
             # The leader calls a machine ready for a while after its agent died, so ask the new agent too.
             for name in sorted(self.record.machines, key=ready.__contains__):
                 status = await fleet.call_agent(name, "status")
-                if status.get("awaits_restore"):  # which needs this fleet to stay up
+                if status.get("awaits_restore"):  # not an error: `restore` needs the fleet to be up
                     self.awaiting_restore.add(name)
                 elif name not in ready or not status["registered"]:
                     if name not in states and status["problems"]:
                         self._rejoin(name)
-                    return Missing("agent", name, "; ".join([f"{name} is not ready", *status["problems"]]))
+                    return NotReady("agent", name, "; ".join([f"{name} is not ready", *status["problems"]]))
                 if not processes.find_keeper(name, self.directory.state_dir(name)):
-                    return Missing("keeper", name, f"{name} has no keeper")
+                    return NotReady("keeper", name, f"{name} has no keeper")
         except FleetError as error:
-            return Missing("agent", name, error.message)
+            return NotReady("agent", name, error.message)
         return None

@@ -1,4 +1,4 @@
-"""Finds the local fleet. Every command asks, so this imports only what Python has loaded already."""
+"""Finds the local fleet that is running. Every command imports this, so keep its imports cheap."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def remember(directory: Path) -> None:
 
 
 def running_dir() -> Path | None:
-    """The fleet of the latest `up` if its bus runs, else the one in the default directory if its bus does."""
+    """The directory of the latest `up`, or else the default one, if its nats-server is running."""
     return next((path for path in (latest_dir(), default_dir()) if path and _bus_runs(path)), None)
 
 
@@ -36,7 +36,7 @@ def running_context() -> Path | None:
 
 
 def birth(pid: int) -> str | None:
-    """The boot and the clock tick in which a live process started. A reused pid has another."""
+    """A process's boot id and start time, which tell it from a later one with its pid. None if it ended."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

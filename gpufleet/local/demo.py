@@ -63,7 +63,7 @@ async def run_demo() -> None:
 
 
 async def _count_real_gpus() -> int:
-    """In a process of its own, because NVML can hang."""
+    """Asks NVML from a child process, because it can hang."""
     probe = "import pynvml; pynvml.nvmlInit(); print(pynvml.nvmlDeviceGetCount())"
     try:
         status, output = await _run([sys.executable, "-P", "-c", probe], NVML_PATIENCE_S, capture=True)
@@ -204,7 +204,7 @@ async def _heading(text: str) -> None:
 async def _run(
     command: list[str], patience_s: float = STEP_PATIENCE_S, capture: bool = False
 ) -> tuple[int, bytes]:
-    """In a session of its own, so that Ctrl-C reaches the demo alone."""
+    """Runs a command in its own session, so that Ctrl-C reaches only the demo."""
     child = await asyncio.create_subprocess_exec(
         *command,
         stdin=subprocess.DEVNULL,

@@ -13,10 +13,11 @@ import msgspec
 from msgspec import Struct
 
 from gpufleet.bus import subjects
+from gpufleet.bus.access.identities import new_password
 from gpufleet.local import current, servers
 from gpufleet.local.disk import write_json
-from gpufleet.local.processes import Process, Role
-from gpufleet.local.roster import Roster, new_password
+from gpufleet.local.processes import LocalProcess, Role
+from gpufleet.local.roster import Roster
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import DeclaredMachine, StreamLimits
 from gpufleet.schemas.units import MIB
@@ -30,25 +31,25 @@ _OURS = ["context.json", "processes.json", "nats", "etcd", "coordinators", "mach
 _STREAM_SIZES = ["telemetry_size", "samples_size", "minutes_size", "archive_size", "tails_size"]
 
 
-class _Head(Struct, kw_only=True):
-    """What any version can read of a record."""
+class _RecordFormat(Struct, kw_only=True):
+    """The one key of local-fleet.json that every release can read."""
 
     format: int = FORMAT
 
 
-class Record(_Head, kw_only=True):
-    """All that `up` needs to bring the same fleet back."""
+class FleetRecord(_RecordFormat, kw_only=True):
+    """The content of local-fleet.json: all that `up` needs to start the same fleet again."""
 
     roster: Roster
     streams: StreamLimits
     coordinators: int = DEFAULT_COORDINATORS
-    machines: dict[str, DeclaredMachine | None] = {}  # None is this machine, as it really is
+    machines: dict[str, DeclaredMachine | None] = {}  # None: this machine, with its real hardware
 
     def coordinator_names(self) -> list[str]:
         return [f"coordinator-{number + 1}" for number in range(self.coordinators)]
 
     def grow(self, coordinators: int | None, simulated: Sequence[DeclaredMachine]) -> None:
-        """Takes in what an `up` asks for. No machine is ever dropped."""
+        """Applies the arguments of an `up`. Machines are added or changed, never removed."""
         self.coordinators = coordinators or self.coordinators
         self.machines |= {machine.name: machine for machine in simulated}
         self.machines = self.machines or {socket.gethostname(): None}
@@ -66,7 +67,7 @@ def streams_for(free_bytes: int) -> StreamLimits:
 
 
 class Directory:
-    """Whoever changes it holds its lock. It may hold other files too, and those are left alone."""
+    """A local fleet's files. Hold `locked(path)` to change them. Other files in the folder are left alone."""
 
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(path))
@@ -99,17 +100,17 @@ class Directory:
             raise FleetError("not_found", f"{self.path} holds no fleet; {remedy}")
 
     def command(self, words: str) -> str:
-        """What to type for `up` or `down` to mean this fleet."""
+        """The command line that applies `words`, such as "down", to this fleet."""
         is_default = self.path == Directory(current.default_dir()).path
         return f"gpufleet {words}" + ("" if is_default else f" --dir {shlex.quote(str(self.path))}")
 
-    def record(self) -> Record:
-        if (found := _read(self.path / _RECORD, _Head).format) > FORMAT:
+    def record(self) -> FleetRecord:
+        if (found := _read(self.path / _RECORD, _RecordFormat).format) > FORMAT:
             problem = f"the fleet in {self.path} is in format {found}, and this version knows only {FORMAT}"
             raise FleetError("invalid_request", f"{problem}; upgrade gpufleet")
-        return _read(self.path / _RECORD, Record)
+        return _read(self.path / _RECORD, FleetRecord)
 
-    def new_record(self) -> Record:
+    def new_record(self) -> FleetRecord:
         if taken := [name for name in _OURS if os.path.lexists(self.path / name)]:
             raise FleetError(
                 "already_exists",
@@ -117,22 +118,22 @@ class Directory:
                 "overwrite; give --dir a new or an empty one",
             )
         roster = Roster(port=servers.free_port())
-        return Record(roster=roster, streams=streams_for(shutil.disk_usage(self.path).free))
+        return FleetRecord(roster=roster, streams=streams_for(shutil.disk_usage(self.path).free))
 
-    def processes(self) -> list[Process]:
+    def processes(self) -> list[LocalProcess]:
         path = self.path / "processes.json"
-        return _read(path, list[Process]) if path.exists() else []
+        return _read(path, list[LocalProcess]) if path.exists() else []
 
-    def save_processes(self, processes: Sequence[Process]) -> None:
+    def save_processes(self, processes: Sequence[LocalProcess]) -> None:
         write_json(self.path / "processes.json", processes)
 
-    def note(self, *new: Process) -> None:
-        """Lists each process in place of any earlier one of its role and name."""
+    def note(self, *new: LocalProcess) -> None:
+        """Adds processes to processes.json. Each replaces any earlier one of its role and name."""
         self.save_processes(list({(p.role, p.name): p for p in [*self.processes(), *new]}.values()))
 
-    def save(self, record: Record) -> None:
-        """Writes the record and all that follows from it. A running nats-server then needs a SIGHUP."""
-        write_json(self.path / _RECORD, record)  # first, because it marks the rest as ours
+    def save(self, record: FleetRecord) -> None:
+        """Writes the record and the settings derived from it. A running nats-server then needs a SIGHUP."""
+        write_json(self.path / _RECORD, record)  # first, or after a crash `up` would refuse the directory
         for name in ("nats", "etcd", "coordinators", "machines"):
             (self.path / name).mkdir(mode=0o700, exist_ok=True)
         servers.write_nats_config(self.nats, record.roster)
@@ -144,7 +145,7 @@ class Directory:
         for name in record.machines:
             self._save_machine(name, record)
 
-    def _save_coordinator(self, name: str, record: Record) -> None:
+    def _save_coordinator(self, name: str, record: FleetRecord) -> None:
         folder = self.folder("coordinator", name)
         folder.mkdir(mode=0o700, exist_ok=True)
         settings = {
@@ -156,7 +157,7 @@ class Directory:
         }
         write_json(folder / "settings.json", settings)
 
-    def _save_machine(self, name: str, record: Record) -> None:
+    def _save_machine(self, name: str, record: FleetRecord) -> None:
         folder = self.folder("agent", name)
         folder.mkdir(mode=0o700, exist_ok=True)
         write_json(folder / "context.json", record.roster.machine_context(name))
@@ -177,7 +178,7 @@ class Directory:
 
 
 def _read(path: Path, kind: type[T]) -> T:
-    # It says which processes to signal and which credentials to trust.
+    # These files say which processes to signal and which credentials to trust, so they must be our own.
     if path.stat().st_uid != os.geteuid():
         raise FleetError("forbidden", f"the fleet in {path.parent} is another user's; run this as that user")
     try:

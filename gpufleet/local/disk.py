@@ -1,4 +1,4 @@
-"""Private files that change whole or not at all, and locks."""
+"""Writes private files atomically, and locks directories."""
 
 import contextlib
 import fcntl
@@ -13,7 +13,7 @@ import msgspec
 
 
 def write_json(path: Path, document: Any) -> None:
-    """Only the owner can read the file, from its first byte on."""
+    """Replaces the file atomically. At no moment can anyone but the owner read it."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:

@@ -1,4 +1,4 @@
-"""The processes of a local fleet. Each is known by its pid and its birth, so a reused pid is left alone."""
+"""Starts, finds and ends a local fleet's processes. A pid that was reused is never signalled."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ KEEPER_START_S = 30.0
 POLL_S = 0.02
 
 
-class Process(Struct, frozen=True):
+class LocalProcess(Struct, frozen=True):
     """An entry of processes.json."""
 
     role: Role
@@ -51,8 +51,8 @@ def gpufleet_command(*args: str) -> list[str]:
 
 def spawn(
     role: Role, name: str, command: Sequence[str], folder: Path, environment: Mapping[str, str]
-) -> Process:
-    """In a session of its own, so that it outlives the command and Ctrl-C does not reach it."""
+) -> LocalProcess:
+    """Starts a process in its own session, so that it outlives this command and Ctrl-C does not reach it."""
     with log_path(folder, role).open("ab") as log:
         child = subprocess.Popen(
             command,
@@ -63,8 +63,8 @@ def spawn(
             stderr=log,
             start_new_session=True,
         )
-    child.returncode = 0  # `reap` collects it, so Popen need not
-    return Process(role, name, child.pid, birth(child.pid) or "")
+    child.returncode = 0  # keeps Popen from reaping the child or warning about it; `reap` does that
+    return LocalProcess(role, name, child.pid, birth(child.pid) or "")
 
 
 def log_path(folder: Path, role: Role) -> Path:
@@ -80,35 +80,36 @@ def log_tail(path: Path, lines: int = 10) -> str:
         return f"({error.strerror})"
 
 
-def reap(process: Process) -> None:
+def reap(process: LocalProcess) -> None:
     """Collects an ended process, if it is our child."""
     with contextlib.suppress(ChildProcessError):
         os.waitpid(process.pid, os.WNOHANG)
 
 
-def end(processes: Collection[Process], request: signal.Signals = signal.SIGTERM) -> list[Process]:
-    """Asks them all to end, and kills those that do not. Returns the latter."""
+def end(processes: Collection[LocalProcess], request: signal.Signals = signal.SIGTERM) -> list[LocalProcess]:
+    """Sends `request` to the processes, kills those that do not end in time, and returns the killed."""
     for process in processes:
         process.send(request)
         process.send(signal.SIGCONT)  # a frozen process handles no signal
-    stubborn = _outlast(processes)
+    stubborn = _wait_for_exit(processes)
     for process in stubborn:
         process.send(signal.SIGKILL)
-    _outlast(stubborn)
+    _wait_for_exit(stubborn)
     for process in processes:
         reap(process)
     return stubborn
 
 
-def _outlast(processes: Collection[Process]) -> list[Process]:
+def _wait_for_exit(processes: Collection[LocalProcess]) -> list[LocalProcess]:
+    """Returns those that are still alive after STOP_PATIENCE_S."""
     deadline = time.monotonic() + STOP_PATIENCE_S
     while (alive := [process for process in processes if process.alive()]) and time.monotonic() < deadline:
         time.sleep(POLL_S)
     return alive
 
 
-def find_keeper(machine: str, state_dir: Path) -> Process | None:
-    """Agents start keepers, so only the keeper's own file says which one runs. It holds that file open."""
+def find_keeper(machine: str, state_dir: Path) -> LocalProcess | None:
+    """Reads the keeper's pid file, since the agent started it. A live keeper holds that file open."""
     pid_file = state_dir / KEEPER_PID
     try:
         pid = int(pid_file.read_text())
@@ -119,19 +120,21 @@ def find_keeper(machine: str, state_dir: Path) -> Process | None:
     for open_file in open_files:
         with contextlib.suppress(OSError):
             if born and open_file.samefile(pid_file):
-                return Process("keeper", machine, pid, born)
+                return LocalProcess("keeper", machine, pid, born)
     return None
 
 
-def settled_keepers(state_dirs: Mapping[str, Path], started: Collection[Process] = ()) -> list[Process]:
-    """These machines' keepers, once each that is just starting has written its file or given up.
+def settled_keepers(
+    state_dirs: Mapping[str, Path], started: Collection[LocalProcess] = ()
+) -> list[LocalProcess]:
+    """These machines' keepers. Waits for any that is starting to write its pid file or exit.
 
-    `started` are those that the caller has spawned. A process has no command line in the middle of an exec.
+    Pass keepers that were just spawned in `started`, because during exec they have no command line.
     """
     endings = set(map(str, state_dirs.values()))
     deadline = time.monotonic() + KEEPER_START_S
     while True:
-        # A command line is only a reason to wait, never to send a signal.
+        # Any process can have such a command line, so a match only makes us wait, and is never signalled.
         likely = {
             process.pid
             for process in psutil.process_iter(["cmdline"])

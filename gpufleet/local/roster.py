@@ -5,30 +5,30 @@ from typing import Any
 from msgspec import Struct, field
 
 from gpufleet.bus.access import accounts, identities
-from gpufleet.bus.access.identities import new_password as new_password
+from gpufleet.bus.access.identities import new_password
 from gpufleet.bus.context import Context
 from gpufleet.schemas.inputs.config import Role, UsersFile
 from gpufleet.schemas.units import GIB, MIB
 
 HOST = "127.0.0.1"
-# By default nats-server allows a share of the free disk, and will not restore its streams once that
-# shrinks below their limits. The streams' own limits are what bounds the store.
+# nats-server's default is a share of the free disk, and it refuses to load its streams once that falls
+# below the sum of their limits. So this is huge, and the streams' own limits bound the store.
 MAX_STORE_BYTES = 1024 * GIB
 
 
-class User(Struct, frozen=True):
+class LocalUser(Struct, frozen=True):
     role: Role
     password: str = field(default_factory=new_password)
 
 
 class Roster(Struct, kw_only=True):
     port: int
-    coordinator: str = field(default_factory=new_password)
+    coordinator: str = field(default_factory=new_password)  # the password that all coordinators share
     machines: dict[str, str] = {}  # name to password
-    users: dict[str, User] = field(default_factory=lambda: {"admin": User("admin")})
+    users: dict[str, LocalUser] = field(default_factory=lambda: {"admin": LocalUser("admin")})
 
     def admins(self) -> list[str]:
-        """Oldest first. The first is the user of `context.json`."""
+        """The admins' names, oldest first. `context.json` holds the credentials of the first."""
         return [name for name, user in self.users.items() if user.role == "admin"]
 
     def coordinator_context(self) -> Context:
@@ -48,7 +48,7 @@ class Roster(Struct, kw_only=True):
         return UsersFile(users={name: user.role for name, user in self.users.items()})
 
     def nats_config(self) -> dict[str, Any]:
-        """nats-server reads JSON, and reads it again on SIGHUP."""
+        """The content of nats.conf. nats-server accepts JSON there, and reloads it on SIGHUP."""
         admitted = [
             (identities.coordinator(), self.coordinator),
             *((identities.machine(name), password) for name, password in self.machines.items()),

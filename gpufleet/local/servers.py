@@ -48,7 +48,7 @@ def nats_answers(port: int) -> bool:
 
 
 def etcd_command() -> list[str]:
-    """etcd has no port and no passwords: only those who can enter its folder reach it."""
+    """etcd listens only on Unix sockets in its private folder, so it needs no password."""
     return [
         str(binaries.find(binaries.ETCD)),
         "--name=local",
@@ -77,7 +77,7 @@ def etcd_endpoint(folder: Path) -> str:
 
 
 def etcd_answers(folder: Path) -> bool:
-    # Through a descriptor, because a socket's path has at most 107 bytes.
+    # The path goes through a descriptor of the folder, because a socket's path has at most 107 bytes.
     descriptor = os.open(folder, os.O_PATH)
     try:
         with socket.socket(socket.AF_UNIX) as connection:

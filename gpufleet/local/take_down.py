@@ -9,19 +9,19 @@ from gpufleet.edge_agent.storage.journal import read_table
 from gpufleet.edge_agent.storage.state_dir import KEEPER_JOURNAL
 from gpufleet.local import processes
 from gpufleet.local.directory import Directory
-from gpufleet.local.processes import Process
+from gpufleet.local.processes import LocalProcess
 from gpufleet.schemas.errors import FleetError
 
 
 def stop(directory: Directory) -> bool:
-    """The caller holds the lock. Returns whether anything ran."""
+    """The caller must hold the directory's lock. Returns whether any process was running."""
     listed = directory.processes()
     ran = any(process.alive() for process in listed)
-    # Agents first: they would start new keepers, and report room for queued jobs to start and die in.
+    # Agents end first. Otherwise they would restart keepers, and queued jobs would start only to be killed.
     processes.end([process for process in listed if process.role == "agent"])
     processes.end([process for process in listed if process.role == "coordinator"])
     machines = [process.name for process in listed if process.role == "agent"]
-    # A new keeper takes over from one that died on the way.
+    # Twice: if a keeper dies while it ends its tasks, the second pass starts a new one to finish.
     unsure = _end_tasks(directory, _end_tasks(directory, machines))
     processes.end([process for process in listed if process.role in ("nats", "etcd")])
     if unsure:
@@ -36,7 +36,7 @@ def stop(directory: Directory) -> bool:
 
 
 def _end_tasks(directory: Directory, machines: list[str]) -> list[str]:
-    """Returns the machines on which tasks may be left. A keeper that has gone may have crashed."""
+    """Returns the machines that may still have tasks. The journal decides, as a keeper may have crashed."""
     keepers = _keepers(directory, machines)
     stubborn = processes.end(keepers, signal.SIGUSR1)
     exited = {keeper.name for keeper in keepers if keeper not in stubborn}
@@ -49,8 +49,8 @@ def _has_tasks(state_dir: Path) -> bool:
     return any(json.loads(record).get("ended_at") is None for record in records.values())
 
 
-def _keepers(directory: Directory, machines: list[str]) -> list[Process]:
-    """Each machine's keeper. Tasks outlive a dead one, and only a new one can find and end them."""
+def _keepers(directory: Directory, machines: list[str]) -> list[LocalProcess]:
+    """Each machine's keeper, started anew if it is dead: tasks outlive it, and only a keeper can end them."""
     state_dirs = {name: directory.state_dir(name) for name in machines}
     started = []
     for name in state_dirs.keys() - {keeper.name for keeper in processes.settled_keepers(state_dirs)}:

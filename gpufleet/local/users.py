@@ -15,7 +15,7 @@ from gpufleet.bus.context import Context, load_context
 from gpufleet.bus.streams import TELEMETRY_STREAM
 from gpufleet.local.directory import Directory
 from gpufleet.local.disk import locked, write_json
-from gpufleet.local.roster import User
+from gpufleet.local.roster import LocalUser
 from gpufleet.schemas.errors import FleetError, suggest
 from gpufleet.schemas.inputs.config import Role
 
@@ -29,13 +29,13 @@ async def add(directory: Directory, name: str, role: Role, output: Path | None =
         if name in record.roster.users:
             remedy = "for another role or password, `gpufleet user remove` them first"
             raise FleetError("already_exists", f"there is already a user named {name!r}; {remedy}")
-        record.roster.users[name] = User(role)
+        record.roster.users[name] = LocalUser(role)
         context = record.roster.user_context(name)
         if output:
             _write_context(output, context)  # first, so that a bad path adds nobody
         directory.save(record)
         await _reload(directory, lambda: _admits(context), expected=True)
-        if role == "reader":  # see `bus.access.accounts`
+        if role == "reader":  # nats-server starts a new account's imports only at the second reload
             await _reload(directory, lambda: _can_replay(context), expected=True)
 
 
@@ -76,7 +76,7 @@ def _replaceable(path: Path, context: Context) -> bool:
 async def _reload(
     directory: Directory, probe: Callable[[], Awaitable[bool | None]], *, expected: bool
 ) -> None:
-    """As nats-server reloads, it also closes the connections that it would no longer admit."""
+    """Reloads nats-server, which drops removed users' connections, and waits for `expected` from `probe`."""
     server = next((p for p in directory.processes() if p.role == "nats" and p.alive()), None)
     if server is None:
         return
@@ -92,7 +92,7 @@ async def _reload(
 
 
 async def _admits(context: Context) -> bool | None:
-    """None if the server gave no answer."""
+    """Whether nats-server accepts these credentials, or None if it does not answer."""
     try:
         await close(await connect(context, "gpufleet"))
     except FleetError as error:

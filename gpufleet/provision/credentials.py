@@ -1,9 +1,9 @@
 """Keeps the controller's secrets folder in step with the inventory.
 
-ca.pem                        what clients trust NATS by
+ca.pem                        the CA with which clients verify NATS
 authorities/                  the CAs and their keys
 passwords.json                one for each login
-nats-authorization.conf       whom NATS admits, and to what
+nats-authorization.conf       NATS's accounts, users and permissions
 users/NAME/                   a user's context, and the CA
 hosts/NAME/                   a host's contexts and certificates
 """
@@ -29,7 +29,7 @@ NATS_CONTEXTS = "~/.config/nats/context"
 
 
 class SecretsFolder:
-    """Writes only what differs, privately and whole."""
+    """Writes private files atomically, skips those that are unchanged, and notes whether any changed."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -67,9 +67,9 @@ class SecretsFolder:
 
 
 def prepare(plan: DeploymentPlan) -> bool:
-    """True if anything changed."""
+    """Updates the secrets folder, and returns whether anything changed."""
     folder = SecretsFolder(Path(plan.secrets_dir))
-    _hold_etcd_members(plan, folder)
+    _refuse_new_etcd_members(plan, folder)
     site = Authority(Path(plan.ca_cert), Path(plan.ca_key)) if plan.ca_cert else _authority(folder, "servers")
     folder.write("servers-ca.pem", site.cert.read_bytes())
     folder.write("ca.pem", Path(plan.existing_nats_ca if plan.existing_nats else site.cert).read_bytes())
@@ -80,8 +80,8 @@ def prepare(plan: DeploymentPlan) -> bool:
     return folder.changed
 
 
-def _hold_etcd_members(plan: DeploymentPlan, folder: SecretsFolder) -> None:
-    """etcd reads its list of members once. A later one would start a second cluster beside the first."""
+def _refuse_new_etcd_members(plan: DeploymentPlan, folder: SecretsFolder) -> None:
+    """etcd reads its list of members only at its first start. A changed list would start a second cluster."""
     members = {server.name: server.address for server in plan.etcd}
     if (first := folder.read_json("etcd-members.json", members)) != members:
         raise FleetError(
@@ -102,7 +102,7 @@ def _authority(folder: SecretsFolder, purpose: str) -> Authority:
 
 
 def _write_certificates(plan: DeploymentPlan, folder: SecretsFolder, site: Authority) -> None:
-    """A port that admits by certificate trusts a CA of its own, which signs for nobody else."""
+    """Each port that checks client certificates has its own CA, so that no other certificate opens it."""
 
     def certify(host: str, file: str, authority: Authority, usage: str, addresses: Sequence[str]) -> None:
         folder.keep(name := f"hosts/{host}/{file}.pem")
@@ -123,7 +123,7 @@ def _write_certificates(plan: DeploymentPlan, folder: SecretsFolder, site: Autho
 
 def _write_identities(plan: DeploymentPlan, folder: SecretsFolder) -> None:
     ca = (folder.root / "ca.pem").read_bytes()
-    ca_name = f"gpufleet-ca-{hashlib.sha256(ca).hexdigest()[:8]}.pem"  # two fleets' may share a folder
+    ca_name = f"gpufleet-ca-{hashlib.sha256(ca).hexdigest()[:8]}.pem"  # a user may keep several fleets' CAs
     inside, outside = plan.nats_url(public=False), plan.nats_url(public=True)
     holders = [
         (f"hosts/{name}/coordinator-context.json", identities.coordinator(name), inside, CA_ON_HOSTS)
@@ -139,7 +139,7 @@ def _write_identities(plan: DeploymentPlan, folder: SecretsFolder) -> None:
         holders.append((f"users/{user.name}/gpufleet.json", identity, outside, f"{NATS_CONTEXTS}/{ca_name}"))
         folder.write(f"users/{user.name}/{ca_name}", ca)
 
-    # Whoever left is forgotten, so a name that returns gets a new password.
+    # The passwords of removed logins are dropped, so a name that is added again gets a new one.
     known = folder.read_json("passwords.json", {})
     passwords = {who.login: known.get(who.login) or identities.new_password() for _, who, _, _ in holders}
     folder.write_json("passwords.json", passwords)

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from gpufleet.schemas.inputs.config import Role
 
-# These become folders' names, and words in certificates and in the servers' settings.
+# Restricted, because names and addresses go unquoted into paths, certificates and the servers' settings.
 PlainName = Annotated[str, Meta(pattern=r"^\w[\w.@-]*\Z", max_length=128)]
 Address = Annotated[str, Meta(pattern=r"^[A-Za-z0-9:][A-Za-z0-9_.:-]*\Z")]
 
@@ -120,5 +120,5 @@ def _is_read_as_inventory(folder: str, source: str) -> bool:
 
 
 def bracketed(address: str) -> str:
-    """An address as it is written before a port."""
+    """Puts an IPv6 address in brackets, as it must be before a port."""
     return f"[{address}]" if ":" in address else address

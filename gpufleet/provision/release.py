@@ -34,7 +34,7 @@ def pack(wheelhouse: Path, cache: Path) -> Path:
 
 
 def build_wheelhouse(cache: Path, python_versions: Sequence[str]) -> Path:
-    """From this checkout, unless it is as it was the last time."""
+    """Builds this checkout's wheel and collects its dependencies, unless the cache has the same build."""
     constraints = CHECKOUT / "constraints.txt"
     state = _digest([constraints, CHECKOUT / "pyproject.toml", *sources()], CHECKOUT)
     wheelhouse = cache / "-".join(["wheels", state, *python_versions])
@@ -45,7 +45,7 @@ def build_wheelhouse(cache: Path, python_versions: Sequence[str]) -> Path:
         _pip("wheel", f"--constraint={constraints}", f"--wheel-dir={draft}", str(CHECKOUT))
         for version in python_versions:
             target = [f"--python-version={version}", "--only-binary=:all:", f"--dest={draft}"]
-            target.append(f"--find-links={draft}")  # for those that are published only as source
+            target.append(f"--find-links={draft}")  # has the wheels that were built from source above
             _pip("download", f"--constraint={constraints}", *target, *map(str, draft.glob("gpufleet-*.whl")))
         draft.rename(wheelhouse)
     return wheelhouse

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from gpufleet.schemas.fields import Duration, Name, Period, Size, parsed
+from gpufleet.schemas.fields import Duration, Name, Period, Size, from_text, parsed
 from gpufleet.schemas.messages.link import DEFAULT_PORTS
 from gpufleet.schemas.units import parse_duration
 
@@ -27,7 +27,7 @@ class DeclaredGpus(Struct, frozen=True, kw_only=True):
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
-    """Simulated hardware: declared, not found."""
+    """The hardware of a simulated machine."""
 
     cpus: Annotated[int, Meta(ge=1, le=4096)]
     memory: Size
@@ -56,7 +56,7 @@ class FleetFile(Struct, frozen=True, kw_only=True):
 
 
 class UsersFile(Struct, frozen=True, kw_only=True):
-    """Each user's role. NATS says who someone is; anyone that it admits and this omits is a `user`."""
+    """Each user's role. Anyone whom NATS admits and who is not listed has the role `user`."""
 
     users: dict[str, Role] = {}
 
@@ -70,16 +70,9 @@ def _parse_ports(value: Any) -> tuple[int, int]:
 
 
 PortRange = Annotated[tuple[int, int], parsed(_parse_ports, type=["string", "array"])]
+ChunkSpan = Annotated[float, Meta(ge=2, le=300), parsed(from_text(parse_duration), type=["number", "string"])]
 
-
-def _parse_chunk_span(value: Any) -> Any:
-    return parse_duration(value) if isinstance(value, str) else value
-
-
-ChunkSpan = Annotated[float, Meta(ge=2, le=300), parsed(_parse_chunk_span, type=["number", "string"])]
-
-
-# Those for which NVIDIA's catalog asks for a reset of the GPU or a reboot, and NVLink's 74.
+# The Xid errors for which NVIDIA's catalog asks for a GPU reset or a reboot, and 74, an NVLink error.
 HARDWARE_XIDS = (46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 
 
@@ -98,7 +91,7 @@ class AgentConfig(Struct, frozen=True, kw_only=True):
     accounts: dict[str, str] = {}  # fleet user to Unix account
     default_account: str = "nobody"
     run_as_agent: bool = False  # run every task as the agent's own account, even if that is root
-    isolation: Literal["auto", "off", "required"] = "auto"  # `required`: do not run with less than all
+    isolation: Literal["auto", "off", "required"] = "auto"  # `required`: refuse to start without it
     start_keeper: bool = True  # start a keeper if none runs; off where systemd does that
     telemetry_interval: Period = 2.0
     history_chunk: ChunkSpan = 300.0  # the most time that one chunk of samples spans
@@ -106,12 +99,12 @@ class AgentConfig(Struct, frozen=True, kw_only=True):
     task_log_size: Size = 2**30  # of each stream of an attempt
     task_logs_total: Size = 10 * 2**30  # of all instances that have ended
     task_logs_age: Period = 14 * 86400.0
-    task_logs_min_free: Size = 2**30  # with less free disk than this, logs give way
+    task_logs_min_free: Size = 2**30  # with less free disk than this, logs are trimmed
     files_dir: str | None = None  # for uploads and datasets; default: `<state_dir>-files`
-    cache_size: Size = 50 * 2**30  # beyond this, or after `cache_age`, unused ones are deleted
+    cache_size: Size = 50 * 2**30  # above this, or after `cache_age`, unused uploads are deleted
     cache_age: Period = 7 * 86400.0
     results_age: Period = 14 * 86400.0  # how long a task's files stay after its end
-    min_free_disk: Size = 2 * 2**30  # with less free, or less than a quarter of a small disk: no new work
+    min_free_disk: Size = 2 * 2**30  # no new work with less free disk; at most a quarter of the disk
     simulate: Hardware | None = None
     log_level: LogLevel = "info"
 
@@ -134,7 +127,7 @@ class StreamLimits(Struct, frozen=True, kw_only=True):
     # A bucket holds one user's uploads and datasets, and refuses more at its limit.
     bucket_size: Size = 16 * 2**30
     upload_size: Size = 4 * 2**30  # of one directory, packed
-    upload_age: Period = 86400.0  # how long one stays after its last live job
+    upload_age: Period = 86400.0  # how long an upload is kept after its last job has ended
     tails_size: Size = 2**29
 
 
@@ -145,12 +138,12 @@ class Limits(Struct, frozen=True, kw_only=True):
     """How much one user, and all of them together, may ask of the leader."""
 
     requests_per_second: Amount = 20_000  # of each user
-    jobs: Amount = 500_000  # that have not ended; an array is one
+    jobs: Amount = 500_000  # jobs that have not ended; an array counts as one
     jobs_per_user: Amount = 200_000
-    kinds_per_user: Amount = 1000  # of waiting jobs: those that ask for the same are one kind
-    dependencies_per_user: Amount = 20_000  # that their jobs still wait for
+    kinds_per_user: Amount = 1000  # waiting jobs that ask for the same resources are one kind
+    dependencies_per_user: Amount = 20_000  # dependencies that their jobs still wait for
     stored_per_user: Size = 2**30  # the requests of their jobs in etcd
-    answers_per_user: Size = 2**28  # kept for their `request_id`s
+    answers_per_user: Size = 2**28  # the replies that are kept to answer repeated `request_id`s
     waits: Amount = 200_000  # calls of `wait` that have no answer yet
     waits_per_user: Amount = 50_000
 
@@ -169,7 +162,7 @@ class CoordinatorConfig(Struct, frozen=True, kw_only=True):
     lease_ttl: Period = 2.0
     silent_after: Period = 5.0
     replace_after: Duration = 60.0  # how long a machine is silent before `on_silence: replace` acts
-    leave_delay: Duration = 2.0  # between an instance's leaving the endpoints and its SIGTERM
+    leave_delay: Duration = 2.0  # from an instance's removal from the endpoints to its SIGTERM
     archive_after: Duration = 600.0
     archive_settle: Duration = 180.0  # longer than JetStream's two minutes between syncs to disk
     request_id_age: Period = 86400.0  # how long a repeat of a request gets the first answer

@@ -27,7 +27,7 @@ _UNLIKE_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 class JobFile(JobRequest, frozen=True, kw_only=True):
     """A job file: the keys of `submit`, and two that only flags have. Paths may be relative to it."""
 
-    upload: str | None = None  # this and the next are directories
+    upload: str | None = None  # here, `upload` and `dataset` are paths of directories
     dataset: str | None = None
     mem: Size | None = None
     no_inherit_env: bool = False
@@ -51,7 +51,7 @@ class Document:
             raise self.error(self._line_of(error.path), error.message) from None
 
     def check_each(self, kind: type[T]) -> None:
-        """Reads each key by itself, so that even an objection of the whole record has a line."""
+        """Checks each key alone, so that an error from the record's `__post_init__` also gets a line."""
         for key, value in self.data.items():
             try:
                 read(kind, {key: value})
@@ -75,7 +75,7 @@ def load(path: Path) -> Document:
 
 
 def load_settings(path: Path) -> Document:
-    """An empty file is far more often a failed copy than a wish for every default."""
+    """Like `load`, but refuses an empty file, which is usually the result of a failed copy."""
     document = load(path)
     if not document.lines:
         raise document.error(None, "it is empty; write the settings into it, or `{}` for the defaults")

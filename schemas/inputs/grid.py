@@ -9,7 +9,7 @@ from gpufleet.schemas.inputs.reader import Text
 MAX_RANGE_VALUES = 10_000  # for one key. They are stored one by one, and must fit in a request
 
 _CLOSERS = {"[": "]", "(": ")", "{": "}"}
-# A quote counts only where a value or a part of one begins, so the one in `it's` is a letter.
+# A quote opens a string only at the start of a value or of a part of one, so `it's` needs no quoting.
 _TOKEN = re.compile(r"""(?<![^\s,:=\[({])("[^"]*"|'[^']*'|["'])|[][(){},]""")
 _QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 _RANGE = re.compile(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})")
@@ -50,7 +50,7 @@ def check_ranges(grid: Any, limit: int) -> Any:
 
 
 def _split(text: str) -> Iterator[str]:
-    """At the commas that are outside brackets and quotes."""
+    """Splits at the commas that are outside brackets and quotes."""
     start, awaited = 0, []
     for token in _TOKEN.finditer(text):
         if (mark := token[0]) in _CLOSERS:
@@ -68,7 +68,7 @@ def _split(text: str) -> Iterator[str]:
 
 
 def _expanded(item: str, before: int) -> list[str]:
-    """A range's numbers, padded if an end is written as `01`. Any other item is itself."""
+    """Expands a range, with zero padding if an end is written like `01`. Other items are kept."""
     if not (found := _RANGE.fullmatch(item)):
         if _LIKE_A_RANGE.fullmatch(item):
             raise ValueError(f"{item!r} is not a range of whole numbers, such as 0..9; list the values")

@@ -12,7 +12,7 @@ from gpufleet.schemas.gpu_names import ANY, squash
 from gpufleet.schemas.inputs.grid import check_ranges, parse_values
 from gpufleet.schemas.messages.link import UNLIMITED, Script, Ulimit
 
-# Card numbers start above this, so a larger bare number is a model that was taken for a count.
+# A larger number with no model is taken for a mistake: `--gpus 4090` means a model, not a count.
 MAX_BARE_GPU_COUNT = 512
 MAX_GPU_ASKS = 64
 DEFAULT_STOP_GRACE_S = 10.0
@@ -30,7 +30,7 @@ TASK_KEYS = (
     "after_ok",
     "after_any",
 )
-# These decide which instances a job has, or apply only to its submission.
+# A retry cannot change these: they decide which instances a job has, or matter only at submission.
 KEYS_FIXED_IN_RETRY = ("name", "span", "nodes", "count", "strategy", "array", "grid", "no_queue")
 MAX_ELEMENTS = 1_000_000  # of an array or a grid
 MAX_TOGETHER = 10_000  # instances that are placed in one step
@@ -165,7 +165,7 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     after_any: Annotated[tuple[JobRef, ...], Meta(max_length=1000)] = ()
     env: dict[str, str] = {}
     # The next four describe the caller's shell, and the command line fills them in.
-    inherited: tuple[str, ...] = ()  # the names in `env` whose values hold no placeholders
+    inherited: tuple[str, ...] = ()  # names in `env` from the shell; placeholders in those are not filled in
     umask: Annotated[int, Meta(ge=0, le=0o777), parsed(_parse_umask, type=["integer", "string"])] | None = (
         None
     )
@@ -202,7 +202,7 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def has_several(self) -> bool:
-        """Whether it numbers its instances, as `--array 1` and `--count 1` do too."""
+        """Whether the job is of a kind that can have several instances. `--array 1` and `--count 1` are."""
         spreads = self.strategy in ("each", "fill")
         return self.is_gang or self.elements is not None or self.count is not None or spreads
 

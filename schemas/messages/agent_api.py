@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gpufleet.schemas.fields import Duration, Name, Period
+from gpufleet.schemas.fields import Duration, Name, Offset, Period
 from gpufleet.schemas.messages import results
 from gpufleet.schemas.messages.api import Nothing, Verb
 from gpufleet.schemas.messages.link import Gpu, Isolation
@@ -23,10 +23,10 @@ class ReadLog(Struct, frozen=True, kw_only=True):
     instance: Name
     attempt: Annotated[int, Meta(ge=1)] | None = None  # default: the latest on this machine
     stream: Literal["stdout", "stderr"] = "stdout"
-    offset: Annotated[int, Meta(ge=0, lt=2**62)] = 0
-    # Asks for both streams in their order: stdout from `offset`, and stderr from here.
-    stderr_offset: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
-    mark: int | None = None  # ignored
+    offset: Offset = 0
+    # If set, both streams are read, in the order written: stdout from `offset` and stderr from here.
+    stderr_offset: Offset | None = None
+    mark: int | None = None  # ignored; older clients send it
     tail: Annotated[int, Meta(ge=0)] | None = None  # start this many lines before the end instead
     # How long to wait for output, or for the attempt to arrive here, before an empty answer.
     wait: Duration = 0.0
@@ -49,8 +49,8 @@ class LogChunk(StreamChunk, kw_only=True):
     stderr: StreamChunk | None = None
     # With `stderr`: how many bytes to take from `data`, then from `stderr.data`, and so on by turns.
     turns: list[int] | None = None
-    rewritten: bool = False  # never true
-    mark: int | None = None  # never set
+    rewritten: bool = False  # never true; kept for older clients
+    mark: int | None = None  # never set; kept for older clients
 
 
 class Window(Struct, frozen=True, kw_only=True):
@@ -63,7 +63,7 @@ class StartExec(Struct, frozen=True, kw_only=True):
 
     instance: Name
     command: Annotated[tuple[str, ...], Meta(min_length=1)]
-    # With the caller and the instance, names the command. A repeat runs nothing, and tells how it stands.
+    # Identifies the command, with the caller and the instance. A repeat only returns the command's state.
     request_id: Name | None = None
     time: Period = DEFAULT_EXEC_TIME_S
     wait: Duration = 0.0  # how long to wait for its end before answering
@@ -78,15 +78,15 @@ class ReadExec(Struct, frozen=True, kw_only=True):
     instance: Name
     request_id: Name
     stream: Literal["stdout", "stderr"] = "stdout"
-    offset: Annotated[int, Meta(ge=0, lt=2**62)] = 0
-    # Asks for both streams in their order: stdout from `offset`, and stderr from here.
-    stderr_offset: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
-    mark: int | None = None  # ignored
+    offset: Offset = 0
+    # If set, both streams are read, in the order written: stdout from `offset` and stderr from here.
+    stderr_offset: Offset | None = None
+    mark: int | None = None  # ignored; older clients send it
     wait: Duration = 0.0  # how long to wait for output before an empty answer
 
 
 class StopExec(Struct, frozen=True, kw_only=True):
-    """Ends a command that the caller started, unless it has ended. One that has not arrived never runs."""
+    """Ends a command that the caller started. If its `exec` request arrives later, it is not run."""
 
     instance: Name
     request_id: Name
@@ -96,13 +96,13 @@ class StopExec(Struct, frozen=True, kw_only=True):
 class _OnTerminal(Struct, frozen=True, kw_only=True):
     instance: Name
     request_id: Name | None = None  # of a command that the caller started; default: the instance's own
-    attempt: Annotated[int, Meta(ge=1)] = 1  # without a request_id: whose terminal
+    attempt: Annotated[int, Meta(ge=1)] = 1  # without a request_id: the attempt whose terminal is meant
 
 
 class ReadTerminal(_OnTerminal, frozen=True, kw_only=True):
-    """What a terminal shows. Its command waits while it is 64 KiB ahead of the highest `offset`."""
+    """Reads a terminal's output. The command blocks once 64 KiB beyond the highest `offset` are unread."""
 
-    offset: Annotated[int, Meta(ge=0, lt=2**62)] = 0
+    offset: Offset = 0
     wait: Duration = 0.0  # how long to wait for output before an empty answer
     # The command is hung up when its terminal has had no request for this long.
     patience: Period = TERMINAL_PATIENCE_S
@@ -111,11 +111,11 @@ class ReadTerminal(_OnTerminal, frozen=True, kw_only=True):
 class WriteTerminal(_OnTerminal, frozen=True, kw_only=True):
     """Input, in base64. Bytes that have arrived before are skipped, so a repeat types nothing."""
 
-    offset: Annotated[int, Meta(ge=0, lt=2**62)] = 0  # where `data` starts
+    offset: Offset = 0  # where `data` starts
     data: bytes = b""
     last: bool = False  # a pipe ends after `data`
     window: Window | None = None
-    wait: Duration = 0.0  # how long to wait for room
+    wait: Duration = 0.0  # how long to wait if the input buffer is full
 
 
 class HangUp(_OnTerminal, frozen=True, kw_only=True):
@@ -124,7 +124,7 @@ class HangUp(_OnTerminal, frozen=True, kw_only=True):
 
 class InputTaken(Struct, kw_only=True):
     next: int  # the offset to go on from, which may be inside `data`
-    closed: bool  # it takes no more
+    closed: bool  # no more input is accepted
 
 
 class ExecResult(Struct, kw_only=True):

@@ -1,4 +1,4 @@
-"""The verbs of `gpufleet.api.<user>.<verb>`: what each takes and gives."""
+"""The request and the reply of each verb of `gpufleet.api.<user>.<verb>`."""
 
 import re
 from typing import Annotated, Any, NamedTuple
@@ -40,7 +40,7 @@ class ListInstances(Listing, frozen=True, kw_only=True):
 
 
 class ListEndpoints(Listing, frozen=True, kw_only=True):
-    """Of one service, of those that serve one model, or of all."""
+    """Lists the endpoints of one service, of the services for one model, or of all services."""
 
     job: JobRef | None = None
     model_id: Name | None = None
@@ -55,7 +55,7 @@ class ShowJob(Struct, frozen=True, kw_only=True):
 
 
 class WaitForJob(Struct, frozen=True, kw_only=True):
-    """Answered when the job ends or, with the job as it is then, after `timeout`."""
+    """The reply is the job, sent when it ends or when `timeout` has passed."""
 
     job: JobRef
     timeout: Duration = 3600.0
@@ -90,7 +90,7 @@ class ChangeService(Change, frozen=True, kw_only=True):
 
 
 class AddInstances(ChangeService, frozen=True, kw_only=True):
-    """All or nothing. `env` adds to the service's, for these instances and those that replace them."""
+    """Adds all the instances or none. `env` adds to the service's, for them and their replacements."""
 
     count: Count = 1
     strategy: Strategy = "auto"
@@ -120,13 +120,13 @@ class UpdateService(Pace, frozen=True, kw_only=True):
 
 
 class SetAutoscale(ChangeService, frozen=True, kw_only=True):
-    """Without `autoscale`, turns it off."""
+    """Sets a service's autoscaling, or turns it off if `autoscale` is left out."""
 
     autoscale: Autoscale | None = None
 
 
 class ReleaseJobs(Change, frozen=True, kw_only=True):
-    """Lets jobs that a restore held go on: one, or all."""
+    """Releases one or all of the jobs that were put on hold by a restore."""
 
     job: JobRef | None = None
     all: bool = False
@@ -160,7 +160,7 @@ class SetPool(Change, frozen=True, kw_only=True):
 
 
 class SetQuota(Change, frozen=True, kw_only=True):
-    """Replaces a user's quota. With no limits they have none."""
+    """Replaces a user's quota. An empty `gpus` removes it."""
 
     user: Name
     gpus: GpuLimits = ()
@@ -174,9 +174,10 @@ class SetAlias(Change, frozen=True, kw_only=True):
 
 
 class AskUsage(Listing, frozen=True, kw_only=True):
-    """Of a job, a model's services, a machine, or a GPU as NAME:INDEX. `since` and `until` are durations ago,
-    ISO 8601 times with a zone, or numbers: Unix time from 1e9 on, else seconds ago. The default is the hour
-    before `until`. With `max`, each step gives its maximum in place of its mean.
+    """Asks for the usage history of a job, a model's services, a machine, or a GPU as NAME:INDEX.
+
+    `since` and `until` are durations ago, ISO 8601 times with a zone, or numbers: Unix time from 1e9 on, else
+    seconds ago. `since` defaults to an hour before `until`. With `max`, steps give maxima instead of means.
     """
 
     job: JobRef | None = None

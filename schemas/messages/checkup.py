@@ -9,7 +9,7 @@ class Certificate(Struct, frozen=True, kw_only=True):
 
 
 class EtcdEndpoint(Struct, frozen=True, kw_only=True):
-    """With a `problem`, nothing else is known of it."""
+    """One etcd server. If `problem` is set, the other values are unknown."""
 
     endpoint: str
     problem: str | None = None
@@ -20,7 +20,7 @@ class EtcdEndpoint(Struct, frozen=True, kw_only=True):
 
 
 class EtcdState(Struct, frozen=True, kw_only=True):
-    problem: str | None  # why a read, which takes a quorum, failed
+    problem: str | None  # why a trial read failed; a read needs a quorum
     members: tuple[str, ...]
     endpoints: tuple[EtcdEndpoint, ...]
     quota: int
@@ -42,7 +42,7 @@ class JetStreamState(Struct, frozen=True, kw_only=True):
 
 
 class Checkup(Struct, frozen=True, kw_only=True):
-    """Every coordinator answers with one, whether or not it leads."""
+    """One coordinator's view of the servers. Every coordinator replies, whether or not it leads."""
 
     coordinator: str
     version: str

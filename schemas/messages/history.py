@@ -1,7 +1,7 @@
 """Usage history: the query that the leader hands to its reader, and the chunks that agents store.
 
-A series is one instance, GPU or machine. Its rows are stored in chunks, on one subject for each tier and
-period, so a reader finds them by their own time, however late they arrived and however old the stream is.
+A series is the readings of one instance, GPU or machine. Its rows are stored in chunks, with a subject for
+each tier (samples or minutes) and period. So rows are found by their own time, however late they arrived.
 Times are whole milliseconds and values whole numbers, which msgpack packs far tighter than floats.
 """
 
@@ -9,11 +9,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from itertools import accumulate, pairwise
-from typing import Annotated, Any, Literal, NamedTuple, cast
+from typing import Annotated, Literal, NamedTuple, cast
 
 from msgspec import Meta, Struct
 
-from gpufleet.schemas.fields import parsed
+from gpufleet.schemas.fields import from_text, parsed
 from gpufleet.schemas.messages.telemetry import GpuReading, InstanceReading, Sample
 from gpufleet.schemas.units import parse_duration
 
@@ -35,7 +35,7 @@ INSTANCE_COLUMNS = (
     "gpu_memory_used",
 )
 COLUMNS = {"machine": MACHINE_COLUMNS, "gpu": GPU_COLUMNS, "instance": INSTANCE_COLUMNS}  # by kind of series
-DEVICE_WIDE = "gpu_device_wide"  # an instance's column, 1 where that is so; most chunks lack it
+DEVICE_WIDE = "gpu_device_wide"  # a column that is 1 where an instance's readings are the whole GPU's
 # A stored value is the reading times this. Columns that are not named here hold bytes.
 SCALES = {
     "cpu_utilization": 10,
@@ -46,11 +46,11 @@ SCALES = {
     "power": 10,
 }
 
-UNIX_FROM = 1e9  # a moment below this counts seconds ago
+UNIX_FROM = 1e9  # a number below this means seconds ago, and any other a Unix time
 
 
 def parse_moment(text: str, *, local: bool = False) -> float:
-    """A duration ago, or an ISO 8601 time. Only with `local` may that leave out its zone."""
+    """Parses a duration ago, or an ISO 8601 time. The time needs a zone unless `local` is set."""
     if text.strip()[4:5] != "-":
         return min(parse_duration(text), UNIX_FROM - 1)
     try:
@@ -63,11 +63,7 @@ def parse_moment(text: str, *, local: bool = False) -> float:
     return unix_s
 
 
-def _moment(value: Any) -> Any:
-    return parse_moment(value) if isinstance(value, str) else value
-
-
-Moment = Annotated[float, Meta(ge=0, le=1e12), parsed(_moment, type=["number", "string"])]
+Moment = Annotated[float, Meta(ge=0, le=1e12), parsed(from_text(parse_moment), type=["number", "string"])]
 
 
 class MachineTarget(Struct, frozen=True):
@@ -97,7 +93,7 @@ class UsageTarget(Struct, frozen=True, kw_only=True):
 
 
 class UsageQuery(Struct, frozen=True, kw_only=True):
-    """Times are Unix seconds on the leader's clock. Without `step`, as fine as fits one answer."""
+    """Times are Unix seconds on the leader's clock. Without `step`, the finest that fits a reply."""
 
     fleet: str
     since: float
@@ -111,14 +107,14 @@ class UsageQuery(Struct, frozen=True, kw_only=True):
 
 
 class Tier(NamedTuple):
-    """A chunk lies within one window, and a subject holds one period. Both count from the Unix epoch."""
+    """One resolution of history. A chunk stays within a window, and a subject holds a period of Unix time."""
 
     name: str
     window_ms: int
     period_ms: int
 
 
-# A longer window means fewer chunks for a query to fetch, but more to fetch from the finer source behind it.
+# With a longer window a query fetches fewer chunks, but more finer data for the window that is still open.
 SAMPLES = Tier("samples", 5 * MINUTE_MS, HOUR_MS)
 MINUTES = Tier("minutes", 6 * HOUR_MS, 24 * HOUR_MS)
 
@@ -133,7 +129,7 @@ class Table(Struct):
         self.extend(Table([time_ms], {name: [value] for name, value in row.items()}))
 
     def extend(self, later: "Table") -> None:
-        """A column that only one side has is null on the other, so versions mix."""
+        """Appends rows. A column that one table lacks, as from an older release, is filled with nulls."""
         for name in later.columns:
             if name not in self.columns:
                 self.columns[name] = [None] * len(self.times_ms)
@@ -215,11 +211,11 @@ def minutes_of(samples: Table) -> Table:
 def _reduced(column: Column, steps: list[tuple[int, slice]], reduce: Callable[[list[int]], int]) -> Column:
     whole = cast(list[int], column)
     try:
-        sum(whole)  # far quicker than a search for nulls
+        sum(whole)  # raises on a null, and is far quicker than searching for one
     except TypeError:
         groups = ([value for value in column[rows] if value is not None] for _, rows in steps)
         return [reduce(group) if group else None for group in groups]
-    if reduce is mean:  # spelt out, as a call for each step is most of a query's time
+    if reduce is mean:  # inlined, because a call for each step would be most of a query's time
         return [round(sum(whole[rows]) / (rows.stop - rows.start)) for _, rows in steps]
     return [reduce(whole[rows]) for _, rows in steps]
 

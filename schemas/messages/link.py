@@ -1,8 +1,8 @@
-"""What the leader and an agent tell each other. Internal; unknown keys are ignored, so versions mix.
+"""What the leader and an agent tell each other. Unknown keys are ignored, so releases can differ.
 
 The leader sends a machine its whole `DesiredSet`, and the agent answers with its whole `Report`, so
 a lost, repeated or late message is harmless. An attempt stays in the set, marked `stop` if it is to
-end, until the leader has committed its end. Leaving the set is thus the agent's receipt for a result.
+end, until the leader has committed its end. So when it leaves the set, the agent may forget its result.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ MAX_SPEC_BYTES_PER_SET = 400 * 1024
 MAX_REASON_CHARS = 300
 MAX_OUTSIDERS_PER_GPU = 8
 MAX_DATASETS_REPORTED = 64
-# The leader takes nothing from a report that passes one of these, except that it cuts a long text.
+# The leader ignores a report that exceeds one of these limits. Only a text that is too long is cut instead.
 MAX_GPUS = 256
 MAX_CORES = 8192
 MAX_INVENTORY_BYTES = 128 * 1024
@@ -29,7 +29,7 @@ IMAGES = "images"
 PIECES_PER_CORE = 100  # the unit in which CPUs are booked
 DEFAULT_PORTS = (20000, 29999)  # below the range from which Linux gives out ports by itself
 
-# Sums and differences of these stay finite. JSON has no infinity, so a record with one could not be read.
+# Bounded so that sums stay finite. JSON has no infinity, so a record that held one could not be read back.
 Moderate = Annotated[float, Meta(ge=-1e12, le=1e12)]
 Short = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 
@@ -56,8 +56,8 @@ class Gpu(Struct, frozen=True):
     index: int  # in PCI bus order, as CUDA counts under CUDA_DEVICE_ORDER=PCI_BUS_ID
     uuid: str
     model: str
-    memory_total: int | None  # None if it uses the host's
-    mig: bool = False  # it is split up, so it is shown and not handed out
+    memory_total: int | None  # None if the GPU shares the host's memory
+    mig: bool = False  # split into MIG devices, so it is listed but never booked
 
 
 class Isolation(Struct, frozen=True, kw_only=True):
@@ -65,7 +65,7 @@ class Isolation(Struct, frozen=True, kw_only=True):
 
     mechanism: str = "none"  # such as `cgroup v2`
     enforced: tuple[str, ...] = ()  # of: memory, cpu, cores, devices, processes, accounts
-    lacking: str | None = None  # why not the rest, and the remedy
+    lacking: str | None = None  # why the others are not enforced, and the remedy
 
 
 class Inventory(Struct, frozen=True, kw_only=True):
@@ -80,7 +80,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
     pool: str = "default"
     labels: dict[str, str] = {}
     simulated: bool = False
-    abilities: tuple[str, ...] = ()  # what it can do that not every agent can, such as IMAGES
+    abilities: tuple[str, ...] = ()  # optional features that it supports, such as IMAGES
     isolation: Isolation = Isolation()
     max_shared_cores: int | None = None
     ports: tuple[int, int] = DEFAULT_PORTS  # the first and last that may be booked
@@ -104,7 +104,7 @@ UNLIMITED = -1
 class Script(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The script that a command runs, as it was when the job was submitted."""
 
-    argument: Annotated[int, Meta(ge=0)]  # the word of the command that is its path
+    argument: Annotated[int, Meta(ge=0)]  # the position of the script's path in the command
     sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}", max_length=64)]
     content: bytes | None = None  # None if it is too large to send: then it can only run unchanged
 
@@ -119,11 +119,11 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     umask: int | None = None
     ulimits: dict[Ulimit, int] = {}
     script: Script | None = None
-    single: bool = False  # the job has one instance by its nature, so `{index}` is no placeholder
+    single: bool = False  # the job can have only one instance, so `{index}` is not a placeholder
     workdir: str | None = None
-    upload: str | None = None  # this and the next name an object of the user's by its content
+    upload: str | None = None  # the `sha256-...` name of an archive, as is `dataset`
     dataset: str | None = None
-    bucket: str = ""  # where those are
+    bucket: str = ""  # the object store that holds those archives
     image: str | None = None
     terminal: bool = False
     cpu_limit: float | None = None
@@ -133,7 +133,7 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ready: str | None = None  # `tcp` or `http:/PATH`, on the booked port
     ready_timeout_s: float = 0.0
     time_limit_s: float | None = None
-    fixed_port: bool = False  # the user chose the booked port, so another would not do
+    fixed_port: bool = False  # the user chose the booked port, so it cannot be swapped for another
 
 
 class Rendezvous(Struct, frozen=True, kw_only=True):
@@ -166,18 +166,18 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class DesiredSet(Struct, frozen=True, kw_only=True, tag="desired"):
-    """Entries stay encoded, so that one which an agent cannot read costs that entry only."""
+    """All that a machine should run. Entries are decoded one by one, so an unreadable one spoils no other."""
 
     fleet: str
-    incarnation: str  # whom it is for: any other agent of this name ignores it
-    process: str = ""  # and which of that incarnation's agents, since a running machine can be cloned
+    incarnation: str  # the state directory and boot that it is for; other agents of this name ignore it
+    process: str = ""  # the agent process that it is for, since a running machine can be cloned
     stamp: Stamp
     time: float  # the leader's wall clock
     inventory: str  # the digest of the inventory that the leader holds
     admins: tuple[str, ...] = ()
     assignments: dict[str, Raw] = {}  # by attempt key: an `Assignment`
-    # By digest: a `Spec`. One rides along when it is new to the machine or was asked for. The answer
-    # to `missing_specs` may repeat the stamp, so specs are taken from any set, however old.
+    # By digest: a `Spec`, included only when it is new to the machine or in its `missing_specs`. The answer
+    # to those may repeat the stamp, so the agent takes specs from any set, however old.
     specs: dict[str, Raw] = {}
 
 
@@ -223,14 +223,14 @@ class AttemptStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
     idle_since: Moderate | None = None  # when it last used any of its GPUs; None if it does, or if unknown
     # For a share: the most that it holds on one GPU, if that is known.
     vram_used: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
-    # A service's assignment covers many attempts: the one that runs, or is next, is its own plus
-    # `restarts`. `started_at` is that attempt's, and None between attempts. There is an `ending` only
-    # once the agent will start it no more: it was told to stop, or it refuses the start.
+    # An agent restarts a service by itself, so the current attempt is the assignment's plus `restarts`.
+    # `started_at` is that attempt's, and None between attempts. `ending` is set only once the agent will
+    # not restart it again: it was told to stop, or it refuses the start.
     restarts: Annotated[int, Meta(ge=0, le=2**31)] = 0
     last_ending: Ending | None = None  # of the attempt before this one
     ready: bool = False
-    unready: str | None = None  # why not, in words that do not change from one check to the next
-    gpu_utilization: Moderate | None = None  # its own, at the latest sample; None if there is no fresh one
+    unready: str | None = None  # why it is not ready, worded the same at each check
+    gpu_utilization: Moderate | None = None  # the attempt's own, or None without a recent sample
 
 
 class Outsider(Struct, frozen=True, kw_only=True):
@@ -243,12 +243,12 @@ class Outsider(Struct, frozen=True, kw_only=True):
 
 
 class GpuFault(Struct, frozen=True, kw_only=True):
-    """A GPU's latest hardware fault. It is reported for days, and the leader acts once on each `at`."""
+    """A GPU's latest hardware fault. It is repeated for days, and the leader handles each `at` once."""
 
     uuid: Short
     at: Moderate
     reason: str
-    ongoing: bool = False  # it still shows, as for a lost GPU, so the quarantine cannot be cleared yet
+    ongoing: bool = False  # the fault persists, as for a lost GPU, so its quarantine cannot be cleared
 
 
 class GpuLoad(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -261,7 +261,7 @@ class GpuLoad(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Held(Struct, frozen=True, kw_only=True):
-    """Enough to adopt an attempt. So that a report stays small, the spec has no environment."""
+    """What the leader needs to adopt an attempt after a restore. `spec.env` is left out to save space."""
 
     assignment: Assignment
     spec: Spec
@@ -276,9 +276,9 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     time: Moderate  # the machine's wall clock, which also gives the times in `attempts`
     fleet: Short = ""  # the fleet whose sets it has applied, if any
     stamp: Stamp = Stamp()
-    # Sent until a set gives back its digest, and again after any refusal.
+    # Sent until a desired set carries its digest, and again after any refusal.
     inventory: Inventory | None = None
-    # All that it runs, and all results without a receipt.
+    # All attempts that run, and the ended ones that are still in the desired set.
     attempts: Annotated[dict[str, AttemptStatus], Meta(max_length=MAX_ATTEMPTS_REPORTED)] = {}
     # By attempt key; sent while the leader says `restored`.
     held: Annotated[dict[str, Held], Meta(max_length=MAX_ATTEMPTS_REPORTED)] | None = None

@@ -16,8 +16,8 @@ class PoolSettings(Struct, frozen=True, kw_only=True):
     policy: GpuPolicy = "pack"  # which shared GPU a job gets
     max_jobs_per_gpu: Annotated[int, Meta(ge=1, le=1000)] = 4
     default_memory: Size | None = None  # booked for a job that asks for none
-    idle_after: Period = 1800.0  # a job that has not used its GPUs for this long is an idle holder
-    on_idle: Literal["warn", "stop"] = "warn"  # services are never stopped for it
+    idle_after: Period = 1800.0  # a job counts as idle once it has not used its GPUs for this long
+    on_idle: Literal["warn", "stop"] = "warn"  # an idle service is never stopped
     on_overdraft: Literal["warn", "stop"] = "warn"  # for a job that uses more than its share of a GPU
 
 

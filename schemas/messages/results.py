@@ -1,5 +1,4 @@
-"""Results, the files that a task made or changed in its own working directory: what an agent's verbs for
-them take and give.
+"""An agent's verbs for results: the files that a task made or changed in its own working directory.
 
 A file's name may hold any bytes, so a path on the wire is percent-encoded, as in a URL.
 """
@@ -10,7 +9,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gpufleet.schemas.fields import Name
+from gpufleet.schemas.fields import Name, Offset
 
 MAX_READ_BYTES = 512 * 1024  # in base64, inside the 1 MiB that NATS allows a message by default
 MAX_DIGEST_BYTES = 64 * 2**20
@@ -18,7 +17,6 @@ MAX_PATH_BYTES = 4096
 MAX_INSTANCES_CLEANED = 1000
 
 WirePath = Annotated[str, Meta(min_length=1, max_length=3 * MAX_PATH_BYTES)]
-Offset = Annotated[int, Meta(ge=0, lt=2**62)]
 
 
 def to_wire(path: str) -> str:
@@ -69,7 +67,7 @@ class FileEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     version: str = ""  # differs after any change to the file
     target: str = ""  # of a link; percent-encoded too
     problem: str = ""  # why it is unreadable
-    uploaded_crc: int | None = None  # if the upload had this path: the CRC-32 of what it held there
+    uploaded_crc: int | None = None  # the CRC-32 of the uploaded file at this path, if there was one
 
 
 class ReadFile(_OfAttempt, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""A service's update and its autoscaling: stored with the job, and shown as they are."""
+"""A service's updates and autoscaling. The same types are stored with the job and sent in replies."""
 
 from typing import Annotated, Literal
 
@@ -14,7 +14,7 @@ class Pace(Struct, frozen=True, kw_only=True):
     """How an update proceeds."""
 
     update_strategy: Literal["rolling", "parallel"] = "rolling"
-    max_unavailable: InstanceCount = 1  # also how many are replaced at a time; 0 never stops one first
+    max_unavailable: InstanceCount = 1  # also the batch size; 0 always starts the new instance first
     canary: InstanceCount = 0  # this many go first, and the rest only if they stay up for `canary_time`
     canary_time: Duration = 10.0
 
@@ -33,8 +33,8 @@ class Update(Struct, frozen=True, kw_only=True):
     done: int = 0
     total: int = 0
     canary_passes_at: float | None = None
-    stopped_first: tuple[str, ...] = ()  # instances with a gap, as there was no room to start first
-    deferred: tuple[str, ...] = ()  # on silent machines; they follow when those return
+    stopped_first: tuple[str, ...] = ()  # stopped before their replacements, for lack of room
+    deferred: tuple[str, ...] = ()  # instances on silent machines, updated when those return
     failed: tuple[str, ...] = ()
     reason: str | None = None
 

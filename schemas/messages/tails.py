@@ -1,4 +1,4 @@
-"""The end of an attempt's output, which JetStream keeps when its machine does not."""
+"""The end of an attempt's output. JetStream keeps it, so it can be read when the machine is gone."""
 
 from typing import Annotated, Literal
 
@@ -26,7 +26,7 @@ class LogTail(Struct, kw_only=True):
 
 
 class StoredTail(Struct, frozen=True, kw_only=True):
-    """In msgpack. It names its own subject, so that no other message can pass for it."""
+    """A tail as stored, in msgpack. It repeats its subject, so that no other message can pass for it."""
 
     v: Literal[1] = 1
     subject: str

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class GpuProcess(Struct, frozen=True, kw_only=True):
-    """A compute process, and its memory on one GPU in bytes. `instance` is null unless it is one's."""
+    """A compute process, and its memory on one GPU in bytes. `instance` is null outside the fleet."""
 
     pid: int
     memory_used: int | None = None
@@ -63,7 +63,7 @@ class InstanceReading(Struct, frozen=True, kw_only=True):
 class Sample(Struct, frozen=True, kw_only=True):
     """A machine, its GPUs and its instances at one moment. `time` is in Unix seconds on the fleet's clock.
     `seq` counts the samples of one run of the agent. `cpu_utilization` is the whole host's, in percent of
-    one core, and memory is in bytes. With `simulated`, the GPUs and `memory_total` are declared, not found.
+    one core, and memory is in bytes. With `simulated`, the GPUs and `memory_total` come from settings.
     With `own_clock`, the machine has heard no leader since it booted, and `time` is on its own clock.
     """
 

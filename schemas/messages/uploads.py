@@ -1,4 +1,4 @@
-"""Putting a directory's archive in a user's bucket: what the two verbs take and give."""
+"""The requests and replies of the two verbs that put a directory's archive into a user's bucket."""
 
 import hashlib
 from typing import Annotated
@@ -16,7 +16,7 @@ MAX_DEPTH = 100
 
 
 class BeginUpload(Struct, frozen=True, kw_only=True):
-    """Without `name`, it only checks `size` against the limit. Only an admin may name another `user`."""
+    """Starts an upload, or without `name` only checks `size`. Only an admin may name another `user`."""
 
     size: Annotated[int, Meta(ge=1, lt=2**62)]
     name: ObjectName | None = None
@@ -24,7 +24,7 @@ class BeginUpload(Struct, frozen=True, kw_only=True):
 
 
 class EndUpload(Struct, frozen=True, kw_only=True):
-    """Makes the chunks an object if all are there. Otherwise, and with `abandon`, it discards them."""
+    """Stores the archive if all its chunks have arrived. Otherwise, or with `abandon`, discards them."""
 
     size: Annotated[int, Meta(ge=1, lt=2**62)]
     name: ObjectName
@@ -34,7 +34,7 @@ class EndUpload(Struct, frozen=True, kw_only=True):
 
 
 class UploadView(Struct, frozen=True, kw_only=True):
-    """Unless it is `stored`, publish the archive on `subject`, in order, in chunks of `chunk_size`."""
+    """If `stored` is false, publish the archive on `subject`, in order, in chunks of `chunk_size`."""
 
     stored: bool
     draft: str | None = None
@@ -49,5 +49,5 @@ def secret_of(fleet_key: str, purpose: str, user: str) -> str:
 
 
 def bucket_of(fleet_key: str, user: str) -> str:
-    """A machine can read a bucket only by its name, which it learns from that user's jobs."""
+    """The name is a secret, because any machine that knows it can read the bucket. Jobs carry it."""
     return "gpufleet-" + secret_of(fleet_key, "read", user)

@@ -25,7 +25,7 @@ class EarlierAttempt(Struct, frozen=True, kw_only=True):
     machine: str
     exit_code: int | None
     reason: str | None
-    version: int | None = None  # of the job's request, which it ran with; null if that was not recorded
+    version: int | None = None  # the version of the request that it ran with; null if not recorded
 
 
 class Skipped(Struct, kw_only=True):
@@ -56,7 +56,7 @@ class InstanceView(Struct, kw_only=True):
     ready: bool
     version: int
     state: InstanceState
-    cause: str | None  # of its end, such as exited, signalled, start_failed or lost
+    cause: str | None  # why it ended, such as exited, signalled, start_failed or lost
     exit_code: int | None
     reason: str | None
     started_at: float | None
@@ -92,8 +92,8 @@ class Endpoint(Struct, kw_only=True):
 
 
 class JobView(Struct, kw_only=True):
-    """A job with its first 100 instances. Only `job` gives `request.env` and `other_requests`, to its owner
-    and admins.
+    """A job with its first 100 instances. Only the verb `job` includes `request.env` and `other_requests`,
+    and only for the job's owner and admins.
     """
 
     id: str
@@ -153,7 +153,7 @@ class WhyView(Struct, kw_only=True):
     summary: str
     machines: dict[str, int]  # how many fit, and how many are ruled out for each reason
     holders: list[Holder]
-    starts_by: float | None  # if time limits say so
+    starts_by: float | None  # the latest start, if the holders' time limits give one
 
 
 class PoolView(Struct, kw_only=True):
@@ -163,7 +163,7 @@ class PoolView(Struct, kw_only=True):
 
 
 class QuotaView(Struct, kw_only=True):
-    """A user's quota, and their standing in the queue."""
+    """A user's quota, and the recent use that decides their fair share."""
 
     user: str
     gpus: tuple[GpuLimit, ...]
@@ -190,7 +190,7 @@ class GpuView(Struct, kw_only=True):
     job_count: int
     jobs: list[str]
     state: GpuState
-    reason: str | None  # why it is not handed out, if that is not for a job
+    reason: str | None  # why it cannot be booked, other than that a job has it
     mig: bool
     outsiders: tuple[Outsider, ...]
     simulated: bool
@@ -219,7 +219,7 @@ class MachineView(Struct, kw_only=True):
 
 
 class WarningView(Struct, kw_only=True):
-    """An instance that leaves GPUs idle or overdraws its share, or a machine where a job keeps failing."""
+    """An instance that leaves GPUs idle or exceeds its `vram`, or a machine where a job keeps failing."""
 
     kind: Literal["idle", "overdrawn", "failing"]
     instance: str

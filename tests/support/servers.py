@@ -4,10 +4,11 @@ import signal
 import subprocess
 
 from gpufleet.bus import subjects
+from gpufleet.bus.access.identities import new_password
 from gpufleet.bus.connection import close, connect
 from gpufleet.local import servers
 from gpufleet.local.disk import write_json
-from gpufleet.local.roster import Roster, User, new_password
+from gpufleet.local.roster import LocalUser, Roster
 from gpufleet.schemas.errors import FleetError
 from tests.support.waiting import finish, until
 
@@ -82,7 +83,7 @@ class NatsServer(_Server):
     def __init__(self, folder):
         super().__init__(folder)
         self.port = servers.free_port()
-        self.roster = Roster(port=self.port, users={name: User(role) for name, role in ROLES.items()})
+        self.roster = Roster(port=self.port, users={name: LocalUser(role) for name, role in ROLES.items()})
         self.url = self.coordinator().url
         self.users_file = folder / "users.json"
         self._configure()
@@ -95,7 +96,7 @@ class NatsServer(_Server):
 
     def user(self, name="admin", role="user"):
         if name not in self.roster.users:
-            self.roster.users[name] = User(role)
+            self.roster.users[name] = LocalUser(role)
             self._admit(self.roster.user_context(name))
         return self.roster.user_context(name)
 

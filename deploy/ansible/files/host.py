@@ -79,7 +79,7 @@ def _install(archive, target):
 
 
 def _prune(keep):
-    """A keeper may run an old release for weeks, and imports from it late."""
+    """Deletes the other releases, except those in use: a keeper may run an old one for weeks."""
     commands = b""
     for file in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
@@ -123,7 +123,7 @@ def _is_due(unit, files):
 
 
 def _restart(unit):
-    run("systemctl", "enable", unit)  # which also reads the units anew
+    run("systemctl", "enable", unit)  # which also reloads the unit files
     run("systemctl", "restart", unit)
     print(f"changed: started {unit}")
 
@@ -186,7 +186,7 @@ def roll_server(unit, files, health, peers, wait_s):
 
 
 def reload_nats(unit, files, status, wait_s):
-    """A signal is not answered, so this waits until the server says that it has read its files."""
+    """Reloads nats-server, and polls its status until it reports the reload, since a signal has no reply."""
     if not _is_active(unit):
         _stamp(f"{unit}.reload", files)  # it reads them when it starts
     if not _is_stale(f"{unit}.reload", files):
@@ -205,7 +205,7 @@ def reload_nats(unit, files, status, wait_s):
 
 
 def roll_daemon(unit, files, ready, wait_s):
-    """`ready` is what it logs once it works. If its log level hides that, it only has to stay up."""
+    """Restarts a daemon if due, and waits until it logs `ready`. Without `ready`, it only has to stay up."""
     if not _is_due(unit, files):
         return
     _restart(unit)
@@ -235,7 +235,7 @@ def _live_attempts(state_dir):
 
 
 def _stop_agent_if_idle(state_dir):
-    """True if nothing runs here, and nothing can start."""
+    """Stops the agent, so that no task can start, unless a task is running. Returns whether it did."""
     if _live_attempts(state_dir):
         return False
     run("systemctl", "stop", AGENT)
@@ -246,7 +246,7 @@ def _stop_agent_if_idle(state_dir):
 
 
 def roll_machine(state_dir, **agent):
-    """A keeper's successor cannot learn the exit codes of its tasks, so a busy one is left alone."""
+    """A busy keeper is not restarted, because that would end its tasks' terminals."""
     if _is_due(KEEPER, [CURRENT]):
         if not _is_active(KEEPER) or _stop_agent_if_idle(state_dir):
             _restart(KEEPER)
@@ -257,7 +257,7 @@ def roll_machine(state_dir, **agent):
 
 
 def remove(state_dir, force, wait_s):
-    """Leaves the state directory, which has the tasks' logs."""
+    """Removes gpufleet from this host, except the state directory, which has the tasks' logs."""
     if (UNITS / f"{KEEPER}.service").exists() and not _stop_agent_if_idle(state_dir):
         if not force:
             sys.exit(

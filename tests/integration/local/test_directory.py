@@ -24,7 +24,7 @@ from gpufleet.schemas.units import GIB
 @pytest.fixture
 def sleeper():
     with subprocess.Popen(["sleep", "600"]) as child:
-        yield processes.Process("nats", "nats", child.pid, current.birth(child.pid))
+        yield processes.LocalProcess("nats", "nats", child.pid, current.birth(child.pid))
         child.kill()
 
 

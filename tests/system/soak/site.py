@@ -12,10 +12,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpufleet.bus.access.identities import new_password
 from gpufleet.local import binaries, servers
 from gpufleet.local.disk import write_json
 from gpufleet.local.processes import gpufleet_command, log_tail
-from gpufleet.local.roster import Roster, User, new_password
+from gpufleet.local.roster import LocalUser, Roster
 from tests.system.soak.network import Network
 
 ETCDS = ("etcd1", "etcd2", "etcd3")
@@ -100,7 +101,7 @@ class Site:
         self._roster = Roster(
             port=4222,
             machines={name: new_password() for name in MACHINES},
-            users={"admin": User("admin")} | {name: User("user") for name in USERS},
+            users={"admin": LocalUser("admin")} | {name: LocalUser("user") for name in USERS},
         )
 
     def context(self, user):

@@ -13,7 +13,7 @@ from gpufleet.console.terminal import is_utf8, plain, say
 from gpufleet.daemon import STOP_SIGNALS, run_until_signalled
 from gpufleet.local import bring_up, current, processes, take_down
 from gpufleet.local.demo import run_demo
-from gpufleet.local.directory import Directory, Record
+from gpufleet.local.directory import Directory, FleetRecord
 from gpufleet.local.disk import locked
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs import files
@@ -111,7 +111,7 @@ def _stop_signals() -> list[signal.Signals]:
     return [*STOP_SIGNALS] if under_nohup else [*STOP_SIGNALS, signal.SIGHUP]
 
 
-def _announce(directory: Directory, record: Record, detach: bool) -> None:
+def _announce(directory: Directory, record: FleetRecord, detach: bool) -> None:
     try:
         current.remember(directory.path)
     except OSError as error:

@@ -1,4 +1,4 @@
-# Brings the identities to the servers in gpufleet_nats_outside, which are not among this run's hosts.
+# Updates the logins on the NATS servers that --limit left out of this run (gpufleet_nats_outside).
 - name: Push the identities to the other NATS servers
   ansible.builtin.copy:
     src: "{{ gpufleet_fleet.secrets }}/nats-authorization.conf"

@@ -27,7 +27,7 @@
     - hosts/{{ inventory_hostname }}/nats-route.pem
     - authorities/nats-routes.pem
 
-# Before its settings change, since a reload refuses most of those.
+# This comes before the settings are written, because nats-server refuses to reload most changes to those.
 - name: Reload identities and certificates
   ansible.builtin.script:
     cmd: "{{ gpufleet_host_script | quote }} {{ gpufleet_nats_reload | to_json | quote }}"

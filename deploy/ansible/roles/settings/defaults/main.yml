@@ -14,7 +14,7 @@ gpufleet_secrets_dir: "{{ inventory_dir }}/gpufleet-secrets"
 # A folder on the controller with the wheels of gpufleet and of all that it needs, for the hosts' Python.
 # Default: one is built from this checkout.
 gpufleet_wheelhouse: ""
-# The hosts' Python versions that differ from the controller's, such as ["3.12"], for the one that is built.
+# The hosts' Python versions that differ from the controller's, such as ["3.12"], to add their wheels to it.
 gpufleet_python_versions: []
 # The servers' programs on the controller. Default: those that `gpufleet up` would use.
 gpufleet_nats_binary: ""

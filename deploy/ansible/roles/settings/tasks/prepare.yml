@@ -5,7 +5,7 @@
     quiet: true
   run_once: true
 
-# Not in a play on localhost, which --limit would skip. Only names and paths go in and come out.
+# Delegated, because --limit would skip a play on localhost. Its input and output hold no secret.
 - name: Prepare credentials and programs on the controller
   ansible.builtin.command:
     argv: ["{{ gpufleet_bin }}/python", -I, -m, gpufleet.provision, "{{ 'credentials' if gpufleet_remove else 'all' }}"]
