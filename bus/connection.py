@@ -1,4 +1,4 @@
-"""Connecting to NATS: once for a command, for ever for a daemon."""
+"""Connects to NATS. A command calls `connect`; a daemon calls `stay_connected`, which never gives up."""
 
 import asyncio
 import contextlib
@@ -14,17 +14,15 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from gpufleet.bus.context import Context
-from gpufleet.bus.read_pause import PacedParser
+from gpufleet.bus.nats_internals import PatchedClient
 from gpufleet.schemas.errors import FleetError
 
 # nats-py's defaults would take four minutes to notice a dead link, and give up after 60 reconnects.
 PING_INTERVAL_S = 5
-# A coordinator is near its servers, and the whole fleet waits while it holds on to a dead one.
+# For coordinators. Their link to NATS is short, and the whole fleet waits until they notice that it is dead.
 NEAR_PING_INTERVAL_S = 2
 RECONNECT_WAIT_S = 0.5
 MAX_BACKOFF_S = 5.0
-# nats-py would parse thousands in one turn of the loop, and a lease's renewal takes several turns.
-MESSAGES_PER_TURN = 1024
 
 OnError = Callable[[Exception], Awaitable[None]]
 
@@ -36,41 +34,6 @@ class Unreachable(FleetError):
         super().__init__("unavailable", message)
 
 
-class _Client(Client):
-    async def _process_msg(self, *message: Any) -> None:
-        self._pings_outstanding = 0  # the link lives, though its pong may wait behind a backlog
-        # Anyone can send a subject that is not UTF-8. nats-py would stop reading, and look connected.
-        with contextlib.suppress(UnicodeDecodeError):
-            await super()._process_msg(*message)
-        if self.stats["in_msgs"] % MESSAGES_PER_TURN == 0:
-            await asyncio.sleep(0)
-
-    async def _attempt_reconnect(self) -> None:
-        # nats-py first closes politely, which under TLS waits 30 s for a server that has lost its power.
-        if writer := getattr(self._transport, "_bare_io_writer", None):
-            writer.transport.abort()
-        await super()._attempt_reconnect()
-
-    async def _flush_pending(self, force_flush: bool = False) -> None:
-        # Behind a full buffer a publish waits here, and nats-py swallows its cancellation.
-        task = asyncio.current_task() if force_flush else None
-        cancellations = task.cancelling() if task else 0
-        await super()._flush_pending(force_flush)
-        if task and task.cancelling() > cancellations:
-            raise asyncio.CancelledError
-
-    async def request(self, *arguments: Any, **options: Any) -> Msg:
-        # Python 3.11's wait_for swallows a cancellation that comes with the reply. A loop that makes
-        # requests would then run on, and whoever waits for its end would hang.
-        task = asyncio.current_task()
-        assert task is not None
-        cancellations = task.cancelling()
-        reply = await super().request(*arguments, **options)
-        if task.cancelling() > cancellations:
-            raise asyncio.CancelledError
-        return reply
-
-
 async def _ignore(_error: Exception) -> None:
     pass
 
@@ -79,9 +42,8 @@ async def connect(
     context: Context, name: str, on_error: OnError = _ignore, *, near: bool = False, **callbacks: Any
 ) -> Client:
     """Tries each server, and fails at once if none answers. Once connected, it reconnects for ever."""
-    client = _Client()
-    client._ps = PacedParser(client)
-    causes: deque[Exception] = deque(maxlen=32)  # nats-py itself ends with "no servers available"
+    client = PatchedClient()
+    causes: deque[Exception] = deque(maxlen=32)  # nats-py raises only "no servers available"
 
     async def note(error: Exception) -> None:
         causes.append(error)
@@ -122,7 +84,7 @@ async def close(client: Client) -> None:
 
 
 async def publish(client: Client, subject: str, body: bytes) -> bool:
-    """Publishes now or not at all: nats-py would buffer it and deliver it late."""
+    """Returns False and sends nothing while disconnected. nats-py would deliver the message late."""
     if not client.is_connected:
         return False
     await client.publish(subject, body)
@@ -140,8 +102,13 @@ async def subscribed(
     try:
         yield subscription
     finally:
-        with contextlib.suppress(nats.errors.Error):
-            await subscription.unsubscribe()
+        await unsubscribe(subscription)
+
+
+async def unsubscribe(subscription: Subscription) -> None:
+    """Does nothing if the subscription or its connection is already closed."""
+    with contextlib.suppress(nats.errors.Error):
+        await subscription.unsubscribe()
 
 
 async def stay_connected(
@@ -152,9 +119,9 @@ async def stay_connected(
     quiet: bool = False,
     near: bool = False,
 ) -> None:
-    """Runs `serve` until it returns. If the server closes the connection for good, starts both anew.
+    """Runs `serve` until it returns. If the server closes the connection for good, reconnects and reruns it.
 
-    `quiet` is for a second connection of one process, whose outages the first one logs.
+    `quiet` turns off the logging of outages, for a process whose other connection already logs them.
     """
     outage = _Outage(context.url, quiet)
     backoff_s = 0.1
@@ -223,13 +190,13 @@ class _Outage:
 def _tls(context: Context) -> ssl.SSLContext | None:
     if not (context.ca or context.cert):
         return None
-    logging.getLogger("asyncio").addFilter(_is_news)
+    logging.getLogger("asyncio").addFilter(_is_worth_logging)
     tls = ssl.create_default_context(cafile=context.ca or None)
     if context.cert:
         tls.load_cert_chain(context.cert, context.key or None)
     return tls
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     """The way that nats-py starts TLS makes asyncio warn whenever such a connection closes."""
     return not str(record.msg).startswith("returning true from eof_received()")

@@ -52,7 +52,7 @@ def load_context(path: Path) -> Context:
         for key in ("nkey", "creds", "ca", "cert", "key")
         if (value := getattr(context, key))
     }
-    # The nats CLI needs the CA's path in full, which is wrong until the two files are put in that place.
+    # The nats CLI needs an absolute path to the CA. A user may keep it beside the context instead.
     if context.ca and not os.path.exists(files["ca"]):
         beside = path.parent / os.path.basename(context.ca)
         files["ca"] = str(beside) if beside.exists() else files["ca"]

@@ -1,7 +1,8 @@
 """Serves a subject that many senders share, so that none of them can crowd out the rest or stall the loop.
 
-A message is served at once while there is time. Otherwise it waits, and the sender who has had the least
-time goes next. Past a sender's limits it is refused, and a flood is left to `bus.throttle`.
+While the server keeps up, each message is served at once. When it falls behind, messages wait in a queue for
+each sender, and the sender that has had the least serving time goes next. A message over its sender's rate
+or queue limit is refused. `throttle.py` deals with floods.
 """
 
 import asyncio
@@ -26,13 +27,13 @@ from gpufleet.schemas.units import MIB, format_size
 
 log = structlog.get_logger()
 
-BURST_S = 2.0  # a sender may use this much of their rate at once
+BURST_S = 2.0  # a sender may send this many seconds' worth of messages at once
 MAX_WAIT_S = 10.0
 MAX_WAITING_BYTES = 64 * MIB
 RETRY_AFTER_S = 0.5
-# nats-py runs a subscription's backlog without yielding, which would starve the lease.
+# We yield after this long. nats-py never does during a backlog, and the leader's lease would expire.
 MAX_BUSY_S = 0.005
-# A renewal or a commit needs several turns of the loop, so slow work is followed by a real pause.
+# A lease renewal or a commit needs several turns of the loop, so slow work is followed by a sleep.
 SLOW_S = 0.02
 PAUSE_SHARE = 0.25
 MAX_PAUSE_S = 0.1
@@ -43,8 +44,8 @@ Serve = Callable[[Msg], Awaitable[None]]
 @dataclass(slots=True, eq=False)
 class _Sender:
     name: str  # as it is written in subjects
-    spent_until: float = 0.0  # how far ahead their rate is used up
-    used_s: float = 0.0
+    spent_until: float = 0.0  # each message moves this time ahead by 1 / per_s
+    used_s: float = 0.0  # the time spent on serving its messages
     waiting: deque[tuple[float, Msg]] = field(default_factory=deque)
     waiting_bytes: int = 0
 
@@ -52,8 +53,8 @@ class _Sender:
 class Intake:
     """The `*` in `pattern` names the sender; without one, all senders count as one.
 
-    `known` gives the names that are still heard while somebody is throttled. With `refuses`, a request to
-    the API that is not served is told so; anything else is dropped.
+    `known` gives the senders to subscribe to by name during a flood. With `refuses`, an API request that is
+    not served gets an error reply. Any other message that is not served is dropped.
     """
 
     def __init__(
@@ -72,10 +73,10 @@ class Intake:
         self._serve = serve
         self._per_s = per_s
         self._senders: dict[str, _Sender] = {}
-        self._turns: list[tuple[float, str]] = []  # a heap of those who wait, by the time that they have had
-        self._level_s = 0.0  # where a newcomer joins that order
-        self._busy_s = 0.0  # since the loop last ran anything else, at most
-        self._behind = asyncio.Event()  # messages wait, or the loop is owed a turn
+        self._turns: list[tuple[float, str]] = []  # a heap of (used_s, name) for the senders that wait
+        self._level_s = 0.0  # the least used_s that a sender starts with, so that idling earns no credit
+        self._busy_s = 0.0  # the time spent serving since we last yielded
+        self._behind = asyncio.Event()  # set while messages wait, or it is time to yield
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator["Intake"]:
@@ -88,7 +89,7 @@ class Intake:
                 await asyncio.gather(turns, return_exceptions=True)
 
     async def drain(self) -> None:
-        """Takes no more, and returns when all that has arrived is served."""
+        """Stops listening, and returns once every message that has arrived is served."""
         await self._throttle.drain()
         while self._behind.is_set():
             await asyncio.sleep(MAX_BUSY_S)
@@ -136,9 +137,10 @@ class Intake:
 
     async def _take_turn(self) -> None:
         sender, now = self._senders[heapq.heappop(self._turns)[1]], time.monotonic()
-        arrived, message = sender.waiting[0]  # it stays meanwhile, so that the sender gets no second place
+        # It stays in the queue while it is served, or a new message would put its sender in the heap twice.
+        arrived, message = sender.waiting[0]
         if now - arrived > MAX_WAIT_S:
-            await self._tell(message, f"has had requests waiting for {MAX_WAIT_S:g} s")
+            await self._reply_unavailable(message, f"has had requests waiting for {MAX_WAIT_S:g} s")
             self._busy_s += time.monotonic() - now
         else:
             await self._serve_now(sender, message, now)
@@ -149,9 +151,9 @@ class Intake:
 
     async def _refuse(self, sender: _Sender, message: Msg, problem: str) -> None:
         self._throttle.note_refusal(sender.name, message)
-        await self._tell(message, problem)
+        await self._reply_unavailable(message, problem)
 
-    async def _tell(self, message: Msg, problem: str) -> None:
+    async def _reply_unavailable(self, message: Msg, problem: str) -> None:
         if self._refuses and (caller := caller_of(message, subjects.API)):
             text = f"{caller.user} {problem}; send fewer at once, and try again"
             with contextlib.suppress(nats.errors.Error):

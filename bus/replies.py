@@ -1,4 +1,4 @@
-"""The serving side of request and reply: who asks, what they ask, and the answer."""
+"""The serving side of request and reply: identifies the caller, decodes the request, sends the answer."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -24,8 +24,8 @@ class Caller(NamedTuple):
 def caller_of(message: Msg, prefix: str) -> Caller | None:
     """Who sent a request on `<prefix>.<user>.<verb>`. None means that it must be ignored.
 
-    NATS checks who may publish on a subject, but neither a reply subject nor where a JetStream
-    consumer delivers. So the real subject must be ours, and the reply must go to that user's inbox.
+    NATS checks who may publish on a subject, but does not check reply subjects or where a JetStream
+    consumer delivers. So the subject must have our prefix, and the reply must go to that user's inbox.
     """
     if not message.subject.startswith(prefix + "."):
         return None
@@ -37,7 +37,7 @@ def caller_of(message: Msg, prefix: str) -> Caller | None:
 
 
 def heir_of(message: Msg, holder: str) -> tuple[Caller, str] | None:
-    """Like `caller_of`, for a machine that asks for an earlier attempt's results. Also gives its key."""
+    """Like `caller_of`, for a machine that asks for an earlier attempt's results, and the key it gave."""
     prefix = f"{subjects.HANDOVER}.{subjects.token(holder)}."
     if not message.subject.startswith(prefix) or len(parts := message.subject[len(prefix) :].split(".")) != 3:
         return None

@@ -1,4 +1,4 @@
-"""The JetStream streams. The leader creates them, and keeps them as its settings say."""
+"""The JetStream streams. The leader creates them, and updates them to match its settings."""
 
 from nats.aio.client import Client
 from nats.js import JetStreamContext
@@ -13,23 +13,23 @@ SAMPLES_STREAM = "GPUFLEET_USAGE_SAMPLES"
 MINUTES_STREAM = "GPUFLEET_USAGE_MINUTES"
 ARCHIVE_STREAM = "GPUFLEET_ARCHIVE"
 TAILS_STREAM = "GPUFLEET_TAILS"
-# All but the buckets. Machines may read any stream that is not here, if they know its name.
+# Every stream except the upload buckets. Add each new one: machines may read any stream that is not listed.
 STREAMS = (TELEMETRY_STREAM, SAMPLES_STREAM, MINUTES_STREAM, ARCHIVE_STREAM, TAILS_STREAM)
 
 TELEMETRY_AGE_S = 3600
 SAMPLES_AGE_S = 86400
 TAILS_PER_SUBJECT = 4  # more than one, so that a stray message does not replace a tail
 MAX_READERS_CONSUMERS = 1000
-# A new leader archives again what its predecessor had not yet removed from etcd.
+# The archive keeps one message for each subject, because a new leader may archive a job a second time.
 _PER_SUBJECT = {TAILS_STREAM: TAILS_PER_SUBJECT, ARCHIVE_STREAM: 1}
 
 
 async def ensure_streams(client: Client, limits: StreamLimits) -> None:
     telemetry, *others = _configs(limits)
-    # The readers' copy. An acknowledgement from it would go wherever a machine's reply subject says.
+    # The readers' copy sends no acknowledgements: a machine could aim them at any subject in that account.
     copy = telemetry.evolve(no_ack=True, max_consumers=MAX_READERS_CONSUMERS)
     await _ensure(client.jetstream(prefix=subjects.REPLAY_API), copy)
-    for config in (*others, telemetry):  # whoever waits for the streams waits for the last
+    for config in (*others, telemetry):  # telemetry last: once it exists, all of them do
         await _ensure(client.jetstream(), config)
 
 

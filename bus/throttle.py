@@ -1,7 +1,8 @@
-"""Listens to a subject that many senders share, and has NATS hold back whoever floods it.
+"""Subscribes to a subject that many senders share, and makes NATS drop the messages of one who floods it.
 
-A flood comes faster than even refusals can be given. NATS is then asked for the other senders by name, and
-for a mere ration of the flood.
+Normally there is one wildcard subscription. A flood arrives faster than we can even refuse it. So during
+a flood, each other sender gets a subscription of its own, and the flooder gets a ration: a subscription
+that NATS ends after a number of messages, and that we renew every RATION_S.
 """
 
 import asyncio
@@ -18,18 +19,19 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from gpufleet.bus import subjects
+from gpufleet.bus.connection import unsubscribe
 from gpufleet.schemas.units import MIB
 
 log = structlog.get_logger()
 
 MAX_REFUSED_BYTES_PER_S = 8 * MIB
-OVERHEAD_BYTES = 1024  # what a message counts for beyond its body
-MAX_LAG_S = 2  # behind NATS
-HEAVY_BYTES = 4 * MIB  # in RECENT_S: whoever sent less is not blamed for a lag or a lost link
+OVERHEAD_BYTES = 1024  # added to each message's size, so that a flood of empty messages counts too
+MAX_LAG_S = 2  # a ping that takes longer means that messages are piling up in NATS
+HEAVY_BYTES = 4 * MIB  # a sender with less than this in RECENT_S is not blamed for a lag or a lost link
 RECENT_S = 5.0
 RATION_BYTES = 2 * MIB
-RATION_S = 2.0  # less than it takes a machine to count as silent
-HANDOVER_S = 0.4
+RATION_S = 2.0  # short enough that a throttled machine is not declared silent
+HANDOVER_S = 0.4  # how long old and new subscriptions overlap
 _REVIEW_S = 0.1
 _JETSTREAMS_ANSWERS = (b'{"type":"io.nats.', b'{"stream":', b'{"error":')
 
@@ -42,7 +44,7 @@ class _Traffic:
     recent_since: float = 0.0
     recent_bytes: int = 0
     last_size: int = OVERHEAD_BYTES
-    is_ignored: bool = False  # from when they are found to flood until their first ration
+    is_ignored: bool = False  # from the detection of its flood until its first ration
 
 
 class Throttle:
@@ -61,32 +63,32 @@ class Throttle:
         self._known = known
         self._prefix = pattern.partition("*")[0].removesuffix(">")
         self._is_named = "*" in pattern
-        self._heard: set[str] = set()  # no more than NATS has identities
-        self._traffic: dict[str, _Traffic] = {}  # of late, also under names that strays have made up
+        self._heard: set[str] = set()  # real senders, so the number of NATS identities bounds it
+        self._traffic: dict[str, _Traffic] = {}  # recent senders, including names that only strays carry
         self._swept_at = 0.0
         self._heavy: set[_Traffic] = set()
         self._flooders: set[str] = set()
         self._reconnects = client.stats["reconnects"]
         self._closing = False
-        # As one queue group, subscriptions that overlap get each message once.
+        # All subscriptions are in one queue group, so a message that matches two arrives only once.
         self._group = secrets.token_hex(8)
         self._subscriptions: dict[str, Subscription] = {}
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         await self._listen_to({self._pattern})
-        door = asyncio.create_task(self._keep_the_door())
+        supervisor = asyncio.create_task(self._supervise())
         try:
             yield
         finally:
             self._closing = True  # in case nats-py swallows the cancellation
-            door.cancel()
-            await asyncio.gather(door, return_exceptions=True)
+            supervisor.cancel()
+            await asyncio.gather(supervisor, return_exceptions=True)
             for subscription in self._subscriptions.values():
-                await _unsubscribe(subscription)
+                await unsubscribe(subscription)
 
     async def drain(self) -> None:
-        """Takes no more, and returns when all that has arrived is received."""
+        """Stops listening, and returns once every message that has arrived is passed to `receive`."""
         self._closing = True
         heard = self._subscriptions.values()
         await asyncio.gather(*(each.drain() for each in heard))  # type: ignore[no-untyped-call]
@@ -118,12 +120,12 @@ class Throttle:
             self._heard.add(name)
             await self._receive(name, message)
 
-    async def _keep_the_door(self) -> None:
+    async def _supervise(self) -> None:
         while not self._closing:
             await (self._throttle() if self._flooders else self._watch_the_link())
 
     async def _watch_the_link(self) -> None:
-        """A flood may pile up in NATS, which then drops the link, before it has passed any limit here."""
+        """Blames the heaviest sender if the link lags or drops, which can happen before any refusal."""
         await asyncio.sleep(_REVIEW_S)
         since = time.monotonic() - 2 * RECENT_S
         self._heavy = {
@@ -156,7 +158,7 @@ class Throttle:
             sender.is_ignored = True
 
     async def _throttle(self) -> None:
-        """One round. NATS ends each flooder's subscription at a count, and who stays below it is let off."""
+        """Gives each flooder one ration. A flooder that does not use it up is no longer throttled."""
         flooders = set(self._flooders)
         await self._listen_to_all_but(flooders)
         async with contextlib.AsyncExitStack() as stack:
@@ -165,7 +167,7 @@ class Throttle:
                 sender = self._traffic[name]
                 sender.is_ignored, count = False, max(RATION_BYTES // sender.last_size, 1)
                 ration = await self._subscribe(self._subject_of(name))
-                stack.push_async_callback(_unsubscribe, ration)
+                stack.push_async_callback(unsubscribe, ration)
                 await ration.unsubscribe(limit=count)
                 rations.append((sender, ration, count))
             ends_at, reconnects = time.monotonic() + RATION_S, self._client.stats["reconnects"]
@@ -189,17 +191,17 @@ class Throttle:
             self._subscriptions[subject] = await self._subscribe(subject)
         if not (old := [self._subscriptions.pop(subject) for subject in self._subscriptions.keys() - wanted]):
             return
+        # Draining serves the messages that are already on their way. In a flood it may not finish in time.
+        drains = [asyncio.create_task(_drain(subscription)) for subscription in old]
         try:
-            # At first only the server is told, so that what is on its way is still served.
-            for subscription in old:
-                await self._client._send_unsubscribe(subscription._id)
             await asyncio.sleep(HANDOVER_S)
             delivered = sum(each.delivered for each in old)
             await asyncio.sleep(_REVIEW_S)
         finally:
-            for subscription in old:
-                await _unsubscribe(subscription)
-        # The server may hold a million more, with reports and other users' requests behind them.
+            for subscription, drain in zip(old, drains, strict=True):
+                await unsubscribe(subscription)  # first, because it refuses after a cancelled drain
+                drain.cancel()
+        # Messages still come, so NATS has a backlog for us, with other senders' messages stuck behind it.
         if sum(each.delivered for each in old) > delivered and self._client.is_connected:
             log.warning("reconnecting to NATS, to be rid of a flood's backlog")
             await self._client.force_reconnect()
@@ -211,13 +213,13 @@ class Throttle:
         return self._pattern.replace("*", name)
 
 
-async def _unsubscribe(subscription: Subscription) -> None:
+async def _drain(subscription: Subscription) -> None:
     with contextlib.suppress(nats.errors.Error):
-        await subscription.unsubscribe()
+        await subscription.drain()  # type: ignore[no-untyped-call]
 
 
 def _is_stray(message: Msg) -> bool:
-    """Anyone can have JetStream answer on another's subject, which must not use up that one's share."""
+    """Anyone can make JetStream reply on another sender's subject. That must not count as theirs."""
     return not message.reply and (not message.data or message.data.startswith(_JETSTREAMS_ANSWERS))
 
 

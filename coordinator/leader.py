@@ -16,7 +16,7 @@ from nats.aio.msg import Msg
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import publish
 from gpufleet.bus.intake import MAX_BUSY_S, Intake
-from gpufleet.bus.read_pause import pace
+from gpufleet.bus.nats_internals import pace
 from gpufleet.bus.replies import answer, caller_of, read_request
 from gpufleet.bus.streams import ensure_streams
 from gpufleet.coordinator import checkup, upkeep

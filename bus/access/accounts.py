@@ -1,7 +1,7 @@
 """The NATS accounts, which keep readers away from the fleet.
 
-Permissions say where a client may publish, but not where its replies and deliveries go. Only an account's
-border stops those. So the fleet exports live telemetry, one way, and imports nothing that a reader can reach:
+Permissions say where a client may publish, but not where its replies and deliveries go. Only separate
+accounts limit those. So the fleet exports live telemetry, one way, and imports nothing that a reader can reach:
 
     GPUFLEET ── telemetry ──▶ GPUFLEET_REPLAY, a copy of the stream, with no users
         │                         ▲ consumers       │ deliveries
@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpufleet.bus import subjects
-from gpufleet.bus.access.identities import Identity
+from gpufleet.bus.access.identities import BusIdentity
 from gpufleet.bus.access.permissions import READERS_CALLS
 from gpufleet.bus.streams import TELEMETRY_STREAM
 
@@ -28,7 +28,7 @@ _LIVE = {"stream": {"account": FLEET, "subject": _TELEMETRY}}
 _UPKEEP_CALLS = [f"$JS.API.STREAM.{verb}.{TELEMETRY_STREAM}" for verb in ("CREATE", "UPDATE", "INFO")]
 
 
-def server_settings(admitted: Iterable[tuple[Identity, str]]) -> dict[str, Any]:
+def server_settings(admitted: Iterable[tuple[BusIdentity, str]]) -> dict[str, Any]:
     """The part of nats-server's settings that admits these identities, with these passwords."""
     members, readers = [], {}
     for identity, password in admitted:
@@ -61,7 +61,7 @@ def _reader(user: dict[str, Any], inbox: str) -> dict[str, Any]:
     deliveries = {"stream": {"account": REPLAY, "subject": f"{inbox}.>"}}
     return {
         "users": [user],
-        # Under its own name the API would also reach the server, which answers that JetStream is off here.
+        # Renamed, or the server would also answer each call, with "JetStream is not enabled".
         "mappings": {"$JS.API.>": f"{subjects.REPLAY_API}.>"},
         "imports": [_LIVE, deliveries, *map(_from_replay, READERS_CALLS)],
     }

@@ -13,33 +13,33 @@ def new_password() -> str:
     return secrets.token_hex(24)
 
 
-class Identity(NamedTuple):
+class BusIdentity(NamedTuple):
     # `coordinator[.<token>]`, `machine.<token>` or `user.<token>`. So a user and a machine may share a name,
     # and no name needs quoting in nats-server's file.
     login: str
     inbox: str
     allowed: permissions.Permissions
-    apart: bool = False  # in an account of its own: see `bus.access.accounts`
+    apart: bool = False  # whether it gets an account of its own; see accounts.py
 
     def context(self, url: str, password: str, ca: str = "") -> Context:
         return Context(url=url, user=self.login, password=password, inbox_prefix=self.inbox, ca=ca)
 
 
-def coordinator(name: str | None = None) -> Identity:
+def coordinator(name: str | None = None) -> BusIdentity:
     login = "coordinator" if name is None else f"coordinator.{subjects.token(name)}"
-    return Identity(login, subjects.COORDINATOR_INBOX, permissions.for_coordinator())
+    return BusIdentity(login, subjects.COORDINATOR_INBOX, permissions.for_coordinator())
 
 
-def machine(name: str) -> Identity:
-    return Identity(
+def machine(name: str) -> BusIdentity:
+    return BusIdentity(
         f"machine.{subjects.token(name)}", subjects.machine_inbox(name), permissions.for_machine(name)
     )
 
 
-def user(name: str, role: Role) -> Identity:
+def user(name: str, role: Role) -> BusIdentity:
     allowed = permissions.for_user(name, role)
-    return Identity(f"user.{subjects.token(name)}", subjects.user_inbox(name), allowed, role == "reader")
+    return BusIdentity(f"user.{subjects.token(name)}", subjects.user_inbox(name), allowed, role == "reader")
 
 
-def watcher(name: str) -> Identity:
+def watcher(name: str) -> BusIdentity:
     return user(name, "user")._replace(allowed=permissions.for_watcher(name))

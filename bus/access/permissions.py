@@ -13,8 +13,8 @@ _REPLAY_TELEMETRY = [
     f"$JS.API.CONSUMER.INFO.{TELEMETRY_STREAM}.*",
     f"$JS.FC.{TELEMETRY_STREAM}.>",  # without flow control, an ordered replay stalls part way
 ]
-# In the fleet's account, for admins only. JetStream answers a pull that finds nothing with an empty message,
-# to any reply subject, and carries that out as a request if the subject is `$JS.API.STREAM.DELETE.<stream>`.
+# In the fleet's account only admins may pull. JetStream answers an empty pull at any reply subject, and if
+# that subject is `$JS.API.STREAM.DELETE.<stream>`, it obeys its own answer and deletes the stream.
 _PULL_TELEMETRY = f"$JS.API.CONSUMER.MSG.NEXT.{TELEMETRY_STREAM}.*"
 READERS_CALLS = [*_REPLAY_TELEMETRY, _PULL_TELEMETRY, f"$JS.ACK.{TELEMETRY_STREAM}.>"]
 
@@ -58,7 +58,7 @@ def for_machine(name: str) -> Permissions:
             f"{s.machine_inbox(name)}.>",
         ],
     )
-    # A wildcard cannot match part of a stream's name, so the buckets are all streams but the others.
+    # A wildcard cannot match part of a stream's name, so allow all streams and deny all but the buckets.
     permissions["publish"]["allow"].append("$JS.API.STREAM.MSG.GET.*")
     permissions["publish"]["deny"] = [f"$JS.API.STREAM.MSG.GET.{stream}" for stream in STREAMS]
     return permissions
@@ -71,7 +71,7 @@ def for_coordinator() -> Permissions:
             f"{s.EVENT}.>",
             s.CAPACITY,
             f"{s.ARCHIVE}.>",
-            f"{s.USAGE}.>",  # this and the next for a restore, which carries newer history over
+            f"{s.USAGE}.>",  # this and the next let a restore publish newer history again
             f"{s.TAIL}.>",
             f"{s.UPLOAD}.>",
             f"{s.USER_INBOX}.>",

@@ -7,7 +7,7 @@ import nats.errors
 import pytest
 from msgspec.structs import replace
 
-from gpufleet.bus import connection, read_pause, subjects
+from gpufleet.bus import connection, nats_internals, subjects
 from gpufleet.provision import certificates
 from tests.support.servers import NatsServer
 
@@ -70,7 +70,7 @@ async def test_a_paced_reader_takes_together_what_came_in_its_pause(server):
     client, reads = await connection.connect(server.context, "test"), []
     parse = client._ps.parse
     client._ps.parse = lambda data: reads.append(data) or parse(data)
-    read_pause.pace(client, 1.0)
+    nats_internals.pace(client, 1.0)
     await client.flush()
     reads.clear()
     pongs = []
@@ -79,5 +79,5 @@ async def test_a_paced_reader_takes_together_what_came_in_its_pause(server):
         await asyncio.sleep(0.01)
     await asyncio.gather(*pongs)
     assert len(reads) < 5
-    read_pause.pace(client, 0.0)
+    nats_internals.pace(client, 0.0)
     await connection.close(client)

@@ -1,0 +1,84 @@
+"""Corrections to nats-py for which it has no public way. No other file may use its private names.
+
+Any release may change those names, so pyproject.toml has an upper bound. Before you raise it, run
+tests/unit/bus/test_nats_internals.py, which checks that each name here still exists.
+"""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from nats.aio.client import DEFAULT_BUFFER_SIZE, Client
+from nats.aio.msg import Msg
+from nats.protocol.parser import Parser
+
+MESSAGES_PER_TURN = 1024
+
+
+class PatchedClient(Client):
+    def __init__(self) -> None:
+        super().__init__()
+        # The parser is the only part of nats-py that sees how many bytes each read gave.
+        self._ps = self.parser = _PacedParser(self)
+
+    def socket_transport(self) -> asyncio.Transport | None:
+        """The TCP connection beneath any TLS, which nats-py does not expose. A WebSocket has none."""
+        writer = getattr(self._transport, "_bare_io_writer", None)
+        return writer.transport if writer else None
+
+    async def _process_msg(self, *message: Any) -> None:
+        # A message proves that the link is alive. nats-py counts only pongs, which wait behind a backlog.
+        self._pings_outstanding = 0
+        # Anyone can send a subject that is not UTF-8. nats-py would stop reading, and still look connected.
+        with contextlib.suppress(UnicodeDecodeError):
+            await super()._process_msg(*message)
+        # nats-py would parse thousands of messages without yielding, and delay the leader's lease renewal.
+        if self.stats["in_msgs"] % MESSAGES_PER_TURN == 0:
+            await asyncio.sleep(0)
+
+    async def _attempt_reconnect(self) -> None:
+        # nats-py first closes the old connection. Under TLS, that waits 30 s for a server that lost power.
+        if transport := self.socket_transport():
+            transport.abort()
+        await super()._attempt_reconnect()
+
+    async def _flush_pending(self, force_flush: bool = False) -> None:
+        # When the buffer is full, publish, subscribe and unsubscribe all wait here, and nats-py swallows
+        # their cancellation.
+        task = asyncio.current_task() if force_flush else None
+        cancellations = task.cancelling() if task else 0
+        await super()._flush_pending(force_flush)
+        if task and task.cancelling() > cancellations:
+            raise asyncio.CancelledError
+
+    async def request(self, *arguments: Any, **options: Any) -> Msg:
+        # Python 3.11's wait_for swallows a cancellation that comes with the reply. A loop that makes
+        # requests would then run on, and whoever waits for its end would hang.
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
+        reply = await super().request(*arguments, **options)
+        if task.cancelling() > cancellations:
+            raise asyncio.CancelledError
+        return reply
+
+
+class _PacedParser(Parser):
+    pause_s = 0.0
+
+    async def parse(self, data: bytes = b"") -> Any:
+        await super().parse(data)
+        if self.pause_s and len(data) < DEFAULT_BUFFER_SIZE:
+            transport = self.nc.socket_transport()
+            if transport and transport.is_reading():
+                transport.pause_reading()
+                asyncio.get_running_loop().call_later(self.pause_s, transport.resume_reading)
+
+
+def pace(client: Client, pause_s: float) -> None:
+    """After a read that empties the socket, the client waits `pause_s` before the next.
+
+    It then wakes once for many messages, which saves CPU. A backlog is still read without pauses.
+    """
+    assert isinstance(client, PatchedClient)
+    client.parser.pause_s = pause_s

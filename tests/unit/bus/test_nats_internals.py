@@ -1,0 +1,29 @@
+"""nats-py still has the private names that we use. An override of a lost name would fail silently."""
+
+import ast
+import inspect
+
+import pytest
+from nats.aio.client import Client
+from nats.aio.transport import TcpTransport
+
+from gpufleet.bus import nats_internals
+
+OWNERS = {"_bare_io_writer": TcpTransport}  # all other names are the client's
+
+
+def private_names():
+    for node in ast.walk(ast.parse(inspect.getsource(nats_internals))):
+        match node:
+            case ast.Attribute(attr=name) | ast.AsyncFunctionDef(name=name) | ast.Constant(str(name)):
+                if name.startswith("_") and not name.startswith("__"):
+                    yield name
+
+
+def test_the_search_finds_attributes_overrides_and_names_in_strings():
+    assert {"_pings_outstanding", "_attempt_reconnect", "_bare_io_writer"} <= set(private_names())
+
+
+@pytest.mark.parametrize("name", sorted(set(private_names())))
+def test_nats_py_has_the_private_name(name):
+    assert hasattr(OWNERS.get(name, Client)(), name)
