@@ -1,7 +1,7 @@
 """The NATS accounts, which keep readers away from the fleet.
 
-Permissions say where a client may publish, but not where its replies and deliveries go. Only separate
-accounts limit those. So the fleet exports live telemetry, one way, and imports nothing that a reader can reach:
+Permissions say where a client may publish, but not where its replies and deliveries go. Only accounts
+limit those. So the fleet exports live telemetry, one way, and imports nothing that a reader can reach:
 
     GPUFLEET ── telemetry ──▶ GPUFLEET_REPLAY, a copy of the stream, with no users
         │                         ▲ consumers       │ deliveries

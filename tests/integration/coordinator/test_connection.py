@@ -26,3 +26,15 @@ async def test_a_publish_behind_a_full_buffer_can_be_cancelled(nats_server):
     await asyncio.wait([publishing])
     await close(client)
     assert publishing.cancelled()
+
+
+async def test_a_pong_for_a_flush_that_was_given_up_does_not_stop_the_reading(nats_server):
+    """The throttle gives up flushes during a flood. Older releases of nats-py never read again."""
+    client = await connect(nats_server.coordinator(), "test")
+    flushing = asyncio.create_task(client.flush())
+    await asyncio.sleep(0)  # in which it sends its ping
+    assert flushing.cancel()
+    try:
+        assert await client.request("$JS.API.INFO", b"", 5)
+    finally:
+        await close(client)
