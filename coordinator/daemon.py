@@ -20,6 +20,8 @@ from gpufleet.bus.intake import Intake
 from gpufleet.bus.replies import answer, caller_of
 from gpufleet.coordinator import checkup
 from gpufleet.coordinator.concurrency import BoundedTasks, until_first_ends
+from gpufleet.coordinator.core.model.fuse import CoreBroken
+from gpufleet.coordinator.culprits import Culprits
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError
 from gpufleet.coordinator.etcd.keyspace import Keyspace
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
@@ -71,6 +73,7 @@ class Coordinator:
         self._me = CoordinatorView(name=config.name, version=__version__)
         self._mirror: Mirror | None = None
         self._problem: str | None = None  # why this coordinator cannot lead
+        self._culprits = Culprits()
         self._late_answers = BoundedTasks(in_all=MAX_LATE_ANSWERS)
 
     async def serve(self, client: Client) -> None:
@@ -100,6 +103,9 @@ class Coordinator:
             self._problem = f"{self.config.name} cannot reach {error}"
         except Deposed as error:
             log.warning("starting over as a standby", cause=str(error))
+        except CoreBroken:
+            log.exception("a bug in the coordinator; starting over as a standby")
+            self._culprits.note_failure()
         except Exception:
             log.exception("starting over as a standby")
         finally:
@@ -124,7 +130,18 @@ class Coordinator:
         if obstacle := mirror.obstacle():
             raise Deposed(obstacle)
         core = await load_core(self.config, mirror.state, epoch)
-        leader = Leader(self.config, client, self.etcd, lease, store, mirror, self._roles, self.usage, core)
+        leader = Leader(
+            self.config,
+            client,
+            self.etcd,
+            lease,
+            store,
+            mirror,
+            self._roles,
+            self.usage,
+            core,
+            self._culprits,
+        )
         log.info("leading", epoch=epoch, jobs=len(mirror.state.jobs), machines=len(mirror.state.machines))
         self.hooks.start("on_elected", self.config.on_elected, epoch)
         try:

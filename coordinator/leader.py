@@ -35,7 +35,9 @@ from gpufleet.coordinator.core.model.effects import (
     Tell,
 )
 from gpufleet.coordinator.core.model.fleet import Now, Settings
+from gpufleet.coordinator.core.model.fuse import CoreBroken
 from gpufleet.coordinator.core.model.state import StoredState
+from gpufleet.coordinator.culprits import Barred, Culprits
 from gpufleet.coordinator.discovery import Discovery
 from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
@@ -95,6 +97,7 @@ class Leader:
         roles: Roles,
         usage: UsageReader,
         core: Core,
+        culprits: Culprits,
     ) -> None:
         self._config = config
         self._client = client
@@ -105,13 +108,13 @@ class Leader:
         self._roles = roles
         self._usage = usage
         self._core = core
+        self._culprits = culprits
         self._archive = Archive(client.jetstream(), mirror.state.identity)
         self._buckets = Buckets(client, self._core.fleet, config.streams)
         self._discovery = Discovery(client, config.name)
         self._work = asyncio.Event()
         self._on_commit: list[asyncio.Event] = []
         self._archive_reads = BoundedTasks(in_all=MAX_ARCHIVE_READS, per_user=MAX_ARCHIVE_READS_PER_USER)
-        self._fault: Exception | None = None
         self._readers: defaultdict[str, ReportReader] = defaultdict(ReportReader)  # by machine
         self._unreadable_senders: set[str] = set()
 
@@ -165,12 +168,13 @@ class Leader:
                     await self._committed()
 
     async def _commit_loop(self) -> NoReturn:
-        """Whatever arrives during one commit joins the next. Nothing waits for a batch to fill."""
+        """Whatever arrives during one commit joins the next. Nothing waits for a batch to fill.
+
+        A broken core gives no more batches, so a half-made change is never committed.
+        """
         while True:
             await self._work.wait()
             self._work.clear()
-            if self._fault is not None:
-                raise self._fault
             batch, waiting, self._on_commit = self._core.take_batch(now()), self._on_commit, []
             if batch.changes:
                 await self._store.commit(batch.changes)
@@ -228,13 +232,20 @@ class Leader:
         self._discovery.count(verb, time.perf_counter_ns() - began_ns, refusal.code if refusal else None)
 
     def _call(self, call: Call) -> FleetError | None:
-        writes = self._core.fleet.writes
         self._work.set()
         try:
-            return self._core.call(call, now())
-        except Exception as fault:
-            self._contain(fault, writes, call.reply)
-            return None
+            if (at := now()).mono >= self._culprits.traced_until:
+                return self._core.call(call, at)
+            with self._culprits.tracing(self._core, f"{call.verb} calls of {call.user}"):
+                return self._core.call(call, at)
+        except CoreBroken:
+            return None  # the commit loop ends the term, and the caller asks the next leader
+        except Exception as error:  # the core is unchanged, so it costs only this call
+            if not isinstance(error, Barred):
+                log.exception("a bug in the coordinator")
+            refusal = FleetError("internal", "a bug; see the leader's log")
+            self._core.fleet.outbox.effects.append(Answer(call.reply, refusal))
+            return refusal
 
     async def _on_report(self, message: Msg) -> None:
         prefix, _, token = message.subject.rpartition(".")
@@ -247,26 +258,22 @@ class Leader:
                 self._unreadable_senders.add(machine)
                 log.warning("ignoring reports that cannot be read", machine=machine, cause=str(error))
             return
-        writes = self._core.fleet.writes
         try:
-            self._core.report(machine, report, now())
-        except Exception as fault:
-            self._contain(fault, writes)
+            if (at := now()).mono >= self._culprits.traced_until:
+                self._core.report(machine, report, at)
+            else:
+                with self._culprits.tracing(self._core, f"reports of {machine}"):
+                    self._core.report(machine, report, at)
+        except Barred:
+            return
+        except CoreBroken:
+            self._work.set()  # the commit loop ends the term
         if self._core.has_news:
             self._work.set()
 
     async def _on_discovery(self, message: Msg) -> None:
         if self._lease.is_valid:
             await self._discovery.serve(message)
-
-    def _contain(self, fault: Exception, writes_before: int, reply: str | None = None) -> None:
-        """A bug costs one message if it wrote nothing. Half a change ends the term."""
-        log.error("a bug in the coordinator", exc_info=fault)
-        if (fleet := self._core.fleet).writes != writes_before:
-            self._fault = fault
-        elif reply is not None:
-            fleet.outbox.effects.append(Answer(reply, FleetError("internal", "a bug; see the leader's log")))
-        self._work.set()
 
     async def _perform_all(self, effects: list[Effect]) -> None:
         yield_at = time.monotonic() + MAX_BUSY_S

@@ -90,7 +90,11 @@ class Job(Stored, frozen=True, kw_only=True):
     adopted: bool = False  # rebuilt from agents' reports after a restore, so its request has no `env`
     after_ok: tuple[int, ...] = ()  # with `after_any`: only the jobs that it still waits for
     after_any: tuple[int, ...] = ()
-    rendezvous: Rendezvous | None = None
+    # How many gangs its instances form, each of `size / groups` ranks. No request asks for several yet;
+    # an older coordinator would read them as one, so the first that does needs a new FORMAT.
+    groups: int = 1
+    rendezvous: Rendezvous | None = None  # of its first group
+    later_rendezvous: dict[int, Rendezvous] = field(default_factory=dict)  # of the others, by number
     streaks: dict[str, Streak] = field(default_factory=dict)  # by machine
     forgiven: int = 0  # how many failures were followed by a success on the same machine
     # Whether any version kept results, as of the last retry. Listing archived jobs reads no other versions.

@@ -1,7 +1,7 @@
-"""The leader's mind: calls, reports and ticks go in; changes and effects come out.
+"""The core's entrance: calls, reports and ticks go in; changes and effects come out in batches.
 
-The core runs ahead of the store. Its caller must commit each batch's changes, in order, before it
-performs that batch's effects, and must throw the core and its state away if a commit fails.
+The core runs ahead of etcd. Its caller must commit each batch's changes, in order, before it performs that
+batch's effects. It must throw the core and its state away if a commit fails, or if it gets `CoreBroken`.
 """
 
 from collections.abc import Callable, Mapping
@@ -110,97 +110,115 @@ class Core:
         refresh(self.fleet)
 
     def begin(self, now: Now) -> None:
-        """For a core that took a while to load, in which no machine could report to it."""
+        """Counts silence from now, since no machine could report while the core was loading."""
         self.fleet.attendance.listen_from(now.mono)
         self._capacity_due = now.mono + CAPACITY_INTERVAL_S
 
     def call(self, call: Call, now: Now) -> FleetError | None:
-        """The answer is an effect of the next batch. A refusal is also returned, to be counted."""
-        self.fleet.now = now
+        """The answer is an effect of the next batch. A refusal is also returned, to be counted.
+
+        A handler that fails before its first write has changed nothing, so the core goes on, and a bug is
+        raised as it is. After a write, any exception breaks the core, a refusal too.
+        """
+        fleet = self.fleet
+        with fleet.fuse:
+            fleet.now = now
+            settle(fleet)  # a call sees the consequences of all that came before it
+        writes = fleet.writes
         try:
             result = self._serve(call)
-        except NotInStore as missing:
-            result = Recall(call, missing.reference)
-        except FleetError as error:
-            result = error
+        except Exception as error:
+            if fleet.writes != writes:
+                with fleet.fuse:  # blows it
+                    raise
+            if not isinstance(error, FleetError | NotInStore):
+                raise
+            result = Recall(call, error.reference) if isinstance(error, NotInStore) else error
         if isinstance(result, Recall | ReadUsage | ReadTail | ListArchive):
-            self.fleet.outbox.effects.append(result)
+            fleet.outbox.effects.append(result)
         elif result is not None:
-            self.fleet.outbox.effects.append(Answer(call.reply, result))
+            fleet.outbox.effects.append(Answer(call.reply, result))
         return result if isinstance(result, FleetError) else None
 
     def report(self, machine: str, report: Report, now: Now) -> None:
-        self.fleet.now = now
-        reports.take_report(self.fleet, machine, report)
+        fleet = self.fleet
+        with fleet.fuse:
+            fleet.now = now
+            reports.take_report(fleet, machine, report)
 
     def tick(self, now: Now) -> None:
         """Call this a few times a second."""
-        self.fleet.now = now
-        silence.notice_silence(self.fleet)
-        silence.end_rests(self.fleet)
-        pauses.end_pauses(self.fleet)
-        self.fleet.services.due |= self.fleet.services.restless
-        drain.enforce_deadlines(self.fleet)
-        accounts.accrue(self.fleet)
-        self._receipts.expire()
-        if now.mono >= self._capacity_due:
-            self._capacity_due = now.mono + CAPACITY_INTERVAL_S
-            refresh(self.fleet)
-            self.fleet.dirty.unsettled = True  # time alone changes fair share and reservations
-            self.fleet.outbox.effects.append(capacity_view(self.fleet))
+        fleet = self.fleet
+        with fleet.fuse:
+            fleet.now = now
+            silence.notice_silence(fleet)
+            silence.end_rests(fleet)
+            pauses.end_pauses(fleet)
+            fleet.services.due |= fleet.services.restless
+            drain.enforce_deadlines(fleet)
+            accounts.accrue(fleet)
+            self._receipts.expire()
+            if now.mono >= self._capacity_due:
+                self._capacity_due = now.mono + CAPACITY_INTERVAL_S
+                refresh(fleet)
+                fleet.dirty.unsettled = True  # time alone changes fair share and reservations
+                fleet.outbox.effects.append(capacity_view(fleet))
 
     def set_roles(self, roles: Mapping[str, Role]) -> None:
-        fleet = self.fleet
-        fleet.roles = roles
-        admins = tuple(sorted(user for user, role in roles.items() if role == "admin"))
-        if admins != fleet.sets.admins:
-            fleet.sets.admins = admins
-            for machine in fleet.state.machines:
-                desired.resend(fleet, machine)
+        with self.fleet.fuse:
+            self.fleet.roles = roles
+            desired.set_admins(self.fleet, [user for user, role in roles.items() if role == "admin"])
 
     @property
     def has_news(self) -> bool:
-        """Whether a report has left something that cannot wait for the next batch, or else the next tick.
+        """Whether the reports so far need a batch now. If not, the batch of the next tick is soon enough.
 
-        That a task has started can: nothing follows from it, and its agent would tell any new leader.
+        A task's start can wait: no decision depends on it, and after a failover the agent reports it again.
         """
         fleet = self.fleet
         return bool(fleet.outbox.effects or fleet.dirty.desired_sets or not is_settled(fleet))
 
+    def catch_up(self) -> bool:
+        """Does the work that otherwise waits for the next batch. True if some is left."""
+        with self.fleet.fuse:
+            more = settle(self.fleet)
+            desired.send_changed_sets(self.fleet)
+            return more
+
     def take_batch(self, now: Now) -> Batch:
         """Everything decided since the last batch."""
         fleet = self.fleet
-        fleet.now = now
-        more = settle(fleet)
-        desired.send_changed_sets(fleet)
-        for job, reply in (due := self._waiters.take_due(fleet.outbox.ended_jobs, now.mono)):
-            if job in fleet.state.jobs:
-                fleet.outbox.effects.append(Answer(reply, job_views.job_view(fleet, dossier_of(fleet, job))))
-            else:
-                fleet.outbox.effects.append(
-                    Answer(reply, FleetError("unavailable", "it was archived; ask again"))
-                )
-        outbox, fleet.outbox = fleet.outbox, Outbox()
-        return Batch(outbox.changes, outbox.effects, more or len(due) == MAX_ANSWERS_AT_ONCE)
+        with fleet.fuse:
+            fleet.now = now
+            more = self.catch_up()
+            for job, reply in (due := self._waiters.take_due(fleet.outbox.ended_jobs, now.mono)):
+                fleet.outbox.effects.append(Answer(reply, self._answer_to_wait(job)))
+            outbox, fleet.outbox = fleet.outbox, Outbox()
+            return Batch(outbox.changes, outbox.effects, more or len(due) == MAX_ANSWERS_AT_ONCE)
+
+    def _answer_to_wait(self, job: int) -> JobView | FleetError:
+        if job not in self.fleet.state.jobs:
+            return FleetError("unavailable", "it was archived; ask again")
+        return job_views.job_view(self.fleet, dossier_of(self.fleet, job))
 
     def _serve(self, call: Call) -> Any:
-        if self.fleet.roles.get(call.user) == "reader":
+        fleet, queue = self.fleet, self.fleet.queue
+        if fleet.roles.get(call.user) == "reader":
             raise FleetError("forbidden", f"{call.user} is a reader, and may only read telemetry")
-        if call.verb in _ADMIN_CHANGES and not self.fleet.is_admin(call.user):
+        if call.verb in _ADMIN_CHANGES and not fleet.is_admin(call.user):
             raise FleetError("forbidden", f"{call.verb} needs an admin, and {call.user} is not one")
-        settle(self.fleet)  # a call sees the consequences of all that came before it
         if call.verb == "wait":
             return self._wait(call, call.request)
-        # Planning works out reservations. A query or a refusal must not change whose turn it is.
-        reservations = dict(self.fleet.queue.reservations)
+        # Planning makes reservations, which give jobs their turn. A query or a refusal must leave none.
+        reservations = dict(queue.reservations)
         try:
             if call.verb not in _CHANGES:
-                return _QUERIES[call.verb](self.fleet, call, call.request)
+                return _QUERIES[call.verb](fleet, call, call.request)
             answer = self._change_once(call)
-            reservations = self.fleet.queue.reservations
+            reservations = queue.reservations
             return answer
         finally:
-            self.fleet.queue.reservations = reservations
+            queue.reservations = reservations
 
     def _change_once(self, call: Call) -> Any:
         fleet, request_id = self.fleet, call.request.request_id

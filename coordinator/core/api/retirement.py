@@ -28,6 +28,8 @@ def bundle(fleet: LiveFleet, job: Job) -> ArchivedJob:
 def forget(fleet: LiveFleet, job: Job) -> None:
     """Does nothing if the job has changed since this copy of it was archived."""
     state = fleet.state
-    if state.jobs.get(job.id) == job:
+    if state.jobs.get(job.id) != job:
+        return
+    with fleet.fuse:
         for record in [*state.members(job.id).in_order(), *state.templates(job.id).values(), job]:
             fleet.delete(record)

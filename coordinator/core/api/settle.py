@@ -16,15 +16,17 @@ def settle(fleet: LiveFleet) -> bool:
     """True if more could be placed, so that the caller should come back soon."""
     if is_settled(fleet):
         return False
-    fleet.dirty.queue |= fleet.dirty.unsettled
-    for _ in range(MAX_PLACEMENTS_AT_ONCE // (1 + len(fleet.queue.lanes) // LANES_PER_PLACEMENT) or 1):
+    dirty = fleet.dirty
+    with fleet.fuse:  # handlers call this too, and it may fail after it has emptied a dirty set
+        dirty.queue |= dirty.unsettled
+        for _ in range(MAX_PLACEMENTS_AT_ONCE // (1 + len(fleet.queue.lanes) // LANES_PER_PLACEMENT) or 1):
+            refresh(fleet)
+            if not (step_services(fleet) or (dirty.queue and scheduler.place_next(fleet))):
+                dirty.unsettled = dirty.queue = False
+                return False
         refresh(fleet)
-        if not (step_services(fleet) or (fleet.dirty.queue and scheduler.place_next(fleet))):
-            fleet.dirty.unsettled = fleet.dirty.queue = False
-            return False
-    refresh(fleet)
-    fleet.dirty.unsettled = True
-    return True
+        dirty.unsettled = True
+        return True
 
 
 def is_settled(fleet: LiveFleet) -> bool:

@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 from gpufleet.coordinator.core.jobs.transitions import RequeueCause, move
 from gpufleet.coordinator.core.model import streaks
 from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.core.model.groups import group_of
 from gpufleet.coordinator.core.model.versions import request_for
 from gpufleet.schemas.messages.link import Ending
 from gpufleet.schemas.messages.views import EarlierAttempt
@@ -67,11 +68,14 @@ def end_attempt(fleet: LiveFleet, instance: Instance, ending: Ending) -> None:
         ended = move(last, "ended", "failed", reason=f"{instance.machine} refused it: {ending.reason}")
     else:
         ended = move(last, "ended", "failed", reason=ending.reason or f"exit code {ending.exit_code}")
-    if instance.stop_as is None and fleet.state.request(job).elements:
+    request = fleet.state.request(job)
+    if instance.stop_as is None and request.elements:
         _count_for_machine(fleet, job, ended)
-    # A gang goes again as a whole, once all of its ranks have ended.
-    goes_again = may_retry(fleet, ended) and not (job.verdict or fleet.state.request(job).is_gang)
-    fleet.put(retried(ended, ended, fleet.now.wall) if ended.phase == "failed" and goes_again else ended)
+    # A group is retried as a whole once all of its members have ended: see `lifecycle._keep_together`.
+    may_go_again = ended.phase == "failed" and not job.verdict and may_retry(fleet, ended)
+    if may_go_again and not group_of(job, request, fleet.state.members(job.id), ended.index):
+        ended = retried(ended, ended, fleet.now.wall)
+    fleet.put(ended)
 
 
 def _keep_serving(fleet: LiveFleet, job: Job, last: Instance, ending: Ending) -> None:

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.attempts import costs_retry, may_retry, retried, stop_instance
 from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.core.model.groups import Group, group_of, groups_with
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.state import Members
 from gpufleet.coordinator.core.model.wants import has_unplaced, next_wants
@@ -60,9 +61,10 @@ def after_end_of(job: Job, ended: Job) -> Job:
 def _advance_live(fleet: LiveFleet, job: Job) -> None:
     for other in (*job.after_ok, *job.after_any):
         fleet.queue.dependents.setdefault(other, {})[job.id] = None
-    if fleet.state.request(job).is_gang and job.verdict is None:
-        _keep_gang_whole(fleet, job)
     members = fleet.state.members(job.id)
+    if job.verdict is None:
+        for group in groups_with(job, fleet.state.request(job), members, "failed", "stopped"):
+            _keep_together(fleet, group)
     if members.count(*BOOKED):
         _change_state(fleet, job, "running")
     elif job.service is not None and job.verdict is None:
@@ -73,17 +75,17 @@ def _advance_live(fleet: LiveFleet, job: Job) -> None:
         _change_state(fleet, job, "pending")
 
 
-def _keep_gang_whole(fleet: LiveFleet, job: Job) -> None:
-    members = fleet.state.members(job.id)
-    if (culprit := first_unsuccessful(members)) is None:
-        return
-    for rank in members.having("starting", "running"):
-        stop_instance(
-            fleet, rank, "peer_ended", "stopped", f"stopped with rank {culprit.index} on {culprit.machine}"
-        )
+def _keep_together(fleet: LiveFleet, group: Group) -> None:
+    """Once a member has not succeeded, stops the others. When all have ended, retries them if it may."""
+    members = group.members
+    culprit = first_unsuccessful(members)
+    assert culprit is not None
+    reason = f"stopped with rank {group.rank_of(culprit)} on {culprit.machine}"
+    for peer in members.having("starting", "running"):
+        stop_instance(fleet, peer, "peer_ended", "stopped", reason)
     if not members.count(*BOOKED) and culprit.phase == "failed" and may_retry(fleet, culprit):
-        for rank in list(members.in_order()):
-            fleet.put(retried(rank, culprit, fleet.now.wall))
+        for member in list(members.in_order()):
+            fleet.put(retried(member, culprit, fleet.now.wall))
 
 
 def first_unsuccessful(members: Members) -> Instance | None:
@@ -119,9 +121,10 @@ def _finish(fleet: LiveFleet, job: Job) -> None:
 def _blame(fleet: LiveFleet, job: Job, first: Instance) -> str | None:
     if job.size == 1:
         return first.reason
-    if fleet.state.request(job).is_gang:
-        return f"rank {first.index} ({first.id}) on {first.machine}: {first.reason}"
-    count = fleet.state.members(job.id).count(first.phase)
+    members = fleet.state.members(job.id)
+    if group := group_of(job, fleet.state.request(job), members, first.index):
+        return f"rank {group.rank_of(first)} ({first.id}) on {first.machine}: {first.reason}"
+    count = members.count(first.phase)
     return (
         f"{count} of {job.size} instances {first.phase}, first {first.id} on {first.machine}: {first.reason}"
     )

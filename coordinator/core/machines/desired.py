@@ -7,6 +7,7 @@ from msgspec import Raw
 
 from gpufleet.coordinator.core.model.effects import Tell
 from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.core.model.groups import rendezvous_of
 from gpufleet.schemas.inputs.request import grid_values
 from gpufleet.schemas.messages.link import (
     MAX_SPEC_BYTES_PER_SET,
@@ -46,10 +47,18 @@ def check_delivery(fleet: LiveFleet, name: str, report: Report) -> None:
     overdue = fleet.now.mono - presence.sent_at >= RESEND_AFTER_S
     if presence.must_send or (lags and overdue) or (report.missing_specs and not lags):
         presence.wanted_specs = frozenset(report.missing_specs)
-        resend(fleet, name)
+        _resend(fleet, name)
 
 
-def resend(fleet: LiveFleet, name: str) -> None:
+def set_admins(fleet: LiveFleet, users: Iterable[str]) -> None:
+    """Agents learn from their desired sets who the admins are."""
+    if (admins := tuple(sorted(users))) != fleet.sets.admins:
+        fleet.sets.admins = admins
+        for machine in fleet.state.machines:
+            _resend(fleet, machine)
+
+
+def _resend(fleet: LiveFleet, name: str) -> None:
     fleet.attendance[name].must_send = True
     fleet.dirty.desired_sets[name] = None
 
@@ -100,7 +109,7 @@ def _assign(fleet: LiveFleet, instance: Instance) -> Assignment:
         booking=instance.booking,
         stop=instance.phase == "stopping",
         values=grid_values(request.grid, instance.index) if request.grid else {},
-        rendezvous=job.rendezvous,
+        rendezvous=rendezvous_of(job, instance.index),
         results_key=secret_of(fleet.state.identity.archive_key, "results", str(job.id)) if keeps else "",
         earlier=tuple((each.attempt, each.machine) for each in reversed(instance.earlier)) if keeps else (),
     )

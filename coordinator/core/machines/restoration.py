@@ -12,6 +12,7 @@ from gpufleet.coordinator.core.jobs.attempts import lose, next_attempt, stop_ins
 from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.core.model.groups import group_of, groups_with
 from gpufleet.coordinator.core.model.lookup import find_job
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.core.model.versions import next_version
@@ -29,6 +30,7 @@ SKIPPED_JOB_IDS = 1_000_000
 SKIPPED_JOB_IDS_PER_S = 10
 SKIPPED_INDEXES = 100_000
 MAX_GAPS_PER_REPORT = 5000
+_NOT_REPORTED = "lost: no machine reported it after the restore"
 
 
 def restored(records: Iterable[Record], now: float) -> list[Record]:
@@ -80,8 +82,9 @@ def _gaps_before(state: StoredState, held: Held) -> range:
     if held.spec.service:
         return range(0)
     job, index = state.jobs.get(held.assignment.job), held.assignment.index
-    end = max(job.size, index + 1) if job and state.request(job).is_gang else index
-    return range(len(state.members(held.assignment.job).by_index), end)
+    members = state.members(held.assignment.job)
+    group = group_of(job, state.request(job), members, index) if job else None
+    return range(len(members.by_index), max(group.indexes.stop, index + 1) if group else index)
 
 
 def adopt(fleet: LiveFleet, name: str, report: Report) -> None:
@@ -107,16 +110,11 @@ def release(fleet: LiveFleet, call: Call, request: ReleaseJobs) -> ReleasedView:
     held = [job for job in named if job.held and not job.ended]
     for job in held:
         fleet.put(replace(job, held=False))
-        members = fleet.state.members(job.id)
-        if fleet.state.request(job).is_gang and members.count("pending") < len(members.by_index):
-            for rank in members.having("pending"):  # a rank cannot start beside others that already have
-                stop_instance(
-                    fleet,
-                    rank,
-                    "unknown_to_backup",
-                    "failed",
-                    "lost: no machine reported it after the restore",
-                )
+        for group in groups_with(job, fleet.state.request(job), fleet.state.members(job.id), "pending"):
+            pending = group.members.having("pending")
+            if len(pending) < len(group.members.by_index):  # a rank cannot join peers that have started
+                for rank in pending:
+                    stop_instance(fleet, rank, "unknown_to_backup", "failed", _NOT_REPORTED)
     return ReleasedView(released=[str(job.id) for job in held])
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from gpufleet.coordinator.core.model.effects import Effect
+from gpufleet.coordinator.core.model.fuse import Fuse
 from gpufleet.coordinator.core.model.offers import Holdings, Offers
 from gpufleet.coordinator.core.model.presence import Attendance
 from gpufleet.coordinator.core.model.queue import Queue
@@ -88,6 +89,7 @@ class SetParts:
 class Dirty:
     """What has to be derived again. Anyone may add to it, and `api/settle.py` works it off.
 
+    Work that an exception interrupts is not put back: the fuse blows, and the next core starts all dirty.
     The dictionaries are ordered sets, so that the same input gives the same decisions.
     """
 
@@ -136,9 +138,10 @@ class LiveFleet:
         self.services = ServiceWatch()
         self.sets = SetParts()
 
-        # Everything starts dirty, so a new leader finishes whatever the last one was interrupted in.
+        # Work in progress.
         self.dirty = Dirty(dict.fromkeys(state.live_jobs), dict.fromkeys(state.machines))
         self.outbox = Outbox()
+        self.fuse = Fuse()
         self.writes = 0  # compare it before and after a step to learn whether the step wrote
 
     def put(self, record: Record) -> None:

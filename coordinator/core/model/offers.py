@@ -87,14 +87,14 @@ class Offers:
 
     def by_relief(self) -> Iterable[Relief]:
         """The machines that take work, from the one that is nearest to being free of tasks."""
-        while self._unranked:
-            name = self._unranked.pop()
+        for name in self._unranked:
             if entry := self._relief.pop(name, None):
                 self._by_relief.remove(entry)
             if name in self.lasting.by_machine:
                 holds = self.holds[name]
                 self._relief[name] = max([hold.due_at for hold in holds], default=-math.inf), len(holds), name
                 self._by_relief.add(self._relief[name])
+        self._unranked.clear()
         return self._by_relief
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.model import streaks
+from gpufleet.coordinator.core.model.groups import next_group
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.core.placement.model import Demand, Shape, demand_of, shape_of
 from gpufleet.schemas.inputs.request import JobRequest
@@ -31,8 +32,6 @@ def next_wants(state: StoredState, outlook: streaks.Outlook, job: Job) -> dict[W
     """What each version would place next, so that one which finds no room holds up no other."""
     if job.verdict or job.held or job.after_ok or job.after_any or not has_unplaced(state, job):
         return {}
-    if is_paused(state, job):
-        return {}
     wants: dict[Want, int] = {}
     for version in due_versions(state, job):
         request = state.templates(job.id)[version].request
@@ -46,11 +45,13 @@ def next_wants(state: StoredState, outlook: streaks.Outlook, job: Job) -> dict[W
 
 
 def due_versions(state: StoredState, job: Job) -> list[int]:
-    """The versions that have an instance to place, the newest first."""
-    members = state.members(job.id)
+    """The versions that have something to place now, the newest first. None has during a retry's pause."""
+    request, members = state.request(job), state.members(job.id)
     versions = {max(version, job.version) for version in members.due}
     if len(members.by_index) < job.size:
         versions.add(job.version)
+    if request.is_gang:
+        versions = {version for version in versions if next_group(job, request, members, version)}
     return sorted(versions, reverse=True)
 
 
@@ -79,14 +80,6 @@ def has_unplaced(state: StoredState, job: Job) -> bool:
     return not (job.verdict or job.service) and (
         members.count("pending") > 0 or len(members.by_index) < job.size
     )
-
-
-def is_paused(state: StoredState, job: Job) -> bool:
-    """Whether all that a job with unplaced instances could place is in its pause before a retry."""
-    members = state.members(job.id)
-    if sum(map(len, members.due.values())) == members.count("pending"):
-        return False
-    return state.request(job).is_gang or not (members.due or len(members.by_index) < job.size)
 
 
 def next_pending(state: StoredState, job: Job, version: int) -> Instance | None:

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model import streaks
 from gpufleet.coordinator.core.model.fleet import LiveFleet
-from gpufleet.coordinator.core.model.versions import next_version, request_for
+from gpufleet.coordinator.core.model.groups import Group, next_group, with_rendezvous
+from gpufleet.coordinator.core.model.versions import next_version
 from gpufleet.coordinator.core.model.wants import Want, next_pending
 from gpufleet.coordinator.core.placement.model import Placement
 from gpufleet.schemas.inputs.request import AUTO_PORT
@@ -17,27 +18,30 @@ from gpufleet.schemas.records import Instance, Job
 
 
 def book(fleet: LiveFleet, job: Job, version: int, want: Want, placements: Sequence[Placement]) -> None:
-    request, members = fleet.state.request(job), fleet.state.members(job.id)
-    if request.is_gang:
-        instances = _ranks(fleet, job, len(placements))
+    """Gives the placements to a whole group, to one instance that is retried, or to new instances."""
+    request, members = fleet.state.templates(job.id)[version].request, fleet.state.members(job.id)
+    if group := next_group(job, request, members, version):
+        instances = _ranks(fleet, job, group, len(placements))
     elif pending := next_pending(fleet.state, job, version):
-        instances, request = [pending], request_for(fleet.state, job, pending)
+        instances = [pending]
     else:
         instances = [Instance(job=job.id, index=len(members.by_index) + i) for i in range(len(placements))]
-    whole_job = request.is_gang or not (members.by_index or request.elements)
+    # With `span`, `each` or `fill`, only the plan says how many instances the job has.
+    is_whole_job = job.groups == 1 if group else not (members.by_index or request.elements)
 
     booked = []
     for instance, placement in zip(instances, placements, strict=True):
-        needs_port = instance.index == 0 if request.is_gang else request.port == AUTO_PORT
+        needs_port = group.rank_of(instance) == 0 if group else request.port == AUTO_PORT
         home = placement.machine if want.shape.strategy in ("each", "fill") else instance.home
         due_at = None if want.holds_s is None else fleet.now.wall + want.holds_s
         instance = replace(instance, version=next_version(job, instance), home=home, due_at=due_at)
         booked.append(start(fleet, instance, placement, needs_port))
-    if (on_trial := streaks.after_placement(job, placements[0].machine, fleet.now.wall)) is not job:
-        fleet.put(job := on_trial)
-    if request.is_gang:
-        job = replace(job, rendezvous=_rendezvous(fleet, placements, booked[0]))
-    if whole_job and (job := replace(job, size=len(booked))) != fleet.state.jobs[job.id]:
+    job = streaks.after_placement(job, placements[0].machine, fleet.now.wall)
+    if group:
+        job = with_rendezvous(job, group, _rendezvous(fleet, placements, booked[0]))
+    if is_whole_job and job.size != len(booked):
+        job = replace(job, size=len(booked))
+    if job is not fleet.state.jobs[job.id]:
         fleet.put(job)
 
 
@@ -62,15 +66,15 @@ def start(fleet: LiveFleet, instance: Instance, placement: Placement, needs_port
     return instance
 
 
-def _ranks(fleet: LiveFleet, job: Job, count: int) -> list[Instance]:
+def _ranks(fleet: LiveFleet, job: Job, group: Group, count: int) -> list[Instance]:
     """A span that goes again may need more machines than before, or fewer."""
-    ranks = list(fleet.state.members(job.id).in_order())
+    ranks = list(group.members.in_order())
     for surplus in ranks[count:]:
         fleet.delete(surplus)
     attempt, retries_used = (ranks[0].attempt, ranks[0].retries_used) if ranks else (1, 0)
     new = [
-        Instance(job=job.id, index=i, attempt=attempt, retries_used=retries_used)
-        for i in range(len(ranks), count)
+        Instance(job=job.id, index=group.indexes.start + rank, attempt=attempt, retries_used=retries_used)
+        for rank in range(len(ranks), count)
     ]
     return ranks[:count] + new
 

@@ -10,7 +10,7 @@ from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import Dossier
 from gpufleet.coordinator.core.model.versions import next_version, other_requests, request_for
-from gpufleet.coordinator.core.model.wants import Want, due_versions, has_unplaced, is_paused
+from gpufleet.coordinator.core.model.wants import Want, due_versions, has_unplaced
 from gpufleet.coordinator.core.placement.model import demand_of
 from gpufleet.coordinator.core.placement.plan import candidates
 from gpufleet.coordinator.core.scheduling.explain import describe
@@ -77,9 +77,9 @@ def waiting_reason(fleet: LiveFleet, dossier: Dossier) -> str | None:
     if others := (*job.after_ok, *job.after_any):
         return f"waiting for job {', '.join(map(str, others[:10]))} to end"
     if (lane := fleet.queue.lane_of.get(job.id)) is None:
-        if is_paused(fleet.state, job):
+        if not (versions := due_versions(fleet.state, job)):
             return _pause(fleet, dossier)
-        request = dossier.templates[max(due_versions(fleet.state, job), default=job.version)].request
+        request = dossier.templates[versions[0]].request
         return f"at its max_parallel of {request.max_parallel}"
     return "; ".join(
         [f"waiting for {describe(lane.want)}", *avoidance(lane.want), *_full_disks(fleet, lane.want)]

@@ -1,8 +1,10 @@
 """`gpufleet coordinator` as a process, beside servers that come and go."""
 
+import itertools
 import json
 import signal
 import subprocess
+import sys
 
 import msgspec
 import pytest
@@ -21,12 +23,12 @@ from tests.support.waiting import eventually
 def start(tmp_path, nats_server, etcd_server):
     started = []
 
-    def start(name="one", **settings):
+    def start(name="one", program=(GPUFLEET,), **settings):
         config, log = tmp_path / f"{name}.json", tmp_path / f"{name}.log"
         servers = {"context": str(nats_server.coordinator_file()), "etcd": [etcd_server.endpoint]}
         config.write_text(json.dumps({"name": name} | servers | settings))
         with log.open("w") as output:
-            process = subprocess.Popen([GPUFLEET, "coordinator", "--config", config], stderr=output)
+            process = subprocess.Popen([*program, "coordinator", "--config", config], stderr=output)
         process.said = lambda text: [line for line in log.read_text().splitlines() if text in line]
         started.append(process)
         return process
@@ -164,3 +166,68 @@ async def test_a_set_that_is_too_large_for_nats_does_not_end_the_term(start, nat
     assert json.loads(coordinator.said("too large for NATS")[0])["machine"] == "gpu1"
     assert (await status(nats_server))["epoch"] == epoch
     assert not coordinator.said("no longer leading")
+
+
+WITH_BUGS = """
+import runpy
+from gpufleet.coordinator.core.api import core, settle
+from gpufleet.coordinator.core.api.verbs import policies
+
+def set_pool(fleet, call, request):
+    policies.set_pool(fleet, call, request)
+    raise KeyError("after a write")
+
+def derive_machines(fleet, derive=settle.derive_machines):
+    derive(fleet)
+    if "poisonous" in fleet.state.machines:
+        raise KeyError("after the report was taken")
+
+core._CHANGES["pool-set"], settle.derive_machines = set_pool, derive_machines
+core._QUERIES["alias-list"] = lambda *_: 1 / 0
+runpy.run_module("gpufleet", run_name="__main__")
+"""
+
+
+async def test_a_bug_costs_a_call_or_a_term_and_a_repeated_one_leaves_the_fleet_a_leader(start, nats_server):
+    machines = {name: nats_server.machine(name) for name in ("poisonous", "sound")}
+    admin = nats_server.user("admin")
+    coordinator = start(program=(sys.executable, "-c", WITH_BUGS))
+    await leader_is(nats_server, "one")
+
+    async def refusal(verb, request=None):
+        async with open_fleet(admin) as fleet:
+            with pytest.raises(FleetError) as caught:
+                await fleet.call(verb, request)
+        return caught.value.code
+
+    assert await refusal("alias-list") == "internal"
+    assert not coordinator.said("no longer leading")
+
+    async def both_report_until_one_is_turned_away():
+        for name, agent in agents.items():
+            inventory = Inventory(hostname=name, address="a", version="0", cores=(0,), memory=2**30)
+            report = Report(incarnation="i", process="p", seq=next(numbers), time=0, inventory=inventory)
+            await agent.publish(subjects.report(name), msgspec.json.encode(report))
+        return coordinator.said("reports of poisonous") and len(coordinator.said('"leading"')) == 3
+
+    agents = {name: await connect(context, "agent") for name, context in machines.items()}
+    numbers = itertools.count(1)
+    await eventually(both_report_until_one_is_turned_away)
+
+    async def is_turned_away():
+        return await refusal("pool-set", {"pool": "half", "settings": {}}) == "internal"
+
+    await eventually(is_turned_away)
+    async with open_fleet(admin) as fleet:
+
+        async def registered():
+            await both_report_until_one_is_turned_away()
+            return [each["name"] for each in (await fleet.call("machines"))["items"]]
+
+        assert await eventually(registered) == ["sound"]
+        assert [each["name"] for each in (await fleet.call("pool-list"))["items"]] == ["default"]
+    # The first failure blames nobody, and each of the two senders then causes one more.
+    assert len(coordinator.said("no longer leading")) == 3
+    assert len(coordinator.said("turning away")) == 2
+    for agent in agents.values():
+        await close(agent)

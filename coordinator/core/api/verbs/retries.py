@@ -12,6 +12,7 @@ from gpufleet.coordinator.core.jobs import lifecycle
 from gpufleet.coordinator.core.jobs.attempts import away_from, next_attempt
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.core.model.groups import groups_with
 from gpufleet.coordinator.core.model.lookup import Dossier, find_own_job
 from gpufleet.coordinator.core.model.versions import next_version
 from gpufleet.coordinator.core.model.wants import first_want
@@ -22,19 +23,19 @@ from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.request import KEYS_FIXED_IN_RETRY, JobRequest
 from gpufleet.schemas.messages.api import RetryJob
 from gpufleet.schemas.messages.views import JobView
-from gpufleet.schemas.records import BOOKED, Job, Template
+from gpufleet.schemas.records import BOOKED, Instance, Job, Phase, Template
 
 
 def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
     """The changes apply to the request that each of those instances last had, and to no other instance."""
     old, own_request, members, templates = dossier = find_own_job(fleet, call, asked.job)
-    _check_retryable(dossier)
+    again = _to_retry(dossier)
+    _check_retryable(dossier, bool(again))
     if fixed := [key for key in KEYS_FIXED_IN_RETRY if key in asked.changes]:
         raise FleetError("invalid_request", f"a retry cannot change {fixed[0]}; submit a new job")
-    again = list(members.in_order()) if own_request.is_gang else members.having("failed", "stopped")
     takes_unplaced = old.ended and len(members.by_index) < old.size
     versions = sorted(
-        {next_version(old, each) for each in again} | ({old.version} if takes_unplaced else set())
+        {next_version(old, each) for each, _ in again} | ({old.version} if takes_unplaced else set())
     )
     if not versions:
         raise _nothing_failed(old)
@@ -50,6 +51,9 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
         version=numbers[versions[0]] if takes_unplaced or len(again) == old.size else old.version,
         priority=requests[0].priority if "priority" in asked.changes else old.priority,
         state="pending" if old.ended else old.state,
+        groups=old.groups,
+        rendezvous=old.rendezvous,  # for the groups that still run
+        later_rendezvous=old.later_rendezvous,
         streaks=old.streaks,
         forgiven=old.forgiven,
         retry_keeps_results=old.retry_keeps_results
@@ -65,14 +69,28 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
         fleet.put(Template(job=job.id, version=numbers[version], request=request))
     fleet.put(job)
     demands = dict(zip(versions, map(demand_of, requests), strict=True))
-    culprit = lifecycle.first_unsuccessful(members) if own_request.is_gang else None
-    for instance in again:
+    for instance, culprit in again:
         version, room = next_version(old, instance), fleet.offers.empty.by_machine.get(instance.home or "")
         home = instance.home if room and capacity(room, demands[version]) else None
-        pending = away_from(culprit or instance, next_attempt(instance, "retry"))
+        pending = away_from(culprit, next_attempt(instance, "retry"))
         fleet.put(replace(pending, version=numbers[version], retries_used=0, home=home))
     lifecycle.announce_job(fleet, job, "retried")
     return settled_view(fleet, job)
+
+
+def _to_retry(dossier: Dossier) -> list[tuple[Instance, Instance]]:
+    """Each instance that goes again, with the one whose failure is the reason: itself, or a peer."""
+    job, request, members, _ = dossier
+    if not request.is_gang:
+        return [(each, each) for each in members.having("failed", "stopped")]
+    # A job that was skipped has ended with its instances still pending.
+    phases: tuple[Phase, ...] = ("failed", "stopped", "pending") if job.ended else ("failed", "stopped")
+    again = []
+    for group in groups_with(job, request, members, *phases):
+        if not group.members.count(*BOOKED):
+            culprit = lifecycle.first_unsuccessful(group.members)
+            again += [(each, culprit or each) for each in group.members.in_order()]
+    return again
 
 
 def _changed(
@@ -96,7 +114,7 @@ def _changed(
     return job, request
 
 
-def _check_retryable(dossier: Dossier) -> None:
+def _check_retryable(dossier: Dossier, has_any: bool) -> None:
     job, request, members, _ = dossier
     if job.adopted:
         raise FleetError(
@@ -106,9 +124,9 @@ def _check_retryable(dossier: Dossier) -> None:
         raise FleetError(
             "invalid_request", f"{job.name} is a service; use `service restart` or `service create`"
         )
-    if not job.ended and (job.verdict or (request.is_gang and members.count(*BOOKED))):
+    if not job.ended and (job.verdict or (request.is_gang and members.count(*BOOKED) and not has_any)):
         raise FleetError("invalid_request", f"job {job.id} still runs; wait for its end, or stop it first")
-    if job.state == "succeeded" or not (job.ended or members.count("failed", "stopped")):
+    if job.state == "succeeded" or not (job.ended or has_any):
         raise _nothing_failed(job)
 
 

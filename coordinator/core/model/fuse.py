@@ -1,0 +1,26 @@
+"""Keeps a core that failed in the middle of a change from being used again.
+
+Nothing is rolled back. The leader drops the core with all that it has not committed, and loads etcd anew.
+"""
+
+
+class CoreBroken(Exception):
+    """The core's state may be half changed. The error that did it is the `__cause__`."""
+
+
+class Fuse:
+    """Put `with fleet.fuse:` around a change. After an exception in one, every such block raises at once."""
+
+    __slots__ = ("_fault",)
+
+    def __init__(self) -> None:
+        self._fault: Exception | None = None
+
+    def __enter__(self) -> None:
+        if self._fault is not None:
+            raise CoreBroken from self._fault
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._fault = self._fault or error
+            raise CoreBroken from self._fault
