@@ -1,4 +1,4 @@
-"""The calling side of request and reply, which rides out a change of leader."""
+"""The calling side of request and reply, which repeats a request through a change of leader."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ from typing import Any
 import nats.errors
 import orjson
 from nats.aio.client import Client
+from nats.aio.subscription import Subscription
 
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import Unreachable, close, connect
@@ -24,11 +25,11 @@ RETRY_PAUSE_S = 0.02
 
 
 def new_request_id() -> str:
-    """A request is repeated until it is answered, and must take effect only once."""
+    """The leader carries out a request with this id only once, however often it is repeated."""
     return os.urandom(12).hex()
 
 
-class Fleet:
+class Requester:
     """One user's connection. A request is repeated until it is answered, so give changes a `request_id`."""
 
     def __init__(self, context: Context, client: Client) -> None:
@@ -37,7 +38,7 @@ class Fleet:
         self.patience_s = PATIENCE_S
 
     async def call(self, verb: str, request: dict[str, Any] | None = None, *, takes_s: float = 0) -> Any:
-        """Asks the leader. `takes_s` is how long the verb itself may rightly take."""
+        """Asks the leader. `takes_s` is how long the verb may take when all is well."""
         silence = "no coordinator leads the fleet; `gpufleet status` may say why"
         return await self._ask(subjects.api(self.user, verb), request, takes_s, silence)
 
@@ -47,17 +48,34 @@ class Fleet:
         silence = f"the agent on {machine} does not answer; see `gpufleet machines`"
         return await self._ask(subjects.agent(machine, self.user, verb), request, takes_s, silence)
 
-    async def items(self, verb: str, request: dict[str, Any] | None = None) -> list[Any]:
-        """Every page of a list."""
+    async def items(
+        self, verb: str, request: dict[str, Any] | None = None, limit: int | None = None
+    ) -> list[Any]:
+        """The items of every page of a list, or the first `limit` of them."""
         items, cursor = [], None
         while True:
             page = await self.call(verb, (request or {}) | {"cursor": cursor})
             items += page["items"]
-            if (cursor := page["next"]) is None:
-                return items
+            if (cursor := page["next"]) is None or (limit and len(items) >= limit):
+                return items[:limit]
+
+    @contextlib.asynccontextmanager
+    async def subscription(self, subject: str) -> AsyncIterator[Subscription]:
+        try:
+            subscription = await self.client.subscribe(subject)
+        except nats.errors.Error:
+            raise Unreachable("lost the connection to NATS") from None
+        try:
+            yield subscription
+        finally:
+            with contextlib.suppress(nats.errors.Error):
+                await subscription.unsubscribe()
 
     async def _ask(self, subject: str, request: dict[str, Any] | None, takes_s: float, silence: str) -> Any:
-        body = orjson.dumps(request or {})
+        try:
+            body = orjson.dumps(request or {})
+        except orjson.JSONEncodeError as error:
+            raise FleetError("invalid_request", f"the request cannot be sent: {error}") from None
         if len(body) > MAX_REQUEST_BYTES:
             raise FleetError(
                 "too_large", f"the request has {len(body)} bytes; the limit is {MAX_REQUEST_BYTES}"
@@ -75,11 +93,11 @@ class Fleet:
             except FleetError as error:
                 if error.code != "unavailable":
                     raise
-                # A leader that has asked for a pause may go on to ignore us, so both hold from here on.
+                # A leader that throttles us may stop answering, so its reason and its pause are kept.
                 if "retry_after" in error.details:
                     silence, pause_s = error.message, error.details["retry_after"]
                 failure = Unreachable(error.message)
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= deadline or self.client.is_closed:
                 raise failure
             await asyncio.sleep(pause_s)
 
@@ -99,10 +117,10 @@ class Fleet:
 
 
 @contextlib.asynccontextmanager
-async def open_fleet(context: Context) -> AsyncIterator[Fleet]:
+async def open_fleet(context: Context) -> AsyncIterator[Requester]:
     context.fleet_user()  # a context of some other system is refused before anything is sent to it
     client = await connect(context, "gpufleet")
     try:
-        yield Fleet(context, client)
+        yield Requester(context, client)
     finally:
         await close(client)

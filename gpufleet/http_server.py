@@ -15,9 +15,8 @@ from aiohttp.http import HttpProcessingError
 from nats.aio.client import Client
 
 from gpufleet.bus.connection import Unreachable
-from gpufleet.console.exits import BadUsage
 from gpufleet.daemon import STOP_SIGNALS
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 
 LOOPBACK = "127.0.0.1"
 SHUTDOWN_S = 0.5

@@ -35,6 +35,17 @@ class FleetError(Exception):
     def document(self) -> dict[str, Any]:
         return {"error": {"code": self.code, "message": self.message, **self.details}}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets it pass between processes, as from a worker of a pool."""
+        return FleetError, (self.code, self.message), vars(self)
+
+
+class BadUsage(FleetError):
+    """The caller's own input is wrong, so nothing was sent."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("invalid_request", message)
+
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A hint for an error about an unknown word: the nearest known word, or else a list of them."""

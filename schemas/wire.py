@@ -2,3 +2,12 @@
 
 MAX_REQUEST_BYTES = 256 * 1024
 ENDED = frozenset({"succeeded", "failed", "stopped", "skipped"})  # the final states of a job
+
+
+def is_utf8(text: str) -> bool:
+    """Python holds the other bytes of an argument or variable as lone surrogates, which JSON cannot."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

@@ -14,10 +14,10 @@ from gpufleet.cli import catalog
 from gpufleet.cli.catalog import COMMANDS, Subcommand
 from gpufleet.cli.parameters import Exit
 from gpufleet.console import exits
-from gpufleet.console.exits import BadUsage
-from gpufleet.console.terminal import is_utf8, say
-from gpufleet.schemas.errors import FleetError
+from gpufleet.console.terminal import say
+from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.version import __version__
+from gpufleet.schemas.wire import is_utf8
 
 # For each of our commands, what other schedulers and tools call it. These become suggestions.
 ELSEWHERE = {

@@ -4,15 +4,15 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from gpufleet.cli.parameters import Option
-from gpufleet.console.exits import BadUsage
-from gpufleet.console.terminal import is_utf8
+from gpufleet.client.submission.paths import absolute, directory
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.inputs.reader import InputError, Text, read
 from gpufleet.schemas.inputs.request import SERVICE_KEYS, TASK_KEYS, JobRequest
 from gpufleet.schemas.messages.uploads import FILE_KEYS
+from gpufleet.schemas.wire import is_utf8
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -64,16 +64,6 @@ def _array_size(typed: str) -> str:
     return typed
 
 
-def _absolute(path: str) -> str:
-    return path if path.startswith("/") else os.path.normpath(os.path.join(current_directory(), path))
-
-
-def directory(path: str) -> Path:
-    if not os.path.isdir(path):
-        raise ValueError(f"{path!r} is not a directory")
-    return Path(path)
-
-
 FLAGS = [
     Flag("gpus", "MODEL:N", "GPUs for each instance: 2, a100 or a100:2. Repeatable.", repeatable=True),
     Flag("vram", "SIZE", "Share GPUs: book this much memory on each."),
@@ -108,7 +98,7 @@ FLAGS = [
     Flag(
         "env", "K[=V]", "Set a variable, or pass yours on. Repeatable.", repeatable=True, convert=_variables
     ),
-    Flag("workdir", "DIR", "Where the command starts.", convert=_absolute),
+    Flag("workdir", "DIR", "Where the command starts.", convert=absolute),
     Flag("upload", "DIR", "Send this directory, and start in a copy of it.", convert=directory),
     Flag("dataset", "DIR", "Send this directory, to be read at $GPUFLEET_DATASET.", convert=directory),
     Flag("image", "REF", "Run in this container image, without your environment and directory."),
@@ -185,13 +175,3 @@ def as_text(value: Any) -> Any:
         case str():
             return Text(value)
     return value
-
-
-def current_directory() -> str:
-    try:
-        return os.getcwdb().decode()
-    except FileNotFoundError:
-        problem = "no longer exists"
-    except UnicodeDecodeError:
-        problem = "has a name that is not UTF-8"
-    raise BadUsage(f"the current directory {problem}; leave it, or give an absolute --workdir")

@@ -10,7 +10,7 @@ import click
 
 from gpufleet.cli.catalog import JOBS, Subcommand
 from gpufleet.cli.parameters import Argument, Exit, Option
-from gpufleet.console.exits import BadUsage
+from gpufleet.schemas.errors import BadUsage
 
 Completer = Callable[[click.Context, click.Parameter, str], list[Any]]
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import subscribed
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.telemetry import Sample
@@ -40,7 +40,7 @@ class Picture(Struct, kw_only=True):
 
 
 class Watcher:
-    def __init__(self, fleet: Fleet, interval_s: float = INTERVAL_S) -> None:
+    def __init__(self, fleet: Requester, interval_s: float = INTERVAL_S) -> None:
         self._fleet = fleet
         self._interval_s = interval_s
         self._listed = Picture()

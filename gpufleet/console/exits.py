@@ -1,7 +1,7 @@
 """Exit statuses, and which failure gets which."""
 
 from gpufleet.console.terminal import say
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 
 FAILED = 1
 BAD_USAGE = 2
@@ -11,13 +11,6 @@ OWN_FAILURE = 125
 SIGNALLED = 128  # plus the signal's number
 INTERRUPTED = 130
 CLOSED_PIPE = 141
-
-
-class BadUsage(FleetError):
-    """The command line itself is wrong, so nothing was sent."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__("invalid_request", message)
 
 
 def raise_last(errors: list[FleetError]) -> None:

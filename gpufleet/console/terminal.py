@@ -17,15 +17,6 @@ def plain(text: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in whole)
 
 
-def is_utf8(text: str) -> bool:
-    """Python holds the other bytes of an argument or variable as lone surrogates, which JSON cannot."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
-
-
 def columns(stream: TextIO) -> int | None:
     """None for a pipe or a file, where nothing is cut or wrapped."""
     if not stream.isatty():

@@ -12,7 +12,7 @@ import nats.errors
 import orjson
 
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import Fleet, open_fleet
+from gpufleet.bus.caller import Requester, open_fleet
 from gpufleet.bus.connection import Unreachable
 from gpufleet.bus.context import Context
 from gpufleet.coordinator import certificates
@@ -85,7 +85,7 @@ async def _greet(url: str, context: Context) -> tuple[Finding, Certificate | Non
     return ok("NATS", f"{host}:{port} runs version {info.get('version')}"), certificate
 
 
-async def _ask_fleet(fleet: Fleet, checkups: list[Checkup]) -> list[Finding]:
+async def _ask_fleet(fleet: Requester, checkups: list[Checkup]) -> list[Finding]:
     try:
         status = msgspec.convert(await fleet.call("status"), StatusView)
     except Unreachable:
@@ -127,7 +127,7 @@ def _check_leader(status: StatusView) -> Iterator[Finding]:
         yield warning("standbys", "there is none to take over", "run a coordinator on another host")
 
 
-async def _checkups(fleet: Fleet, expected: set[str]) -> list[tuple[Checkup, float]]:
+async def _checkups(fleet: Requester, expected: set[str]) -> list[tuple[Checkup, float]]:
     """Each coordinator's answer, with how far its clock is ahead of ours."""
     answers: dict[str, tuple[Checkup, float]] = {}
     inbox = fleet.client.new_inbox()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import nats.errors
 
-from gpufleet.bus.caller import Fleet, open_fleet
+from gpufleet.bus.caller import Requester, open_fleet
 from gpufleet.bus.streams import TELEMETRY_STREAM
 from gpufleet.console.terminal import say
 from gpufleet.daemon import variable_for
@@ -169,7 +169,7 @@ class _Startup:
             return NotReady("etcd", "etcd", "etcd does not answer")
         return None
 
-    async def _unready_coordinator(self, fleet: Fleet) -> NotReady | None:
+    async def _unready_coordinator(self, fleet: Requester) -> NotReady | None:
         names = self.record.coordinator_names()
         try:
             status = await fleet.call("status")
@@ -183,7 +183,7 @@ class _Startup:
             (NotReady("coordinator", n, f"{n} has not joined") for n in names if n not in listed), None
         )
 
-    async def _unready_machine(self, fleet: Fleet) -> NotReady | None:
+    async def _unready_machine(self, fleet: Requester) -> NotReady | None:
         name = next(iter(self.record.machines))
         try:
             states = {machine["name"]: machine["state"] for machine in await fleet.items("machines")}

@@ -13,9 +13,9 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpufleet.bus.caller import Fleet, open_fleet
+from gpufleet.bus.caller import Requester, open_fleet
+from gpufleet.client.connection.local_fleet import birth
 from gpufleet.local import bring_up, take_down
-from gpufleet.local.current import birth
 from gpufleet.local.directory import Directory
 from gpufleet.local.processes import gpufleet_command
 from gpufleet.schemas.errors import FleetError
@@ -73,7 +73,7 @@ async def _count_real_gpus() -> int:
 
 
 class _Tour:
-    def __init__(self, directory: Directory, fleet: Fleet, real_gpus: int) -> None:
+    def __init__(self, directory: Directory, fleet: Requester, real_gpus: int) -> None:
         self.directory = directory
         self.fleet = fleet
         self.finish_file = directory.path / "finish"

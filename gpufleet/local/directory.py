@@ -14,7 +14,8 @@ from msgspec import Struct
 
 from gpufleet.bus import subjects
 from gpufleet.bus.access.identities import new_password
-from gpufleet.local import current, servers
+from gpufleet.client.connection import local_fleet
+from gpufleet.local import servers
 from gpufleet.local.disk import write_json
 from gpufleet.local.processes import LocalProcess, Role
 from gpufleet.local.roster import Roster
@@ -26,7 +27,6 @@ T = TypeVar("T")
 
 FORMAT = 1
 DEFAULT_COORDINATORS = 2
-_RECORD = "local-fleet.json"
 _OURS = ["context.json", "processes.json", "nats", "etcd", "coordinators", "machines"]
 _STREAM_SIZES = ["telemetry_size", "samples_size", "minutes_size", "archive_size", "tails_size"]
 
@@ -92,7 +92,7 @@ class Directory:
         return self.folder("agent", machine) / "state"
 
     def holds_fleet(self) -> bool:
-        return (self.path / _RECORD).exists()
+        return (self.path / local_fleet.RECORD).exists()
 
     def require_fleet(self, or_else: str = "") -> None:
         if not self.holds_fleet():
@@ -101,14 +101,14 @@ class Directory:
 
     def command(self, words: str) -> str:
         """The command line that applies `words`, such as "down", to this fleet."""
-        is_default = self.path == Directory(current.default_dir()).path
+        is_default = self.path == Directory(local_fleet.default_dir()).path
         return f"gpufleet {words}" + ("" if is_default else f" --dir {shlex.quote(str(self.path))}")
 
     def record(self) -> FleetRecord:
-        if (found := _read(self.path / _RECORD, _RecordFormat).format) > FORMAT:
+        if (found := _read(self.path / local_fleet.RECORD, _RecordFormat).format) > FORMAT:
             problem = f"the fleet in {self.path} is in format {found}, and this version knows only {FORMAT}"
             raise FleetError("invalid_request", f"{problem}; upgrade gpufleet")
-        return _read(self.path / _RECORD, FleetRecord)
+        return _read(self.path / local_fleet.RECORD, FleetRecord)
 
     def new_record(self) -> FleetRecord:
         if taken := [name for name in _OURS if os.path.lexists(self.path / name)]:
@@ -133,7 +133,7 @@ class Directory:
 
     def save(self, record: FleetRecord) -> None:
         """Writes the record and the settings derived from it. A running nats-server then needs a SIGHUP."""
-        write_json(self.path / _RECORD, record)  # first, or after a crash `up` would refuse the directory
+        write_json(self.path / local_fleet.RECORD, record)  # first, or after a crash `up` would refuse the directory
         for name in ("nats", "etcd", "coordinators", "machines"):
             (self.path / name).mkdir(mode=0o700, exist_ok=True)
         servers.write_nats_config(self.nats, record.roster)

@@ -13,8 +13,8 @@ from typing import Literal
 import psutil
 from msgspec import Struct
 
+from gpufleet.client.connection.local_fleet import birth
 from gpufleet.edge_agent.storage.state_dir import KEEPER_PID
-from gpufleet.local.current import birth
 
 Role = Literal["nats", "etcd", "coordinator", "agent", "keeper"]
 

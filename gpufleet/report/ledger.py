@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.report.sums import Holding, Span, holdings_of, meter, steps_of, within
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.history import UNIX_FROM
@@ -25,14 +25,14 @@ T = TypeVar("T")
 
 
 class Ledger:
-    def __init__(self, fleet: Fleet, machines: list[MachineView], now: float) -> None:
+    def __init__(self, fleet: Requester, machines: list[MachineView], now: float) -> None:
         self._fleet = fleet
         self._machines = {machine.name: machine for machine in machines}
         self._now = now
         self.progress = "listing the jobs"  # in words, for whoever waits
 
     @classmethod
-    async def open(cls, fleet: Fleet) -> "Ledger":
+    async def open(cls, fleet: Requester) -> "Ledger":
         machines = msgspec.convert(await fleet.items("machines", {"limit": PAGE}), list[MachineView])
         now = time.time()
         if machines:  # the records are on the leader's clock, which ours may not match

@@ -3,10 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import orjson
 from msgspec import Struct
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.cli.commands.jobs.usage import QUERY_S
 from gpufleet.console.tables import Document
 from gpufleet.schemas.errors import FleetError, suggest
@@ -20,16 +19,16 @@ class AskAgent(Struct, frozen=True, kw_only=True):
     request: dict[str, Any]
 
 
-async def _job(fleet: Fleet, request: Document) -> Document:
+async def _job(fleet: Requester, request: Document) -> Document:
     return job_page(await fleet.call("job", request))
 
 
-async def _logs(fleet: Fleet, request: Document) -> Any:
+async def _logs(fleet: Requester, request: Document) -> Any:
     asked = read(AskAgent, request)
     return await fleet.call_agent(asked.machine, "logs", asked.request | {"wait": 0})
 
 
-READS: dict[str, Callable[[Fleet, Document], Awaitable[Any]]] = {
+READS: dict[str, Callable[[Requester, Document], Awaitable[Any]]] = {
     "job": _job,
     "instances": lambda fleet, request: fleet.call("instances", request),
     "why": lambda fleet, request: fleet.call("why", request),
@@ -39,11 +38,7 @@ READS: dict[str, Callable[[Fleet, Document], Awaitable[Any]]] = {
 }
 
 
-async def answer(fleet: Fleet, verb: str, request: Document) -> Any:
+async def answer(fleet: Requester, verb: str, request: Document) -> Any:
     if verb not in READS:
         raise FleetError("forbidden", f"the dashboard does not pass on {verb!r}; {suggest(verb, READS)}")
-    try:
-        orjson.dumps(request)  # as the bus will, which takes smaller numbers and less nesting than were read
-    except orjson.JSONEncodeError as error:
-        raise FleetError("invalid_request", f"the request cannot be sent: {error}") from None
     return await READS[verb](fleet, request)

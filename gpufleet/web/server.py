@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import subscribed
 from gpufleet.client.watcher import Picture
 from gpufleet.schemas.errors import FleetError
@@ -27,7 +27,7 @@ MAX_BODY_BYTES = 16 * 1024
 
 
 class Dashboard:
-    def __init__(self, fleet: Fleet, picture: Callable[[], Picture]) -> None:
+    def __init__(self, fleet: Requester, picture: Callable[[], Picture]) -> None:
         self._fleet = fleet
         self._picture = picture
         self._recent = Recent()

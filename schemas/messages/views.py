@@ -118,6 +118,11 @@ class JobView(Struct, kw_only=True):
     service: ServiceView | None = None  # a live service's `counts` and `instances` omit those that ended
     added: list[str] = []  # only in the reply to a request that adds instances to a service
 
+    @property
+    def size(self) -> int:
+        """How many instances it has."""
+        return sum(self.counts.values())
+
 
 class ReleasedView(Struct, kw_only=True):
     released: list[str]

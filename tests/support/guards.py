@@ -22,7 +22,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.context import load_context
 from gpufleet.bus.streams import ARCHIVE_STREAM, SAMPLES_STREAM, STREAMS, TAILS_STREAM, TELEMETRY_STREAM
@@ -84,10 +84,10 @@ class Actor:
         return json.loads((await self.client.request(subject, body, TIMEOUT_S)).data)
 
     async def call(self, verb, **request):
-        return await Fleet(self.context, self.client).call(verb, request)
+        return await Requester(self.context, self.client).call(verb, request)
 
     async def call_agent(self, machine, verb, **request):
-        return await Fleet(self.context, self.client).call_agent(machine.name, verb, request, takes_s=5)
+        return await Requester(self.context, self.client).call_agent(machine.name, verb, request, takes_s=5)
 
     async def consumer(self, **config):
         name = unique()

@@ -5,7 +5,7 @@ import os
 import signal
 from collections import Counter
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.cli.connection import connected
 from gpufleet.console.tables import Document
 from gpufleet.schemas.errors import FleetError
@@ -49,7 +49,7 @@ async def _ask(source: str, context: str | None, current: str) -> list[str]:
     return [model_of(model) for model in {gpu["model"] for gpu in gpus}]
 
 
-async def _jobs(fleet: Fleet) -> list[Document]:
+async def _jobs(fleet: Requester) -> list[Document]:
     """Everyone's live jobs, and one page of the caller's own jobs, which includes ended ones."""
     own = await fleet.call("jobs", PAGE | {"all": True, "user": fleet.user})
     return list({job["id"]: job for job in own["items"] + await fleet.items("jobs", PAGE)}.values())

@@ -13,7 +13,7 @@ from click.shell_completion import CompletionItem, ShellComplete, get_completion
 
 from gpufleet.cli.catalog import COMPLETE_VARIABLE
 from gpufleet.cli.completion.candidates import candidates
-from gpufleet.console.exits import BadUsage
+from gpufleet.schemas.errors import BadUsage
 
 SHELLS = ("bash", "zsh", "fish")
 

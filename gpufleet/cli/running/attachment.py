@@ -9,16 +9,15 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Annotated
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.parameters import Option
 from gpufleet.cli.running.output import WAIT_S
 from gpufleet.console import keyboard
-from gpufleet.console.exits import BadUsage
 from gpufleet.console.outlet import Outlet
 from gpufleet.console.tables import Document
 from gpufleet.console.terminal import say
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.agent_api import TERMINAL_PATIENCE_S, WINDOW_VARIABLE
 from gpufleet.schemas.units import format_duration
 
@@ -33,7 +32,7 @@ LEAVING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 class Remote:
     """One command's terminal or input."""
 
-    fleet: Fleet
+    fleet: Requester
     machine: str
     name: Document  # the instance, with an attempt or a request_id
 
@@ -77,7 +76,7 @@ def with_terminal(request: Document, interactive: bool, tty: bool) -> Document:
     return request | {"terminal": True, "env": env}
 
 
-async def follow_terminal(fleet: Fleet, views: AsyncIterator[Document], leave: asyncio.Event) -> None:
+async def follow_terminal(fleet: Requester, views: AsyncIterator[Document], leave: asyncio.Event) -> None:
     """Attaches to a job's one instance once that has started, and returns when the job has ended."""
     attached = 0
     async for job in views:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable
 from gpufleet.console.job_words import size_of
 from gpufleet.console.tables import Document
@@ -22,14 +22,14 @@ MAX_PAUSE_S = 0.5
 WAIT_S = 2.0  # short, because a frozen leader shows only as a missing answer
 
 
-async def watch(fleet: Fleet, job: Document) -> AsyncIterator[Document]:
+async def watch(fleet: Requester, job: Document) -> AsyncIterator[Document]:
     """Like `glimpses`, but each view has all the instances that may have changed since the one before."""
     roll = Roll()
     async for view in glimpses(fleet, job):
         yield await _patiently(fleet, roll.refresh, view)
 
 
-async def glimpses(fleet: Fleet, job: Document) -> AsyncIterator[Document]:
+async def glimpses(fleet: Requester, job: Document) -> AsyncIterator[Document]:
     """The job as given, then after events or a poll, and last as it ended."""
     changed = asyncio.Event()
 
@@ -50,7 +50,7 @@ async def glimpses(fleet: Fleet, job: Document) -> AsyncIterator[Document]:
         job = await _patiently(fleet, _fetch, job)
 
 
-async def until_ended(fleet: Fleet, reference: str) -> Document:
+async def until_ended(fleet: Requester, reference: str) -> Document:
     job: Document = await fleet.call("job", {"job": reference})
     while job["state"] not in ENDED:
         job = await _patiently(fleet, _wait, job)
@@ -66,7 +66,7 @@ class Roll:
     def __init__(self) -> None:
         self._finished: dict[str | None, str] = {}  # a page's cursor, to that of the next
 
-    async def refresh(self, fleet: Fleet, job: Document) -> Document:
+    async def refresh(self, fleet: Requester, job: Document) -> Document:
         is_service = job["kind"] == "service"
         if not is_service and size_of(job) <= len(job["instances"]):
             return job
@@ -93,16 +93,16 @@ def _never_placed(instance: Document) -> bool:
     return instance["machine"] is None and instance["attempt"] <= 1 and not instance["earlier"]
 
 
-def _fetch(fleet: Fleet, job: Document) -> Awaitable[Document]:
+def _fetch(fleet: Requester, job: Document) -> Awaitable[Document]:
     return fleet.call("job", {"job": job["id"]})
 
 
-def _wait(fleet: Fleet, job: Document) -> Awaitable[Document]:
+def _wait(fleet: Requester, job: Document) -> Awaitable[Document]:
     return fleet.call("wait", {"job": job["id"], "timeout": WAIT_S}, takes_s=WAIT_S)
 
 
 async def _patiently(
-    fleet: Fleet, ask: Callable[[Fleet, Document], Awaitable[Document]], job: Document
+    fleet: Requester, ask: Callable[[Requester, Document], Awaitable[Document]], job: Document
 ) -> Document:
     """Asks for as long as it takes: a task outlives any outage, so its caller must too."""
     told = False

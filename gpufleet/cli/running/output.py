@@ -11,7 +11,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable
 from gpufleet.console.job_words import size_of
 from gpufleet.console.outlet import Outlet
@@ -64,7 +64,7 @@ def _attempts_of(instance: Document, labelled: bool, tail: int | None) -> list[_
 
 
 async def print_output(
-    fleet: Fleet, instances: list[Document], tail: int | None, *, previous: bool = False
+    fleet: Requester, instances: list[Document], tail: int | None, *, previous: bool = False
 ) -> list[FleetError]:
     """What has been written so far, one attempt after another. Returns why any of it is missing."""
     copier = _Copier(fleet)
@@ -80,7 +80,7 @@ async def print_output(
 
 
 async def follow_output(
-    fleet: Fleet, views: AsyncIterator[Document], tail: int | None = None, *, labels: bool = True
+    fleet: Requester, views: AsyncIterator[Document], tail: int | None = None, *, labels: bool = True
 ) -> list[FleetError]:
     """All output of the attempts in these views of a job, as it comes. Returns why any of it is missing."""
     copier = _Copier(fleet)
@@ -145,7 +145,7 @@ def _update(attempt: _Attempt, instance: Document) -> None:
 
 
 class _Copier:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Requester) -> None:
         self.gaps: dict[str, FleetError] = {}  # by instance
         self._fleet = fleet
         self._outlet = Outlet(*STREAMS.values())

@@ -3,7 +3,7 @@
 import asyncio
 from typing import NamedTuple
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.running.job_watch import Roll
 from gpufleet.console.job_words import size_of
@@ -39,7 +39,7 @@ class Results(NamedTuple):
         }
 
 
-async def find_results(fleet: Fleet, job: Document, instance: str | None = None) -> Results:
+async def find_results(fleet: Requester, job: Document, instance: str | None = None) -> Results:
     listed = (await Roll().refresh(fleet, job))["instances"]
     found = Results([each for each in listed if instance in (None, each["id"])], [], {})
     turns = asyncio.Semaphore(MAX_MACHINES_AT_ONCE)
@@ -57,7 +57,7 @@ async def find_results(fleet: Fleet, job: Document, instance: str | None = None)
     return found
 
 
-async def told_results(fleet: Fleet, job: Document) -> tuple[Document, list[str]]:
+async def told_results(fleet: Requester, job: Document) -> tuple[Document, list[str]]:
     """The job with its `results`, if it has any that the caller may fetch, and lines about them."""
     if not job.get("keeps_results"):
         return job, []
@@ -93,7 +93,7 @@ def _attempts(instance: Document) -> list[tuple[int, str]]:
     return [(each["attempt"], each["machine"]) for each in placed]
 
 
-async def _kept_on(fleet: Fleet, machine: str, request: Document) -> list[Document]:
+async def _kept_on(fleet: Requester, machine: str, request: Document) -> list[Document]:
     kept: list[Document] = []
     cursor = None
     while True:
@@ -103,7 +103,7 @@ async def _kept_on(fleet: Fleet, machine: str, request: Document) -> list[Docume
             return kept
 
 
-async def _unless_silent(fleet: Fleet, machine: str, request: Document) -> Document:
+async def _unless_silent(fleet: Requester, machine: str, request: Document) -> Document:
     """Waits for an agent only as long as the leader hears from it."""
     asking = asyncio.create_task(fleet.call_agent(machine, "results", request, takes_s=WALK_S))
     try:

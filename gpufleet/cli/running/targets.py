@@ -3,12 +3,11 @@
 import re
 from typing import Annotated
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.cli.parameters import Argument, Option
-from gpufleet.console.exits import BadUsage
 from gpufleet.console.job_words import size_of
 from gpufleet.console.tables import Document
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 
 JobOrInstance = Annotated[
     str, Argument(metavar="JOB", help="A job's id or name, or an instance's id such as 12-0.")
@@ -18,7 +17,7 @@ InstanceFlag = Annotated[
 ]
 
 
-async def chosen(fleet: Fleet, reference: str, instance: str | None) -> tuple[Document, str | None]:
+async def chosen(fleet: Requester, reference: str, instance: str | None) -> tuple[Document, str | None]:
     """The job, and the id of the instance if one is named. A job that is named `12-0` goes first."""
     try:
         job: Document = await fleet.call("job", {"job": reference})

@@ -52,8 +52,9 @@ def is_callers_own(path: str, environment: Mapping[str, str]) -> bool:
 
 
 def umask() -> int:
-    os.umask(mask := os.umask(0o077))  # the only call that reads it also sets it
-    return mask
+    """`os.umask` reads it only by setting it, which would affect the caller's other threads."""
+    with open("/proc/self/status", "rb") as status:
+        return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
 
 
 def soft_limits() -> dict[Ulimit, int]:

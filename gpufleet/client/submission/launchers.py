@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from gpufleet.client.submission import wrappers
-from gpufleet.console.exits import BadUsage
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.inputs.request import JobRequest
 
 # A launcher whose options hold one of these tells its machines apart.

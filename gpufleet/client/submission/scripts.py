@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpufleet.client.submission import wrappers
-from gpufleet.console.exits import BadUsage
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.messages.link import Script
 
 MAX_CONTENT_BYTES = 128 * 1024

@@ -1,5 +1,7 @@
 """Sends the directories of `--upload` and `--dataset` to their owner's bucket."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import hashlib
@@ -10,17 +12,16 @@ from typing import TYPE_CHECKING
 import nats.errors
 from nats.js.errors import APIError
 
-from gpufleet.bus.caller import Fleet
 from gpufleet.bus.connection import Unreachable
 from gpufleet.bus.files.objects import STORE_FAILED
-from gpufleet.console.progress import byte_progress
-from gpufleet.console.tables import Document
-from gpufleet.console.terminal import say
+from gpufleet.client.submission import archive
+from gpufleet.client.submission.selection import Selection
+from gpufleet.client.values import Document
 from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.messages.uploads import FILE_KEYS, NAME_PREFIX
+from gpufleet.schemas.messages.uploads import FILE_KEYS, NAME_PREFIX, UploadView
 
 if TYPE_CHECKING:
-    from gpufleet.client.submission.archive import Entry
+    from gpufleet.client.fleet import AsyncFleet
 
 CHUNK_TIMEOUT_S = 20.0
 CHUNK_PATIENCE_S = 60.0  # inside the two minutes for which JetStream drops a repeated chunk
@@ -28,18 +29,16 @@ RETRY_PAUSE_S = 0.5
 ABANDON_TIMEOUT_S = 3.0
 
 
-async def with_files_sent(fleet: Fleet, keys: Document, job: str | None = None) -> Document:
-    """The keys, with objects' names in place of paths. The files go to the owner of `job`, if it is given."""
+async def with_files_sent(fleet: AsyncFleet, keys: Document, owner: str) -> Document:
+    """The keys, with the names of the stored archives in place of paths."""
     paths = {key: keys[key] for key in FILE_KEYS if isinstance(keys.get(key), Path)}
-    if not paths:
-        return keys
-    owner = (await fleet.call("job", {"job": job}))["user"] if job else fleet.user
     names = {}
     for key, path in paths.items():
         try:
             names[key] = await _send(fleet, owner, path, whole=key == "dataset")
         except FleetError as error:
             error.message = f"cannot send {path}: {error.message}"
+            error.args = (error.message,)
             raise
         except OSError as error:
             raise FleetError(
@@ -48,59 +47,56 @@ async def with_files_sent(fleet: Fleet, keys: Document, job: str | None = None) 
     return keys | names
 
 
-async def _send(fleet: Fleet, owner: str, directory: Path, whole: bool) -> str:
-    from gpufleet.client.submission import archive
-    from gpufleet.client.submission.selection import Selection  # here, because pathspec is slow to import
-
+async def _send(fleet: AsyncFleet, owner: str, directory: Path, whole: bool) -> str:
     selection = None if whole else Selection(directory)
     entries = archive.entries_of(directory, selection.takes if selection else None)
     if selection and (left_out := selection.summary()):
-        say(left_out)
+        fleet.notify(left_out)
     if not entries:
         raise FleetError("invalid_request", "it is empty" + ("" if whole else ", or all of it is left out"))
     if outward := [entry.path for entry in entries if archive.leads_outside(entry)]:
-        say(f"links that lead out of {directory} are sent without their targets: {', '.join(outward[:5])}")
+        fleet.notify(
+            f"links that lead out of {directory} are sent without their targets: {', '.join(outward[:5])}"
+        )
     size = archive.packed_size(entries)
-    request: Document = {"user": owner, "size": size}
-    await fleet.call("upload-begin", request)  # so that too much is refused before it is read
+    await fleet.begin_upload(size, user=owner)  # so that too large a folder is refused before it is read
     digest = hashlib.sha256()
-    with byte_progress("reading", size) as advance:
+    with fleet.progress("reading", size) as advance:
         for chunk in archive.chunks(directory, entries):
             digest.update(chunk)
             advance(len(chunk))
-            await asyncio.sleep(0)  # for NATS's pings, and Ctrl-C
-    request["name"] = name = NAME_PREFIX + digest.hexdigest()
-    ticket = await fleet.call("upload-begin", request)
-    if ticket["stored"]:
+            await asyncio.sleep(0)  # lets the loop answer NATS's pings, and notice Ctrl-C
+    name = NAME_PREFIX + digest.hexdigest()
+    ticket = await fleet.begin_upload(size, name, user=owner)
+    if ticket.stored:
         return name
-    request["draft"] = ticket["draft"]
+    draft = str(ticket.draft)
     try:
         if await _publish_all(fleet, ticket, directory, entries, size) != name:
             raise archive.changed("a file")
-        await fleet.call("upload-end", request)
+        await fleet.end_upload(size, name, draft, user=owner)
     except BaseException:
         with contextlib.suppress(FleetError, TimeoutError):
-            await asyncio.wait_for(fleet.call("upload-end", request | {"abandon": True}), ABANDON_TIMEOUT_S)
+            async with asyncio.timeout(ABANDON_TIMEOUT_S):
+                await fleet.end_upload(size, name, draft, user=owner, abandon=True)
         raise
     return name
 
 
 async def _publish_all(
-    fleet: Fleet, ticket: Document, directory: Path, entries: "list[Entry]", size: int
+    fleet: AsyncFleet, ticket: UploadView, directory: Path, entries: list[archive.Entry], size: int
 ) -> str:
     """Returns the name of what it sent."""
-    from gpufleet.client.submission.archive import chunks
-
     digest = hashlib.sha256()
-    with byte_progress("sending", size) as advance:
-        for number, chunk in enumerate(chunks(directory, entries, ticket["chunk_size"])):
-            await _publish(fleet, ticket["subject"], chunk, f"{ticket['draft']}.{number}")
+    with fleet.progress("sending", size) as advance:
+        for number, chunk in enumerate(archive.chunks(directory, entries, ticket.chunk_size)):
+            await _publish(fleet, str(ticket.subject), chunk, f"{ticket.draft}.{number}")
             digest.update(chunk)
             advance(len(chunk))
     return NAME_PREFIX + digest.hexdigest()
 
 
-async def _publish(fleet: Fleet, subject: str, chunk: bytes, chunk_id: str) -> None:
+async def _publish(fleet: AsyncFleet, subject: str, chunk: bytes, chunk_id: str) -> None:
     deadline = time.monotonic() + CHUNK_PATIENCE_S
     while time.monotonic() < deadline:
         try:

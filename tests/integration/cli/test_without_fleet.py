@@ -13,7 +13,7 @@ import pytest
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.app import Invocation
 from gpufleet.cli.catalog import COMMANDS
-from gpufleet.cli.connection import find_context
+from gpufleet.client.connection.context import find_context
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.version import __version__
 

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from gpufleet.bus.context import load_context
-from gpufleet.cli.requests import load_job_file
+from gpufleet.client.submission.job_file import load_job_file
 from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.coordinator.etcd.keyspace import Keyspace
 from gpufleet.coordinator.etcd.lease import Lease

@@ -14,8 +14,7 @@ from gpufleet import daemon
 from gpufleet.bus.context import Context, load_context
 from gpufleet.cli import flags
 from gpufleet.cli.requests import asked
-from gpufleet.console.exits import BadUsage
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.config import AgentConfig, CoordinatorConfig, FleetFile, UsersFile
 from gpufleet.schemas.inputs.reader import read

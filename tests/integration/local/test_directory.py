@@ -8,7 +8,8 @@ import sys
 import msgspec
 import pytest
 
-from gpufleet.local import current, processes
+from gpufleet.client.connection import local_fleet
+from gpufleet.local import processes
 from gpufleet.local.directory import Directory, streams_for
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.config import (
@@ -24,12 +25,12 @@ from gpufleet.schemas.units import GIB
 @pytest.fixture
 def sleeper():
     with subprocess.Popen(["sleep", "600"]) as child:
-        yield processes.LocalProcess("nats", "nats", child.pid, current.birth(child.pid))
+        yield processes.LocalProcess("nats", "nats", child.pid, local_fleet.birth(child.pid))
         child.kill()
 
 
 def test_a_reused_pid_is_never_signalled(sleeper):
-    earlier = msgspec.structs.replace(sleeper, birth=current.birth(1))
+    earlier = msgspec.structs.replace(sleeper, birth=local_fleet.birth(1))
     processes.end([earlier], signal.SIGKILL)
     assert sleeper.alive()
     assert processes.end([sleeper]) == []
@@ -43,24 +44,24 @@ def test_a_pid_file_alone_makes_no_keeper(sleeper, tmp_path):
 
 def test_the_latest_fleet_that_runs_is_the_current_one(sleeper, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    assert current.running_context() is None
-    default, latest = Directory(current.default_dir()), Directory(tmp_path / "other")
+    assert local_fleet.running_context() is None
+    default, latest = Directory(local_fleet.default_dir()), Directory(tmp_path / "other")
     for directory in (default, latest):
         directory.path.mkdir(parents=True)
         directory.note(sleeper)
-    current.remember(latest.path)
-    assert current.running_context() == latest.context
+    local_fleet.remember(latest.path)
+    assert local_fleet.running_context() == latest.context
     (latest.path / "processes.json").write_text("[torn")
-    assert current.running_context() == default.context
+    assert local_fleet.running_context() == default.context
     processes.end([sleeper])
-    assert current.running_context() is None
+    assert local_fleet.running_context() is None
 
 
 def test_finding_the_current_fleet_imports_no_library():
     script = """
 import sys
 before = set(sys.modules)
-import gpufleet.local.current
+import gpufleet.client.connection.local_fleet
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["gpufleet"]

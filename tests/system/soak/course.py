@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from dataclasses import asdict
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable, close, connect
 from gpufleet.schemas.errors import FleetError
 from tests.support.waiting import eventually
@@ -76,7 +76,7 @@ class _Course:
         for user in ("admin", *USERS):
             client = await eventually(lambda user=user: connected(user), START_PATIENCE_S, "NATS")
             stack.push_async_callback(close, client)
-            self._fleets[user] = Fleet(self.site.context(user), client)
+            self._fleets[user] = Requester(self.site.context(user), client)
             self._fleets[user].patience_s = 0  # the load repeats requests itself, and counts that
         self.site.start("coordinator", "agent")
         await eventually(ready, START_PATIENCE_S, "the fleet to be ready")

@@ -9,9 +9,8 @@ from jsonschema import validate
 
 from gpufleet.cli.requests import build_request
 from gpufleet.client.submission.environment import soft_limits, umask
-from gpufleet.console.exits import BadUsage
 from gpufleet.schemas import publish
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 from tests.support.checkout import CHECKOUT
 
 EXAMPLES = CHECKOUT / "examples"

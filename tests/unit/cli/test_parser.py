@@ -8,7 +8,7 @@ import pytest
 
 from gpufleet.cli import catalog
 from gpufleet.cli.parser import parse
-from gpufleet.console.exits import BadUsage
+from gpufleet.schemas.errors import BadUsage
 
 
 def values_of(line):

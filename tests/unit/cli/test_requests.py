@@ -7,7 +7,7 @@ import pytest
 from gpufleet.cli.flags import FLAGS, given_keys
 from gpufleet.cli.requests import build_request, changes
 from gpufleet.client.submission.environment import inherited, soft_limits, umask
-from gpufleet.console.exits import BadUsage
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.inputs.request import JobRequest
 
 NOT_UTF8 = os.fsdecode(b"caf\xe9")

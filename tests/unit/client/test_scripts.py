@@ -6,12 +6,14 @@ import json
 import os
 import shlex
 
+import msgspec
 import pytest
 
-from gpufleet.cli.commands.jobs import retry
 from gpufleet.cli.requests import build_request, build_service
-from gpufleet.console.exits import BadUsage
-from gpufleet.schemas.errors import FleetError
+from gpufleet.client.submission.retry import script_change
+from gpufleet.console.terminal import say
+from gpufleet.schemas.errors import BadUsage, FleetError
+from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.wire import MAX_REQUEST_BYTES
 from tests.support.rig import Rig
 
@@ -222,7 +224,8 @@ def test_a_retry_takes_the_script_of_the_instances_that_it_retries(write, tmp_pa
 
     def fail_and_retry(**keys):
         rig.exit(f"{job}-1", 1)
-        rig.call("retry", job=job, changes=keys | retry._script_change(rig.call("job", job=job), keys))
+        view = msgspec.convert(rig.call("job", job=job), JobView)
+        rig.call("retry", job=job, changes=keys | script_change(view, keys, say))
         rig.advance(5)
 
     fail_and_retry(command=["python", "fixed.py"])

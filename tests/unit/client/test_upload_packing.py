@@ -9,8 +9,7 @@ import pytest
 from gpufleet.cli.requests import build_request, changes
 from gpufleet.client.submission import archive
 from gpufleet.client.submission.selection import Selection
-from gpufleet.console.exits import BadUsage
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 
 
 def tree(folder, files):

@@ -5,9 +5,9 @@ import types
 import msgspec
 import pytest
 
-from gpufleet.console.exits import BadUsage
 from gpufleet.http_server import parse_listen
 from gpufleet.provision import release
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.messages.telemetry import GpuReading, Sample
 from gpufleet.schemas.messages.views import Event
 from gpufleet.web import recent

@@ -9,13 +9,14 @@ from typing import Annotated
 import msgspec
 
 from gpufleet.bus.connection import Unreachable
-from gpufleet.cli.connection import ContextFlag, JsonFlag, find_context
+from gpufleet.cli.connection import ContextFlag, JsonFlag
 from gpufleet.cli.parameters import Exit, Option
+from gpufleet.client.connection import local_fleet
+from gpufleet.client.connection.context import find_context
 from gpufleet.console import exits
 from gpufleet.console.tables import GAP, print_json
 from gpufleet.console.terminal import columns, plain, wrapped
 from gpufleet.doctor.findings import Finding
-from gpufleet.local import current
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.units import plural
 
@@ -67,7 +68,7 @@ async def _check_fleet(context: str | None, config: Path | None) -> list[Finding
         path = find_context(context)
     except Unreachable:
         # A local fleet whose NATS has died counts as no fleet, and is just what needs a doctor.
-        if found := check_processes(current.latest_dir() or current.default_dir()):
+        if found := check_processes(local_fleet.latest_dir() or local_fleet.default_dir()):
             return found
         raise
     return check_processes(path.parent) + await check_fleet(load_context(path), settings)

@@ -4,7 +4,7 @@ import asyncio
 import shlex
 from typing import Annotated
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
@@ -72,7 +72,7 @@ async def machine_remove(
     _report(machine, "is removed; it joins again if its agent is restarted", as_json)
 
 
-async def _tell_of_services(fleet: Fleet, machine: str) -> None:
+async def _tell_of_services(fleet: Requester, machine: str) -> None:
     """Unlike a task, a service's instance may never end, and nor would the drain."""
     endpoints = await fleet.items("service-endpoints")
     if here := [f"{each['id']} of {each['service']}" for each in endpoints if each["machine"] == machine]:
@@ -82,7 +82,7 @@ async def _tell_of_services(fleet: Fleet, machine: str) -> None:
         )
 
 
-async def _until_empty(fleet: Fleet, machine: Document) -> Document:
+async def _until_empty(fleet: Requester, machine: Document) -> Document:
     name, told = machine["name"], None
     while machine["instance_count"]:
         if not machine["draining"]:

@@ -6,7 +6,6 @@ from typing import Annotated
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
-from gpufleet.console.exits import BadUsage
 from gpufleet.console.tables import (
     Document,
     hardware,
@@ -17,6 +16,7 @@ from gpufleet.console.tables import (
     print_table,
     size,
 )
+from gpufleet.schemas.errors import BadUsage
 
 GpuArgument = Annotated[str, Argument(metavar="NAME:INDEX", help="A machine and its GPU's index.")]
 

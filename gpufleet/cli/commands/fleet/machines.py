@@ -5,14 +5,14 @@ from typing import Annotated
 
 import msgspec
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.console import exits
 from gpufleet.console.tables import Document, hardware, labelled, print_fields, print_json, print_table, size
 from gpufleet.console.terminal import say
-from gpufleet.schemas.errors import FleetError, suggest
+from gpufleet.schemas.errors import BadUsage, FleetError, suggest
 from gpufleet.schemas.gpu_names import model_of
 from gpufleet.schemas.messages.views import StatusView
 from gpufleet.schemas.units import plural
@@ -61,7 +61,7 @@ async def machines(
     CPUS, MEMORY and GPUS are what is booked, out of what there is. `machines NAME` spells out ISOLATION.
     """
     if labels and name is not None:
-        raise exits.BadUsage("--labels lists every machine; leave out the name")
+        raise BadUsage("--labels lists every machine; leave out the name")
     async with connected(context) as fleet:
         if name is not None:
             (print_json if as_json else _print_agent)(await _ask_agent(fleet, name))
@@ -70,9 +70,9 @@ async def machines(
             (print_json if as_json else show)(await fleet.items("machines"))
 
 
-async def _ask_agent(fleet: Fleet, name: str) -> Document:
+async def _ask_agent(fleet: Requester, name: str) -> Document:
     if not name:
-        raise exits.BadUsage("the machine's name is empty; `gpufleet machines` lists the names")
+        raise BadUsage("the machine's name is empty; `gpufleet machines` lists the names")
     fleet.patience_s = SHORT_PATIENCE_S
     try:
         view: Document = await fleet.call_agent(name, "status")

@@ -7,10 +7,10 @@ from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.flags import pairs
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
-from gpufleet.console.exits import BadUsage
 from gpufleet.console.job_words import gpus_asked
 from gpufleet.console.tables import Document, print_json, print_sentence, print_table, size
 from gpufleet.console.terminal import say
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.units import format_duration
 
 Show = Callable[[list[Document]], None]

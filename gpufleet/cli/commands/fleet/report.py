@@ -11,11 +11,11 @@ from msgspec.structs import asdict
 from gpufleet.cli.commands.jobs.usage import as_text, read_moment
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Option
-from gpufleet.console.exits import BadUsage
 from gpufleet.console.tables import ABSENT, hardware, moment, percent, print_json, print_table
 from gpufleet.console.terminal import plain, say
 from gpufleet.report.ledger import Ledger
 from gpufleet.report.sums import KEYS, Figures, Grouping, Row, Span, figures_of, idle_holders, rows_of
+from gpufleet.schemas.errors import BadUsage
 
 DEFAULT_RANGE_S = 7 * 86400
 QUIET_S, MOST_QUIET_S = 3.0, 30.0

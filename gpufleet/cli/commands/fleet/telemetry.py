@@ -8,14 +8,13 @@ import msgspec
 from nats.aio.subscription import Subscription
 
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.cli.commands.fleet.decode import json_lines
 from gpufleet.cli.connection import ContextFlag, connected
 from gpufleet.cli.parameters import Option
-from gpufleet.console.exits import BadUsage
 from gpufleet.console.tables import ABSENT, labelled, moment, percent, size
 from gpufleet.console.terminal import plain, say
-from gpufleet.schemas.errors import FleetError, suggest
+from gpufleet.schemas.errors import BadUsage, FleetError, suggest
 from gpufleet.schemas.messages.telemetry import GpuReading, Sample
 
 QUIET_S = 6.0  # three samples at the default interval
@@ -37,7 +36,7 @@ async def telemetry(
             print(await _next_text(fleet, subscription, machine, as_json), flush=True)
 
 
-async def _next_text(fleet: Fleet, subscription: Subscription, machine: str | None, as_json: bool) -> str:
+async def _next_text(fleet: Requester, subscription: Subscription, machine: str | None, as_json: bool) -> str:
     timeout_s: float | None = QUIET_S
     while True:
         try:
@@ -56,7 +55,7 @@ async def _next_text(fleet: Fleet, subscription: Subscription, machine: str | No
             say(f"skipping a message on {message.subject} that is not a sample: {error}")
 
 
-async def _likely_cause(fleet: Fleet, machine: str | None) -> str:
+async def _likely_cause(fleet: Requester, machine: str | None) -> str:
     fleet.patience_s = 0
     with contextlib.suppress(FleetError):  # telemetry needs no leader, and a reader may not ask one
         known = [each["name"] for each in await fleet.items("machines")]

@@ -10,7 +10,7 @@ from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JsonErrorsFlag, connected
 from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.client.watcher import Watcher
-from gpufleet.console.exits import BadUsage
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.top.board import board_of
 from gpufleet.top.controls import ORDERS, VIEWS, Controls
 

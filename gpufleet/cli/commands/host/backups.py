@@ -7,11 +7,10 @@ from typing import Annotated
 from gpufleet.bus.caller import new_request_id
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
-from gpufleet.console.exits import BadUsage
+from gpufleet.client.connection import local_fleet
 from gpufleet.console.tables import moment, print_json, print_sentence, print_table, size
-from gpufleet.local import current
 from gpufleet.name_lists import some
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.units import plural
 
@@ -111,7 +110,7 @@ def _settings(config: Path | None, directory: Path | None) -> CoordinatorConfig:
 
     if config and directory:
         raise BadUsage("give --config or --dir, not both")
-    if not config and (directory := directory or current.running_dir()):
+    if not config and (directory := directory or local_fleet.running_dir()):
         local = Directory(directory)
         local.require_fleet()
         folder = local.folder("coordinator", local.record().coordinator_names()[0])

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Annotated
 
 from gpufleet.cli.parameters import Exit, Option
+from gpufleet.client.connection import local_fleet
 from gpufleet.console import exits
 from gpufleet.console.tables import print_sentence
-from gpufleet.console.terminal import is_utf8, plain, say
+from gpufleet.console.terminal import plain, say
 from gpufleet.daemon import STOP_SIGNALS, run_until_signalled
-from gpufleet.local import bring_up, current, processes, take_down
+from gpufleet.local import bring_up, processes, take_down
 from gpufleet.local.demo import run_demo
 from gpufleet.local.directory import Directory, FleetRecord
 from gpufleet.local.disk import locked
@@ -19,6 +20,7 @@ from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.config import FleetFile
 from gpufleet.schemas.units import plural
+from gpufleet.schemas.wire import is_utf8
 
 WATCH_S = 0.25
 
@@ -49,7 +51,7 @@ def up(
     machines, and starts what is not running. Without --detach, Ctrl-C ends the fleet and its tasks.
     """
     machines = files.load(simulate).read(FleetFile).machines if simulate else ()
-    directory = Directory(path or current.default_dir())
+    directory = Directory(path or local_fleet.default_dir())
     bring_up.fetch_servers()
     _create(directory.path)
     with contextlib.ExitStack() as lock:
@@ -75,14 +77,14 @@ def down(path: DirFlag = None) -> None:
 
     Jobs, the queue and usage history stay in its directory for the next `up`.
     """
-    directory = Directory(path or current.default_dir())
+    directory = Directory(path or local_fleet.default_dir())
     if path:
         directory.require_fleet()
     if directory.holds_fleet():
         _stop(directory)
     else:
         print_sentence(f"No fleet runs in {directory.path}.")
-    if not path and (other := current.running_dir()):
+    if not path and (other := local_fleet.running_dir()):
         print_sentence(f"Another one runs, which this ends: `{Directory(other).command('down')}`")
 
 
@@ -113,7 +115,7 @@ def _stop_signals() -> list[signal.Signals]:
 
 def _announce(directory: Directory, record: FleetRecord, detach: bool) -> None:
     try:
-        current.remember(directory.path)
+        local_fleet.remember(directory.path)
     except OSError as error:
         say(f"other commands will need --context {directory.context} ({error})")
     simulated = sum(declared is not None for declared in record.machines.values())

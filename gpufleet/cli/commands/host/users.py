@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from gpufleet.cli.connection import JsonFlag
 from gpufleet.cli.parameters import Argument, Option
-from gpufleet.console.exits import BadUsage
+from gpufleet.client.connection import local_fleet
 from gpufleet.console.tables import print_json, print_sentence
-from gpufleet.local import current, users
+from gpufleet.local import users
 from gpufleet.local.directory import Directory
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.fields import Name
 from gpufleet.schemas.inputs.config import Role
 from gpufleet.schemas.inputs.reader import InputError, read
@@ -63,6 +64,6 @@ async def user_remove(name: NameArgument, path: DirFlag = None, as_json: JsonFla
 
 
 def _directory(path: Path | None) -> Directory:
-    directory = Directory(path or current.running_dir() or current.default_dir())
+    directory = Directory(path or local_fleet.running_dir() or local_fleet.default_dir())
     directory.require_fleet(or_else=". On hosts, the inventory lists the users")
     return directory

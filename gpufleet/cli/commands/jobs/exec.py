@@ -7,7 +7,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Exit, Option
@@ -28,7 +28,7 @@ from gpufleet.console import exits, keyboard
 from gpufleet.console.outlet import Outlet
 from gpufleet.console.tables import Document, print_json
 from gpufleet.console.terminal import say
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.agent_api import DEFAULT_EXEC_TIME_S
 from gpufleet.schemas.units import parse_duration
 from gpufleet.schemas.wire import ENDED
@@ -58,7 +58,7 @@ async def exec(
     request: Document = {"command": command, "time": _time_limit_s(time, tty)}
     if tty:
         if as_json:
-            raise exits.BadUsage("-it shows a terminal, and no JSON; drop --json")
+            raise BadUsage("-it shows a terminal, and no JSON; drop --json")
         attachment.check_terminal(interactive)
     elif interactive:
         request["stdin"] = True
@@ -99,13 +99,13 @@ def _time_limit_s(typed: str | None, tty: bool) -> float:
     try:
         limit_s = parse_duration(typed)
     except ValueError as error:
-        raise exits.BadUsage(f"--time: {error}") from None
+        raise BadUsage(f"--time: {error}") from None
     if limit_s <= 0:
-        raise exits.BadUsage("--time: it must be above zero")
+        raise BadUsage("--time: it must be above zero")
     return limit_s
 
 
-async def _instances(fleet: Fleet, job: Document, wanted: str | None) -> list[Document]:
+async def _instances(fleet: Requester, job: Document, wanted: str | None) -> list[Document]:
     listed = await fleet.items("instances", {"job": job["id"]})
     if found := [each for each in listed if wanted in (None, each["id"])]:
         return found
@@ -118,11 +118,11 @@ def _only_one(instances: list[Document], flag: str) -> list[Document]:
     live = [each for each in instances if each["state"] not in ENDED] or instances[:1]
     if len(live) > 1:
         example = next((each for each in live if each["state"] == "running"), live[0])["id"]
-        raise exits.BadUsage(f"{flag} needs exactly one instance, not {len(live)}; add --instance {example}")
+        raise BadUsage(f"{flag} needs exactly one instance, not {len(live)}; add --instance {example}")
     return live
 
 
-async def _in_terminal(fleet: Fleet, instance: Document, request: Document) -> Document:
+async def _in_terminal(fleet: Requester, instance: Document, request: Document) -> Document:
     where = {"id": instance["id"], "machine": instance["machine"], "exit_code": None}
     if unfit := _unfit(instance):
         return where | unfit
@@ -159,7 +159,7 @@ class _Target:
 class _Round:
     """One command in many instances. Each goes at its own pace."""
 
-    def __init__(self, fleet: Fleet, request: Document, *, labelled: bool, collects: bool) -> None:
+    def __init__(self, fleet: Requester, request: Document, *, labelled: bool, collects: bool) -> None:
         self._fleet = fleet
         self._request = request
         self._request_id = os.urandom(16).hex()

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable
 from gpufleet.bus.files.folder import Folder, stays_inside
 from gpufleet.bus.files.transfer import Ask, Copied, Transfer, entries_of
@@ -16,13 +16,13 @@ from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.running.results import WALK_S, Results, amount, find_results
 from gpufleet.cli.running.targets import JobOrInstance, chosen
-from gpufleet.console.exits import BadUsage, raise_last
+from gpufleet.console.exits import raise_last
 from gpufleet.console.job_words import size_of
 from gpufleet.console.progress import byte_progress
 from gpufleet.console.tables import Document, moment, print_json, print_table, size
 from gpufleet.console.terminal import say
 from gpufleet.name_lists import some
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.results import MAX_INSTANCES_CLEANED, FileEntry, from_wire
 from gpufleet.schemas.units import plural
 from gpufleet.schemas.wire import ENDED
@@ -179,7 +179,7 @@ def _why_none(job: Document, attempt: int | None) -> str:
     return f"{has_none}: it made none, or they were cleaned or have expired"
 
 
-def _asker(fleet: Fleet, source: Document) -> Ask:
+def _asker(fleet: Requester, source: Document) -> Ask:
     async def ask(verb: str, request: Document) -> Any:
         request = request | {"instance": source["instance"], "attempt": source["attempt"]}
         deadline, told = time.monotonic() + PATIENCE_S, False
@@ -199,12 +199,12 @@ def _asker(fleet: Fleet, source: Document) -> Ask:
     return ask
 
 
-async def _has_any(fleet: Fleet, source: Document) -> bool:
+async def _has_any(fleet: Requester, source: Document) -> bool:
     """An agent's count is from the attempt's end, and is 0 if it could not look."""
     return bool((await _asker(fleet, source)("results-list", {}))["items"])
 
 
-async def _list(fleet: Fleet, sources: list[Document], selection: _Selection, as_json: bool) -> None:
+async def _list(fleet: Requester, sources: list[Document], selection: _Selection, as_json: bool) -> None:
     listed = [
         {
             "instance": source["instance"],
@@ -236,7 +236,7 @@ class _Copy:
     """Copies instances' results into a folder. With `apart`, each gets a folder of its own in there."""
 
     def __init__(
-        self, fleet: Fleet, selection: _Selection, folder: Path, *, apart: bool, force: bool
+        self, fleet: Requester, selection: _Selection, folder: Path, *, apart: bool, force: bool
     ) -> None:
         self._fleet = fleet
         self._selection = selection

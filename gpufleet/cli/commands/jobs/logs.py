@@ -3,18 +3,18 @@
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.cli.connection import ContextFlag, JsonErrorsFlag, connected
 from gpufleet.cli.parameters import Option
 from gpufleet.cli.running.job_watch import Roll, watch
 from gpufleet.cli.running.output import follow_output, print_output
 from gpufleet.cli.running.targets import InstanceFlag, JobOrInstance, chosen, no_instance
-from gpufleet.console.exits import BadUsage, raise_last
+from gpufleet.console.exits import raise_last
 from gpufleet.console.job_words import progress, untold_end, waits
 from gpufleet.console.outlet import while_read
 from gpufleet.console.tables import Document
 from gpufleet.console.terminal import say
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.wire import ENDED
 
 
@@ -66,7 +66,7 @@ def _left_out(job: Document, wanted: str | None) -> set[str]:
 
 
 async def _follow(
-    fleet: Fleet, job: Document, wanted: str | None, tail: int | None
+    fleet: Requester, job: Document, wanted: str | None, tail: int | None
 ) -> tuple[Document, list[FleetError]]:
     """The job as it was last seen, and why any output is missing."""
 

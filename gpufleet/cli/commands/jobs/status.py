@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterable
 from typing import Annotated
 
-from gpufleet.bus.caller import Fleet, new_request_id
+from gpufleet.bus.caller import Requester, new_request_id
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.cli.running.job_watch import until_ended
 from gpufleet.cli.running.results import told_results
-from gpufleet.console.exits import BadUsage, raise_last
+from gpufleet.console.exits import raise_last
 from gpufleet.console.job_words import (
     exit_status,
     gpus_asked,
@@ -35,7 +35,7 @@ from gpufleet.console.tables import (
     print_table,
 )
 from gpufleet.console.terminal import say
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.units import format_duration
 from gpufleet.schemas.wire import ENDED
 
@@ -157,7 +157,7 @@ async def stop(
 
 
 async def request_stop(
-    fleet: Fleet, reference: str, *, succeeded: bool = False, hung_up: bool = False
+    fleet: Requester, reference: str, *, succeeded: bool = False, hung_up: bool = False
 ) -> Document:
     request = {"job": reference, "succeeded": succeeded, "request_id": new_request_id()}
     if hung_up:

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.commands.jobs.status import request_stop
 from gpufleet.cli.connection import ContextFlag, JsonErrorsFlag, JsonFlag, connected
@@ -17,7 +17,6 @@ from gpufleet.cli.running.attachment import LEAVING_SIGNALS, TerminalFlag, follo
 from gpufleet.cli.running.job_watch import until_ended, watch
 from gpufleet.cli.running.output import follow_output
 from gpufleet.cli.running.results import told_results
-from gpufleet.client.submission.uploads import with_files_sent
 from gpufleet.console import exits
 from gpufleet.console.job_words import Narrator, ending, exit_status, progress, receipt
 from gpufleet.console.tables import Document, print_json
@@ -37,7 +36,7 @@ async def submit(
     """Submit a task, and print its id."""
     request = build_request(command, flags, file)
     async with connected(context) as fleet:
-        job = await _submit(fleet, await with_files_sent(fleet, request))
+        job = await _submit(fleet, await fleet.send_files(request))
         if as_json:
             print_json(job)
         else:
@@ -64,14 +63,14 @@ async def run(
     """
     request = with_terminal(build_request(command, flags, file), interactive, tty)
     async with connected(context) as fleet:
-        request = await with_files_sent(fleet, request)
+        request = await fleet.send_files(request)
         job, about_files = await told_results(fleet, await _Attendance(fleet).attend(request))
     for line in filter(None, [ending(job), *about_files]):
         say(line)
     raise Exit(exit_status(job))
 
 
-async def _submit(fleet: Fleet, request: Document) -> Document:
+async def _submit(fleet: Requester, request: Document) -> Document:
     try:
         job: Document = await fleet.call("submit", request)
     except Unreachable as error:
@@ -88,7 +87,7 @@ async def _submit(fleet: Fleet, request: Document) -> Document:
 class _Attendance:
     """Stays with one job from its submission to its end, and stops it if the caller wants to leave."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Requester) -> None:
         self._fleet = fleet
         self._job: Document = {}
         self._interrupted = asyncio.Event()

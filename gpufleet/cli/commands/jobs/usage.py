@@ -13,7 +13,6 @@ import msgspec
 
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
-from gpufleet.console.exits import BadUsage
 from gpufleet.console.job_words import outcome, progress
 from gpufleet.console.tables import (
     Document,
@@ -26,6 +25,7 @@ from gpufleet.console.tables import (
     size,
 )
 from gpufleet.console.terminal import plain, say
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.inputs.reader import InputError, read
 from gpufleet.schemas.messages.api import AskUsage
 from gpufleet.schemas.messages.history import parse_moment

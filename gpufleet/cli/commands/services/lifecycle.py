@@ -7,13 +7,12 @@ from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, conn
 from gpufleet.cli.flags import with_flags, with_service_flags
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import CommandArgument, FileFlag, build_service, change, changes
-from gpufleet.client.submission.uploads import with_files_sent
-from gpufleet.console.exits import BadUsage
 from gpufleet.console.job_words import skipped
 from gpufleet.console.service_words import autoscaling, condition
 from gpufleet.console.tables import Document, print_json, print_sentence
 from gpufleet.console.terminal import say
 from gpufleet.name_lists import some
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.units import plural
 from gpufleet.schemas.wire import ENDED
 
@@ -137,7 +136,7 @@ async def service_delete(
 
 async def _send(context: str | None, verb: str, request: Document, wait: bool = False) -> Document:
     async with connected(context) as fleet:
-        request = await with_files_sent(fleet, request, request.get("job"))
+        request = await fleet.send_files(request, request.get("job"))
         job = await call_in_turn(fleet, verb, request)
         for line in skipped(job):
             say(line)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.cli.running.job_watch import glimpses
 from gpufleet.console.service_words import condition, under_way, update_line, update_news
 from gpufleet.console.tables import Document
@@ -17,7 +17,7 @@ from gpufleet.schemas.wire import ENDED
 MAX_RESTARTS_AWAITED = 3
 
 
-async def call_in_turn(fleet: Fleet, verb: str, request: Document) -> Document:
+async def call_in_turn(fleet: Requester, verb: str, request: Document) -> Document:
     """Sends a request that an update under way refuses, once there is none."""
     while True:
         try:
@@ -32,7 +32,7 @@ async def call_in_turn(fleet: Fleet, verb: str, request: Document) -> Document:
                 break
 
 
-async def until_updated(fleet: Fleet, job: Document) -> tuple[Document, Document]:
+async def until_updated(fleet: Requester, job: Document) -> tuple[Document, Document]:
     """The service, and its latest update once that has succeeded. Any other outcome is `update_failed`."""
     number, before = job["service"]["updates"][-1]["number"], None
     try:
@@ -63,7 +63,7 @@ def _failure(job: Document, update: Document) -> FleetError:
     return FleetError("update_failed", "\n".join(lines), failed=failed)
 
 
-async def until_ready(fleet: Fleet, job: Document) -> Document:
+async def until_ready(fleet: Requester, job: Document) -> Document:
     """Gives up on an instance that keeps ending, or when none more gets ready for `ready_timeout`."""
     timeout_s = job["request"].get("ready_timeout", DEFAULT_READY_TIMEOUT_S)
     first_attempts: dict[str, int] = {}

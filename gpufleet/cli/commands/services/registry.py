@@ -3,7 +3,7 @@
 import sys
 from typing import Annotated
 
-from gpufleet.bus.caller import Fleet
+from gpufleet.bus.caller import Requester
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.console.job_words import gpus_asked
@@ -91,7 +91,7 @@ def _print_endpoints(listed: list[Document]) -> None:
         print_table(["ID", *ENDPOINT_HEADINGS[3:]], its_rows, prose=["ADDRESS"])
 
 
-async def _of_service_or_model(fleet: Fleet, name: str) -> list[Document]:
+async def _of_service_or_model(fleet: Requester, name: str) -> list[Document]:
     """A task or a deleted service of that name does not hide a model."""
     refusal = None
     try:

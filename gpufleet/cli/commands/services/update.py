@@ -6,11 +6,11 @@ from gpufleet.cli.commands.services.outcome import call_in_turn, until_updated
 from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, connected
 from gpufleet.cli.flags import with_service_flags
 from gpufleet.cli.parameters import Option
-from gpufleet.cli.requests import CommandArgument, FileFlag, change, changes, check_uploaded_script
-from gpufleet.client.submission.uploads import with_files_sent
-from gpufleet.console.exits import BadUsage
+from gpufleet.cli.requests import CommandArgument, FileFlag, change, changes
+from gpufleet.client.submission.request import check_uploaded_script
 from gpufleet.console.service_words import condition, update_line
 from gpufleet.console.tables import Document, print_json, print_sentence
+from gpufleet.schemas.errors import BadUsage
 
 NoWaitFlag = Annotated[bool, Option("--no-wait", help="Return once it has begun.")]
 
@@ -80,7 +80,7 @@ async def service_restart(
 async def _begin(context: str | None, verb: str, request: Document, no_wait: bool, as_json: bool) -> None:
     async with connected(context) as fleet:
         if "changes" in request:
-            request["changes"] = await with_files_sent(fleet, request["changes"], request["job"])
+            request["changes"] = await fleet.send_files(request["changes"], request["job"])
         job = await call_in_turn(fleet, verb, request)
         update = job["service"]["updates"][-1]
         if not no_wait:

@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+RECORD = "local-fleet.json"  # in the fleet's directory; `local/directory.py` writes it
+
 
 def default_dir() -> Path:
     return _state_home() / "fleet"

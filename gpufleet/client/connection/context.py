@@ -1,0 +1,67 @@
+"""Finds the context: the file that says which fleet to talk to, and as whom."""
+
+import json
+import os
+from pathlib import Path
+
+from gpufleet.bus.connection import Unreachable
+from gpufleet.bus.context import Context, load_context
+from gpufleet.client.connection.local_fleet import RECORD, running_context
+from gpufleet.schemas.errors import FleetError, suggest
+
+
+def callers_context(given: str | os.PathLike[str] | None) -> Context:
+    """Inside a task, the default is that of the user who submitted it, whichever its account finds."""
+    found = load_context(
+        path := Path(given).expanduser() if isinstance(given, os.PathLike) else find_context(given)
+    )
+    user = os.environ.get("GPUFLEET_USER")
+    if not user or given or os.environ.get("GPUFLEET_CONTEXT") or found.fleet_user() == user:
+        return found
+    if path == running_context():
+        from gpufleet.bus.access import identities  # here, because it is slow to import
+
+        if account := json.loads(path.with_name(RECORD).read_bytes())["roster"]["users"].get(user):
+            return identities.user(user, account["role"]).context(found.url, account["password"])
+    raise FleetError(
+        "forbidden",
+        f"this task is {user}'s, and the context that it finds is {found.fleet_user()}'s; "
+        f"give it one of {user}'s, with --context FILE or GPUFLEET_CONTEXT",
+    )
+
+
+def find_context(given: str | None) -> Path:
+    if given is not None and not given.strip():
+        # Most likely an unset shell variable, and the default could be quite another fleet.
+        raise FleetError("invalid_request", "--context is empty; give a file or a name")
+    if named := given or os.environ.get("GPUFLEET_CONTEXT"):
+        path = os.path.expanduser(named)
+        is_file = "/" in named or named.endswith(".json") or os.path.isfile(path)
+        return Path(path) if is_file else _by_name(named)
+    if local := running_context():
+        return local
+    if selected := os.environ.get("NATS_CONTEXT") or _selected_name():
+        return _by_name(selected)
+    raise Unreachable(
+        "there is no fleet to talk to; start one here with `gpufleet up --detach`, "
+        "or name one with --context FILE or GPUFLEET_CONTEXT"
+    )
+
+
+def _nats_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "nats"
+
+
+def _selected_name() -> str:
+    try:
+        return (_nats_folder() / "context.txt").read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _by_name(name: str) -> Path:
+    folder = _nats_folder() / "context"
+    known = {path.stem: path for path in folder.glob("*.json")}
+    if name not in known:
+        raise FleetError("not_found", f"no context named {name!r} in {folder}; {suggest(name, known)}")
+    return known[name]

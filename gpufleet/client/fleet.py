@@ -1,0 +1,663 @@
+"""`AsyncFleet`, with a method for everything that a fleet does. `blocking.py` derives `Fleet` from it.
+
+Methods import the larger parts of the client as they need them, so that `gpufleet jobs` starts quickly.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
+
+import msgspec
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from gpufleet.bus import connection, subjects
+from gpufleet.bus.caller import Requester
+from gpufleet.bus.context import Context
+from gpufleet.client.connection.context import callers_context
+from gpufleet.client.connection.feed import AsyncFeed
+from gpufleet.client.jobs import watch
+from gpufleet.client.values import (
+    Document,
+    JobLike,
+    PathLike,
+    Seconds,
+    When,
+    checked_request,
+    given,
+    plain_value,
+    seconds,
+    typed,
+)
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages import views
+from gpufleet.schemas.messages.views import JobView
+
+if TYPE_CHECKING:
+    from gpufleet.client.agent import AsyncAgent
+    from gpufleet.client.jobs.chunks import Stream
+    from gpufleet.client.jobs.exec import ExecOutcome
+    from gpufleet.client.jobs.fetch import Deleted, Fetched, FileList
+    from gpufleet.client.submission.keys import Command, JobKeys
+    from gpufleet.schemas.inputs.request import Strategy
+    from gpufleet.schemas.messages.checkup import Checkup
+    from gpufleet.schemas.messages.tails import LogTail
+    from gpufleet.schemas.messages.telemetry import Sample
+    from gpufleet.schemas.messages.uploads import UploadView
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Error = FleetError
+Notify = Callable[[str], None]
+# Given what is being done and to how many bytes. It gives a function that is told of each piece done.
+Progress = Callable[[str, int], contextlib.AbstractContextManager[Callable[[int], None]]]
+
+MAX_PAGE = 1000
+USAGE_QUERY_S = 10.0  # a read of cold history takes seconds
+
+_log = logging.getLogger("gpufleet")
+_log.addHandler(logging.NullHandler())
+
+
+class AsyncFleet(Requester):
+    """One user's connection to a fleet. Each request is repeated until it is answered, and acts only once."""
+
+    def __init__(
+        self,
+        context: Context,
+        client: Client,
+        on_notice: Notify | None = None,
+        on_progress: Progress | None = None,
+    ) -> None:
+        super().__init__(context, client)
+        self.url = context.url
+        self.notify: Notify = on_notice or _log.warning
+        self.progress: Progress = on_progress or (
+            lambda _doing, _size: contextlib.nullcontext(lambda _count: None)
+        )
+
+    def __repr__(self) -> str:
+        return f"<gpufleet: {self.user} at {self.url}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Ends the connection. Jobs go on."""
+        await connection.close(self.client)
+
+    # Starting and changing jobs
+
+    async def submit(
+        self, command: Command = (), *, file: PathLike | None = None, **keys: Unpack[JobKeys]
+    ) -> AsyncJob:
+        """Submits a task, with this process's directory and environment. Keywords override the job `file`."""
+        from gpufleet.client.submission import request
+
+        return await self.submit_request(
+            request.task_request(request.from_python(command, keys), file, self.notify)
+        )
+
+    async def submit_request(self, request: Document) -> AsyncJob:
+        """Submits a request of the wire's form, and adds nothing of this process to it."""
+        from gpufleet.client.submission.request import send_task
+
+        return self._job(await send_task(self, await self.send_files(request)))
+
+    async def plan(
+        self, command: Command = (), *, file: PathLike | None = None, **keys: Unpack[JobKeys]
+    ) -> views.PlanView:
+        """Where such a job would go now. It books nothing."""
+        from gpufleet.client.submission import request
+
+        asked = request.asked(request.from_python(command, keys), file)
+        return typed(await self.call("plan", msgspec.to_builtins(asked.request)), views.PlanView)
+
+    async def stop(
+        self, job: JobLike, *, succeeded: bool = False, hung_up: bool = False, request_id: str | None = None
+    ) -> AsyncJob:
+        """Returns once the request is recorded; `wait` waits for the end."""
+        return await self._change_job("stop", job, request_id, succeeded=succeeded, hung_up=hung_up or None)
+
+    async def retry(self, job: JobLike, command: Command = (), **keys: Unpack[JobKeys]) -> AsyncJob:
+        """Runs again what failed or was stopped. Keys that are left out keep their values, and `env` adds."""
+        from gpufleet.client.submission import request, retry
+
+        changes = request.changes(request.from_python(command, keys))
+        request_id = changes.pop("request_id", None)
+        found = await watch.with_instances(self, await self.job(job))
+        changes |= retry.script_change(found, changes, self.notify)
+        if "command" in changes and found.request.upload and not changes.keys() & {"upload", "workdir"}:
+            self.notify("this runs in the files as they were uploaded; to send your edits, add --upload DIR")
+        return await self._change_job("retry", job, request_id, changes=await self.send_files(changes, job))
+
+    async def set_priority(self, job: JobLike, priority: int, *, request_id: str | None = None) -> AsyncJob:
+        """Moves a job in the queue. Above 0 is for admins."""
+        return await self._change_job("priority", job, request_id, priority=priority)
+
+    async def release(
+        self, job: JobLike | None = None, *, all: bool = False, request_id: str | None = None
+    ) -> views.ReleasedView:
+        """Lets one job, or all, go on after a restore held them."""
+        return await self._ask_checked("release", views.ReleasedView, job=job, all=all, request_id=request_id)
+
+    # Looking at jobs
+
+    async def job(self, job: JobLike) -> AsyncJob:
+        """The job as it is now, with its first 100 instances."""
+        return self._job(await self.call("job", {"job": plain_value(job)}))
+
+    async def jobs(
+        self, *, all: bool = False, user: str | None = None, limit: int | None = None
+    ) -> list[AsyncJob]:
+        """Everyone's jobs that wait or run, oldest first. With `all`, ended ones too."""
+        page = {"limit": min(limit, MAX_PAGE)} if limit is not None else {}
+        listed = await self.items("jobs", {"all": all, "user": user} | page, limit)
+        return [self._job(each) for each in each_once(listed)]
+
+    async def instances(self, job: JobLike, *, all: bool = False) -> list[views.InstanceView]:
+        """Every instance of a job. With `all`, also those that a service no longer has."""
+        return await self._list("instances", views.InstanceView, job=job, all=all)
+
+    async def why(self, job: JobLike) -> views.WhyView:
+        """What a job waits for, or why it failed."""
+        return typed(await self.call("why", {"job": plain_value(job)}), views.WhyView)
+
+    async def wait(self, job: JobLike, timeout: Seconds | None = None) -> AsyncJob:
+        """The job once it has ended, through any outage. After `timeout` it raises TimeoutError."""
+        return self._job(await watch.until_ended(self, job, None if timeout is None else seconds(timeout)))
+
+    async def watch(self, job: JobLike) -> AsyncGenerator[AsyncJob, None]:
+        """The job as given, then after each event or second, and last as it ended, through any outage."""
+        first = job if isinstance(job, JobView) else await self.job(job)
+        async with contextlib.aclosing(watch.changes(self, first)) as changes:
+            async for view in changes:
+                yield self._job(view)
+
+    async def usage(
+        self,
+        job: JobLike | None = None,
+        *,
+        model_id: str | None = None,
+        machine: str | None = None,
+        gpu: str | None = None,
+        since: When | None = None,
+        until: When | None = None,
+        step: Seconds | None = None,
+        max: bool = False,
+    ) -> views.UsageView:
+        """The history of a job, a model, a machine or a GPU ("NAME:INDEX"). The default is the last hour."""
+        from gpufleet.client.jobs.usage import usage_query
+
+        whose = {"job": job, "model_id": model_id, "machine": machine, "gpu": gpu}
+        query = usage_query(whose | {"since": since, "until": until, "step": step, "max": max})
+        view = typed(await self.call("usage", query, takes_s=USAGE_QUERY_S), views.UsageView)
+        while view.next:
+            more = query | {"cursor": view.next, "since": view.since, "until": view.until}
+            page = typed(await self.call("usage", more, takes_s=USAGE_QUERY_S), views.UsageView)
+            view.instances += page.instances
+            view.next = page.next
+        return view
+
+    # Output, commands and files
+
+    async def logs(
+        self,
+        job: JobLike,
+        *,
+        instance: str | int | None = None,
+        stream: Stream | None = None,
+        tail: int | None = None,
+        previous: bool = False,
+    ) -> str:
+        """The output so far: both streams in their order, unless `stream` names one."""
+        from gpufleet.client.jobs.logs import output_text
+
+        return "".join(
+            [text async for text in output_text(self, job, instance, stream, tail, previous=previous)]
+        )
+
+    def follow_logs(
+        self,
+        job: JobLike,
+        *,
+        instance: str | int | None = None,
+        stream: Stream | None = None,
+        tail: int | None = None,
+    ) -> AsyncGenerator[str, None]:
+        """The output in pieces as it is written, until the job ends."""
+        from gpufleet.client.jobs.logs import output_text
+
+        return output_text(self, job, instance, stream, tail, follow=True)
+
+    async def log_tail(self, instance: str, attempt: int, stream: Stream = "stdout") -> LogTail:
+        """The end of an attempt's output, which the fleet keeps even if its machine is lost."""
+        from gpufleet.schemas.messages.tails import LogTail
+
+        return await self._ask_checked("log-tail", LogTail, instance=instance, attempt=attempt, stream=stream)
+
+    async def exec(
+        self,
+        job: JobLike,
+        command: Command,
+        *,
+        instance: str | int | None = None,
+        time: Seconds | None = None,
+    ) -> list[ExecOutcome]:
+        """Runs a command inside each running instance, all at once. The default time limit is 10 minutes."""
+        from gpufleet.client.jobs.exec import run_in_job
+
+        return await run_in_job(self, job, command, instance, time)
+
+    async def fetch(
+        self,
+        job: JobLike,
+        *paths: PathLike,
+        into: PathLike | None = None,
+        force: bool = False,
+        attempt: int | None = None,
+        check: bool = True,
+    ) -> Fetched:
+        """Copies here what a job, or an instance such as "12-0", made in its own working directory.
+
+        It copies what it can. If anything is left it raises, or with `check=False` lists that in `errors`.
+        """
+        from gpufleet.client.jobs import fetch
+
+        return fetch.checked(await fetch.fetch(self, job, paths, into, force, attempt), check)
+
+    async def files(
+        self, job: JobLike, *paths: PathLike, attempt: int | None = None, check: bool = True
+    ) -> FileList:
+        """Lists what `fetch` would copy."""
+        from gpufleet.client.jobs import fetch
+
+        return fetch.checked(await fetch.list_files(self, job, paths, attempt), check)
+
+    async def clean(self, job: JobLike, *, check: bool = True) -> Deleted:
+        """Deletes a job's files from the machines, except those of instances that have not ended."""
+        from gpufleet.client.jobs import fetch
+
+        return fetch.checked(await fetch.clean(self, job), check)
+
+    async def send_files(self, keys: Document, job: JobLike | None = None) -> Document:
+        """Sends the folders that `upload` and `dataset` hold as a Path, and puts their names in their place.
+
+        `submit` and the like do this themselves. With `job`, the files go to that job's owner.
+        """
+        if not any(isinstance(value, Path) for value in keys.values()):
+            return keys
+        from gpufleet.client.submission.uploads import with_files_sent
+
+        return await with_files_sent(self, keys, self.user if job is None else (await self.job(job)).user)
+
+    async def begin_upload(
+        self, size: int, name: str | None = None, *, user: str | None = None
+    ) -> UploadView:
+        """The first step of `send_files`: asks where to publish an archive."""
+        from gpufleet.schemas.messages.uploads import UploadView
+
+        return await self._ask_checked("upload-begin", UploadView, size=size, name=name, user=user)
+
+    async def end_upload(
+        self, size: int, name: str, draft: str, *, user: str | None = None, abandon: bool = False
+    ) -> UploadView:
+        """The last step of `send_files`: declares an archive sent."""
+        from gpufleet.schemas.messages.uploads import UploadView
+
+        keys = {"size": size, "name": name, "draft": draft, "user": user, "abandon": abandon}
+        return await self._ask_checked("upload-end", UploadView, **keys)
+
+    # Services
+
+    async def create_service(
+        self, command: Command = (), *, file: PathLike | None = None, **keys: Unpack[JobKeys]
+    ) -> AsyncJob:
+        """Creates a service, which needs a `name`. It inherits nothing from this process."""
+        from gpufleet.client.submission import request
+
+        service = request.service_request(request.from_python(command, keys), file)
+        return self._job(await self.call("service-create", await self.send_files(service)))
+
+    async def update_service(
+        self,
+        job: JobLike,
+        command: Command = (),
+        *,
+        file: PathLike | None = None,
+        update_strategy: Literal["rolling", "parallel"] | None = None,
+        max_unavailable: int | None = None,
+        canary: int | None = None,
+        canary_time: Seconds | None = None,
+        **keys: Unpack[JobKeys],
+    ) -> AsyncJob:
+        """Starts an update, which `service.updates[-1]` of the job shows. During another it is `busy`."""
+        from gpufleet.client.submission import request
+
+        changes = request.changes(request.from_python(command, keys), file)
+        request.check_uploaded_script(changes)
+        return await self._change_job(
+            "service-update",
+            job,
+            changes.pop("request_id", None),
+            changes=await self.send_files(changes, job),
+            update_strategy=update_strategy,
+            max_unavailable=max_unavailable,
+            canary=canary,
+            canary_time=canary_time,
+        )
+
+    async def add_instances(
+        self,
+        job: JobLike,
+        count: int = 1,
+        *,
+        strategy: Strategy | None = None,
+        max_machines: int | None = None,
+        max_per_machine: int | None = None,
+        env: Mapping[str, object] | None = None,
+        dataset: PathLike | None = None,
+        request_id: str | None = None,
+    ) -> AsyncJob:
+        """Adds instances to a service, all or none. `env` and `dataset` are for these instances only."""
+        from gpufleet.client.submission import request
+
+        own = await self.send_files(request.from_python((), {"env": env, "dataset": dataset}), job)
+        spread = {"strategy": strategy, "max_machines": max_machines, "max_per_machine": max_per_machine}
+        return await self._change_job("service-add", job, request_id, count=count, **spread, **own)
+
+    async def remove_instances(
+        self, job: JobLike, instances: Iterable[str], *, request_id: str | None = None
+    ) -> AsyncJob:
+        """Removes these instances of a service."""
+        return await self._change_job("service-remove-instance", job, request_id, instances=instances)
+
+    async def scale_service(self, job: JobLike, count: int, *, request_id: str | None = None) -> AsyncJob:
+        """Sets the number of instances."""
+        return await self._change_job("service-scale", job, request_id, count=count)
+
+    async def autoscale_service(
+        self,
+        job: JobLike,
+        *,
+        min: int | None = None,
+        max: int | None = None,
+        target: float | None = None,
+        cooldown: Seconds | None = None,
+        request_id: str | None = None,
+    ) -> AsyncJob:
+        """Keeps the mean GPU utilization near `target` percent. With no settings, turns that off."""
+        policy = given({"min": min, "max": max, "target": target, "cooldown": cooldown})
+        return await self._change_job("service-autoscale", job, request_id, autoscale=policy or None)
+
+    async def rollback_service(self, job: JobLike, *, request_id: str | None = None) -> AsyncJob:
+        """Starts a return to the version before."""
+        return await self._change_job("service-rollback", job, request_id)
+
+    async def restart_service(self, job: JobLike, *, request_id: str | None = None) -> AsyncJob:
+        """Starts to restart the instances, one at a time."""
+        return await self._change_job("service-restart", job, request_id)
+
+    async def pause_service(self, job: JobLike, *, request_id: str | None = None) -> AsyncJob:
+        """Stops the instances and frees what they have booked."""
+        return await self._change_job("service-pause", job, request_id)
+
+    async def resume_service(self, job: JobLike, *, request_id: str | None = None) -> AsyncJob:
+        """Starts a paused service's instances again."""
+        return await self._change_job("service-resume", job, request_id)
+
+    async def delete_service(self, job: JobLike, *, request_id: str | None = None) -> AsyncJob:
+        """Stops a service for good."""
+        return await self._change_job("service-delete", job, request_id)
+
+    async def services(self, *, model_id: str | None = None) -> list[AsyncJob]:
+        """The services, or those of one model."""
+        return [self._job(each) for each in await self.items("service-list", {"model_id": model_id})]
+
+    async def endpoints(
+        self, job: JobLike | None = None, *, model_id: str | None = None
+    ) -> list[views.Endpoint]:
+        """The addresses of one service's instances, of one model's, or of all."""
+        return await self._list("service-endpoints", views.Endpoint, job=job, model_id=model_id)
+
+    # Machines and GPUs
+
+    async def machines(self) -> list[views.MachineView]:
+        """The machines, each with its GPUs."""
+        return await self._list("machines", views.MachineView)
+
+    async def machine(self, machine: str) -> views.MachineView:
+        """One machine, as the leader sees it."""
+        return typed(await self.call("machine", {"machine": machine}), views.MachineView)
+
+    def agent(self, machine: str) -> AsyncAgent:
+        """The verbs of that machine's agent."""
+        from gpufleet.client.agent import AsyncAgent
+
+        return AsyncAgent(self, machine)
+
+    async def drain_machine(
+        self, machine: str, *, deadline: Seconds | None = None, request_id: str | None = None
+    ) -> views.MachineView:
+        """Gives a machine no new work. What still runs there after `deadline` is stopped."""
+        keys = {"machine": machine, "deadline": deadline, "request_id": request_id}
+        return await self._ask_checked("machine-drain", views.MachineView, **keys)
+
+    async def resume_machine(self, machine: str, *, request_id: str | None = None) -> views.MachineView:
+        """Ends a drain."""
+        return await self._ask_checked(
+            "machine-resume", views.MachineView, machine=machine, request_id=request_id
+        )
+
+    async def remove_machine(self, machine: str, *, request_id: str | None = None) -> views.MachineView:
+        """Forgets a machine that is drained or silent."""
+        return await self._ask_checked(
+            "machine-remove", views.MachineView, machine=machine, request_id=request_id
+        )
+
+    async def gpus(self) -> list[views.GpuView]:
+        """The GPUs of all machines."""
+        return await self._list("gpus", views.GpuView)
+
+    async def quarantine_gpu(
+        self, machine: str, index: int, *, reason: str | None = None, request_id: str | None = None
+    ) -> views.GpuView:
+        """Takes a GPU out of use."""
+        keys = {"machine": machine, "index": index, "reason": reason, "request_id": request_id}
+        return await self._ask_checked("gpu-quarantine", views.GpuView, **keys)
+
+    async def clear_gpu(self, machine: str, index: int, *, request_id: str | None = None) -> views.GpuView:
+        """Puts a GPU back into use."""
+        return await self._ask_checked(
+            "gpu-clear", views.GpuView, machine=machine, index=index, request_id=request_id
+        )
+
+    async def warnings(self) -> list[views.WarningView]:
+        """Instances that leave GPUs idle or overdraw their share, and machines where a job keeps failing."""
+        return await self._list("warnings", views.WarningView)
+
+    # Policies
+
+    async def pools(self) -> list[views.PoolView]:
+        """The pools and their settings."""
+        return await self._list("pool-list", views.PoolView)
+
+    async def set_pool(
+        self, pool: str, settings: Mapping[str, object], *, request_id: str | None = None
+    ) -> views.PoolView:
+        """Settings that are left out keep their values, and None restores a default."""
+        return await self._ask_checked(
+            "pool-set", views.PoolView, pool=pool, settings=settings, request_id=request_id
+        )
+
+    async def quotas(self) -> list[views.QuotaView]:
+        """Each user's quota and recent use."""
+        return await self._list("quota-list", views.QuotaView)
+
+    async def set_quota(
+        self, user: str, gpus: int | str | Iterable[int | str] = (), *, request_id: str | None = None
+    ) -> views.QuotaView:
+        """Replaces a user's limits, such as 8 or "a100:4". With none, the user has no quota."""
+        return await self._ask_checked(
+            "quota-set", views.QuotaView, user=user, gpus=gpus, request_id=request_id
+        )
+
+    async def aliases(self) -> list[views.AliasView]:
+        """The other names of GPU models."""
+        return await self._list("alias-list", views.AliasView)
+
+    async def set_alias(
+        self, name: str, model: str | None, *, request_id: str | None = None
+    ) -> views.AliasView:
+        """Gives a GPU model another name. None removes the name."""
+        return await self._ask_checked(
+            "alias-set", views.AliasView, name=name, model=model, request_id=request_id
+        )
+
+    # The fleet itself
+
+    async def status(self) -> views.StatusView:
+        """The leader and the coordinators."""
+        return typed(await self.call("status"), views.StatusView)
+
+    async def checkup(self) -> Checkup:
+        """What the first coordinator to answer sees of etcd and the streams."""
+        from gpufleet.schemas.messages.checkup import Checkup
+
+        return typed(await self.call("checkup"), Checkup)
+
+    async def help(self) -> views.HelpView:
+        """The verbs that the leader knows."""
+        return typed(await self.call("help"), views.HelpView)
+
+    def events(self) -> contextlib.AbstractAsyncContextManager[AsyncFeed[views.Event]]:
+        """The changes of jobs, machines, GPUs and the leader. Those during an outage are lost."""
+        return self._feed(
+            f"{subjects.EVENT}.>",
+            lambda message: msgspec.json.decode(message.data, type=views.Event),
+            "an event",
+        )
+
+    def telemetry(
+        self, machine: str | None = None
+    ) -> contextlib.AbstractAsyncContextManager[AsyncFeed[Sample]]:
+        """The samples of one machine, or of all. It needs no leader."""
+        from gpufleet.schemas.messages.telemetry import Sample
+
+        def decode(message: Msg) -> Sample:
+            sample = msgspec.msgpack.decode(message.data, type=Sample)
+            if message.subject != subjects.telemetry(sample.machine):
+                raise ValueError("it names another machine")
+            return sample
+
+        return self._feed(
+            subjects.telemetry(machine) if machine else f"{subjects.TELEMETRY}.*", decode, "a sample"
+        )
+
+    @contextlib.asynccontextmanager
+    async def _feed(self, subject: str, decode: Callable[[Msg], T], what: str) -> AsyncIterator[AsyncFeed[T]]:
+        async with self.subscription(subject) as subscription:
+            yield AsyncFeed(subscription, decode, what, self.notify)
+
+    async def _ask_checked(self, verb: str, kind: type[T], /, **keys: object) -> T:
+        return typed(await self.call(verb, checked_request(verb, keys)), kind)
+
+    async def _change_job(
+        self, verb: str, job: JobLike, request_id: str | None, /, **keys: object
+    ) -> AsyncJob:
+        return self._job(await self._ask_checked(verb, AsyncJob, job=job, request_id=request_id, **keys))
+
+    async def _list(self, verb: str, kind: type[T], /, **keys: object) -> list[T]:
+        return [typed(each, kind) for each in await self.items(verb, plain_value(keys))]
+
+    def _job(self, document: Document | JobView) -> AsyncJob:
+        job = (
+            AsyncJob(**msgspec.structs.asdict(document))
+            if isinstance(document, JobView)
+            else typed(document, AsyncJob)
+        )
+        vars(job)["fleet"] = self
+        return job
+
+
+def each_once(listed: Iterable[Document]) -> list[Document]:
+    """A job that moves to the archive between two pages is on both."""
+    return sorted({job["id"]: job for job in listed}.values(), key=lambda job: int(job["id"]))
+
+
+def on_job(method: Callable[Concatenate[Any, JobLike, P], T]) -> Callable[Concatenate[JobView, P], T]:
+    """Turns `fleet.method(job, ...)` into `job.method(...)`."""
+
+    def call(job: JobView, /, *args: P.args, **keys: P.kwargs) -> T:
+        if "fleet" not in vars(job):
+            raise FleetError(
+                "invalid_request", f"a copy of a job has no connection; use fleet.job({job.id!r})"
+            )
+        return method(vars(job)["fleet"], job, *args, **keys)
+
+    call.__name__, call.__doc__ = method.__name__, method.__doc__
+    return call
+
+
+def job_repr(job: JobView) -> str:
+    machines = sorted({each.machine for each in job.instances if each.machine})
+    where = f" on {machines[0] if len(machines) == 1 else f'{len(machines)} machines'}" if machines else ""
+    return f"<{job.kind} {job.id} {job.name!r}: {job.state}{where}{f', {job.reason}' if job.reason else ''}>"
+
+
+class AsyncJob(JobView, kw_only=True, dict=True):
+    """A job as it was when it was read. Its methods are the fleet's, and return a newer one."""
+
+    __repr__ = job_repr
+    refresh = on_job(AsyncFleet.job)
+    wait = on_job(AsyncFleet.wait)
+    why = on_job(AsyncFleet.why)
+    stop = on_job(AsyncFleet.stop)
+    retry = on_job(AsyncFleet.retry)
+    logs = on_job(AsyncFleet.logs)
+    follow_logs = on_job(AsyncFleet.follow_logs)
+    usage = on_job(AsyncFleet.usage)
+    exec = on_job(AsyncFleet.exec)
+    fetch = on_job(AsyncFleet.fetch)
+    files = on_job(AsyncFleet.files)
+    clean = on_job(AsyncFleet.clean)
+
+
+class connect_async:  # named as a function, as contextlib's classes are
+    """Connects to a fleet, with `async with` or with `await`. The arguments are those of `connect`."""
+
+    def __init__(
+        self,
+        context: PathLike | Context | None = None,
+        *,
+        on_notice: Notify | None = None,
+        on_progress: Progress | None = None,
+    ) -> None:
+        self._context = context if isinstance(context, Context) else callers_context(context)
+        self._callbacks = on_notice, on_progress
+
+    def __await__(self) -> Generator[Any, None, AsyncFleet]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> AsyncFleet:
+        self._context.fleet_user()  # a context of some other system is refused before anything is sent to it
+        # In a task of its own, because nats-py can swallow a cancellation while it connects.
+        opening = asyncio.create_task(connection.connect(self._context, "gpufleet"))
+        try:
+            await asyncio.wait([opening])
+        finally:
+            opening.cancel()
+        self._fleet = AsyncFleet(self._context, opening.result(), *self._callbacks)
+        return self._fleet
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._fleet.close()

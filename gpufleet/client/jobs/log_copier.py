@@ -1,0 +1,250 @@
+"""Copies the output of attempts from their agents. What an agent cannot give comes from the stored tail."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import io
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from gpufleet.bus.connection import Unreachable
+from gpufleet.client.jobs.chunks import (
+    FROM_THE_START,
+    MAX_OPEN_REQUESTS,
+    STREAMS,
+    WAIT_S,
+    Position,
+    Stream,
+    Write,
+    both_streams,
+    in_order,
+    position_after,
+    tell_losses,
+)
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.agent_api import LogChunk
+from gpufleet.schemas.messages.tails import LogTail
+from gpufleet.schemas.messages.views import InstanceView
+from gpufleet.schemas.wire import ENDED
+
+if TYPE_CHECKING:
+    from gpufleet.client.fleet import AsyncFleet
+
+RETRY_PAUSE_S = 0.1
+MAX_OPEN_TAIL_REQUESTS = 8
+# With more attempts than this, none holds a request open: they take turns to ask.
+MAX_WAITING_ATTEMPTS = 64
+POLLS_PER_S = 200
+DOUBT_AFTER_S = 1.0  # how long an agent has to answer before the leader is asked about its machine
+
+
+@dataclass
+class LogSource:
+    """One attempt whose output is wanted."""
+
+    instance: str
+    number: int
+    machine: str
+    started: bool
+    over: asyncio.Event = field(default_factory=asyncio.Event)  # take what is there, and wait for no more
+    earlier: bool = False  # so its machine may have dropped its output, as it does when a service restarts
+    label: bytes = b""
+    tail: int | None = None
+    copy: asyncio.Task[None] | None = None
+
+
+def sources_of(instance: InstanceView, labelled: bool, tail: int | None) -> list[LogSource]:
+    """Those that may have output, oldest first. The last lines are those of the last that started."""
+    found = [LogSource(instance.id, e.attempt, e.machine, True) for e in instance.earlier]
+    for attempt in found:
+        attempt.earlier = True
+        attempt.over.set()
+    started, ended = instance.started_at is not None, instance.state in ENDED
+    if instance.machine is not None and (started or not ended):
+        found.append(LogSource(instance.id, instance.attempt, instance.machine, started))
+        if ended:
+            found[-1].over.set()
+    for attempt in found:
+        attempt.label, attempt.tail = f"[{instance.id}] ".encode() if labelled else b"", tail
+    last_started = max((at for at, attempt in enumerate(found) if attempt.started), default=0)
+    return found if tail is None else found[last_started:]
+
+
+def _last_lines(data: bytes, count: int) -> bytes:
+    lines = io.BytesIO(data).readlines()
+    return b"".join(lines[max(len(lines) - count, 0) :])
+
+
+def update_source(attempt: LogSource, instance: InstanceView) -> None:
+    current = instance.attempt == attempt.number and instance.machine is not None
+    ran = [earlier.attempt for earlier in instance.earlier]
+    attempt.started |= attempt.number in ran or (current and instance.started_at is not None)
+    if not current or instance.state in ENDED:
+        attempt.over.set()
+        if attempt.copy and not attempt.started:
+            attempt.copy.cancel()
+
+
+class LogCopier:
+    def __init__(self, fleet: AsyncFleet, write: Write) -> None:
+        self.gaps: dict[str, FleetError] = {}  # by instance
+        self._fleet = fleet
+        self._write = write
+        self._turns = asyncio.Semaphore(MAX_OPEN_REQUESTS)
+        self._tail_turns = asyncio.Semaphore(MAX_OPEN_TAIL_REQUESTS)
+        self._no_tails_until = 0.0  # a missing leader costs one wait, and not one for each stream
+        self._silent: set[str] = set()
+        self._given_up: dict[str, tuple[float, Unreachable]] = {}  # by machine: when and why
+        self._followed = 0
+
+    async def copy(self, attempt: LogSource, after: asyncio.Task[None] | None = None) -> None:
+        if after:
+            await asyncio.wait([after])
+        live = not attempt.over.is_set()
+        self._followed += live
+        try:
+            await self._copy(attempt)
+        finally:
+            self._followed -= live
+
+    async def _copy(self, attempt: LogSource) -> None:
+        position = FROM_THE_START
+        ends = None
+        while True:
+            try:
+                async with self._turns:
+                    # Read before asking: only an answer to a later request is sure to hold the last bytes.
+                    last_read = attempt.over.is_set()
+                    polls = self._followed > MAX_WAITING_ATTEMPTS
+                    if last_read:
+                        self._refuse_if_given_up(attempt.machine)
+                    chunk = await self._ask(attempt, position, 0 if last_read or polls else WAIT_S)
+                    tell_losses(chunk, attempt.instance, self._fleet.notify)
+                    await self._write(attempt.label, in_order(chunk))
+            except FleetError as error:
+                if last_read or error.code not in ("unavailable", "not_found"):
+                    await self._fall_back(attempt, position, error)
+                    return
+                self._note_silence(attempt, error)
+                await self._pause(attempt)
+                continue
+            self._silent.discard(attempt.machine)
+            self._given_up.pop(attempt.machine, None)
+            position, parts = position_after(chunk), both_streams(chunk)
+            attempt.tail = None  # it applies to the first request only
+            if last_read and ends is None:
+                ends = [part.size for part in parts]
+            caught_up = all(part.next >= part.size for part in parts)
+            at_ends = ends and all(part.next >= end for part, end in zip(parts, ends, strict=True))
+            if all(part.ended for part in parts) or at_ends or (ends and caught_up):
+                return
+            if polls and caught_up:
+                await self._pause(attempt)
+
+    async def _fall_back(self, attempt: LogSource, position: Position, error: FleetError) -> None:
+        if isinstance(error, Unreachable):
+            self._given_up.setdefault(attempt.machine, (time.monotonic(), error))
+        for stream, offset in zip(STREAMS, (position["offset"], position["stderr_offset"]), strict=True):
+            if not await self._copy_tail(attempt, stream, offset, error):
+                self._give_up(attempt, stream, error)
+
+    async def _ask(self, attempt: LogSource, position: Position, wait_s: float) -> LogChunk:
+        agent = self._fleet.agent(attempt.machine)
+        asking = asyncio.create_task(
+            agent.logs(
+                instance=attempt.instance, attempt=attempt.number, tail=attempt.tail, wait=wait_s, **position
+            )
+        )
+        doubting = asyncio.create_task(self._until_gone(attempt))
+        try:
+            await asyncio.wait([asking, doubting], return_when=asyncio.FIRST_COMPLETED)
+            if not asking.done():
+                raise Unreachable(doubting.result())
+            return asking.result()
+        finally:
+            asking.cancel()
+            doubting.cancel()
+
+    async def _until_gone(self, attempt: LogSource) -> str:
+        """Says why, once there is no more to wait for from an attempt whose machine is out of reach."""
+        await attempt.over.wait()
+        while True:
+            await asyncio.sleep(DOUBT_AFTER_S)
+            try:
+                state: str | None = (await self._fleet.machine(attempt.machine)).state
+            except FleetError as error:
+                state = "removed" if error.code == "not_found" else None
+            if state == "silent":
+                return f"the agent on {attempt.machine} does not answer; see `gpufleet machines`"
+            if state == "removed":
+                return f"{attempt.machine} was removed from the fleet"
+
+    async def _copy_tail(self, attempt: LogSource, stream: Stream, offset: int, error: FleetError) -> bool:
+        """Copies what the stored tail has after `offset`. Returns whether the tail stands in for the rest."""
+        if error.code not in ("unavailable", "not_found") or not attempt.started:
+            return False
+        if (tail := await self._stored_tail(attempt, stream)) is None:
+            # A stream with no output has no tail, and the other's shows that none was lost.
+            other = next(each for each in STREAMS if each != stream)
+            return not offset and await self._stored_tail(attempt, other) is not None
+        data = tail.data[max(offset - tail.offset, 0) :]
+        if not data:
+            return tail.ended
+        if attempt.tail is not None:
+            data = _last_lines(data, attempt.tail)
+        which = f"attempt {attempt.number} of {attempt.instance}"
+        why = (
+            f"its log is no longer kept on {attempt.machine}" if error.code == "not_found" else error.message
+        )
+        more = "" if tail.ended else ", and it may have written more"
+        self._fleet.notify(f"only the stored tail of the {stream} of {which} follows{more}: {why}")
+        await self._write(attempt.label, [data if each == stream else b"" for each in STREAMS])
+        return True
+
+    async def _stored_tail(self, attempt: LogSource, stream: Stream) -> LogTail | None:
+        if time.monotonic() < self._no_tails_until:
+            return None
+        try:
+            async with self._tail_turns:
+                return await self._fleet.log_tail(attempt.instance, attempt.number, stream)
+        except FleetError as error:
+            if error.code == "forbidden":
+                raise
+            if isinstance(error, Unreachable):
+                self._no_tails_until = time.monotonic() + self._fleet.patience_s
+            return None
+
+    async def _pause(self, attempt: LogSource) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(max(RETRY_PAUSE_S, self._followed / POLLS_PER_S)):
+                await attempt.over.wait()
+
+    def _note_silence(self, attempt: LogSource, error: FleetError) -> None:
+        if isinstance(error, Unreachable) and attempt.machine not in self._silent:
+            self._silent.add(attempt.machine)
+            self._fleet.notify(f"{error.message}; the output will go on when it does")
+
+    def _refuse_if_given_up(self, machine: str) -> None:
+        """An agent that is gone costs one wait, and not one for each of its attempts."""
+        if machine in self._given_up:
+            since, error = self._given_up[machine]
+            if time.monotonic() - since < self._fleet.patience_s:
+                raise error
+            del self._given_up[machine]
+
+    def _give_up(self, attempt: LogSource, stream: str, error: FleetError) -> None:
+        if error.code == "not_found" and not attempt.started:
+            return
+        if error.code == "not_found" and attempt.earlier:
+            if stream == "stdout":
+                self._fleet.notify(
+                    f"the output of attempt {attempt.number} of {attempt.instance} is no longer kept"
+                )
+            return
+        message = f"output of {attempt.instance} is missing: {error.message}"
+        if isinstance(error, Unreachable):
+            self.gaps[attempt.instance] = Unreachable(message)
+        else:
+            self.gaps[attempt.instance] = FleetError(error.code, message)

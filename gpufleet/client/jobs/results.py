@@ -1,0 +1,86 @@
+"""Finds a job's results. Only the machines know what they keep, so those that ran it are asked."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, NamedTuple
+
+from gpufleet.bus.connection import Unreachable
+from gpufleet.client.jobs.watch import with_instances
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.results import ResultsView
+from gpufleet.schemas.messages.views import EarlierAttempt, InstanceView, JobView
+
+if TYPE_CHECKING:
+    from gpufleet.client.fleet import AsyncFleet
+
+MAX_MACHINES_AT_ONCE = 64
+DOUBT_AFTER_S = 1.0  # how long an agent has to answer before the leader is asked about its machine
+
+
+class FoundResults(NamedTuple):
+    instances: list[InstanceView]
+    kept: list[ResultsView]  # each attempt's, as its agent describes them
+    silent: dict[str, FleetError]  # by machine
+
+    def latest(self) -> list[ResultsView]:
+        """Each instance's newest, which hold what its earlier attempts made too."""
+        by_instance = {each.instance: each for each in sorted(self.kept, key=lambda each: each.attempt)}
+        return [by_instance[each.id] for each in self.instances if each.id in by_instance]
+
+    def out_of_reach(self) -> dict[str, str]:
+        """The instances that may have newer files on a machine that is silent, each with that machine."""
+        known = {each.instance: each.attempt for each in self.latest()}
+        return {
+            instance.id: machine
+            for instance in self.instances
+            for attempt, machine in _attempts(instance)
+            if machine in self.silent and attempt > known.get(instance.id, 0)
+        }
+
+
+async def find_results(fleet: AsyncFleet, job: JobView, instance: str | None = None) -> FoundResults:
+    listed = (await with_instances(fleet, job)).instances
+    found = FoundResults([each for each in listed if instance in (None, each.id)], [], {})
+    turns = asyncio.Semaphore(MAX_MACHINES_AT_ONCE)
+
+    async def ask(machine: str) -> None:
+        async with turns:
+            try:
+                found.kept.extend(await _unless_silent(fleet, machine, job.id, instance))
+            except FleetError as error:
+                found.silent[machine] = error
+
+    await asyncio.gather(*map(ask, {machine for each in found.instances for _, machine in _attempts(each)}))
+    if refusal := next((error for error in found.silent.values() if error.code == "forbidden"), None):
+        raise refusal
+    return found
+
+
+def _attempts(instance: InstanceView) -> list[tuple[int, str]]:
+    """The number and machine of each attempt that was placed."""
+    attempts: list[EarlierAttempt | InstanceView] = [*instance.earlier, instance]
+    return [(each.attempt, each.machine) for each in attempts if each.machine]
+
+
+async def _kept_on(fleet: AsyncFleet, machine: str, job: str, instance: str | None) -> list[ResultsView]:
+    kept, cursor = [], None
+    while True:
+        page = await fleet.agent(machine).results(job=job, instance=instance, cursor=cursor)
+        kept += page.items
+        if (cursor := page.next) is None:
+            return kept
+
+
+async def _unless_silent(
+    fleet: AsyncFleet, machine: str, job: str, instance: str | None
+) -> list[ResultsView]:
+    """Waits for an agent only as long as the leader hears from it."""
+    asking = asyncio.create_task(_kept_on(fleet, machine, job, instance))
+    try:
+        while not (await asyncio.wait([asking], timeout=DOUBT_AFTER_S))[0]:
+            if (await fleet.machine(machine)).state != "ready":
+                raise Unreachable(f"the agent on {machine} does not answer; see `gpufleet machines`")
+        return asking.result()
+    finally:
+        asking.cancel()

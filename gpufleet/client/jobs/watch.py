@@ -1,0 +1,140 @@
+"""Keeps up with a job until it ends, through any outage of the leader or the bus."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+from nats.aio.msg import Msg
+
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import Unreachable, subscribed
+from gpufleet.client.values import JobLike, typed
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.views import InstanceView, JobView, Page
+from gpufleet.schemas.wire import ENDED
+
+if TYPE_CHECKING:
+    from gpufleet.client.fleet import AsyncFleet
+
+POLL_S = 1.0  # events can be lost, and a change of a job's reason has no event
+# A large job has events all the time, and each read of it costs the leader more.
+PAUSE_S_PER_INSTANCE = 0.002
+MAX_PAUSE_S = 0.5
+WAIT_S = 2.0  # short, because a frozen leader shows only as a missing answer
+
+
+async def changes(
+    fleet: AsyncFleet, job: JobView, *, all_instances: bool = False
+) -> AsyncGenerator[JobView, None]:
+    """The job as given, then after events or a poll, and last as it ended. Close it to unsubscribe.
+
+    With `all_instances`, each view has every instance that may have changed since the view before.
+    """
+    changed, pages = asyncio.Event(), _InstancePages()
+
+    async def on_event(_message: Msg) -> None:
+        changed.set()
+
+    if fleet.client.is_closed:
+        raise _closed(job)
+    async with subscribed(fleet.client, subjects.event("job", job.id, "*"), on_event):
+        changed.set()  # for whatever happened before the subscription
+        while True:
+            yield await _through_outages(fleet, pages.read, job) if all_instances else job
+            if job.state in ENDED:
+                return
+            await asyncio.sleep(min(job.size * PAUSE_S_PER_INSTANCE, MAX_PAUSE_S))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(POLL_S):
+                    await changed.wait()
+            changed.clear()
+            job = await _through_outages(fleet, _read, job)
+
+
+async def until_ended(fleet: AsyncFleet, job: JobLike, timeout_s: float | None) -> JobView:
+    view: JobView
+    if isinstance(job, JobView) and timeout_s is None:
+        view = await _through_outages(fleet, _read, job)
+    else:
+        view = await fleet.job(job)
+    try:
+        async with asyncio.timeout(timeout_s):
+            while view.state not in ENDED:
+                view = await _through_outages(fleet, _wait, view)
+    except TimeoutError:
+        raise TimeoutError(f"job {view.id} has not ended within {timeout_s:g} s") from None
+    return view
+
+
+async def with_instances(fleet: AsyncFleet, job: JobView) -> JobView:
+    """The job with all the instances that have been placed, where a view has only the first 100."""
+    return await _InstancePages().read(fleet, job)
+
+
+class _InstancePages:
+    """Reads a large job's instances, leaving out the pages that have ended and those not yet begun.
+
+    It gives a service's ended instances too, or nothing would tell that one has ended.
+    """
+
+    def __init__(self) -> None:
+        self._finished: dict[str | None, str] = {}  # maps a finished page's cursor to the next page's
+
+    async def read(self, fleet: AsyncFleet, job: JobView) -> JobView:
+        is_service = job.kind == "service"
+        if not is_service and job.size <= len(job.instances):
+            return job
+        # `retry` can restart an instance on a finished page, so the last read skips none.
+        finished = {} if job.state in ENDED else dict(self._finished)
+        instances: list[InstanceView] = []
+        cursor = None
+        while True:
+            while cursor in finished:
+                cursor = finished[cursor]
+            request = {"job": job.id, "cursor": cursor, "all": is_service}
+            page = typed(await fleet.call("instances", request), Page[InstanceView])
+            instances += page.items
+            # Elements are first placed in the order of their indexes.
+            if page.next is None or (not is_service and all(map(_never_placed, page.items))):
+                break
+            if all(each.state in ENDED for each in page.items):
+                finished[cursor] = page.next
+            cursor = page.next
+        self._finished = finished  # only now, since an error above loses the pages that were read
+        return replace(job, instances=instances)
+
+
+def _never_placed(instance: InstanceView) -> bool:
+    return instance.machine is None and instance.attempt <= 1 and not instance.earlier
+
+
+def _read(fleet: AsyncFleet, job: JobView) -> Awaitable[JobView]:
+    return fleet.job(job)
+
+
+async def _wait(fleet: AsyncFleet, job: JobView) -> JobView:
+    return typed(await fleet.call("wait", {"job": job.id, "timeout": WAIT_S}, takes_s=WAIT_S), JobView)
+
+
+async def _through_outages(
+    fleet: AsyncFleet, ask: Callable[[AsyncFleet, JobView], Awaitable[JobView]], job: JobView
+) -> JobView:
+    """Asks for as long as it takes: a task outlives any outage, so its caller must too."""
+    told = False
+    while True:
+        try:
+            return await ask(fleet, job)
+        except Unreachable as error:
+            if fleet.client.is_closed:
+                raise _closed(job) from None
+            if not told:
+                fleet.notify(f"{error.message}; still waiting for job {job.id}")
+            told = True
+
+
+def _closed(job: JobView) -> FleetError:
+    return FleetError("unavailable", f"NATS closed the connection for good; see `gpufleet job {job.id}`")

@@ -1,0 +1,39 @@
+"""Reads a job file."""
+
+import os
+from pathlib import Path
+
+from gpufleet.client.submission.keys import NOT_GIVEN_BY_HAND
+from gpufleet.client.submission.paths import current_directory, directory
+from gpufleet.schemas.inputs import files
+from gpufleet.schemas.inputs.reader import Null, Text
+from gpufleet.schemas.messages.uploads import FILE_KEYS
+
+
+def load_job_file(path: Path) -> files.Document:
+    """Checked, with only the keys that have a value, `mem` as `memory` and absolute paths."""
+    document = files.load(path)
+    if not (data := document.data):
+        raise document.error(None, "the file is empty; give it keys such as `gpus` and `command`")
+    for key in NOT_GIVEN_BY_HAND:
+        if key in data:
+            remedy = "what to run goes in `command`, and variables in `env`"
+            raise document.error(document.lines[key,], f"{key} is not a key of job files; {remedy}")
+    for key in ("workdir", *FILE_KEYS):
+        if isinstance(place := data.get(key), Text) and not isinstance(place, Null):
+            if "\0" in place:
+                raise document.error(document.lines.get((key,)), f"{key} cannot hold a NUL character")
+            folder = os.path.join("/" if path.is_absolute() else current_directory(), path.parent)
+            data[key] = os.path.normpath(os.path.join(folder, os.path.expanduser(place)))
+    document.check_each(files.JobFile)
+    data = document.data = {k: v for k, v in data.items() if v is not None and not isinstance(v, Null)}
+    for key in data.keys() & FILE_KEYS:
+        try:
+            data[key] = directory(data[key])
+        except ValueError as error:
+            raise document.error(document.lines[key,], f"{key}: {error}") from None
+    if "mem" in data:
+        if "memory" in data:
+            raise document.error(document.lines["mem",], "mem is short for memory, which is also given")
+        data["memory"], document.lines["memory",] = data.pop("mem"), document.lines["mem",]
+    return document

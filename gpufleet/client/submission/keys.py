@@ -1,0 +1,59 @@
+"""The keys of a job file, with the types that Python callers may give them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, TypedDict
+
+from gpufleet.client.values import JobLike, PathLike, Seconds
+from gpufleet.schemas.inputs.request import CpuMode, Strategy
+
+Command = Sequence[PathLike | float]
+Bytes = int | str  # text is a size such as "16G"
+
+NOT_GIVEN_BY_HAND = ("inherited", "script")  # keys of the wire that the client works out itself
+
+
+class JobKeys(TypedDict, total=False):
+    """Only editors and type checkers read this; `JobRequest` does the checking. None means "not given"."""
+
+    name: str | None
+    gpus: int | str | Iterable[int | str] | None
+    vram: Bytes | None
+    cpus: float | None
+    cpu_mode: CpuMode | None
+    memory: Bytes | None
+    mem: Bytes | None
+    port: int | Literal["auto"] | None
+    span: bool | None
+    nodes: int | None
+    count: int | None
+    strategy: Strategy | None
+    max_machines: int | None
+    max_per_machine: int | None
+    array: int | None
+    grid: Mapping[str, Iterable[object]] | None
+    max_parallel: int | None
+    pool: str | None
+    selector: Mapping[str, object] | None
+    on: str | Iterable[str] | None
+    priority: int | None
+    time: Seconds | None
+    retries: int | None
+    after_ok: JobLike | Iterable[JobLike] | None
+    after_any: JobLike | Iterable[JobLike] | None
+    env: Mapping[str, object] | None
+    no_inherit_env: bool | None
+    umask: int | str | None
+    ulimits: Mapping[str, int] | None
+    workdir: PathLike | None
+    upload: PathLike | None
+    dataset: PathLike | None
+    image: str | None
+    terminal: bool | None
+    stop_grace: Seconds | None
+    no_queue: bool | None
+    on_silence: Literal["wait", "replace"] | None
+    model_id: str | None
+    ready: str | None
+    ready_timeout: Seconds | None
+    standing: bool | None
+    request_id: str | None

@@ -1,0 +1,212 @@
+"""From keywords or flags, a job file and the caller's surroundings to the request that goes on the wire."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from gpufleet.bus.caller import Requester, new_request_id
+from gpufleet.bus.connection import Unreachable
+from gpufleet.client.submission import environment, launchers, scripts
+from gpufleet.client.submission.keys import NOT_GIVEN_BY_HAND, Command
+from gpufleet.client.submission.paths import absolute, current_directory, directory
+from gpufleet.client.submission.slips import likely_slips
+from gpufleet.client.values import Document, PathLike, given
+from gpufleet.schemas.errors import BadUsage, FleetError
+from gpufleet.schemas.inputs.reader import read
+from gpufleet.schemas.inputs.request import JobRequest, check_combination
+from gpufleet.schemas.messages.link import Script
+from gpufleet.schemas.messages.uploads import FILE_KEYS
+from gpufleet.schemas.wire import MAX_REQUEST_BYTES, is_utf8
+
+if TYPE_CHECKING:
+    from gpufleet.schemas.inputs import files
+
+_RIVALS = {"upload": "workdir", "workdir": "upload"}  # giving one drops an earlier value of the other
+_SPARE_BYTES = 32 * 1024  # a script leaves this much of a request free, for a retry's changes and the like
+
+
+def from_python(command: Command, keywords: Mapping[str, Any]) -> Document:
+    """The arguments of a call, in the form that flags and job files give."""
+    keys = given({**keywords, "command": command})
+    if internal := keys.keys() & NOT_GIVEN_BY_HAND:
+        raise BadUsage(f"{min(internal)} is not a keyword; gpufleet fills it in")
+    if "mem" in keys:
+        if "memory" in keys:
+            raise BadUsage("mem is short for memory, which is also given")
+        keys["memory"] = keys.pop("mem")
+    if isinstance(words := keys.pop("command", []), list):
+        words = [_as_word(word) for word in words]
+    for key in ("env", "selector"):
+        if isinstance(keys.get(key), dict):
+            keys[key] = {name: _as_word(value) for name, value in keys[key].items()}
+    for key, convert in (("workdir", absolute), ("upload", directory), ("dataset", directory)):
+        try:
+            if key in keys:
+                keys[key] = convert(os.path.expanduser(str(read(str, keys[key]))))
+        except (ValueError, FleetError) as error:
+            raise BadUsage(f"{key}: {error}") from None
+    return keys | ({"command": words} if words else {})
+
+
+def _as_word(value: object) -> object:
+    """Numbers and booleans become text, as a job file would spell them."""
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+def changes(typed: Document, file: PathLike | None = None) -> Document:
+    """The keys that were given, in wire form, even those that name a default. Directories stay paths."""
+    keys = _overlaid(_load(file).data if file else {}, typed)
+    keys.pop("no_inherit_env", None)
+    paths = _take_directories(keys)
+    request = read(JobRequest, keys)
+    cleared = {other: None for key, other in _RIVALS.items() if key in keys or key in paths}
+    return {key: msgspec.to_builtins(getattr(request, key)) for key in keys} | paths | cleared
+
+
+def _take_directories(keys: Document) -> dict[str, Path]:
+    """They stay out of the request until they are uploaded, which gives them their names."""
+    if _RIVALS.keys() <= keys.keys():
+        raise BadUsage("upload becomes the working directory, so leave out workdir")
+    return {key: keys.pop(key) for key in FILE_KEYS if key in keys}
+
+
+def _overlaid(from_file: Document, typed: Document) -> Document:
+    maps = {key: from_file.get(key, {}) | value for key, value in typed.items() if isinstance(value, dict)}
+    kept = {key: value for key, value in from_file.items() if _RIVALS.get(key) not in typed}
+    return kept | typed | maps
+
+
+class Asked(NamedTuple):
+    request: JobRequest
+    inherits: bool  # the caller's environment
+    directories: dict[str, Path]  # to be sent, by key
+
+
+def _load(file: PathLike) -> "files.Document":
+    from gpufleet.client.submission.job_file import load_job_file  # here, because yaml is slow to import
+
+    return load_job_file(Path(file))
+
+
+def asked(typed: Document, file: PathLike | None) -> Asked:
+    """What the job file and the keys that override it ask for."""
+    document = _load(file) if file else None
+    from_file = document.data if document else {}
+    keys = _overlaid(from_file, typed)
+    directories = _take_directories(keys)
+    try:
+        inherits = not read(bool, keys.pop("no_inherit_env", False))
+        request = read(JobRequest, keys)
+        check_combination(request)
+    except FleetError as error:
+        named = [key for key in re.findall(r"\w+", error.message) if key in from_file.keys() - typed.keys()]
+        if document and named:
+            raise BadUsage(document.error(document.lines[named[0],], error.message).message) from None
+        raise BadUsage(error.message) from None
+    program = request.command[0] if "command" in typed else ""
+    if program.endswith((".yaml", ".yml", ".json")) and not shutil.which(program):
+        raise BadUsage(f"{program} is not a program; for a job file, write `--file {program}`")
+    return Asked(request, inherits, directories)
+
+
+def task_request(typed: Document, file: PathLike | None, notify: Callable[[str], None]) -> Document:
+    """The request of `submit`, with the caller's directory and environment."""
+    request, inherits, directories = asked(typed, file)
+    request = _runnable(request, file)
+    scripts.check_input(request.command)
+    umask = environment.umask() if request.umask is None else request.umask
+    request = replace(request, umask=umask, ulimits=environment.soft_limits() | request.ulimits)
+    variables = {}
+    if not request.image:  # an image has an environment and a directory of its own
+        variables = _inheritance(request, notify) if inherits else {}
+        if "upload" not in directories:
+            request, directories = _in_callers_directory(request, directories, notify)
+    whole = replace(request, env=variables | request.env, inherited=tuple(variables))
+    room = (MAX_REQUEST_BYTES - _SPARE_BYTES - len(msgspec.json.encode(whole))) * 3 // 4  # it goes as base64
+    script = checked_script(request, directories.get("upload"), room)
+    for slip in likely_slips(request):
+        notify(slip)
+    document: Document = msgspec.to_builtins(replace(whole, script=script))
+    return document | directories
+
+
+def _in_callers_directory(
+    request: JobRequest, directories: dict[str, Path], notify: Callable[[str], None]
+) -> tuple[JobRequest, dict[str, Path]]:
+    """A task's own directory may be gone when a job that it submits starts, so that job gets a copy."""
+    workdir = request.workdir or current_directory()
+    if not environment.is_callers_own(workdir, os.environ):
+        return replace(request, workdir=workdir), directories
+    if request.workdir:
+        raise BadUsage(f"{workdir} belongs to this task, and will not last; send a copy with --upload")
+    if not os.listdir(workdir):
+        return request, directories
+    notify("this task's directory will not last, so the new job gets a copy, as with `--upload .`")
+    return request, directories | {"upload": Path(workdir)}
+
+
+def checked_script(
+    request: JobRequest, upload: Path | None, room: int = scripts.MAX_CONTENT_BYTES
+) -> Script | None:
+    """Refuses a command that cannot run as meant. Returns its script, if no upload or image holds that."""
+    folder = upload or request.workdir
+    # An image has files of its own, at any absolute path.
+    script = (
+        scripts.snapshot(request.command, folder, room, only_inside=bool(request.image)) if folder else None
+    )
+    launchers.check_gang(request, scripts.shell_text(request.command, script))
+    return None if upload or request.image else script
+
+
+def service_request(typed: Document, file: PathLike | None) -> Document:
+    """The request of `service-create`. A service outlives its caller's shell, so it inherits nothing."""
+    request, _, directories = asked(typed, file)
+    if request.name is None:
+        raise BadUsage("a service needs a name; give it after `service create`, or as `name` in the file")
+    document: Document = msgspec.to_builtins(_runnable(request, file))
+    check_uploaded_script(document | directories)
+    return document | directories
+
+
+def check_uploaded_script(keys: Document) -> None:
+    """For a service, whose other paths are the machine's and say nothing about files here."""
+    if keys.get("command") and (upload := keys.get("upload")):
+        scripts.snapshot(keys["command"], upload, only_inside=True)
+
+
+def _runnable(request: JobRequest, file: PathLike | None) -> JobRequest:
+    if not request.command:
+        remedy = f"give {file} a `command`, or put it" if file else "put it"
+        raise BadUsage(f"there is no command to run; {remedy} after `--`, as in `--gpus 1 -- nvidia-smi`")
+    return replace(request, request_id=request.request_id or new_request_id())
+
+
+def _inheritance(request: JobRequest, notify: Callable[[str], None]) -> dict[str, str]:
+    variables = {
+        name: value for name, value in environment.inherited(os.environ).items() if name not in request.env
+    }
+    kept = {name: value for name, value in variables.items() if is_utf8(name + value)}
+    if dropped := sorted(variables.keys() - kept.keys()):
+        notify(f"not sending variables that are not UTF-8: {', '.join(dropped)}")
+    return kept
+
+
+async def send_task(fleet: Requester, request: Document) -> Document:
+    request = {"request_id": new_request_id()} | request
+    try:
+        job: Document = await fleet.call("submit", request)
+    except Unreachable as error:
+        remedy = f"to try again with no risk of a second job, add --request-id {request['request_id']}"
+        raise Unreachable(f"{error.message}\n{remedy}") from None
+    except FleetError as error:
+        if error.code != "too_large":
+            raise
+        remedy = "the environment counts too, unless you add --no-inherit-env"
+        raise FleetError("too_large", f"{error.message}; {remedy}") from None
+    return job
