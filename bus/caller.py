@@ -7,6 +7,9 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
+import gpufleet.bus.nats_import  # noqa: F401
+
+# isort: split
 import nats.errors
 import orjson
 from nats.aio.client import Client

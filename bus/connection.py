@@ -8,6 +8,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
+import gpufleet.bus.nats_import  # noqa: F401
+
+# isort: split
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg

@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
 
 import msgspec
-from nats.aio.client import Client
-from nats.aio.msg import Msg
 
 from gpufleet.bus import connection, subjects
 from gpufleet.bus.caller import Requester
@@ -39,6 +37,9 @@ from gpufleet.schemas.messages import views
 from gpufleet.schemas.messages.views import JobView
 
 if TYPE_CHECKING:
+    from nats.aio.client import Client
+    from nats.aio.msg import Msg
+
     from gpufleet.client.agent import AsyncAgent
     from gpufleet.client.jobs.chunks import Stream
     from gpufleet.client.jobs.exec import ExecOutcome
