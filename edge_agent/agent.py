@@ -224,7 +224,7 @@ class _Agent:
             reconcile.on_refusal(self._state, placement)
         elif reconcile.on_set(self._state, placement, now):
             offset_s = placement.time - now
-            self._observer.clock_offset_s = offset_s if abs(offset_s) >= MIN_CLOCK_OFFSET_S else 0.0
+            self._observer.set_clock_offset(offset_s if abs(offset_s) >= MIN_CLOCK_OFFSET_S else 0.0)
         self._apply_effects()
 
     def _on_keeper(self, tasks: list[Task], first: bool) -> None:

@@ -16,13 +16,14 @@ from nats.aio.client import Client
 from gpufleet.edge_agent.core import needed_files, reconcile
 from gpufleet.edge_agent.core.places import WORK
 from gpufleet.edge_agent.core.state import AgentState, Staged
-from gpufleet.edge_agent.files import cache, room
+from gpufleet.edge_agent.files import cache
 from gpufleet.edge_agent.files.archive import Owner, Unusable, unpack
 from gpufleet.edge_agent.files.cache import Cached, Key
 from gpufleet.edge_agent.files.download import fetch
 from gpufleet.edge_agent.results import workspace
 from gpufleet.edge_agent.results.handover import Handover
 from gpufleet.edge_agent.results.store import ResultStore
+from gpufleet.edge_agent.storage.disk import shortfall_bytes
 from gpufleet.schemas.inputs.config import AgentConfig
 from gpufleet.schemas.messages.link import MAX_DATASETS_REPORTED
 
@@ -30,6 +31,7 @@ SWEEP_INTERVAL_S = 1.0
 TOUCH_INTERVAL_S = 60.0
 MAX_FETCHES = 4
 MAX_UNPACKINGS = 2
+DISK_FULL = "the disk of {} is nearly full; free some room, as with `gpufleet clean JOB`"
 
 log = structlog.get_logger()
 
@@ -197,10 +199,10 @@ class FileSupply:
     def _check_disks(self) -> int:
         """Has the leader told if one is nearly full. Returns how much room the one with our files lacks."""
         lacking = {
-            path: room.shortfall_bytes(path, self._config.min_free_disk)
+            path: shortfall_bytes(path, self._config.min_free_disk)
             for path in (self._state_dir, self._root if self._root.exists() else self._state_dir)
         }
-        problem = next((room.problem(path) for path, shortfall in lacking.items() if shortfall), None)
+        problem = next((DISK_FULL.format(path) for path, shortfall in lacking.items() if shortfall), None)
         if problem != self._state.disk_problem:
             reconcile.on_disk(self._state, problem)
             self._apply_effects()

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import os
 import socket
 import struct
 import subprocess
@@ -14,6 +13,7 @@ import msgspec
 
 from gpufleet.edge_agent.core import environment
 from gpufleet.edge_agent.core.state import Find, Forget, Note, Order, Sighting, Start, Stop
+from gpufleet.edge_agent.files.cache import runs_as_agent
 from gpufleet.edge_agent.host import confinement
 from gpufleet.edge_agent.host.containers import container
 from gpufleet.edge_agent.host.inventory import machine_memory, real_cores
@@ -166,12 +166,12 @@ def _task_order(order: Order, config: AgentConfig, directory: Path) -> TaskOrder
 
 def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
     spec, assignment, memory = start.spec, start.note.assignment, machine_memory(config)
-    as_agent = config.run_as_agent or os.geteuid() != 0
+    limit = assignment.booking.memory or memory
     return Launch(
         argv=environment.arguments(start, memory),
         env=environment.variables(start, config.name, memory),
         workdir=start.files.workdir or spec.workdir,
-        account=None if as_agent else config.accounts.get(spec.user, config.default_account),
+        account=None if runs_as_agent(config) else config.accounts.get(spec.user, config.default_account),
         log_dir=str(instance_dir(directory, start.note.fleet, start.note.instance)),
         attempt=start.note.number,
         owner=spec.user,
@@ -183,13 +183,7 @@ def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
         port=assignment.booking.port,
         fixed_port=spec.fixed_port,
         window=first_window(spec),
-        container=container(
-            spec.image,
-            start.gpus,
-            bool(config.simulate),
-            assignment.booking.memory or memory,
-            start.files.dataset,
-        )
+        container=container(spec.image, start.gpus, bool(config.simulate), limit, start.files.dataset)
         if spec.image
         else None,
     )

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpufleet.edge_agent.files.archive import Owner, Unusable, unpack
-from gpufleet.edge_agent.storage.disk import remove_tree
+from gpufleet.edge_agent.storage.disk import remove_tree, sync
 from gpufleet.schemas.inputs.config import AgentConfig
 
 CACHE, WORK, RESULTS, DRAFTS = "cache", "work", "results", "drafts"
@@ -49,11 +49,11 @@ def root_of(config: AgentConfig, state_dir: Path) -> Path:
     """Other accounts cannot enter the state directory, so their files lie beside it."""
     if config.files_dir:
         return Path(config.files_dir).absolute()
-    return state_dir / "files" if _runs_as_agent(config) else state_dir.with_name(f"{state_dir.name}-files")
+    return state_dir / "files" if runs_as_agent(config) else state_dir.with_name(f"{state_dir.name}-files")
 
 
 def owner_for(config: AgentConfig, user: str) -> Owner:
-    if _runs_as_agent(config):
+    if runs_as_agent(config):
         return Owner(os.geteuid(), os.getegid())
     account = config.accounts.get(user, config.default_account)
     try:
@@ -64,7 +64,7 @@ def owner_for(config: AgentConfig, user: str) -> Owner:
     return Owner(entry.pw_uid, entry.pw_gid)
 
 
-def _runs_as_agent(config: AgentConfig) -> bool:
+def runs_as_agent(config: AgentConfig) -> bool:
     return config.run_as_agent or os.geteuid() != 0
 
 
@@ -111,11 +111,7 @@ def make_dataset(archive: Path, gate: Path, reader: Owner, stop: threading.Event
     for folder, _, names in os.walk(gate):  # or a power cut could leave the names without the bytes
         for path in (folder, *(os.path.join(folder, name) for name in names)):
             if not (stop.is_set() or os.path.islink(path)):
-                fd = os.open(path, os.O_RDONLY)
-                try:
-                    os.fsync(fd)
-                finally:
-                    os.close(fd)
+                sync(path)
 
 
 def _admit(gate: Path, uid: int) -> None:

@@ -1,13 +1,9 @@
 """Decides from a look at NVML which GPUs a machine has, and makes up simulated ones. No I/O."""
 
-import uuid
-from collections.abc import Iterable, Mapping
-
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpufleet.edge_agent.gpus.readings import AttemptUsage, CpuCounter, UseByPid
-from gpufleet.schemas.inputs.config import Hardware
+from gpufleet.edge_agent.gpus.readings import UseByPid
 from gpufleet.schemas.messages.link import Gpu
 from gpufleet.schemas.messages.telemetry import GpuReading
 
@@ -112,7 +108,9 @@ def _identify(cards: tuple[NvmlCard, ...], known: tuple[Gpu, ...]) -> list[tuple
 def _survey(found: list[tuple[Gpu, NvmlCard]], problem: str | None) -> GpuSurvey:
     return GpuSurvey(
         tuple(gpu for gpu, _ in found),
-        tuple(_reading(gpu, NvmlCard(problem=card.problem) if card.problem else card) for gpu, card in found),
+        tuple(
+            reading_of(gpu, NvmlCard(problem=card.problem) if card.problem else card) for gpu, card in found
+        ),
         problem,
         {gpu.uuid: card for gpu, card in found},
     )
@@ -141,7 +139,7 @@ def _indexes(cards: tuple[NvmlCard, ...], known: tuple[Gpu, ...]) -> list[int]:
     return [places[slot] for slot in slots]
 
 
-def _reading(gpu: Gpu, card: NvmlCard) -> GpuReading:
+def reading_of(gpu: Gpu, card: NvmlCard) -> GpuReading:
     return GpuReading(
         index=gpu.index,
         uuid=gpu.uuid,
@@ -160,35 +158,3 @@ def _reading(gpu: Gpu, card: NvmlCard) -> GpuReading:
         mig=gpu.mig,
         problem=card.problem,
     )
-
-
-def declared(machine: str, hardware: Hardware) -> tuple[Gpu, ...]:
-    kinds = [kind for kind in hardware.gpus for _ in range(kind.count)]
-    return tuple(
-        Gpu(index, f"GPU-{uuid.uuid5(uuid.NAMESPACE_URL, f'{machine}/{index}')}", kind.model, kind.memory)
-        for index, kind in enumerate(kinds)
-    )
-
-
-def simulate(
-    gpus: tuple[Gpu, ...], running: Iterable[AttemptUsage], counters: Mapping[str, CpuCounter]
-) -> GpuSurvey:
-    """A simulated GPU is as busy as its tasks keep one core, and holds their memory, each up to its share."""
-    busy = {gpu.uuid: 0.0 for gpu in gpus}
-    used = {gpu.uuid: 0 for gpu in gpus}
-    for attempt in running:
-        for name in busy.keys() & attempt.booking.gpus:
-            busy[name] += counters[attempt.key].utilization or 0
-            used[name] += attempt.simulated_gpu_bytes
-    readings = []
-    for gpu in gpus:
-        total, utilization = gpu.memory_total or 0, round(min(busy[gpu.uuid], 100.0), 1)
-        card = NvmlCard(
-            memory_used=min(used[gpu.uuid], total),
-            memory_free=max(total - used[gpu.uuid], 0),
-            utilization=utilization,
-            temperature=round(30 + 0.45 * utilization, 1),
-            power=round(50 + 2.5 * utilization, 1),
-        )
-        readings.append(replace(_reading(gpu, card), simulated=True))
-    return GpuSurvey(gpus, tuple(readings))

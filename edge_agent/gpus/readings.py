@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from statistics import fmean
+from math import fsum
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -155,7 +155,7 @@ def instance_reading(
         cpu_utilization=cpu_utilization,
         memory_utilization=round(100 * attempt.memory_bytes / (attempt.booking.memory or machine_memory), 4),
         memory_used=attempt.memory_bytes,
-        gpu_utilization=round(fmean(busy), 1) if busy else None,
+        gpu_utilization=round(fsum(busy) / len(busy), 1) if busy else None,
         gpu_memory_used=sum(used) if used else None,
         gpu_device_wide=any(use.device_wide for use in uses),
     )

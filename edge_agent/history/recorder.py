@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
 import nats.errors
 import structlog
 from nats.aio.client import Client
+from nats.js.errors import BadRequestError
 
 from gpufleet.bus import subjects
 from gpufleet.edge_agent.history.open_chunks import OpenChunks
@@ -23,19 +23,8 @@ T = TypeVar("T")
 ACK_TIMEOUT_S = 10.0
 RETRY_PAUSE_S = 1.0
 IN_FLIGHT = 16  # few enough that heartbeats get through a slow link beside them
-BAD_REQUEST = 400  # JetStream's code for a message that it will never take
 
 log = structlog.get_logger()
-
-
-class _Refusal(msgspec.Struct):
-    code: int = 0
-    description: str = ""
-
-
-class _Ack(msgspec.Struct):
-    seq: int = 0
-    error: _Refusal | None = None
 
 
 class Recorder:
@@ -103,15 +92,9 @@ class Recorder:
         # JetStream drops a repeat of this id, so a lost ack seldom stores a chunk twice.
         headers = {"Nats-Msg-Id": hashlib.blake2b(body, digest_size=12).hexdigest()}
         try:
-            reply = await client.request(subject, body, ACK_TIMEOUT_S, headers=headers)
-            ack = msgspec.json.decode(reply.data, type=_Ack)
-        except nats.errors.MaxPayloadError as error:
-            ack = _Ack(error=_Refusal(BAD_REQUEST, str(error)))
-        except (OSError, ValueError, nats.errors.Error):
+            await client.jetstream().publish(subject, body, ACK_TIMEOUT_S, headers=headers)
+        except (BadRequestError, nats.errors.MaxPayloadError) as error:  # sending it again cannot help
+            log.warning("dropped history that JetStream refuses", subject=subject, cause=str(error))
+        except (OSError, ValueError, TypeError, nats.errors.Error):  # TypeError: a reply that is no ack
             return False
-        if ack.error and ack.error.code == BAD_REQUEST:
-            log.warning(
-                "dropped history that JetStream refuses", subject=subject, cause=ack.error.description
-            )
-            return True
-        return ack.error is None and ack.seq > 0
+        return True

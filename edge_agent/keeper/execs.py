@@ -6,7 +6,6 @@ tells them from the attempt's own, so that they can be ended alone.
 
 import contextlib
 import functools
-import shutil
 import time
 from pathlib import Path
 
@@ -28,7 +27,8 @@ from gpufleet.edge_agent.keeper.protocol import (
 )
 from gpufleet.edge_agent.keeper.records import Records
 from gpufleet.edge_agent.keeper.tasks import Tasks
-from gpufleet.edge_agent.logs.cap import LAST_READ_S, load_limits, shortfall_bytes
+from gpufleet.edge_agent.logs.cap import LAST_READ_S, load_limits
+from gpufleet.edge_agent.storage.disk import shortfall_bytes
 from gpufleet.edge_agent.storage.state_dir import same_boot
 from gpufleet.schemas.units import format_duration
 
@@ -187,11 +187,11 @@ class Execs:
             self._records.save(run)
 
     def _main_ended(self, run: Exec, outcome: ProcessEnd) -> None:
-        run.outcome = outcome.copy()
         if run.stopped_as:
-            run.outcome.update({"cause": run.stopped_as["cause"], "reason": run.stopped_as["reason"]})
+            outcome = run.stopped_as | {"exit_code": outcome["exit_code"]}
         elif self._tasks.is_ending(run.inside):
-            run.outcome.update({"cause": "interrupted", "reason": "the instance ended under it"})
+            outcome = outcome | {"cause": "interrupted", "reason": "the instance ended under it"}
+        run.outcome = outcome
         self._stops.setdefault(run.key, StopProgress(time.monotonic() + GRACE_S)).due_now = True
         self._records.save(run)
 
@@ -229,13 +229,17 @@ class Execs:
         limits, before = load_limits(self._directory), time.time() - LAST_READ_S
         spare = [run for run in self._known.values() if run.has_output and (run.ended_at or before) < before]
         for run in sorted(spare, key=lambda run: run.ended_at or 0.0)[:MAX_REMOVED_PER_SWEEP]:
-            if not shortfall_bytes(self._directory, limits):
+            if not shortfall_bytes(self._directory, limits.min_free_bytes):
                 return
             self._remove_output(run)
             self._records.save(run)
 
     def _remove_output(self, run: Exec) -> None:
-        shutil.rmtree(exec_dir(self._directory, run.key), ignore_errors=True)
+        folder = exec_dir(self._directory, run.key)
+        with contextlib.suppress(OSError):  # by hand, because importing shutil loads bz2 and lzma
+            for file in list(folder.iterdir()):
+                file.unlink()
+            folder.rmdir()
         run.has_output = False
 
 

@@ -4,7 +4,6 @@ SIGTERM ends the keeper and leaves the tasks running. SIGUSR1 ends the tasks fir
 """
 
 import contextlib
-import json
 import os
 import selectors
 import signal
@@ -13,12 +12,11 @@ import sys
 import time
 from pathlib import Path
 
-from gpufleet.edge_agent.keeper import exec_socket
+from gpufleet.edge_agent.keeper import sockets
 from gpufleet.edge_agent.keeper.execs import Execs
 from gpufleet.edge_agent.keeper.isolation import enforcement
 from gpufleet.edge_agent.keeper.parents import Parents
 from gpufleet.edge_agent.keeper.processes import trees
-from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES
 from gpufleet.edge_agent.keeper.tasks import Tasks
 from gpufleet.edge_agent.logs.cap import LogTrimmer
 from gpufleet.edge_agent.storage import state_dir as files
@@ -56,8 +54,8 @@ def _serve(directory: Path, signals: socket.socket, confinement: enforcement.Con
     execs = Execs(directory, incarnation, tasks, parents)
     parents.forget_unclaimed()
     tasks.advance()
-    exec_socket.listen(directory, selector, execs)
-    link = _AgentLink(directory, selector, tasks)
+    sockets.serve_execs(directory, selector, execs)
+    link = sockets.AgentLink(directory, selector, tasks)
     trimmer = LogTrimmer(directory)
     trimmer.advance([*tasks.log_writers(), *execs.log_writers()])
     caught: set[int] = set()
@@ -82,80 +80,6 @@ def _serve(directory: Path, signals: socket.socket, confinement: enforcement.Con
         execs.advance()
         link.flush()
     parents.close()
-
-
-class _AgentLink:
-    """The connection to the agent. A new one replaces the old, whose unread commands are dropped, so the
-    first list that an agent gets is the last word on what its predecessor started."""
-
-    def __init__(self, directory: Path, selector: selectors.BaseSelector, tasks: Tasks) -> None:
-        self.takes_starts = True
-        self._selector = selector
-        self._tasks = tasks
-        self._agent: socket.socket | None = None
-        self._received = b""
-        self._unsent = b""
-        self._listener = socket.socket(socket.AF_UNIX)
-        with files.keeper_address(directory) as address:
-            Path(address).unlink(missing_ok=True)
-            self._listener.bind(address)
-            os.chmod(address, 0o600)
-        self._listener.listen()
-        selector.register(self._listener, selectors.EVENT_READ, self._accept)
-
-    def flush(self) -> None:
-        """Never blocks. While the agent does not read, changes pile up as a set of keys."""
-        if self._agent is None:
-            return
-        if not self._unsent and self._tasks.changed:
-            self._queue(self._tasks.changed)
-        if not self._unsent:
-            self._selector.modify(self._agent, selectors.EVENT_READ, self._receive)
-            return
-        try:
-            self._unsent = self._unsent[self._agent.send(self._unsent) :]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._hang_up()
-            return
-        more = selectors.EVENT_WRITE if self._unsent or self._tasks.changed else 0
-        self._selector.modify(self._agent, selectors.EVENT_READ | more, self._receive)
-
-    def _queue(self, keys: set[str]) -> None:
-        records = [vars(self._tasks.known[key]) | {"launch": None, "limits": None} for key in keys]
-        self._unsent = json.dumps(records).encode() + b"\n"
-        self._tasks.changed.clear()
-
-    def _accept(self) -> None:
-        self._hang_up()
-        self._agent, _ = self._listener.accept()
-        self._agent.setblocking(False)
-        self._selector.register(self._agent, selectors.EVENT_READ, self._receive)
-        self._queue(set(self._tasks.known))
-
-    def _receive(self) -> None:
-        if self._agent is None:
-            return
-        try:
-            data = self._agent.recv(2**16)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if not data or len(self._received) > MAX_LINE_BYTES:
-            self._hang_up()
-            return
-        *lines, self._received = (self._received + data).split(b"\n")
-        for order in map(json.loads, lines):
-            if self.takes_starts or order["op"] != "start":
-                self._tasks.handle(order)
-
-    def _hang_up(self) -> None:
-        if self._agent is not None:
-            self._selector.unregister(self._agent)
-            self._agent.close()
-        self._agent, self._received, self._unsent = None, b"", b""
 
 
 def _catch_signals() -> socket.socket:

@@ -4,10 +4,10 @@ import os
 import signal
 
 from gpufleet.edge_agent.keeper import podman
-from gpufleet.edge_agent.keeper.isolation import cgroups, enforcement
+from gpufleet.edge_agent.keeper.isolation import cgroups
 from gpufleet.edge_agent.keeper.parent.failure import StartFailed
 from gpufleet.edge_agent.keeper.protocol import ProcessEnd, Task
-from gpufleet.schemas.units import format_duration
+from gpufleet.schemas.units import format_duration, format_size
 
 UNSEEN = ProcessEnd(
     cause="unknown", exit_code=None, reason="its parent process was gone, so nobody saw how it ended"
@@ -37,7 +37,30 @@ def explained(task: Task, outcome: ProcessEnd, *, shut_down: bool, stopped: bool
         told.update({"cause": "time_limit", "reason": reason})
     elif outcome["exit_code"] != 0 and not stopped and cgroups.oom_kills(task.cgroup):
         limit = task.limits["memory"] if task.limits else 0
-        return enforcement.out_of_memory(outcome, limit, cgroups.peak_bytes(task.cgroup))
+        return out_of_memory(outcome, limit, cgroups.peak_bytes(task.cgroup))
     elif not stopped and told["cause"] in ("exited", "signalled"):
-        return enforcement.with_refused_forks(told, task.cgroup)
+        return with_refused_forks(told, task.cgroup)
     return told
+
+
+def out_of_memory(failure: ProcessEnd, limit: int, peak: int | None) -> ProcessEnd:
+    """The end of an attempt that failed after the kernel had killed one of its processes."""
+    at_peak = "" if peak is None else f", with a peak of {format_size(peak)}"
+    if limit and (peak is None or peak >= 0.9 * limit):
+        reason = f"out of memory: it reached its limit of {format_size(limit)}{at_peak}"
+    else:
+        own = f"it was under its limit of {format_size(limit)}" if limit else "it had no limit"
+        reason = f"out of memory: the machine ran short; {own}{at_peak}"
+    if failure["cause"] == "unknown":  # it may have gone on, and succeeded
+        return failure | {"reason": f"{failure['reason']}; earlier it was {reason}"}
+    if (failure["cause"], failure["exit_code"]) != ("signalled", 128 + signal.SIGKILL):
+        reason += f"; one of its processes was killed, and the main one then ended ({failure['reason']})"
+    return ProcessEnd(cause="out_of_memory", exit_code=failure["exit_code"], reason=reason)
+
+
+def with_refused_forks(outcome: ProcessEnd, group: cgroups.Group) -> ProcessEnd:
+    """Adds a likely cause to the reason of a failure."""
+    if outcome["exit_code"] == 0 or (limit := cgroups.fork_limit_hit(group)) is None:
+        return outcome
+    reason = f"{outcome['reason']}; it had reached its limit of {limit} processes and threads"
+    return outcome | {"reason": reason}

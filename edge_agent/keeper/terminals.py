@@ -60,7 +60,7 @@ class Terminal:
             modes = termios.tcgetattr(self.far)
             modes[0] |= _IUTF8
             termios.tcsetattr(self.far, termios.TCSANOW, modes)
-            self._resize(self._window)
+            self.resize(self._window)
         self._watch()
 
     def read(self, offset: int) -> tuple[Answer, bool]:
@@ -88,8 +88,8 @@ class Terminal:
         return {"next": self._received, "closed": closed}, closed or self._received > offset or not data
 
     def resize(self, window: list[int]) -> None:
-        if self._window:
-            self._resize(window)
+        if self._window and self._near is not None:
+            fcntl.ioctl(self._near, termios.TIOCSWINSZ, struct.pack("4H", *window, 0, 0))
 
     def hang_up(self, why: str) -> None:
         """The kernel sends SIGHUP, and the stop is for whatever survives that."""
@@ -103,10 +103,6 @@ class Terminal:
         self._close()
         os.close(self.far)
         self.ended, self.heard_at = True, time.monotonic()
-
-    def _resize(self, window: list[int]) -> None:
-        if self._near is not None:
-            fcntl.ioctl(self._near, termios.TIOCSWINSZ, struct.pack("4H", *window, 0, 0))
 
     def _pump(self) -> None:
         if self._near is not None and self._input:
@@ -191,9 +187,7 @@ class Terminals:
                 " end some, or raise its keeper's LimitNOFILE"
             )
         terminal = self._known[launch["log_dir"], launch["attempt"]] = Terminal(launch, self._selector, stop)
-        connected = launch.copy()
-        connected["input_fd"] = terminal.far
-        return connected
+        return launch | {"input_fd": terminal.far}
 
     def end(self, log_dir: str, attempt: int) -> None:
         """Comes before the end is announced, so that the log is whole by then."""

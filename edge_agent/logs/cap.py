@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from gpufleet.edge_agent.logs import stream_file
 from gpufleet.edge_agent.logs.log_order import ORDER
 from gpufleet.edge_agent.storage.allocation import reserve
-from gpufleet.edge_agent.storage.disk import write_atomically
+from gpufleet.edge_agent.storage.disk import shortfall_bytes, write_atomically
 from gpufleet.edge_agent.storage.state_dir import LOG_LIMITS, STREAMS, log_file, log_name
 
 FILES = (*STREAMS, ORDER)  # the record of their order is held to the limits of a stream
@@ -44,13 +44,6 @@ def load_limits(state_dir: Path) -> LogLimits:
         return LogLimits(*(int(saved[name]) for name in LogLimits._fields))
     except (OSError, ValueError, KeyError, TypeError):
         return LogLimits()
-
-
-def shortfall_bytes(state_dir: Path, limits: LogLimits) -> int:
-    """How far the disk's free room is below the minimum, which is at most a quarter of a small disk."""
-    disk = os.statvfs(state_dir)
-    wanted = min(limits.min_free_bytes, disk.f_blocks * disk.f_frsize // 4)
-    return max(wanted - disk.f_bavail * disk.f_frsize, 0)
 
 
 def trims(held: Mapping[K, int], cap_bytes: int, shortfall: int) -> dict[K, int]:
@@ -135,7 +128,7 @@ class LogTrimmer:
         held = {path: stream.held for path, stream in self._streams.items() if stream.held}
         shortfall = 0
         with contextlib.suppress(OSError):
-            shortfall = shortfall_bytes(self._state_dir, limits)
+            shortfall = shortfall_bytes(self._state_dir, limits.min_free_bytes)
         for path, keep_bytes in trims(held, limits.stream_bytes, shortfall).items():
             try:
                 with stream_file.opened(path, to_trim=True) as log:

@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpufleet.bus.subjects import token
 from gpufleet.edge_agent.logs import log_order
 from gpufleet.edge_agent.logs.stream_file import cut_file, opened
 from gpufleet.edge_agent.storage.state_dir import LOG_OWNER, LOGS, STREAMS, log_file
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.agent_api import MAX_LOG_CHUNK_BYTES, LogChunk, StreamChunk
+from gpufleet.schemas.names import token
 
 MAX_TAIL_BYTES = 64 * 2**20
 KEPT_EARLIER_ATTEMPTS = 4

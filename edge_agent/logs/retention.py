@@ -13,15 +13,8 @@ from typing import NamedTuple
 
 from gpufleet.edge_agent.core.state import AgentState
 from gpufleet.edge_agent.logs import log_reader, stream_file
-from gpufleet.edge_agent.logs.cap import (
-    FILES,
-    FLOOR_BYTES,
-    LAST_READ_S,
-    LogLimits,
-    save_limits,
-    shortfall_bytes,
-    trims,
-)
+from gpufleet.edge_agent.logs.cap import FILES, FLOOR_BYTES, LAST_READ_S, LogLimits, save_limits, trims
+from gpufleet.edge_agent.storage.disk import shortfall_bytes
 from gpufleet.edge_agent.storage.state_dir import LOGS
 from gpufleet.schemas.inputs.config import AgentConfig
 from gpufleet.schemas.units import format_size
@@ -87,7 +80,7 @@ class LogCleaner:
         self._unmeasured -= self._just_ended
         if ended:
             self._note(await asyncio.to_thread(_measure_all, ended))
-        shortfall = shortfall_bytes(self._state_dir, self._limits)
+        shortfall = shortfall_bytes(self._state_dir, self._limits.min_free_bytes)
         self.problem = self._describe() if shortfall else None
         # A shortfall that a flood caused is gone by the next pass, for the keeper has trimmed it.
         lasting, self._was_short = self._was_short, shortfall > 0
@@ -96,7 +89,7 @@ class LogCleaner:
             large = [key for key, each in self._kept.items() if each.size_bytes > 2 * FLOOR_BYTES]
             shortfall = await asyncio.to_thread(_trim_largest, live.union(large), shortfall)
             self._note(await asyncio.to_thread(_measure_all, set(large) - live), in_place=True)
-            shortfall = min(shortfall, shortfall_bytes(self._state_dir, self._limits))
+            shortfall = min(shortfall, shortfall_bytes(self._state_dir, self._limits.min_free_bytes))
         now, excess = time.time(), self._kept_bytes - self._config.task_logs_total
         before = now - self._config.task_logs_age
         busy = self._live() | self._unmeasured | self._just_ended

@@ -40,10 +40,6 @@ class _Progress:
     stored: dict[str, int] = field(default_factory=dict)  # by stream, a hash of what JetStream has
 
 
-class _Ack(msgspec.Struct):
-    seq: int = 0
-
-
 class Tails:
     def __init__(self, machine: str, state_dir: Path, state: AgentState) -> None:
         self.client: Client | None = None
@@ -72,7 +68,7 @@ class Tails:
 
         async def send_some() -> None:
             # What fails stays watched, for the next pass.
-            with contextlib.suppress(OSError, ValueError, nats.errors.Error):
+            with contextlib.suppress(OSError, ValueError, TypeError, nats.errors.Error):
                 for source, progress in sources:
                     over = self._is_over(source)
                     if over or time.monotonic() >= progress.due_at:
@@ -89,9 +85,7 @@ class Tails:
                 continue
             subject = subjects.tail(self._machine, *source, stream)
             body = msgspec.msgpack.encode(StoredTail(subject=subject, data=data, offset=offset, ended=over))
-            reply = await client.request(subject, body, ACK_TIMEOUT_S)
-            if not msgspec.json.decode(reply.data, type=_Ack).seq:
-                raise ValueError("JetStream refuses it")
+            await client.jetstream().publish(subject, body, ACK_TIMEOUT_S)
             progress.stored[stream] = version
             progress.due_at = time.monotonic() + progress.gap_s
             progress.gap_s = min(2 * progress.gap_s, MAX_GAP_S)

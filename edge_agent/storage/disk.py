@@ -17,11 +17,15 @@ def write_atomically(path: Path, data: bytes) -> None:
     except OSError:
         draft.unlink(missing_ok=True)
         raise
-    folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    sync(path.parent)
+
+
+def sync(path: str | Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(fd)
     finally:
-        os.close(folder)
+        os.close(fd)
 
 
 def read_small(path: str) -> bytes:
@@ -44,3 +48,10 @@ def remove_tree(path: str | Path, *, wait: bool = True) -> None:
         pid = os.posix_spawn(argv[0], argv, {}, file_actions=quiet)
         if wait:
             os.waitpid(pid, 0)
+
+
+def shortfall_bytes(path: Path, min_free_bytes: int) -> int:
+    """How far the disk's free space is below the minimum. The minimum is capped at a quarter of the disk."""
+    disk = os.statvfs(path)
+    wanted = min(min_free_bytes, disk.f_blocks * disk.f_frsize // 4)
+    return max(wanted - disk.f_bavail * disk.f_frsize, 0)

@@ -13,19 +13,11 @@ import structlog
 from nats.aio.client import Client
 
 from gpufleet.edge_agent.boot_clock import since_boot_s
-from gpufleet.edge_agent.gpus import cards
+from gpufleet.edge_agent.gpus import cards, readings, simulated
 from gpufleet.edge_agent.gpus.driver import MEMORY_FILE, Driver
 from gpufleet.edge_agent.gpus.health import FaultTracker
 from gpufleet.edge_agent.gpus.outsiders import Census, take_census
-from gpufleet.edge_agent.gpus.readings import (
-    AttemptUsage,
-    Conduct,
-    CpuCounter,
-    advance,
-    conduct,
-    gpu_processes,
-    instance_reading,
-)
+from gpufleet.edge_agent.gpus.readings import AttemptUsage, Conduct, CpuCounter, advance, conduct
 from gpufleet.edge_agent.gpus.recent import RecentUtilization
 from gpufleet.edge_agent.telemetry.fleet_clock import FleetClock
 from gpufleet.edge_agent.telemetry.outlet import SampleOutlet
@@ -75,7 +67,7 @@ class Observer:
         self._changed = changed
         self._booked = booked
         folder = Path(config.state_dir)
-        self._declared = cards.declared(config.name, config.simulate) if config.simulate else None
+        self._declared = simulated.declared(config.name, config.simulate) if config.simulate else None
         self._driver = Driver(folder / MEMORY_FILE)
         self._health = FaultTracker(folder, config.hardware_xids)
         self._polling = asyncio.Lock()
@@ -92,13 +84,8 @@ class Observer:
         self._sampled_at = 0.0
         self._clock = FleetClock(folder / "history" / "clock.json", boot_id)
 
-    @property
-    def clock_offset_s(self) -> float:
-        """The fleet's time less our wall clock. Set it whenever a leader tells the time."""
-        return self._clock.now() - time.time()
-
-    @clock_offset_s.setter
-    def clock_offset_s(self, offset_s: float) -> None:
+    def set_clock_offset(self, offset_s: float) -> None:
+        """`offset_s` is the leader's time minus our wall clock. Call it whenever a leader sends its time."""
         self._clock.hear(time.time() + offset_s, since_boot_s())
 
     def gpu_utilization(self, instance_id: str) -> float | None:
@@ -176,7 +163,7 @@ class Observer:
             running = self._measure()  # after the look, so that it has every process of ours that NVML saw
             self._cpu_counters = advance(self._cpu_counters, running, time.monotonic())
             if survey is None:
-                survey = cards.simulate(self._declared or (), running, self._cpu_counters)
+                survey = simulated.simulate(self._declared or (), running, self._cpu_counters)
             else:
                 self._health.take(survey)
             self._update(survey, running, booked.union(self._booked()))
@@ -211,7 +198,8 @@ class Observer:
             memory_used=min(memory.total - memory.available, memory_total),
             gpus=list(gpus.values()),
             instances=[
-                instance_reading(attempt, rate, gpus, memory_total, sharers) for attempt, rate in rated
+                readings.instance_reading(attempt, rate, gpus, memory_total, sharers)
+                for attempt, rate in rated
             ],
         )
 
@@ -266,9 +254,9 @@ class Observer:
 def _with_holders(survey: cards.GpuSurvey, running: list[AttemptUsage]) -> dict[str, GpuReading]:
     holders = Counter(uuid for attempt in running for uuid in attempt.booking.gpus)
     instances = {pid: attempt.instance for attempt in running for pid in attempt.pids}
-    readings = {}
+    gpus = {}
     for gpu in survey.readings:
         memory = survey.cards.get(gpu.uuid, cards.NvmlCard()).processes
-        processes = None if memory is None else gpu_processes(memory, instances)
-        readings[gpu.uuid] = msgspec.structs.replace(gpu, job_count=holders[gpu.uuid], processes=processes)
-    return readings
+        processes = None if memory is None else readings.gpu_processes(memory, instances)
+        gpus[gpu.uuid] = msgspec.structs.replace(gpu, job_count=holders[gpu.uuid], processes=processes)
+    return gpus

@@ -69,7 +69,5 @@ def _marked_below(keeper_pid: int | None, marks: Container[int]) -> dict[int, li
 
 def _reaped_by_parent(task: Task) -> float:
     """The CPU time of those of its processes that its parent has reaped, without the parent's own."""
-    fields = (
-        trees.read(f"/proc/{task.parent_pid}/stat").rpartition(b")")[2].split() if task.parent_pid else []
-    )
+    fields = trees.stat_of(task.parent_pid)[1] if task.parent_pid else []
     return max(sum(map(int, fields[13:15])) / os.sysconf("SC_CLK_TCK") - task.parent_cpu_before_s, 0.0)

@@ -8,6 +8,7 @@ from gpufleet.edge_agent.keeper.isolation import enforcement
 from gpufleet.edge_agent.keeper.protocol import Task
 
 MAX_MOVE_PASSES = 5
+_PidsOf = Callable[[list[Task]], list[int]]
 
 
 class Cores:
@@ -31,16 +32,14 @@ class Cores:
         self._open = open_cores(self._all, self._pinned.values())
         self._restrict(adopted)
 
-    def move_unpinned(self, tasks: list[Task], pids_of: Callable[[list[Task]], list[int]]) -> None:
+    def move_unpinned(self, tasks: list[Task], pids_of: _PidsOf) -> None:
         before, self._open = self._open, open_cores(self._all, self._pinned.values())
         self.pins_changed = False
         unpinned = [task for task in tasks if not task.cores]
         self._restrict(unpinned)
         self.move(unpinned, before, pids_of)
 
-    def move(
-        self, unpinned: list[Task], before: set[int], pids_of: Callable[[list[Task]], list[int]]
-    ) -> None:
+    def move(self, unpinned: list[Task], before: set[int], pids_of: _PidsOf) -> None:
         """From the cores that were open to those that are."""
         # What is forked during one pass may inherit the old cores, and is found by the next.
         for _ in range(MAX_MOVE_PASSES):

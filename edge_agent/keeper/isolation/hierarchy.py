@@ -1,11 +1,11 @@
 """Where a keeper makes its attempts' cgroups: right below its own, so that its limits hold for them too."""
 
 import contextlib
-import glob
 import os
 import re
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from gpufleet.edge_agent.keeper.isolation import cgroups
@@ -86,8 +86,8 @@ def sweep(parent: Group) -> None:
                     os.rmdir(directory)
 
 
-def _attempts_in(top: str) -> list[str]:
-    return glob.glob(f"{glob.escape(top)}/{PREFIX}*.*-{'[0-9a-f]' * 16}")
+def _attempts_in(top: str) -> list[Path]:
+    return list(Path(top).glob(f"{PREFIX}*.*-{'[0-9a-f]' * 16}"))
 
 
 def _set_child_controllers(top: str, sign: str) -> None:

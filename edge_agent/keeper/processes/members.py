@@ -34,7 +34,7 @@ def describe(pids: list[int], *, late: bool) -> list[Member]:
 
 def refreshed(member: Member, early_pids: set[int]) -> Member:
     """One that has begun to exit counts as ended: that is known before its parent can learn of it."""
-    _, fields = _status(member.pid)
+    _, fields = trees.stat_of(member.pid)
     exiting = not fields or (int(fields[6]) & _EXITING and fields[0] != b"Z")
     return member._replace(alive=not exiting, joining=member.handles and _is_joining(member.pid, early_pids))
 
@@ -50,7 +50,7 @@ def _is_joining(pid: int, early_pids: set[int]) -> bool:
 
 
 def _describe(pid: int, command: bytes, environment: bytes, late: bool) -> Member | None:
-    name, fields = _status(pid)
+    name, fields = trees.stat_of(pid)
     if not fields:
         return None
     blocked, ignored, caught = map(int, fields[29:32])
@@ -84,12 +84,6 @@ def _kind(pid: int, name: str, command: bytes, forked: bool, caught: int) -> Kin
     if caught & (_LOADER_HANDLERS | _ABORT) == _LOADER_HANDLERS or (by_forkserver and not forked):
         return "loader"
     return "fork" if forked and not by_forkserver else "spawn"
-
-
-def _status(pid: int) -> tuple[str, list[bytes]]:
-    """Its name, and the fields of its `stat` that follow the name."""
-    before, _, after = trees.read(f"/proc/{pid}/stat").rpartition(b")")
-    return os.fsdecode(before.partition(b"(")[2]), after.split()
 
 
 def _pipes(pid: int) -> dict[int, tuple[str, bool]]:

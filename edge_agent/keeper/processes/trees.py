@@ -72,9 +72,14 @@ def by_mark(pids: Iterable[int], slot: MarkSlot = ATTEMPT) -> dict[int | None, l
     return groups
 
 
+def stat_of(pid: int) -> tuple[str, list[bytes]]:
+    """The name in /proc/PID/stat, which may itself hold brackets, and the fields after it. Empty if gone."""
+    before, _, after = read(f"/proc/{pid}/stat").rpartition(b")")
+    return os.fsdecode(before.partition(b"(")[2]), after.split()
+
+
 def look_at(pid: int) -> ProcessStat | None:
-    # The command's name comes first, in brackets, and may hold anything.
-    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    _, fields = stat_of(pid)
     if not fields:
         return None
     return ProcessStat(

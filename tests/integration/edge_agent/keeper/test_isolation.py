@@ -17,7 +17,8 @@ import pytest
 
 from gpufleet.edge_agent.keeper.isolation import cgroups, hierarchy
 from gpufleet.edge_agent.keeper.isolation.cgroups import UNIFIED
-from gpufleet.edge_agent.keeper.isolation.enforcement import FEATURES, out_of_memory, probe, recorded
+from gpufleet.edge_agent.keeper.isolation.enforcement import FEATURES, probe, recorded
+from gpufleet.edge_agent.keeper.outcomes import out_of_memory
 from gpufleet.schemas.units import MIB
 from tests.support import waiting
 from tests.support.checkout import CHECKOUT

@@ -36,7 +36,7 @@ def observing(tmp_path):
         )
         observer = Observer(config, "boot", measure, changed)
         if heard:
-            observer.clock_offset_s = 0.0
+            observer.set_clock_offset(0.0)
         running = asyncio.create_task(observer.run())
         try:
             await eventually(lambda: observer.gpus is not None or running.done())

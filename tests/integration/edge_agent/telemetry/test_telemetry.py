@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from gpufleet.bus.streams import MINUTES_STREAM, TELEMETRY_STREAM, ensure_streams
-from gpufleet.edge_agent.gpus import cards
+from gpufleet.edge_agent.gpus import simulated
 from gpufleet.edge_agent.gpus.readings import AttemptUsage, CpuCounter, advance, instance_reading
 from gpufleet.edge_agent.telemetry.fleet_clock import FleetClock
 from gpufleet.schemas.inputs.config import DeclaredGpus, Hardware, StreamLimits
@@ -56,7 +56,7 @@ def test_an_instance_has_the_mean_of_its_gpus_and_its_share_of_its_memory_limit(
 
 async def test_a_simulated_gpu_follows_its_task_which_has_a_point_before_the_interval_ends(observing, bus):
     samples, running = await bus.watch(), []
-    held = cards.declared(MACHINE, HARDWARE)[1].uuid
+    held = simulated.declared(MACHINE, HARDWARE)[1].uuid
 
     def measure():
         return [measured(sum(process.cpu_times()[:2]), gpus=(held,)) for process in running]
@@ -153,7 +153,8 @@ async def test_samples_taken_while_nats_is_down_are_found_once_it_is_back(observ
 
 async def test_a_machine_whose_clock_is_off_has_history_on_the_fleets_clock(observing, bus):
     async with observing(lambda: [measured()], heard=False, simulate=HARDWARE) as observer:
-        observer.client, observer.fleet, observer.clock_offset_s = bus.machine, FLEET, -600
+        observer.client, observer.fleet = bus.machine, FLEET
+        observer.set_clock_offset(-600)
         await eventually(lambda: bus.cpu(time.time() - 660, time.time() - 540))
         assert await bus.cpu(time.time() - 60) == []
 

@@ -1,6 +1,6 @@
 """The readings that guide and show the sharing of a GPU."""
 
-from gpufleet.edge_agent.gpus import cards
+from gpufleet.edge_agent.gpus import simulated
 from gpufleet.edge_agent.gpus.readings import AttemptUsage, advance, instance_reading
 from gpufleet.edge_agent.gpus.recent import RecentUtilization
 from gpufleet.schemas.messages.link import Booking, Gpu
@@ -26,7 +26,7 @@ def test_a_simulated_sharer_stays_within_its_share():
         )
         for job, used in enumerate([50, 4])
     ]
-    (gpu,) = cards.simulate((Gpu(0, "A", "T4", 100),), running, advance({}, running, 0)).readings
+    (gpu,) = simulated.simulate((Gpu(0, "A", "T4", 100),), running, advance({}, running, 0)).readings
     assert (gpu.memory_used, gpu.memory_free) == (14, 86)
     assert [instance_reading(each, 0, {"A": gpu}, 100).gpu_memory_used for each in running] == [10, 4]
     readings = [
