@@ -15,17 +15,16 @@ from gpufleet.schemas.messages.services import Autoscale
 
 SAMPLE_INTERVAL_S = 1.0
 MAX_WINDOW_S = 60.0
-TOLERANCE = 0.1  # of the target, within which the size stays
+TOLERANCE = 0.1  # the size stays while utilization is within this fraction of the target
 
 
 def wanted_size(policy: Autoscale, size: int, loads: Sequence[Load]) -> int:
-    """A missing reading counts as idle only against growing, and forbids shrinking: missing is not idle."""
+    """A missing reading adds nothing to the load, and forbids shrinking, as that instance may be busy."""
     wanted = size
     if loads:
         needed = fmean(load.total for load in loads) / policy.target
-        if needed > size * (1 + TOLERANCE) or (
-            needed < size * (1 - TOLERANCE) and all(e.complete for e in loads)
-        ):
+        may_shrink = all(load.complete for load in loads)
+        if needed > size * (1 + TOLERANCE) or (may_shrink and needed < size * (1 - TOLERANCE)):
             wanted = math.ceil(needed)
     return min(max(wanted, policy.min), policy.max)
 
@@ -69,11 +68,12 @@ def _sample(fleet: LiveFleet, roster: ServiceRoster) -> Load:
 
 
 def _grow(fleet: LiveFleet, roster: ServiceRoster, most: int) -> int:
-    """Adds them all or, failing that, half as many, and so on. Gives how many."""
+    """Adds `most` instances, or if they do not fit half as many, and so on. Returns how many it added."""
     while most:
         lane = Lane(roster.job.priority, roster.job.user, room.want_of(roster, room.spread(roster, most)))
         ahead = Blocked(fleet, scheduler.ahead_of(fleet, Contender(roster.job.id, lane)))
         if placements := scheduler.find_room(fleet, lane, ahead):
-            return len(room.add(fleet, roster.job.id, placements))
+            room.add(fleet, roster.job.id, placements)
+            return len(placements)
         most //= 2
     return 0

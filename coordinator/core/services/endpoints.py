@@ -24,8 +24,5 @@ def endpoint_view(fleet: LiveFleet, job: Job, instance: Instance) -> Endpoint:
 
 
 def shown_state(fleet: LiveFleet, instance: Instance) -> InstanceState:
-    return (
-        "unknown"
-        if instance.phase in BOOKED and instance.machine in fleet.attendance.silent
-        else instance.phase
-    )
+    unknown = instance.phase in BOOKED and instance.machine in fleet.attendance.silent
+    return "unknown" if unknown else instance.phase

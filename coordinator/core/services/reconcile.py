@@ -1,4 +1,4 @@
-"""Keeps each service as it should be. A step looks only at the records, so any leader can take the next."""
+"""Brings each service to its desired state. Progress is in the records, so a new leader carries on."""
 
 from msgspec.structs import asdict, replace
 
@@ -13,7 +13,7 @@ MAX_ENDED_INSTANCES = 1000  # kept for their logs and their history
 
 
 def step_services(fleet: LiveFleet) -> bool:
-    """True if it changed anything."""
+    """Reconciles the services that are due. True if it changed anything."""
     watch, writes = fleet.services, fleet.writes
     machines, watch.changed_machines = watch.changed_machines, {}
     if not (watch.due or watch.unplaced or watch.standing):
@@ -32,8 +32,8 @@ def _step(fleet: LiveFleet, job_id: int) -> None:
         group.pop(job_id, None)
     if job is None or job.service is None:
         return
-    goes_on = job.verdict is None and not job.held
-    if goes_on and not job.service.paused:
+    active = job.verdict is None and not job.held
+    if active and not job.service.paused:
         _hand_over(fleet, roster_of(fleet, job_id))
         _place_pending(fleet, roster_of(fleet, job_id))
         _move(fleet, roster_of(fleet, job_id))
@@ -41,7 +41,7 @@ def _step(fleet: LiveFleet, job_id: int) -> None:
         autoscaler.proceed(fleet, roster_of(fleet, job_id))
         if fleet.state.request(fleet.state.jobs[job_id]).standing:
             watch.standing[job_id] = None
-    elif goes_on:
+    elif active:
         updates.proceed(fleet, job_id)
     _stop_leavers(fleet, job_id)
     _announce_endpoints(fleet, job_id)
@@ -52,22 +52,24 @@ def _step(fleet: LiveFleet, job_id: int) -> None:
 
 
 def _hand_over(fleet: LiveFleet, roster: ServiceRoster) -> None:
-    for new in (each for each in roster.replicas if each.replaces is not None):
-        old = roster.replaced.get(new.replaces) if new.replaces is not None else None
-        outdated = new.phase != "pending" and new.version != roster.job.version
-        homeless = new.phase == "pending" and old is not None and old.phase != "pending"
-        if old is not None and homeless and room.room_for(fleet, roster, new) is None:
-            retire(fleet, new, f"no room for it as the replacement of {old.id}")
-        elif old is not None and (outdated or _must_move(fleet, roster, new)):
-            retire(fleet, new, f"given up as the replacement of {old.id}")
-        elif old is None or serves(fleet, new):
+    """Retires each old instance whose replacement serves, and gives up replacements that cannot."""
+    for new in roster.replicas:
+        if new.replaces is None:
+            continue
+        old, pending = roster.replaced.get(new.replaces), new.phase == "pending"
+        if old is None:
             fleet.put(replace(new, replaces=None))
-            if old is not None:
-                retire(fleet, old, f"replaced by {new.id}")
+        elif pending and old.phase != "pending" and room.room_for(fleet, roster, new) is None:
+            retire(fleet, new, f"no room for it as the replacement of {old.id}")
+        elif (not pending and new.version != roster.job.version) or _must_move(fleet, roster, new):
+            retire(fleet, new, f"given up as the replacement of {old.id}")
+        elif serves(fleet, new):
+            fleet.put(replace(new, replaces=None))
+            retire(fleet, old, f"replaced by {new.id}")
 
 
 def _place_pending(fleet: LiveFleet, roster: ServiceRoster) -> None:
-    no_room = False  # then there is none for the others that may go anywhere, either
+    no_room = False  # once an instance with no home finds no room, the others with none need not look
     made_room = roster.update.stopped_first if roster.update else ()
     pending = [each for each in roster.replicas if each.phase == "pending"]
     for instance in sorted(pending, key=lambda each: each.id not in made_room):
@@ -76,12 +78,12 @@ def _place_pending(fleet: LiveFleet, roster: ServiceRoster) -> None:
                 retire(fleet, instance, f"{instance.home} was removed")
                 continue
             instance = replace(instance, home=None)
-        free_to_roam = instance.home is None
-        if not (no_room and free_to_roam) and (placement := room.room_for(fleet, roster, instance)):
+        anywhere = instance.home is None
+        if not (no_room and anywhere) and (placement := room.room_for(fleet, roster, instance)):
             room.start(fleet, roster, instance, placement)
             roster = roster_of(fleet, instance.job)
         else:
-            no_room |= free_to_roam
+            no_room |= anywhere
             fleet.services.unplaced[instance.job] = None
 
 
@@ -120,11 +122,11 @@ def _announce_endpoints(fleet: LiveFleet, job_id: int) -> None:
     """A new leader announces every endpoint once, which also makes up for events that the last one lost."""
     job, members = fleet.state.jobs[job_id], fleet.state.members(job_id)
     told, live = fleet.services.endpoints.get(job_id, {}), members.having("pending", *BOOKED)
-    fleet.services.endpoints[job_id] = {each.index: endpoint_view(fleet, job, each) for each in live}
-    for index in sorted(told.keys() | {each.index for each in live}):
-        endpoint = fleet.services.endpoints[job_id].get(index) or endpoint_view(
-            fleet, job, members.by_index[index]
-        )
+    current = fleet.services.endpoints[job_id] = {
+        each.index: endpoint_view(fleet, job, each) for each in live
+    }
+    for index in sorted(told.keys() | current.keys()):
+        endpoint = current.get(index) or endpoint_view(fleet, job, members.by_index[index])
         if endpoint != told.get(index):
             fleet.announce("job", job_id, "endpoint", **asdict(endpoint))
 

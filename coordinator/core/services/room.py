@@ -1,10 +1,11 @@
 """Finds room for a service's instances, and books it.
 
-New instances that a user or the autoscaler asks for respect the queue. An instance that replaces or
-restarts one goes first, or a waiting task would take the room that it has just freed.
+Instances that a user or the autoscaler adds do not overtake the queue. A replacement or a restart does,
+or a waiting task would take the room that the old instance has just freed.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -24,13 +25,12 @@ def want_of(roster: ServiceRoster, shape: Shape, instead_of: Instance | None = N
     existing = roster.on_machines()
     if instead_of is not None and instead_of.machine is not None:
         existing[instead_of.machine] -= 1
-    return Want(
-        demand_of(roster.request), shape, None, tuple(sorted((+existing).items())), roster.request.dataset
-    )
+    counts = tuple(sorted((+existing).items()))
+    return Want(demand_of(roster.request), shape, None, counts, roster.request.dataset)
 
 
 def spread(roster: ServiceRoster, count: int) -> Shape:
-    """How the template places further instances when nobody names a strategy."""
+    """How further instances are spread when the request for them names no strategy."""
     strategy: Strategy = "pack" if roster.request.strategy == "pack" else "auto"
     return Shape(count=count, strategy=strategy, max_per_machine=roster.request.max_per_machine)
 
@@ -58,63 +58,40 @@ def room_for(
 def start(fleet: LiveFleet, roster: ServiceRoster, instance: Instance, placement: Placement) -> None:
     update = roster.service.updates[-1].number if roster.service.updates else 0
     bookings.start(fleet, replace(instance, version=roster.job.version, update=update), placement, True)
-    # A start that follows a refusal is no progress, or refusals would keep an update alive for ever.
+    # Only a first start is progress, or an agent that keeps refusing would put off the deadline for ever.
     is_first = instance.attempt == 1 or instance.version != roster.job.version
-    if is_first and (updates := roster.service.updates) and updates[-1].under_way:
-        latest = replace(updates[-1], progress_at=fleet.now.wall)
-        change_service(fleet, instance.job, updates=(*updates[:-1], latest))
+    if is_first and roster.update:
+        latest = replace(roster.update, progress_at=fleet.now.wall)
+        change_service(fleet, instance.job, updates=(*roster.service.updates[:-1], latest))
     derive_machines(fleet)
 
 
 def add(
-    fleet: LiveFleet,
-    job_id: int,
-    placements: Sequence[Placement],
-    *,
-    tied: bool = False,
-    env: Mapping[str, str] = {},
-    dataset: str | None = None,
-    replaces: int | None = None,
-) -> list[str]:
-    """New instances, and their ids. `tied` ones stay on their machines."""
+    fleet: LiveFleet, job_id: int, placements: Sequence[Placement], *, tied: bool = False, **fields: Any
+) -> None:
+    """Starts new instances with these `Instance` fields. `tied` ones never leave their machines."""
     roster = roster_of(fleet, job_id)
-    first = roster.job.size
-    fleet.put(replace(roster.job, size=first + len(placements)))
-    for index, placement in enumerate(placements, first):
+    fleet.put(replace(roster.job, size=roster.job.size + len(placements)))
+    for index, placement in enumerate(placements, roster.job.size):
         home = placement.machine if tied else None
-        start(
-            fleet,
-            roster,
-            Instance(job=job_id, index=index, home=home, env=dict(env), dataset=dataset, replaces=replaces),
-            placement,
-        )
-    return [f"{job_id}-{first + offset}" for offset in range(len(placements))]
+        start(fleet, roster, Instance(job=job_id, index=index, home=home, **fields), placement)
 
 
 def start_replacement(fleet: LiveFleet, roster: ServiceRoster, old: Instance) -> bool:
-    if (placement := room_for(fleet, roster, old)) is None:
-        return False
-    add(
-        fleet,
-        old.job,
-        [placement],
-        tied=old.home is not None,
-        env=old.env,
-        dataset=old.dataset,
-        replaces=old.index,
-    )
-    return True
+    """Starts a new instance beside the old one. False if there is no room."""
+    if placement := room_for(fleet, roster, old):
+        tied = old.home is not None
+        add(fleet, old.job, [placement], tied=tied, env=old.env, dataset=old.dataset, replaces=old.index)
+    return placement is not None
 
 
 def top_up(fleet: LiveFleet, job_id: int, machines: Iterable[str]) -> None:
-    """The lasting `fill` of a standing service: each of these machines takes as many as it lacks and can."""
+    """Brings a standing service up to its count on each of these machines, as far as they have room."""
     roster = roster_of(fleet, job_id)
     existing, count = roster.on_machines(), roster.request.count or 1
     for name in machines:
-        if existing[name] < count and (
-            placements := _on_machine(fleet, roster, name, count - existing[name])
-        ):
-            add(fleet, job_id, placements, tied=True)
+        if (missing := count - existing[name]) > 0 and (found := _on_machine(fleet, roster, name, missing)):
+            add(fleet, job_id, found, tied=True)
 
 
 def _on_machine(

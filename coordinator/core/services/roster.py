@@ -1,7 +1,7 @@
-"""A service's instances by the part that they play, and the ways in which one leaves."""
+"""A service's live instances, grouped by role, and the ways to remove them."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,9 +16,9 @@ class ServiceRoster(NamedTuple):
     job: Job
     service: Service
     request: JobRequest
-    replicas: list[Instance]  # what the service's size counts
-    replaced: dict[int, Instance]  # by index: these serve on until the replica that replaces each is ready
-    going: list[Instance]
+    replicas: list[Instance]  # the instances that make up the service's size
+    replaced: dict[int, Instance]  # by index; each serves until its replacement is ready
+    going: list[Instance]  # stopping for good
 
     @property
     def update(self) -> Update | None:
@@ -35,13 +35,13 @@ def roster_of(fleet: LiveFleet, job_id: int) -> ServiceRoster:
     assert job.service is not None
     live = fleet.state.members(job_id).having("pending", *BOOKED)
     staying = [each for each in live if each.stop_as in (None, "pending")]
-    wanted_gone = {each.replaces for each in staying}
+    replaced = {each.replaces for each in staying}
     return ServiceRoster(
         job,
         job.service,
         fleet.state.request(job),
-        replicas=[each for each in staying if each.index not in wanted_gone],
-        replaced={each.index: each for each in staying if each.index in wanted_gone},
+        replicas=[each for each in staying if each.index not in replaced],
+        replaced={each.index: each for each in staying if each.index in replaced},
         going=[each for each in live if each.stop_as not in (None, "pending")],
     )
 
@@ -51,16 +51,13 @@ def serves(fleet: LiveFleet, instance: Instance) -> bool:
 
 
 def retire(fleet: LiveFleet, instance: Instance, reason: str, *, come_back: bool = False) -> None:
-    """One that serves leaves the endpoints first, so that clients turn away before it is stopped."""
+    """Stops an instance. One that serves is taken out of the endpoints first, and stopped after a delay."""
+    stop_as: Literal["pending", "stopped"] = "pending" if come_back else "stopped"
     if serves(fleet, instance) or (instance.leaves_at is not None and instance.phase != "stopping"):
         leaves_at = instance.leaves_at or fleet.now.wall + fleet.settings.leave_delay_s
-        fleet.put(
-            replace(
-                instance, stop_as="pending" if come_back else "stopped", leaves_at=leaves_at, reason=reason
-            )
-        )
+        fleet.put(replace(instance, stop_as=stop_as, leaves_at=leaves_at, reason=reason))
     else:
-        stop_instance(fleet, instance, "retired", "pending" if come_back else "stopped", reason)
+        stop_instance(fleet, instance, "retired", stop_as, reason)
 
 
 def remove_replica(fleet: LiveFleet, roster: ServiceRoster, replica: Instance, reason: str) -> None:
@@ -70,7 +67,7 @@ def remove_replica(fleet: LiveFleet, roster: ServiceRoster, replica: Instance, r
 
 
 def shrink(fleet: LiveFleet, roster: ServiceRoster, size: int, reason: str) -> None:
-    """Removes the least useful first, then from the machines that have most, then the newest."""
+    """Removes first those that do not serve, then those on the most crowded machines, then the newest."""
     replicas, crowd = list(roster.replicas), roster.on_machines()
     depth: dict[int, int] = {}
     for each in reversed(replicas):

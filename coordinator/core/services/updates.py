@@ -21,22 +21,17 @@ MAX_UPDATES_KEPT = 5
 
 
 def begin(
-    fleet: LiveFleet,
-    roster: ServiceRoster,
-    kind: Literal["update", "rollback", "restart"],
-    version: int,
-    pace: Pace,
+    fleet: LiveFleet, job_id: int, kind: Literal["update", "rollback", "restart"], version: int, pace: Pace
 ) -> None:
     """Cancels any update that is under way. If the new one fails, it goes back to where that one began."""
-    job, past = roster.job, roster.service.updates
-    good_version = job.version
-    if past and past[-1].under_way:
-        good_version = past[-1].from_version
-        past = (*past[:-1], replace(past[-1], state="cancelled", reason=f"a {kind} took its place"))
+    roster = roster_of(fleet, job_id)
+    job, past, running = roster.job, roster.service.updates, roster.update
+    if running:
+        past = (*past[:-1], replace(running, state="cancelled", reason=f"a {kind} took its place"))
     update = Update(
         number=past[-1].number + 1 if past else 1,
         kind=kind,
-        from_version=good_version,
+        from_version=running.from_version if running else job.version,
         to_version=version,
         pace=pace,
         started_at=fleet.now.wall,

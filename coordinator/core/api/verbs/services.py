@@ -83,14 +83,8 @@ def add(fleet: LiveFleet, call: Call, asked: api.AddInstances) -> JobView:
     shape = Shape("count", asked.count, asked.strategy, asked.max_machines, limit)
     want = room.want_of(roster, shape)
     placements = _plan(fleet, roster.job, want._replace(dataset=asked.dataset or want.dataset))
-    room.add(
-        fleet,
-        roster.job.id,
-        placements,
-        tied=asked.strategy in ("each", "fill"),
-        env=asked.env,
-        dataset=asked.dataset,
-    )
+    tied = asked.strategy in ("each", "fill")
+    room.add(fleet, roster.job.id, placements, tied=tied, env=asked.env, dataset=asked.dataset)
     return _view_with_added(fleet, roster.job)
 
 
@@ -116,13 +110,13 @@ def scale(fleet: LiveFleet, call: Call, asked: api.ScaleService) -> JobView:
 def remove_instances(fleet: LiveFleet, call: Call, asked: api.RemoveInstances) -> JobView:
     roster = _find(fleet, call, asked.job)
     replicas = {each.id: each for each in roster.replicas}
+    # Naming an instance that is being replaced removes its replacement too.
     replicas |= {roster.replaced[e.replaces].id: e for e in roster.replicas if e.replaces in roster.replaced}
     if unknown := set(asked.instances) - replicas.keys() - {each.id for each in roster.going}:
         listing = f"see `gpufleet instances {roster.job.id}`"
         raise FleetError("not_found", f"{roster.job.name} has no instance {min(unknown)}; {listing}")
-    for replica in {
-        replicas[name].index: replicas[name] for name in asked.instances if name in replicas
-    }.values():
+    chosen = {replicas[name].index: replicas[name] for name in asked.instances if name in replicas}
+    for replica in chosen.values():
         remove_replica(fleet, roster, replica, f"removed by {call.user}")
     return tasks.settled_view(fleet, roster.job)
 
@@ -141,7 +135,7 @@ def update(fleet: LiveFleet, call: Call, asked: api.UpdateService) -> JobView:
     fleet.put(Template(job=job.id, version=version, request=request))
     change_service(fleet, job.id, next_version=version + 1)
     pace = Pace(**{key: getattr(asked, key) for key in Pace.__struct_fields__})
-    updates.begin(fleet, roster_of(fleet, job.id), "update", version, pace)
+    updates.begin(fleet, job.id, "update", version, pace)
     fleet.services.changed_machines |= dict.fromkeys(fleet.state.machines if request.standing else ())
     return tasks.settled_view(fleet, job)
 
@@ -149,18 +143,17 @@ def update(fleet: LiveFleet, call: Call, asked: api.UpdateService) -> JobView:
 def rollback(fleet: LiveFleet, call: Call, asked: api.ChangeService) -> JobView:
     """During an update, returns to the version that the update started from."""
     roster = _find(fleet, call, asked.job)
-    running = roster.update
-    version = running.from_version if running else roster.service.previous_version
+    version = roster.update.from_version if roster.update else roster.service.previous_version
     if version is None:
         raise FleetError("invalid_request", f"{roster.job.name} has no earlier version")
-    updates.begin(fleet, roster, "rollback", version, Pace())
+    updates.begin(fleet, roster.job.id, "rollback", version, Pace())
     return tasks.settled_view(fleet, roster.job)
 
 
 def restart(fleet: LiveFleet, call: Call, asked: api.ChangeService) -> JobView:
     _find_unpaused(fleet, call, asked.job)
     roster = _find_at_rest(fleet, call, asked.job)
-    updates.begin(fleet, roster, "restart", roster.job.version, Pace())
+    updates.begin(fleet, roster.job.id, "restart", roster.job.version, Pace())
     return tasks.settled_view(fleet, roster.job)
 
 
@@ -205,9 +198,8 @@ def delete(fleet: LiveFleet, call: Call, asked: api.ChangeService) -> JobView:
 def list_services(fleet: LiveFleet, _call: Call, asked: api.ListServices) -> Page[Raw]:
     start = number_in(asked.cursor or "0")
     jobs = (job for job in fleet.state.services_of(asked.model_id) if job.id >= start and not job.ended)
-    return page(
-        ((str(job.id), job_views.job_view(fleet, dossier_of(fleet, job.id))) for job in jobs), asked.limit
-    )
+    views = ((str(job.id), job_views.job_view(fleet, dossier_of(fleet, job.id))) for job in jobs)
+    return page(views, asked.limit)
 
 
 def list_endpoints(fleet: LiveFleet, call: Call, asked: api.ListEndpoints) -> Page[Raw]:
