@@ -1,4 +1,4 @@
-"""The agent's shell: feeds the core with what the leader, the keeper and the GPUs say, and acts for it."""
+"""The agent's main loop: it passes events to the pure core in `core/`, and carries out the core's effects."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ from gpufleet.schemas.version import __version__
 
 KEEPER_PATIENCE_S = 3.0
 TICK_S = 0.1
-MIN_CLOCK_OFFSET_S = 2.0  # less than this may be the message's own delay
+MIN_CLOCK_OFFSET_S = 2.0  # a smaller difference from the leader's clock may be just network delay
 _FROM_LEADER: msgspec.json.Decoder[DesiredSet | Refusal] = msgspec.json.Decoder(DesiredSet | Refusal)
 
 log = structlog.get_logger()
@@ -78,7 +78,7 @@ async def run_agent(config: AgentConfig) -> None:
 
 
 def _check_writable(journal: Journal) -> None:
-    """A full disk is no reason to give up: tasks need their agent, and it may free some room."""
+    """Raises OSError, except for a full disk: running tasks need the agent, and it may free some space."""
     try:
         journal.write({})
     except OSError as error:
@@ -127,7 +127,7 @@ class _Agent:
             group.create_task(self._cleaner.run())
             group.create_task(self._tails.run())
             group.create_task(self._run_service_checks(group))
-            # So that the first report knows what happened while no agent ran.
+            # Wait for the keeper, so that the first report includes what happened while no agent ran.
             try:
                 async with asyncio.timeout(KEEPER_PATIENCE_S):
                     await self._keeper_heard.wait()
@@ -136,7 +136,7 @@ class _Agent:
             await stay_connected(context, f"agent {self._config.name}", self._serve)
 
     async def _run_service_checks(self, group: asyncio.TaskGroup) -> None:
-        """Gives the core its ticks, and runs the checks that it wants. Neither needs the bus."""
+        """Drives the core's timers and runs readiness checks. Both go on while NATS is unreachable."""
         checking: dict[services.Check, asyncio.Task[None]] = {}
         while True:
             reconcile.on_tick(self._state, since_boot_s(), time.time())
@@ -178,9 +178,9 @@ class _Agent:
             if self._journal.behind:
                 self._apply_effects()
             self._report_due.clear()
-            # A machine that registered before its first look would be taken for one without GPUs.
+            # Report only after the first GPU poll, or the leader would register a machine without GPUs.
             sent = self._state.gpus is not None and await self._report(client, inventory)
-            # While there is no link, look often, so that a report follows a reconnect at once.
+            # While reports cannot be sent, retry often, so that one follows a reconnect at once.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(REPORT_INTERVAL_S if sent else REPORT_INTERVAL_S / 20):
                     await self._report_due.wait()
@@ -209,7 +209,7 @@ class _Agent:
         self._report_due.set()
 
     async def _on_placement(self, message: Msg) -> None:
-        # A JetStream consumer can deliver here, but its messages keep the subject of their stream.
+        # A JetStream consumer could be pointed at this subject. Its messages keep their own subject.
         if message.subject != subjects.placement(self._config.name):
             return
         try:
@@ -250,7 +250,7 @@ class _Agent:
         self._apply_effects()
 
     def _apply_effects(self) -> None:
-        """Performs the effects of the last event. It never awaits, so no other event comes between."""
+        """Carries out the last event's effects. It never awaits, so no other event can come in between."""
         effects = take_effects(self._state)
         try:
             self._journal.write(records(self._state, effects.unsaved))
@@ -277,7 +277,7 @@ class _Agent:
         self._observer.muted = reports.name_taken(self._state)
         problems = self._problems()
         for problem in problems:
-            if problem not in self._logged and problem != self._state.gpu_problem:  # the observer logs that
+            if problem not in self._logged and problem != self._state.gpu_problem:  # the observer logs it
                 log.warning(problem)
         self._logged = problems
 

@@ -1,4 +1,4 @@
-"""The agent's own verbs, `status`, `logs`, and those of `exec` and of results, which work with no leader."""
+"""Answers the requests that go straight to an agent and need no leader: status, logs, exec and results."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ from gpufleet.schemas.messages.results import CleanResults
 
 MAX_REQUESTS_PER_USER = 512
 MAX_WAIT_S = 300.0
-# A log that has just been written to is looked at often, and a quiet one less so.
+# The pause between polls of a quiet log grows from the first value to the second.
 FIRST_POLL_S = 0.005
 MAX_POLL_S = 0.1
 
@@ -84,7 +84,7 @@ class Api:
         await client.subscribe(f"{subjects.HANDOVER}.{subjects.token(self._machine)}.>", cb=from_machine)
 
     async def _take(self, client: Client, caller: Caller, body: bytes, serve: _Serve) -> None:
-        if name_taken(self._state):  # the rightful owner of the name answers on these subjects too
+        if name_taken(self._state):  # another agent holds this machine's name, and it will answer
             return
         if self._open[caller.user] >= MAX_REQUESTS_PER_USER:
             busy = f"{caller.user} already has {MAX_REQUESTS_PER_USER} requests open on {self._machine}"
@@ -220,7 +220,7 @@ class Api:
         directory = log_reader.instance_dir(self._directory, self._state.membership.fleet, request.instance)
         owners = log_reader.on_disk(directory)
         for attempt in self._state.attempts.values():
-            # Between a service's attempts, the latest log is the one that says why.
+            # Skip a service's restart until it is launched: the previous log shows why the service ended.
             if (
                 attempt.user
                 and attempt.instance == request.instance
@@ -237,7 +237,7 @@ class Api:
 
 
 def _offsets(request: ReadLog | ReadExec) -> dict[str, int]:
-    """Where to begin, in each stream that is asked for."""
+    """The offset to start from, for each requested stream."""
     if request.stderr_offset is None:
         return {request.stream: request.offset}
     if request.stream == "stderr":

@@ -1,4 +1,4 @@
-"""Seconds since boot, which all processes of one boot count alike, through a suspend, and never jump."""
+"""Seconds since boot: the same in every process, never set back or forward, and counting through suspend."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""The agent's part of `exec`. The keeper holds every record, so a restart of the agent loses nothing."""
+"""Turns `exec` requests into orders for the keeper, which holds all their state across agent restarts."""
 
 import asyncio
 import hashlib
@@ -23,7 +23,7 @@ def with_request_id(request: StartExec) -> StartExec:
 
 
 def key_of(membership: Membership, user: str, instance: str, request_id: str | None) -> str:
-    """The caller is part of the key, so nobody else can read or stop their command, or type into it."""
+    """The key includes the user, so nobody else can read their command's output, stop it, or type into it."""
     name = msgspec.json.encode([membership.fleet, user, instance, request_id])
     return hashlib.sha256(name).hexdigest()[:32]
 

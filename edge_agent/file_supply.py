@@ -1,4 +1,4 @@
-"""Gets ready the files that the core says attempts need, and clears away those that none does."""
+"""Fetches and unpacks the files that waiting attempts need, and removes the files that no attempt needs."""
 
 import asyncio
 import contextlib
@@ -54,7 +54,7 @@ class FileSupply:
         self._apply_effects = apply_effects
         self._changed = asyncio.Event()
         self._cached: dict[Key, Cached] = {}
-        self._drafts: set[str] = set()  # those in use
+        self._drafts: set[str] = set()  # the names of the drafts in use, which the sweep must leave
         self._locks: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
         self._fetches = asyncio.Semaphore(MAX_FETCHES)
         self._unpackings = asyncio.Semaphore(MAX_UNPACKINGS)
@@ -63,7 +63,7 @@ class FileSupply:
         self._changed.set()
 
     async def run(self) -> None:
-        with contextlib.suppress(OSError, Unusable):  # an attempt that needs the folder says what is wrong
+        with contextlib.suppress(OSError, Unusable):  # reported later, by an attempt that needs the folder
             if self._root.exists():
                 cache.prepare(self._root)
                 self._cached = cache.survey(self._root)
@@ -122,7 +122,7 @@ class FileSupply:
     async def _obtain(
         self, need: needed_files.Need, name: str, reader: Owner | None, on_progress: Callable[[str], None]
     ) -> Path:
-        """The archive or, given a reader, the dataset. Of attempts that lack the same one, one fetches it."""
+        """The cached archive, or with `reader` the unpacked dataset. Callers share one download."""
         key = Key(cache.user_tag(need.user), name, str(reader.uid) if reader else cache.ARCHIVE)
         lock = self._locks.setdefault(key, asyncio.Lock())
         if lock.locked() or self._fetches.locked():
@@ -144,8 +144,8 @@ class FileSupply:
             return self._cached[key].path
 
     def _discard_copies(self, need: needed_files.Need) -> None:
-        """A refused restart keeps its number, so the sweep would take its copy for one in use."""
-        if self._state.keeper_up and needed_files.waiting_for(self._state, need):  # so nothing runs in them
+        """Removes copies left by a refused restart. It kept its run key, so the sweep would spare them."""
+        if self._state.keeper_up and needed_files.waiting_for(self._state, need):  # so no process uses them
             for copy in (self._root / cache.WORK).glob(f"{need.run_key}.*"):
                 copy.rename(cache.new_draft(self._root))
 
@@ -164,7 +164,7 @@ class FileSupply:
 
     @contextlib.contextmanager
     def _draft(self) -> Iterator[Path]:
-        """A new path. Whatever is left there afterwards gets swept."""
+        """A new path in the drafts folder. The sweep removes whatever is left there afterwards."""
         path = cache.new_draft(self._root)
         self._drafts.add(path.name)
         try:
@@ -188,7 +188,7 @@ class FileSupply:
             await asyncio.sleep(SWEEP_INTERVAL_S)
             try:
                 shortfall = self._check_disks()
-                # Until the keeper has spoken, there may be attempts that we do not know of.
+                # Until the keeper has listed its tasks, unknown attempts may be using the files.
                 if self._state.keeper_up and self._root.exists():
                     cache.prepare(self._root)
                     await self._sweep(shortfall)
@@ -197,7 +197,7 @@ class FileSupply:
                     log.warning("cannot clear away unused files", cause=(failure := str(error)))
 
     def _check_disks(self) -> int:
-        """Has the leader told if one is nearly full. Returns how much room the one with our files lacks."""
+        """Tells the core if a disk is nearly full. Returns how many bytes the files' disk is short of."""
         lacking = {
             path: shortfall_bytes(path, self._config.min_free_disk)
             for path in (self._state_dir, self._root if self._root.exists() else self._state_dir)
@@ -217,12 +217,12 @@ class FileSupply:
             for key in in_use:
                 if self._cached[key].used_at < now - min(TOUCH_INTERVAL_S, self._config.cache_age / 2):
                     self._touch(key)
-            # What is cached can be fetched again, so it gives way to results.
+            # When the disk is short, shrink the cache: unlike results, it can be fetched again.
             limit = min(self._config.cache_size, sum(each.size for each in self._cached.values()) - shortfall)
             for key in cache.surplus(self._cached, in_use, now - self._config.cache_age, limit):
                 going.append(self._cached.pop(key).path)
             self._list_datasets()
-        for path in going:  # at once, since an attempt may want the same name again
+        for path in going:  # rename before any await, since an attempt may fetch the same name again
             with contextlib.suppress(FileNotFoundError):
                 path.rename(cache.new_draft(root))
         unfinished = needed_files.unfinished(self._state)

@@ -1,4 +1,4 @@
-"""The agent's end of the keeper's socket: orders become commands, and the keeper's records sightings."""
+"""The agent's connection to the keeper: it sends the core's orders, and turns task records into sightings."""
 
 import asyncio
 import base64
@@ -32,7 +32,7 @@ MAX_RETRY_S = 1.0
 
 
 class KeeperLink:
-    """Stays connected. `heard(tasks, True)` opens each connection, and `lost` ends it."""
+    """Keeps reconnecting. Calls `heard(tasks, first)` for each task list, and `lost()` on a disconnect."""
 
     def __init__(
         self,
@@ -41,9 +41,9 @@ class KeeperLink:
         heard: Callable[[list[Task], bool], None],
         lost: Callable[[], None],
     ) -> None:
-        self.tasks: dict[str, Task] = {}  # the live ones, as last heard
+        self.tasks: dict[str, Task] = {}  # the tasks that have not ended, as last reported
         self.pid: int | None = None
-        self.support: enforcement.IsolationSupport | None = None  # what it enforces
+        self.support: enforcement.IsolationSupport | None = None  # what the keeper can enforce
         self._config = config
         self._directory = directory
         self._heard = heard
@@ -52,7 +52,7 @@ class KeeperLink:
         self._started: subprocess.Popen[bytes] | None = None
 
     def send(self, orders: Iterable[Order], minors: Mapping[str, int]) -> None:
-        """Orders that a dying keeper misses are given again when the next one has said what it knows."""
+        """Orders may be lost if the keeper dies. The core repeats them when the next one lists its tasks."""
         if self._writer is not None and not self._writer.is_closing():
             commands = [self._confined(order, minors) for order in orders]
             self._writer.write(_ENCODER.encode_lines(commands))
@@ -103,7 +103,7 @@ class KeeperLink:
     def _start_keeper(self) -> None:
         if not self._config.start_keeper or (self._started and self._started.poll() is None):
             return
-        # A failure shows as "no keeper runs", and is tried again.
+        # If this fails, the status says "no keeper runs", and `run` tries again.
         with contextlib.suppress(OSError), (self._directory / files.KEEPER_LOG).open("ab") as log:
             self._started = subprocess.Popen(
                 keeper_command(str(self._directory)),
@@ -159,7 +159,7 @@ def _task_order(order: Order, config: AgentConfig, directory: Path) -> TaskOrder
         command["op"], command["mark"] = "find", order.mark
         command["incarnation"] = note.incarnation
         if start and not config.simulate:
-            # Which cards its cgroup hides is no longer known, and a UUID holds however they are numbered.
+            # Use UUIDs: we no longer know which GPUs its cgroup denies, and so how CUDA numbers the rest.
             command["launch"]["env"]["CUDA_VISIBLE_DEVICES"] = ",".join(note.assignment.booking.gpus)
     return command
 

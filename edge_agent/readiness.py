@@ -27,24 +27,24 @@ async def keep_checking(check: Check, state: AgentState, heard: Callable[[Check,
 
 
 async def failure(check: Check, address: str, timeout_s: float = TIMEOUT_S) -> str | None:
-    """Why the check fails, or None if it passes. The first host that takes the connection decides."""
+    """Why the check fails, or None if it passes. The first address that accepts the connection decides."""
     verdict: str | None = f"port {check.port} does not answer within {timeout_s:g} s"
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
             for host in dict.fromkeys(filter(None, (*_LOOPBACK, address))):
                 try:
-                    # Only an address of our own can be the source, so a check never leaves the machine.
+                    # Binding to `host` works only for a local address, so a check never leaves the machine.
                     reader, writer = await asyncio.open_connection(host, check.port, local_addr=(host, 0))
                 except (OSError, UnicodeError):
                     continue
                 with contextlib.closing(writer):
                     if writer.get_extra_info("sockname") == writer.get_extra_info("peername"):
-                        continue  # the kernel chose the very port as the source
+                        continue  # connected to itself: the kernel picked the same port as the source
                     if check.path is None:
                         return None
                     writer.write(_request(host, check.port, check.path))
                     verdict = await _read_verdict(reader, check.port)
-                    # Servers log an error when a client leaves in the middle of an answer.
+                    # Read the rest, because servers log an error when a client leaves in mid-response.
                     with contextlib.suppress(OSError, asyncio.IncompleteReadError):
                         await reader.readexactly(_MAX_DRAINED_BYTES)
                     return verdict

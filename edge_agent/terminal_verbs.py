@@ -1,4 +1,4 @@
-"""The agent's part of terminals: it passes requests on to the keeper, which holds them."""
+"""Passes terminal requests on to the keeper, which holds the terminals."""
 
 import base64
 import re
@@ -15,7 +15,7 @@ MAX_WAIT_S = 30.0
 
 
 def first_window(spec: Spec) -> list[int] | None:
-    """Rows and columns, if it has a terminal. The command may ask for them before its caller is attached."""
+    """The terminal's initial rows and columns, which the command may read before its caller attaches."""
     if not spec.terminal:
         return None
     given = re.fullmatch(r"([0-9]{1,4})x([0-9]{1,4})", spec.env.get(WINDOW_VARIABLE, ""))

@@ -1,4 +1,4 @@
-"""The agent's decisions: events and the time come in, and effects go out. Start at `reconcile.py`.
+"""The agent's decisions, as pure functions: events and the time in, effects out. Start at `reconcile.py`.
 
-It does no I/O, and imports only `schemas` and the names of files from `storage`.
+It does no I/O. It imports only `schemas`, and `storage.state_dir` to compare incarnations.
 """

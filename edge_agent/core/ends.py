@@ -1,4 +1,4 @@
-"""An attempt's way out: it is stopped, it ends, and it is forgotten."""
+"""Stops an attempt, records its end, and forgets it."""
 
 import msgspec
 
@@ -26,7 +26,7 @@ def end(state: AgentState, attempt: Attempt, ending: Ending) -> None:
     attempt.ending, attempt.ready, attempt.unready = ending, False, None
     save(state, attempt)
     state.effects.report = True
-    state.effects.sync |= attempt.service  # or a power cut would bring it back, beside its successor
+    state.effects.sync |= attempt.service  # else a power cut could restart it beside its replacement
     key = attempt.assignment.key
     if attempt.service or (attempt.started_at is None and key not in state.newcomers):
         state.revivable.add(key)

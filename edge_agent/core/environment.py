@@ -1,4 +1,4 @@
-"""What a task sees: its arguments and its variables."""
+"""Builds a task's command line and environment variables."""
 
 import re
 import zlib
@@ -9,15 +9,15 @@ import msgspec
 from gpufleet.edge_agent.core.state import Start
 from gpufleet.schemas.messages.link import PIECES_PER_CORE, Rendezvous
 
-# The shell's `${name}` comes first, so that nothing inside it is taken for ours.
+# Matches `{name}` and the escape `{{name}}`. The shell's `${name}` is matched first, to leave it alone.
 _BRACES = re.compile(r"\$\{+[^{}]*\}|\{(?P<escaped>\{[^{}]+\})\}|\{(?P<name>[^{}]+)\}")
 _FRACTION_STEPS = 10_000
 _LAUNCHER = re.compile(
     r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate[ -]launch)\s|(^|[\s/])deepspeed\s"
 )
-_PYTHON = re.compile(rb"(?m)^(import|from) \w")  # such a script names a launcher only to say how it is run
+_PYTHON = re.compile(rb"(?m)^(import|from) \w")  # a Python script mentions a launcher only in its usage text
 _WORKERS_FLAG = re.compile(r"--nproc[-_]per[-_]node[= ]([1-9][0-9]{0,5})\b")
-# Above the ports that Linux hands out, with room after the last for a GPU's index.
+# Above Linux's ephemeral ports, and low enough that adding a GPU's index still gives a valid port.
 _TORCHRUN_PORTS = range(61_000, 65_000)
 
 
@@ -27,12 +27,13 @@ def arguments(start: Start, machine_memory: int) -> list[str]:
 
 
 def variables(start: Start, machine: str, machine_memory: int) -> dict[str, str]:
-    """The job's own win over our defaults, and lose to those that say what is booked."""
+    """The job's variables override our defaults. The variables that describe the booking override both."""
     values, inherited = _placeholders(start, machine_memory), set(start.spec.inherited)
     own = {name: text if name in inherited else _fill(text, values) for name, text in start.spec.env.items()}
     defaults = {name: text for name, text in _defaults(start, machine, own).items() if name not in own}
     ours = defaults | _booked(start, machine, values)
-    # A job that this task submits leaves these out. The command line knows the other names by heart.
+    # GPUFLEET_ADDED lists what a job submitted by this task must not inherit. The command line already drops
+    # the names with these prefixes.
     added = {name: ours[name] for name in ours if not name.startswith(("GPUFLEET_", "CUDA_", "PET_"))}
     return own | ours | {"GPUFLEET_ADDED": msgspec.json.encode(added).decode()}
 
@@ -65,9 +66,9 @@ def _booked(start: Start, machine: str, values: Mapping[str, str]) -> dict[str, 
 
 def _defaults(start: Start, machine: str, own: Mapping[str, str]) -> dict[str, str]:
     assignment = start.note.assignment
-    # Python holds back what it prints to anything but a terminal, and a signal then loses it.
+    # Python buffers output to a pipe, and the buffer is lost if a signal kills the process.
     env = {"PYTHONUNBUFFERED": "1"}
-    # Without a cap a task may use idle cores, so libraries choose as they would in a shell.
+    # A task with no CPU limit may use idle cores, so its libraries choose their own thread count.
     if start.spec.cpu_limit or assignment.booking.cores:
         env["OMP_NUM_THREADS"] = str(max(int(_cpus(start) / _workers(start)), 1))
     if assignment.rendezvous:
@@ -94,10 +95,10 @@ def _workers(start: Start) -> int:
 
 
 def _torchrun_port(start: Start, machine: str) -> int:
-    """In place of 29500, which older versions of torchrun use for every run.
+    """A port to replace 29500, which older versions of torchrun use for every run.
 
-    No other task has this one's first GPU, so none has its port. Each machine counts from a port of its
-    own, since simulated ones share a host.
+    The port is unique because it depends on the task's first GPU, which no other task has. The base port
+    differs between machines, because simulated machines share one host.
     """
     first = _TORCHRUN_PORTS[zlib.crc32(f"{start.note.fleet}/{machine}".encode()) % len(_TORCHRUN_PORTS)]
     return first + start.gpus[0].index
@@ -134,7 +135,7 @@ def _placeholders(start: Start, machine_memory: int) -> dict[str, str]:
     elif booking.port is not None:
         values["port"] = str(booking.port)
     if booking.vram and start.gpus:
-        # Of the largest card, so that it is within the share on each. Unified memory gives no total.
+        # A fraction of the largest GPU fits the share on every GPU. Unified memory reports no total.
         total = max(gpu.memory_total or machine_memory for gpu in start.gpus)
         values["vram_fraction"] = str(min(booking.vram, total) * _FRACTION_STEPS // total / _FRACTION_STEPS)
     return values

@@ -1,4 +1,4 @@
-"""Which attempts wait for an upload, a dataset or earlier results, and which files must stay."""
+"""Decides which attempts must wait for an upload, a dataset or earlier results, and which files to keep."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,13 +11,13 @@ from gpufleet.schemas.messages.link import Spec
 class Need(Struct, frozen=True):
     """The files that one attempt lacks."""
 
-    key: str  # the assignment's
+    key: str  # the assignment's key
     run_key: str
     user: str
     bucket: str
     upload: str | None
     dataset: str | None
-    place: Place | None  # of its working directory, if that is kept
+    place: Place | None  # its result folder; None if its working directory is not kept
     results_key: str
     earlier: tuple[tuple[int, str], ...]
 
@@ -28,7 +28,7 @@ def lacks_files(state: AgentState, attempt: Attempt, spec: Spec) -> bool:
 
 
 def take_files(state: AgentState, attempt: Attempt, spec: Spec) -> Staged | None:
-    """What it starts with. An empty working directory needs no wait: it is made as the attempt starts."""
+    """The files that the attempt starts with. An empty working directory is created only at the start."""
     files = state.staged.pop(attempt.run_key, None)
     place = place_of(state.membership.fleet, attempt.assignment, spec.user)
     if place is None or (files and files.workdir):
@@ -58,18 +58,18 @@ def take_progress(state: AgentState, need: Need, progress: str) -> None:
 
 
 def release(state: AgentState, attempt: Attempt) -> None:
-    """A copy serves one start, and a note one wait."""
+    """Forgets the attempt's staged files and progress text. A restart stages its files again."""
     state.staged.pop(attempt.run_key, None)
     state.fetching.pop(attempt.run_key, None)
 
 
 def unfinished(state: AgentState) -> set[str]:
-    """The attempts whose working directories must stay."""
+    """The run keys of the attempts whose working directories must not be removed."""
     return {attempt.run_key for attempt in state.attempts.values() if not attempt.ending}
 
 
 def objects_in_use(state: AgentState) -> set[tuple[str, str]] | None:
-    """Users and names. None if an attempt's spec is missing, since it could be using any."""
+    """The (user, name) of each upload and dataset in use. None if a missing spec makes that unknown."""
     held = set()
     for attempt in state.attempts.values():
         if attempt.ending:

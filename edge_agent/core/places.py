@@ -1,6 +1,6 @@
-"""Where an attempt's results lie on its machine.
+"""Names the folder that holds an attempt's results on its machine.
 
-The folder's name says whose they are and who may take them over, so they need no record that could be lost.
+The name encodes the owner and the key that gives access, so there is no separate record to lose.
 """
 
 import hashlib
@@ -9,15 +9,15 @@ from typing import NamedTuple
 from gpufleet.schemas.messages.link import Assignment
 from gpufleet.schemas.names import token
 
-WORK = "work"  # in a place's folder: the task's working directory
+WORK = "work"  # the task's working directory, inside the attempt's folder
 
 
 class Place(NamedTuple):
-    fleet: str  # as a token: job ids start again in a new fleet
+    fleet: str  # made safe by `token`; part of the path because job ids restart in a new fleet
     job: int
     number: int  # the index of its instance
     attempt: int
-    user: str  # this and the next are made by `tag`
+    user: str  # hashed by `tag`, as is `key`
     key: str
 
     @property
@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
     @property
     def path(self) -> str:
-        """Below the machine's folder of results."""
+        """Relative to the machine's results folder."""
         return f"{self.fleet}/{self.run_key}.{self.user}.{self.key}"
 
 

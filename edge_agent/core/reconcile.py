@@ -1,12 +1,12 @@
-"""The agent's state machine: what to start, stop, refuse and forget. Each public function is one event.
+"""The agent's state machine: what to start, stop, refuse and forget. Each `on_*` function handles one event.
 
-An attempt waits (for its spec or files, the keeper, or the first look at the GPUs or the network), is
-launched, ends, and is forgotten once it has left the desired set. It runs at most once, because it is
-launched only from a set with a newer stamp, the keeper ignores a key that it knows, and the keeper forgets
-a key only after the stamp of the set that dropped it has been saved.
+An attempt waits (for its spec, its files, the keeper, or the first poll of the GPUs or the network), is
+launched, ends, and is forgotten once it has left the desired set. Three rules make it run at most once: only
+a set with a newer stamp can add it; the keeper ignores a start for a key that it knows; and the keeper is
+told to forget a key only after the stamp of the set that dropped it has been saved.
 
-A service's assignment covers many attempts, each with a key of its own in the keeper. The keeper forgets
-one only after the number of the next has been saved.
+A service's assignment covers many attempts, one for each restart, each with its own key in the keeper. The
+keeper is told to forget one only after the next attempt's number has been saved.
 """
 
 from collections.abc import Iterable, Mapping
@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 def on_start(state: AgentState, incarnation: str, results: Mapping[str, Sighting], now: float) -> None:
-    """The first event. `results` is what the keeper has on disk, which is all that a reboot leaves."""
+    """Handles a reboot, or a copied or wiped state directory. `results` comes from the keeper's journal."""
     membership = state.membership
     former = membership.incarnation
     if former == incarnation:
@@ -54,7 +54,7 @@ def on_start(state: AgentState, incarnation: str, results: Mapping[str, Sighting
             _observe(state, attempt, latest[key])
         if attempt.ending:
             continue
-        # If a service's end was seen only now, its next attempt cannot have begun.
+        # If `_observe` has only now seen a service's end, its next attempt cannot have been launched.
         untouched = attempt.number > number and not attempt.launched
         if not same_boot(former, incarnation):
             _lose(state, attempt, ending_at("lost", "the machine restarted", now), untouched)
@@ -63,14 +63,15 @@ def on_start(state: AgentState, incarnation: str, results: Mapping[str, Sighting
                 state, attempt, ending_at("lost", "the agent's state directory was replaced", now), untouched
             )
         else:
-            # Its processes may still run. We may be a second agent, so only a set that is for us stops it.
+            # The directory is a copy, and the original's agent may still be in charge of these processes. So
+            # they are stopped only if a set addressed to this incarnation says so.
             attempt.inherited_from = attempt.inherited_from or former
             attempt.listed, attempt.stopping = True, False
             save(state, attempt)
 
 
 def on_set(state: AgentState, desired: DesiredSet, now: float) -> bool:
-    """Returns whether the set is for us and is the leader's latest word, as far as we know."""
+    """Returns whether the set is addressed to this incarnation, and is no older than the last one applied."""
     membership = state.membership
     if desired.incarnation != membership.incarnation or membership.fleet not in ("", desired.fleet):
         return False
@@ -106,7 +107,7 @@ def on_refusal(state: AgentState, refusal: Refusal) -> None:
     membership = state.membership
     if refusal.incarnation != membership.incarnation:
         return
-    # Only a report that says something new is sent at once, or refusals and reports would chase each other.
+    # Report at once only if there is something new to say, or each refusal would trigger another.
     state.effects.report |= bool(state.leader_inventory) or (
         refusal.code == "restored" and state.refusal != refusal
     )
@@ -153,7 +154,7 @@ def on_address(state: AgentState, address: str) -> None:
 
 
 def on_tick(state: AgentState, since_boot_s: float, now: float) -> None:
-    """Due several times a second while `needs_ticks`."""
+    """Call this several times a second while `needs_ticks` is true."""
     for attempt in state.attempts.values():
         if attempt.service and not attempt.ending:
             services.tick(state, attempt, since_boot_s)
@@ -165,12 +166,12 @@ def needs_ticks(state: AgentState) -> bool:
 
 
 def on_check(state: AgentState, check: services.Check, failure: str | None) -> None:
-    """A sharer that waited for this starts at the next tick."""
+    """An attempt that shares the GPU, and was waiting for this service, starts at the next tick."""
     services.record_check(state, check, failure)
 
 
 def on_staged(state: AgentState, need: needed_files.Need, outcome: Staged | str, now: float) -> None:
-    """`outcome` is where the files are, or why they cannot be had."""
+    """`outcome` is the files' location, or the reason why they could not be fetched."""
     if (attempt := needed_files.waiting_for(state, need)) is None:
         return
     if isinstance(outcome, str):
@@ -182,7 +183,7 @@ def on_staged(state: AgentState, need: needed_files.Need, outcome: Staged | str,
 
 
 def on_keeper_up(state: AgentState, sightings: Iterable[Sighting], now: float) -> None:
-    """`sightings` is all that the keeper knows. Orders that it had not read by then will never be read."""
+    """`sightings` lists every task that the keeper knows. It has dropped any unread earlier orders."""
     state.keeper_up = True
     seen = set()
     for sighting in _oldest_first(sightings):
@@ -194,7 +195,7 @@ def on_keeper_up(state: AgentState, sightings: Iterable[Sighting], now: float) -
     for attempt in state.attempts.values():
         if attempt.live and attempt.run_key not in seen:
             if attempt.mark is None:
-                attempt.launched = False  # the order never arrived
+                attempt.launched = False  # the keeper never received the start order
                 save(state, attempt)
             else:
                 spec = state.specs.get(attempt.assignment.spec)
@@ -206,14 +207,14 @@ def on_keeper_up(state: AgentState, sightings: Iterable[Sighting], now: float) -
 
 
 def on_keeper_down(state: AgentState) -> None:
-    state.keeper_up, state.postponed = False, []  # the next keeper says what it still knows
+    state.keeper_up, state.postponed = False, []  # the next keeper lists what is left to forget
 
 
 def on_sighting(state: AgentState, sighting: Sighting) -> None:
     if attempt := state.attempts.get(sighting.note.assignment.key):
         _observe(state, attempt, sighting)
         if attempt.service and sighting.ending:
-            advance(state, sighting.ending.at)  # it may have held sharers back
+            advance(state, sighting.ending.at)  # attempts that share its GPU may have been waiting
 
 
 def missing_specs(state: AgentState) -> set[str]:
@@ -228,7 +229,7 @@ def _oldest_first(sightings: Iterable[Sighting]) -> list[Sighting]:
 
 
 def _is_taken_over(state: AgentState, attempt: Attempt) -> bool:
-    """A service that came with a copy is only watched. Once the copy is accepted, it restarts as ours."""
+    """Whether a service from a copied state directory must restart as ours, as a leader has accepted it."""
     return (
         attempt.service and attempt.live and bool(attempt.inherited_from) and state.membership.stamp > Stamp()
     )
@@ -240,7 +241,7 @@ def _lose(state: AgentState, attempt: Attempt, ending: Ending, untouched: bool) 
         return
     if attempt.launched:
         attempt.last_ending = ending
-    # A power cut may have taken the record of a launch, so even a number that looks unused is skipped.
+    # A power cut may have lost the record of a launch, so skip even an attempt number that looks unused.
     services.reset_attempt(state, attempt, attempt.restarts + (not untouched))
     attempt.backoff_s = 0.0
 
@@ -289,7 +290,7 @@ def _take_specs(state: AgentState, offered: Mapping[str, Raw]) -> None:
 
 
 def _recognize(state: AgentState, sighting: Sighting) -> Attempt | None:
-    """Our record of what the keeper holds, rebuilt if we lost it. None if its result has had its receipt."""
+    """Finds our record of a keeper's task, or rebuilds a lost one. None if the leader has its result."""
     note, membership = sighting.note, state.membership
     ours = membership.fleet in ("", note.fleet) and note.fleet != membership.former_fleet
     attempt = state.attempts.get(note.assignment.key)

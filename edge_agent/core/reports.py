@@ -1,4 +1,4 @@
-"""What the agent says of itself: its report to the leader, and its status for people."""
+"""Builds the agent's report to the leader, and the status that people read."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -10,7 +10,7 @@ from gpufleet.edge_agent.core.state import AgentState, Attempt
 from gpufleet.schemas.messages.agent_api import AgentAttempt
 from gpufleet.schemas.messages.link import AttemptStatus, GpuLoad, Held, Inventory, Report, digest
 
-ConductOf = Callable[[str], tuple[float | None, int | None]]  # a run's `idle_since` and `vram_used`
+ConductOf = Callable[[str], tuple[float | None, int | None]]  # run key -> (idle_since, vram_used)
 END_UNSAVED = "it has ended, but keeps its booking until its machine's disk has room to record that"
 
 
@@ -31,7 +31,7 @@ def report(
         seq=seq,
         time=now,
         fleet=state.membership.fleet,
-        # Only one that the next agent will know too, or the leader would take that one for a clone.
+        # Report only a saved stamp. If it went back after a restart, the leader would suspect a clone.
         stamp=state.saved_stamp if state.behind else state.membership.stamp,
         inventory=None if state.leader_inventory == digest(inventory) else inventory,
         attempts={
@@ -54,7 +54,7 @@ def _status(
     unready = attempt.unready
     if attempt.service and not (unready or attempt.ready or attempt.ending):
         unready = "stopping" if attempt.stopping else "starting"
-    # An end frees the booking, so the leader must not hear of one that the next agent would undo.
+    # A reported end frees the booking. So withhold an unsaved end if a restarted agent would run it again.
     withheld = state.behind and attempt.assignment.key in state.revivable
     notice = attempt.files.notice if attempt.files and not attempt.ending else None
     return AttemptStatus(
@@ -73,7 +73,7 @@ def _status(
 
 
 def _held(state: AgentState) -> dict[str, Held]:
-    """An attempt whose spec never arrived has not run, so it is left out."""
+    """What a leader restored from a backup needs. Attempts without a spec never ran, and are omitted."""
     held = {}
     for key, each in state.attempts.items():
         if spec := state.specs.get(each.assignment.spec):
@@ -90,7 +90,7 @@ def booked_gpus(state: AgentState) -> set[str]:
 
 
 def failed_on_gpus(state: AgentState) -> set[str]:
-    """The attempts whose end a GPU may have caused."""
+    """The keys of the failed attempts that had GPUs, since a GPU fault may be the cause."""
     return {
         key
         for key, each in state.attempts.items()
@@ -99,7 +99,7 @@ def failed_on_gpus(state: AgentState) -> set[str]:
 
 
 def is_over(state: AgentState, instance: str, number: int) -> bool:
-    """Whether that attempt will write no more."""
+    """Whether that attempt has ended, so that its logs are complete."""
     key = f"{instance}.{number}"
     if (attempt := state.attempts.get(key)) and not attempt.restarts:
         return attempt.ending is not None

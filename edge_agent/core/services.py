@@ -1,7 +1,7 @@
-"""A service's life between its start and its stop: restarts, backoff, readiness, and turns on a shared GPU.
+"""Runs a service between its start and its stop: restarts, backoff, readiness, and turns on a shared GPU.
 
-Timers count seconds since boot, which never jump and which outlast the agent. Each begins at the first
-tick of its phase, so no other event needs that clock.
+Timers use seconds since boot, which never jump and stay valid when the agent restarts. Each timer starts at
+the first tick of its phase, so only `tick` needs that clock.
 """
 
 from collections.abc import Iterable
@@ -16,13 +16,13 @@ MAX_BACKOFF_S = 60.0
 STEADY_AFTER_S = 60.0  # an attempt that lives this long resets the backoff
 READY_UNCHECKED_AFTER_S = 1.0
 MAX_MISSES = 3
-_MAX_QUOTED_CHARS = 120  # a report must hold this for every service, beside its last ending
+_MAX_QUOTED_CHARS = 120  # of a reason; one report must fit this for every service on the machine
 
 
 class Check(Struct, frozen=True):
     """The readiness check of one attempt."""
 
-    key: str  # the assignment's
+    key: str  # the assignment's key
     restarts: int
     port: int
     path: str | None  # None for a TCP connect
@@ -33,7 +33,7 @@ def next_backoff_s(last_s: float) -> float:
 
 
 def restarts_after(attempt: Attempt, ending: Ending) -> bool:
-    """Whether the assignment goes on after this end of its attempt."""
+    """Whether this ending leads to a restart on this machine, instead of ending the assignment."""
     refused_first = ending.cause == "refused" and not attempt.restarts
     return attempt.service and attempt.listed and not attempt.stopping and not refused_first
 
@@ -52,7 +52,7 @@ def restart_later(state: AgentState, attempt: Attempt, ending: Ending) -> None:
 
 
 def reset_attempt(state: AgentState, attempt: Attempt, restarts: int) -> None:
-    """Makes the record that of an attempt which has not begun, last in the line for its GPUs."""
+    """Resets the record for the service's next attempt, and puts it last in the queue for its GPUs."""
     attempt.restarts, attempt.misses, attempt.inherited_from = restarts, 0, ""
     attempt.mark = attempt.pid = attempt.started_at = attempt.since_s = attempt.unready = None
     attempt.launched = attempt.resting = attempt.exited = attempt.ready = attempt.loaded = False
@@ -86,7 +86,7 @@ def tick(state: AgentState, attempt: Attempt, since_boot_s: float) -> None:
 
 
 def checks(state: AgentState) -> set[Check]:
-    """Those that should be under way."""
+    """The readiness checks that should be running now."""
     return {check for each in state.attempts.values() if each.serving and (check := _check(state, each))}
 
 
@@ -108,7 +108,7 @@ def set_unready(state: AgentState, attempt: Attempt, why: str | None) -> None:
 
 
 def is_loading(state: AgentState, attempt: Attempt) -> bool:
-    """Model servers measure a GPU's free memory as they load, so its other sharers must wait."""
+    """Model servers measure free GPU memory while they load, so other starts on that GPU must wait."""
     return attempt.live and not attempt.loaded and _check(state, attempt) is not None
 
 

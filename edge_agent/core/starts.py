@@ -1,4 +1,4 @@
-"""Which waiting attempts start, which are refused, and which wait on."""
+"""Decides which waiting attempts start, which are refused, and which keep waiting."""
 
 from gpufleet.edge_agent.core import needed_files, services
 from gpufleet.edge_agent.core.ends import end, ending_at
@@ -7,7 +7,7 @@ from gpufleet.schemas.messages.link import MAX_REASON_CHARS, Assignment, Booking
 
 
 def advance(state: AgentState, now: float) -> None:
-    """Settles each waiting attempt that can be settled, in the order in which they began to wait."""
+    """Starts, refuses or cancels each waiting attempt if that can be decided yet, longest waiting first."""
     waiting = [each for each in state.attempts.values() if not (each.launched or each.ending)]
     if not waiting:
         return
@@ -40,7 +40,7 @@ def advance(state: AgentState, now: float) -> None:
             services.set_unready(
                 state, attempt, f"waits for {other.instance}, which shares its GPU, to start"
             )
-            ahead.append(attempt)  # or services that keep crashing could pass it for ever
+            ahead.append(attempt)  # keeps its turn, or a crash-looping service could overtake it for ever
         else:
             _launch(state, attempt, spec)
             live.append(attempt)
@@ -55,7 +55,7 @@ def _launch(state: AgentState, attempt: Attempt, spec: Spec) -> None:
     attempt.gpus = tuple(by_uuid[uuid] for uuid in attempt.assignment.booking.gpus)
     attempt.interface, attempt.files = state.interface or "", needed_files.take_files(state, attempt, spec)
     save(state, attempt)
-    # No leader knows this number, so after a power cut only our own record keeps it from being used again.
+    # Only this machine knows a restart's attempt number. Sync it, or a power cut could let it be reused.
     state.effects.sync |= attempt.restarts > 0
     state.effects.orders.append(start_of(state, attempt, spec))
 
@@ -75,7 +75,7 @@ def _can_decide(state: AgentState, assignment: Assignment) -> bool:
 def _objection(state: AgentState, attempt: Attempt, others: list[Attempt]) -> str | None:
     booking, holders = attempt.assignment.booking, [other.assignment for other in others]
     if attempt.service:
-        # The leader cannot know how often a service has restarted on a machine that is silent.
+        # The leader may reuse a number, because it cannot count the restarts on a silent machine.
         for other in state.attempts.values():
             if other.launched and other.number == attempt.number and other.instance == attempt.instance:
                 return f"the number {attempt.number} is still in use by attempt {other.assignment.key}"

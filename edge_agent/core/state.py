@@ -1,4 +1,4 @@
-"""What the agent knows, the effects that its decisions have, and the form in which it is saved."""
+"""The agent's state, the core's effects, and how the state is saved. Field names are stored."""
 
 from collections.abc import Mapping
 
@@ -22,30 +22,30 @@ SPEC = "spec/"
 
 
 class Membership(Struct, kw_only=True):
-    """Whose orders the agent follows, and how far it has followed them."""
+    """Which fleet the agent belongs to, and the stamp of the last desired set that it applied."""
 
-    incarnation: str = ""
+    incarnation: str = ""  # names this state directory in this boot: see `state_dir.incarnation`
     fleet: str = ""
     stamp: Stamp = Stamp()
     admins: tuple[str, ...] = ()
-    # The fleet that it last left, so that a late set of that fleet is still known to be old.
+    # The fleet that it last left. If it rejoins, a delayed set from that fleet is still recognized as old.
     former_fleet: str = ""
     former_stamp: Stamp = Stamp()
     unaccepted_copy: bool = False  # the state directory is a copy, and no leader has sent it a set
-    address: str = ""  # the machine's, as last known: readiness checks need it with no uplink too
+    address: str = ""  # the machine's last known address, saved because readiness checks need it offline too
 
 
 class Staged(Struct, frozen=True):
-    """Where an attempt's files lie."""
+    """The paths of the files that were fetched or created for an attempt."""
 
     workdir: str | None = None
     dataset: str | None = None
-    is_new: bool = False  # the working directory is empty, and is not yet the account's
-    notice: str | None = None  # for its user, such as why it starts without the last attempt's files
+    is_new: bool = False  # the working directory is empty, and must still be given to the task's account
+    notice: str | None = None  # a message for the user, such as why the last attempt's files are missing
 
 
 class _Named:
-    """The names that follow from an assignment and the count of its restarts."""
+    """Ids derived from an assignment and its number of restarts."""
 
     __slots__ = ()
     assignment: Assignment
@@ -61,41 +61,41 @@ class _Named:
 
     @property
     def run_key(self) -> str:
-        """The keeper's key for the attempt that runs, or is next."""
+        """The keeper's key for the current attempt. After a restart it differs from the assignment's."""
         return attempt_key(self.assignment.job, self.assignment.index, self.number)
 
 
 class Attempt(Struct, _Named, kw_only=True, omit_defaults=True):
-    """An entry of the desired set, and what has come of it. A service's describes its latest attempt."""
+    """An entry of the desired set, and its progress. For a service it describes the latest attempt."""
 
     assignment: Assignment
-    user: str = ""  # empty until its spec is here
+    user: str = ""  # empty until its spec has arrived
     grace_s: float = 0.0
-    inherited_from: str = ""  # the incarnation that started it, if that is not ours
-    listed: bool = True  # in the latest set
+    inherited_from: str = ""  # the incarnation that started it, if that is not ours: see `Membership`
+    listed: bool = True  # it is in the latest desired set
     stopping: bool = False
-    launched: bool = False  # the intent: the keeper may have started it
-    # What it was launched with, for a keeper that has to find it again.
+    launched: bool = False  # saved before the start order is sent, so the keeper may or may not have it
+    # What it was launched with. A keeper that has lost its own record is sent these again.
     gpus: tuple[Gpu, ...] = ()
     interface: str = ""
     files: Staged | None = None
-    mark: int | None = None  # the keeper has a record of it, with this mark
+    mark: int | None = None  # set once the keeper has a record of it; see `keeper/processes/trees.py`
     pid: int | None = None
     started_at: float | None = None
     ending: Ending | None = None
     unready: str | None = None  # why it waits, or fails its check
-    holdup: str | None = None  # what the keeper says keeps it from starting, or from ending
+    holdup: str | None = None  # why it is slow to start or to end, according to the keeper
     # The rest is for services.
     service: bool = False
     restarts: int = 0
     last_ending: Ending | None = None
-    backoff_s: float = 0.0  # the latest
-    resting: bool = False  # that backoff has yet to pass
-    since_s: float | None = None  # when, since boot, it began to rest or to run
+    backoff_s: float = 0.0  # the latest delay before a restart
+    resting: bool = False  # it is waiting out that delay
+    since_s: float | None = None  # when the delay or the run began, in seconds since boot
     exited: bool = False  # its main process is gone, though others may remain
     ready: bool = False
     misses: int = 0  # checks that failed in a row
-    loaded: bool = False  # it has been ready, or has had its time: the next sharer may start
+    loaded: bool = False  # it has been ready, or has timed out, so others on its GPU may start
 
     @property
     def serving(self) -> bool:
@@ -107,7 +107,7 @@ class Attempt(Struct, _Named, kw_only=True, omit_defaults=True):
 
 
 class Note(Struct, _Named, frozen=True, kw_only=True):
-    """Left with the keeper at each start: enough to take the attempt back if our own journal is damaged."""
+    """Stored by the keeper with each task, so the agent can rebuild an attempt if its journal is damaged."""
 
     incarnation: str
     fleet: str
@@ -120,7 +120,7 @@ class Note(Struct, _Named, frozen=True, kw_only=True):
 
 
 class Sighting(Struct, frozen=True, kw_only=True):
-    """What the keeper says of an attempt."""
+    """The keeper's view of one attempt."""
 
     key: str
     note: Note
@@ -143,7 +143,7 @@ class Start(Struct, frozen=True):
 class Find(Struct, frozen=True):
     note: Note
     mark: int
-    start: Start | None  # as it was given; None if its spec is lost
+    start: Start | None  # the original order, for a keeper that lost its record; None without a spec
 
 
 class Stop(Struct, frozen=True):
@@ -152,17 +152,17 @@ class Stop(Struct, frozen=True):
 
 class Forget(Struct, frozen=True):
     key: str
-    ran: bool = True  # if not, the key may be started again
+    ran: bool = True  # False if the start was refused; the same key may then be started again
 
 
 Order = Start | Find | Stop | Forget
 
 
 class Effects(Struct):
-    """The caller saves first, then gives the keeper what `after_saving` returns, then reports."""
+    """The caller must save first, then send the keeper what `after_saving` returns, and then report."""
 
-    unsaved: set[str] = field(default_factory=set)  # see `records`
-    sync: bool = False  # what is saved must outlast a power cut
+    unsaved: set[str] = field(default_factory=set)  # names to pass to `records`
+    sync: bool = False  # the save must be synced to disk before any order is sent
     orders: list[Order] = field(default_factory=list)
     report: bool = False
 
@@ -173,24 +173,24 @@ class AgentState(Struct, kw_only=True):
     specs: dict[str, Spec] = field(default_factory=dict)
     # The rest is not saved.
     keeper_up: bool = False
-    gpus: tuple[Gpu, ...] | None = None  # None until the first look
+    gpus: tuple[Gpu, ...] | None = None  # None until the first poll
     gpu_problem: str | None = None
     gpu_faults: tuple[GpuFault, ...] = ()
-    interface: str | None = None  # None until the machine's address is known; empty if none holds it
-    leader_inventory: str = ""  # the digest that the leader last gave back
+    interface: str | None = None  # None until the address is known; empty if no interface has that address
+    leader_inventory: str = ""  # the digest of our inventory as the leader has it
     refusal: Refusal | None = None
     unreadable: tuple[str, ...] = ()  # the keys of entries that could not be decoded
     unreadable_specs: set[str] = field(default_factory=set)
     staged: dict[str, Staged] = field(default_factory=dict)  # by run key, until the start
-    fetching: dict[str, str] = field(default_factory=dict)  # by run key: how far its files are
-    datasets: tuple[str, ...] = ()  # those in the cache
-    results_dir: str = ""  # see `places`
+    fetching: dict[str, str] = field(default_factory=dict)  # by run key: the progress of fetching its files
+    datasets: tuple[str, ...] = ()  # the cached datasets
+    results_dir: str = ""  # see `places.py`
     disk_problem: str | None = None  # why the machine should get no new work
-    behind: bool = False  # the last save failed; this and the next four are kept by `after_saving`
+    behind: bool = False  # the last save failed; `after_saving` maintains this and the next four
     saved_stamp: Stamp = Stamp()
     postponed: list[Forget] = field(default_factory=list)
-    newcomers: set[str] = field(default_factory=set)  # attempts of which nothing is saved
-    revivable: set[str] = field(default_factory=set)  # ended, but what is saved would start them again
+    newcomers: set[str] = field(default_factory=set)  # the keys of attempts that have never been saved
+    revivable: set[str] = field(default_factory=set)  # ended attempts that the saved state would start again
     effects: Effects = field(default_factory=Effects)
 
 
@@ -200,12 +200,12 @@ def save(state: AgentState, attempt: Attempt) -> None:
 
 def take_effects(state: AgentState) -> Effects:
     effects, state.effects = state.effects, Effects()
-    effects.sync |= state.behind  # a save that failed may have needed it
+    effects.sync |= state.behind  # the save that failed may have asked for a sync
     return effects
 
 
 def after_saving(state: AgentState, orders: list[Order], *, saved: bool) -> list[Order]:
-    """The orders to give. While we cannot save, only the keeper's records guard against a second run."""
+    """The orders to send. While saves fail, `Forget`s wait: only the keeper's records prevent a rerun."""
     state.behind = not saved
     if saved:
         state.saved_stamp = state.membership.stamp
@@ -218,7 +218,7 @@ def after_saving(state: AgentState, orders: list[Order], *, saved: bool) -> list
 
 
 def records(state: AgentState, names: set[str]) -> dict[str, bytes | None]:
-    """The named records as they now are, to be saved as one batch. None is one that is gone."""
+    """Encodes the named records, to be saved as one batch. None means that the record is deleted."""
 
     def find(name: str) -> Struct | None:
         if name.startswith(ATTEMPT):

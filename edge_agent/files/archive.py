@@ -1,7 +1,7 @@
 """Unpacks a user's tar archive, which may be hostile, into a new folder that nobody else can reach.
 
-Everything is created anew, and only inside a folder that this code made, so no link is ever followed.
-Owners, times and modes in the archive are ignored, but for the executable bit.
+Every file is created exclusively, and only inside a folder that this code made, so no link is ever followed.
+The archive's owners, times and modes are ignored, except for the executable bit.
 """
 
 import io
@@ -18,7 +18,7 @@ _BLOCK_BYTES = 2**20
 
 
 class Unusable(Exception):
-    """Why some files cannot be had, in words for their user."""
+    """The files cannot be fetched or unpacked. The message is shown to the user."""
 
 
 class Owner(NamedTuple):
@@ -27,7 +27,7 @@ class Owner(NamedTuple):
 
 
 class _BoundedReader(io.FileIO):
-    """tarfile would read a header of any size into memory."""
+    """Limits how much tarfile may read, because it would load a header of any size into memory."""
 
     bytes_left = MAX_HEADER_BYTES
 
@@ -39,14 +39,14 @@ class _BoundedReader(io.FileIO):
 
 
 def unpack(archive: Path, folder: Path, owner: Owner | None, stop: threading.Event) -> None:
-    """With an owner, all is theirs to change. Without, anyone who reaches the folder may only read."""
+    """With `owner`, that account owns the files and can change them. Without, they are read-only for all."""
     folder.mkdir(0o700)
     folders = {folder}
     try:
         with _BoundedReader(archive) as file, tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
             count = 0
             while (member := tar.next()) is not None:
-                vars(tar).update(members=[], pax_headers={})  # or they would pile up
+                vars(tar).update(members=[], pax_headers={})  # tarfile would keep every header in memory
                 path, known = _place(folder, member), len(folders)
                 _make_folders(path if member.isdir() else path.parent, folders)
                 if (count := count + 1 + max(len(folders) - known - member.isdir(), 0)) > MAX_ENTRIES:
@@ -71,7 +71,7 @@ def _place(folder: Path, member: tarfile.TarInfo) -> Path:
         raise Unusable(f"{shown} leads out of its folder")
     if len(parts) > MAX_DEPTH:
         raise Unusable(f"{shown} is more than {MAX_DEPTH} folders deep")
-    # A sparse file is the only way for a plain archive to expand.
+    # Sparse files are refused: only they can make an uncompressed archive grow when unpacked.
     if member.issparse() or member.size < 0 or not (member.isreg() or member.isdir() or member.issym()):
         raise Unusable(f"{shown} is not a plain file, a folder or a symbolic link")
     if (path := folder.joinpath(*parts)) == folder and not member.isdir():

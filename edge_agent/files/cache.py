@@ -1,12 +1,12 @@
-"""The folder that holds users' files on a machine. Its functions block, so most belong in a thread.
+"""The folder that holds users' files on a machine. Its functions block, so call most of them in a thread.
 
     cache/<user>.<name>.<size>.tar      an upload's archive, which only the agent reads
-    cache/<user>.<name>.<size>.<uid>/   a gate that only that account passes, around a dataset's `data/`
+    cache/<user>.<name>.<size>.<uid>/   a "gate": only that account may enter it; the dataset is in `data/`
     work/<attempt>.<random>/            a service's copy of its upload, for one attempt
-    results/<fleet>/<place>/            a task's own directory, which outlives it: see `core.places`
-    drafts/                             closed to all: what is being made, or deleted
+    results/<fleet>/<place>/            a task's own directory, kept after it ends: see `core/places.py`
+    drafts/                             things being built or deleted; only the agent may enter it
 
-Things enter and leave `cache` and `work` by a rename, so what is there is whole.
+Entries are renamed into and out of `cache` and `work`, so those folders never hold a partial one.
 """
 
 import contextlib
@@ -41,12 +41,12 @@ class Cached(NamedTuple):
 
 
 def user_tag(user: str) -> str:
-    """A name, once it is made safe for a path, may be too long for one."""
+    """A hash, because a user's name may be too long for a path once it is escaped."""
     return hashlib.blake2b(user.encode(), digest_size=16).hexdigest()
 
 
 def root_of(config: AgentConfig, state_dir: Path) -> Path:
-    """Other accounts cannot enter the state directory, so their files lie beside it."""
+    """Other accounts cannot enter the state directory, so files for their tasks go in a folder beside it."""
     if config.files_dir:
         return Path(config.files_dir).absolute()
     return state_dir / "files" if runs_as_agent(config) else state_dir.with_name(f"{state_dir.name}-files")
@@ -108,16 +108,16 @@ def make_dataset(archive: Path, gate: Path, reader: Owner, stop: threading.Event
     unpack(archive, gate / DATA, None, stop)
     if reader.uid != os.geteuid():
         _admit(gate, reader.uid)
-    for folder, _, names in os.walk(gate):  # or a power cut could leave the names without the bytes
+    for folder, _, names in os.walk(gate):  # sync, or a power cut could leave empty files in the cache
         for path in (folder, *(os.path.join(folder, name) for name in names)):
             if not (stop.is_set() or os.path.islink(path)):
                 sync(path)
 
 
 def _admit(gate: Path, uid: int) -> None:
-    """By an access control list, because an account's group may be everyone's."""
+    """Lets one account into the folder. It uses an ACL, because the account's group may include everyone."""
     nobody = 0xFFFFFFFF
-    # As the kernel stores one: its owner, the account, its group, the mask, and others.
+    # The kernel's format: (tag, permissions, id) for the owner, the account, the group, the mask and others.
     entries = [(0x01, 7, nobody), (0x02, 5, uid), (0x04, 0, nobody), (0x10, 5, nobody), (0x20, 0, nobody)]
     acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
     try:
@@ -130,7 +130,7 @@ def _admit(gate: Path, uid: int) -> None:
 
 
 def remove(path: Path) -> None:
-    """Whatever it cannot remove now stays for the next try."""
+    """Removes a file or a folder, and ignores errors: the next sweep tries again."""
     with contextlib.suppress(OSError, RecursionError):
         if path.is_symlink() or not path.is_dir():
             path.unlink()
@@ -145,7 +145,7 @@ def remove(path: Path) -> None:
 
 
 def surplus(cached: dict[Key, Cached], in_use: set[Key], before: float, limit: int) -> list[Key]:
-    """What is to go: the unused that is older than `before`, and then the oldest until the rest fits."""
+    """The unused entries to evict: those last used before `before`, then the oldest until `limit` is met."""
     total, going = sum(each.size for each in cached.values()), []
     for key in sorted(cached.keys() - in_use, key=lambda key: cached[key].used_at):
         if cached[key].used_at < before or total > limit:

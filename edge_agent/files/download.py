@@ -1,4 +1,4 @@
-"""Copies an object from a bucket to a file. It waits out a lost link, and goes on where it was."""
+"""Downloads an object from a JetStream bucket to a file, and resumes after a lost connection."""
 
 import asyncio
 import hashlib
@@ -19,7 +19,7 @@ from gpufleet.schemas.units import format_size
 T = TypeVar("T")
 
 FIRST_TIMEOUT_S = 5.0
-MAX_TIMEOUT_S = 60.0  # one chunk at 50 kbit/s
+MAX_TIMEOUT_S = 60.0  # enough for one chunk at 50 kbit/s
 RETRY_PAUSE_S = 0.25
 _MISSING = "it is not in its user's bucket: it was never sent, or has been collected; send it again"
 
@@ -27,7 +27,7 @@ _MISSING = "it is not in its user's bucket: it was never sent, or has been colle
 async def fetch(
     link: Callable[[], Client | None], bucket: str, name: str, path: Path, on_progress: Callable[[str], None]
 ) -> None:
-    """`on_progress` hears how far it is, in tenths, because the leader commits each change of a note."""
+    """Progress is given in steps of 10%, because the leader commits each change of it to etcd."""
 
     async def with_retries(ask: Callable[[Client, float], Awaitable[T | None]]) -> T:
         timeout_s = FIRST_TIMEOUT_S

@@ -1,4 +1,4 @@
-"""This machine's GPUs, read through NVML or simulated, and their faults.
+"""This machine's GPUs, read through NVML or simulated: their readings, their faults, and who uses them.
 
 It may import `keeper` and `storage`.
 """

@@ -1,4 +1,4 @@
-"""Decides from a look at NVML which GPUs a machine has, and makes up simulated ones. No I/O."""
+"""Works out from an NVML poll which GPUs the machine has, their indexes and their readings. No I/O."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -7,7 +7,7 @@ from gpufleet.edge_agent.gpus.readings import UseByPid
 from gpufleet.schemas.messages.link import Gpu
 from gpufleet.schemas.messages.telemetry import GpuReading
 
-# By their bits in NVML's mask of clock event reasons.
+# In the order of their bits in NVML's mask of clock event reasons.
 THROTTLE_REASONS = (
     "idle",
     "application_clocks",
@@ -42,13 +42,13 @@ class NvmlCard(Struct, frozen=True, kw_only=True):
     ecc: bool | None = None
     ecc_corrected: int | None = None
     ecc_uncorrected: int | None = None
-    xids: tuple[int, ...] = ()  # since the last look
+    xids: tuple[int, ...] = ()  # the driver's error events since the last poll
     xids_watched: bool = False
     processes: dict[int, int | None] | None = None  # each compute process's memory, by pid
     lists_mps_clients: bool = False
     sharers: UseByPid = UseByPid()
     problem: str | None = None
-    lost: bool = False  # this and the next are kinds of problem
+    lost: bool = False  # `lost` and `hangs` say what kind of problem it is
     hangs: bool = False
 
 
@@ -59,16 +59,16 @@ class NvmlPoll(Struct, frozen=True, kw_only=True):
     error: str | None = None
     no_driver: bool = False
     driver_version: str | None = None
-    outdated: bool = False  # the library that it has loaded is no longer the one on disk
+    outdated: bool = False  # the NVML library on disk was replaced after the sampler loaded it
 
 
 class GpuSurvey(Struct, frozen=True):
-    """What to believe after a look."""
+    """The machine's GPUs, as concluded from the latest poll and from the GPUs known before it."""
 
-    known: tuple[Gpu, ...] = ()  # all cards, those at fault too; remembered for when the driver fails
+    known: tuple[Gpu, ...] = ()  # includes faulty GPUs; saved, so they stay listed if the driver fails
     readings: tuple[GpuReading, ...] = ()
-    problem: str | None = None  # why none can be used
-    cards: dict[str, NvmlCard] = {}  # by UUID, unless they are simulated
+    problem: str | None = None  # why no GPU can be used
+    cards: dict[str, NvmlCard] = {}  # by UUID; empty on a simulated machine
 
 
 def judge(poll: NvmlPoll, known: tuple[Gpu, ...]) -> GpuSurvey:
@@ -93,11 +93,11 @@ def _identify(cards: tuple[NvmlCard, ...], known: tuple[Gpu, ...]) -> list[tuple
             found.append((replace(before[card.uuid], index=index), card))
         elif card.uuid:
             found.append((Gpu(index, card.uuid, card.model or "unknown", card.memory_total, card.mig), card))
-        elif index in missing:  # a lost card may not even give its UUID, but it is the one that was there
+        elif index in missing:  # a lost card may give no UUID: assume it is the one that had this index
             found.append((missing.pop(index), card))
         else:
             nameless.append((index, card))
-    # CUDA counts only the cards that the driver lists, so one that has vanished goes after them.
+    # CUDA numbers only the cards that the driver lists, so a vanished card gets an index after theirs.
     vanished = NvmlCard(problem="the driver no longer lists it", lost=True)
     places = nameless + [(index, vanished) for index in range(len(cards), len(known))]
     for (index, card), gpu in zip(places, missing.values(), strict=False):
@@ -122,7 +122,7 @@ def throttle_names(mask: int) -> list[str]:
 
 
 def _indexes(cards: tuple[NvmlCard, ...], known: tuple[Gpu, ...]) -> list[int]:
-    """Each card's place in PCI bus order. A card that gives no address must not move its neighbours."""
+    """Each card's index in PCI bus order. A card with no PCI address must not shift the others' indexes."""
     before = {gpu.uuid: gpu.index for gpu in known}
     slots = range(len(cards))
     addressed = sorted((card.pci, slot) for slot, card in enumerate(cards) if card.pci)

@@ -1,4 +1,4 @@
-"""The agent's side of the sampler process: starts it, asks it, and never waits long for it."""
+"""Starts the sampler process (`sampler.py`) and polls it, with timeouts because NVML can hang."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ def remembered(file: Path) -> tuple[Gpu, ...]:
 
 
 async def look_once(patience_s: float) -> NvmlPoll:
-    """For a check outside the agent. It saves nothing, and gives slow cards all of its patience."""
+    """One poll, for `gpufleet doctor`. It saves nothing, and waits up to `patience_s` for slow cards."""
     driver, poll = Driver(Path(os.devnull)), NvmlPoll(error=NO_ANSWER)
     try:
         async with asyncio.timeout(patience_s):
@@ -50,7 +50,7 @@ async def look_once(patience_s: float) -> NvmlPoll:
 
 
 class Driver:
-    """`file` is the file that keeps the last known cards across restarts."""
+    """`file` keeps the last known GPUs across restarts of the agent."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
@@ -63,21 +63,21 @@ class Driver:
         self._retry_s = FIRST_RETRY_S
 
     async def poll(self) -> GpuSurvey:
-        """Takes PATIENCE_S at most, and no time at all while a hang lasts."""
+        """Takes at most PATIENCE_S. While an earlier poll still hangs, it returns at once."""
         if self._asking is None and time.monotonic() >= self._retry_at:
             self._asking, self._asked_at = asyncio.create_task(self.ask()), time.monotonic()
         if self._asking is not None:
             await asyncio.wait([self._asking], timeout=max(self._asked_at + PATIENCE_S - time.monotonic(), 0))
             if self._asking.done():
                 self._last, self._asking = self._asking.result(), None
-            elif not self._last.no_driver:  # a slow start of the sampler is no news of a driver
+            elif not self._last.no_driver:  # a slow sampler does not mean that a driver has appeared
                 self._last = NvmlPoll(error=NO_ANSWER)
         survey = judge(self._last, self._known)
-        # A look is repeated while its sampler rests, but its events happened once.
+        # The last poll is reused until the sampler is restarted, but its Xids must be counted only once.
         self._last = replace(self._last, cards=tuple(replace(card, xids=()) for card in self._last.cards))
         if survey.known != self._known:
             self._known = survey.known
-            with contextlib.suppress(OSError):  # they are then known until the agent restarts
+            with contextlib.suppress(OSError):  # if saving fails, they are only remembered until a restart
                 self._file.parent.mkdir(parents=True, exist_ok=True)
                 await asyncio.to_thread(write_atomically, self._file, msgspec.json.encode(survey.known))
         return survey
@@ -89,7 +89,7 @@ class Driver:
             await asyncio.wait_for(self._end_sampler(), 0.5)
 
     async def ask(self) -> NvmlPoll:
-        """One look, however long it takes, up to GIVE_UP_S."""
+        """Polls the sampler, waiting up to GIVE_UP_S. Ends the sampler if it is outdated or no card works."""
         try:
             async with asyncio.timeout(GIVE_UP_S):
                 poll = await self._exchange()
@@ -99,11 +99,12 @@ class Driver:
             poll = NvmlPoll(error="the process that calls NVML ended")
         except OSError as error:
             poll = NvmlPoll(error=f"cannot start the process that calls NVML: {error.strerror}")
-        # Without persistence mode a card takes seconds to wake, and would again for each new sampler.
+        # Keep a sampler whose card hangs: without persistence mode, each new sampler must wake the card
+        # again.
         if not poll.outdated and any(card.hangs or not card.problem for card in poll.cards):
             self._retry_s = FIRST_RETRY_S
             return poll
-        await self._end_sampler()  # waits for its end, so that stuck ones never pile up
+        await self._end_sampler()  # waits for it to exit, so that stuck samplers never pile up
         if not self._known and (poll.no_driver or poll == NvmlPoll()):
             self._retry_s = MAX_RETRY_S
         self._retry_at = time.monotonic() + (0 if poll.outdated else self._retry_s)
@@ -131,7 +132,7 @@ class Driver:
 
 
 def _sampler_command() -> list[str]:
-    """Isolated, so that no module of a user's is found, and without `site`, which costs memory."""
+    """-I keeps a user's modules from being imported. -S skips `site`, which saves memory."""
     spec = importlib.util.find_spec("pynvml")
     pynvml_folder = os.path.dirname(spec.origin or "") if spec else ""
     script = str(Path(__file__).with_name("sampler.py"))

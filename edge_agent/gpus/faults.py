@@ -1,4 +1,4 @@
-"""Decides which of a GPU's troubles are hardware faults, and remembers the latest of each GPU. No I/O."""
+"""Decides which GPU problems are hardware faults, and keeps the latest fault of each GPU. No I/O."""
 
 from collections.abc import Collection, Mapping
 
@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from gpufleet.edge_agent.gpus.cards import NvmlCard
 from gpufleet.schemas.messages.link import GpuFault
 
-KEEP_S = 7 * 86400.0  # so that a leader which was out of reach still hears of it
-# A quarantine ends jobs, so a card that is only slow for a while must not earn one.
+KEEP_S = 7 * 86400.0  # how long a past fault is reported, so that an unreachable leader still learns of it
+# A problem counts as a fault only after this long, because a fault quarantines the GPU and ends its jobs.
 MAX_TROUBLE_S = 60.0
 XID_MEANINGS = {
     46: "it stopped processing",
@@ -44,7 +44,7 @@ def review(
     hardware_xids: Collection[int],
     now: float,
 ) -> dict[str, HealthRecord]:
-    """The records after a look. All is by UUID; `troubled_s` is how long a card has had its problem."""
+    """The records after a poll. Maps are by UUID. `troubled_s` is how long a card's problem has lasted."""
     return {
         uuid: _review(
             uuid, records.get(uuid, HealthRecord()), card, troubled_s.get(uuid, 0), hardware_xids, now
@@ -69,7 +69,7 @@ def _review(
     if gone:
         reasons.append(card.problem or "it is lost")
     if fault and fault.ongoing and card.problem:
-        pass  # the same fault, so it keeps its time
+        pass  # the same fault goes on, and keeps its start time
     elif reasons:
         fault = GpuFault(uuid=uuid, at=now, reason="; ".join(reasons[-3:]), ongoing=gone)
     elif fault:

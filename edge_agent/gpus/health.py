@@ -1,4 +1,4 @@
-"""Keeps each GPU's latest hardware fault, on disk too, so that a restart neither loses nor repeats one."""
+"""Tracks each GPU's latest hardware fault, and saves it so that a restart neither loses nor repeats it."""
 
 import contextlib
 import time
@@ -34,7 +34,7 @@ class FaultTracker:
 
     def take(self, survey: GpuSurvey) -> None:
         now_s, before = time.monotonic(), self.faults
-        # If all fail it is the driver, and no card's fault.
+        # When every card fails, blame the driver and not the cards.
         troubled = [uuid for uuid, card in survey.cards.items() if card.problem and not survey.problem]
         for uuid in set(troubled) - self._troubled_since.keys():
             log.warning(
@@ -50,6 +50,6 @@ class FaultTracker:
             if all((fault.uuid, fault.at) != (known.uuid, known.at) for known in before):
                 log.warning("a GPU has a hardware fault", gpu=fault.uuid, cause=fault.reason)
         if self._records != self._saved:
-            with contextlib.suppress(OSError):  # the next look tries again
+            with contextlib.suppress(OSError):  # the next poll tries again
                 write_atomically(self._file, msgspec.json.encode(self._records))
                 self._saved = self._records

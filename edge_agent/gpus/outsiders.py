@@ -1,7 +1,7 @@
-"""Tells a GPU's compute processes that were started outside the fleet from those of attempts.
+"""Finds outsiders: the compute processes on a GPU that belong to no attempt.
 
-NVML's list and ours are taken at different moments, so a process that may be ours gets some time to
-prove it. Any other is an outsider at first sight.
+NVML's process list and ours are read at different moments. So a process that might be ours becomes an
+outsider only after DOUBT_S. Any other process is an outsider at once.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -21,18 +21,18 @@ MAX_NAME_CHARS = 40
 class ProcessInfo(NamedTuple):
     user: str
     name: str
-    marked: bool  # some keeper started it, or an ancestor of it
+    marked: bool  # it has an attempt's mark, so some keeper started it or its ancestor
 
 
 class PidHistory(NamedTuple):
     """What is remembered of a pid for as long as NVML lists it."""
 
     unclaimed_since_s: float
-    came_unbooked: bool  # nothing of ours was on the GPU when it appeared
+    came_unbooked: bool  # no attempt had the GPU when the process appeared
 
 
 class Census(NamedTuple):
-    """Of one GPU."""
+    """One GPU's outsiders, and the history of each pid on it."""
 
     outsiders: tuple[Outsider, ...] = ()
     traces: Mapping[int, PidHistory] = {}
@@ -69,7 +69,7 @@ def take_census(
         trace = before.traces.get(pid, PidHistory(now_s, came_unbooked=not booked))
         who = None if pid in own else identify(pid)
         if who and who.name == MPS_SERVER and card.lists_mps_clients:
-            continue  # its clients are judged in its place
+            continue  # judge the MPS server's clients instead
         nameless = who is None or who.name == MPS_SERVER
         if pid in own or (nameless and booked and not trace.came_unbooked):
             traces[pid] = PidHistory(now_s, came_unbooked=False)

@@ -44,7 +44,7 @@ class AttemptUsage:
 
 @dataclass(frozen=True, slots=True)
 class CpuCounter:
-    """An attempt's CPU counter at a moment on the monotonic clock, and its rate up to then in percent."""
+    """An attempt's CPU time at a monotonic time `at`, and its use since the reading before, in percent."""
 
     at: float
     cpu_s: float
@@ -52,14 +52,14 @@ class CpuCounter:
 
 
 class UseByPid(Struct, frozen=True):
-    """One GPU's use by pid, in bytes and in percent. None where NVML does not tell."""
+    """One GPU's memory (bytes) and utilization (percent) by pid. None where NVML does not report it."""
 
     memory: dict[int, int] | None = None
     utilization: dict[int, float] | None = None
 
 
 class Conduct(NamedTuple):
-    """How an attempt treats its GPUs. None stands for what is not so, or not known."""
+    """What the leader needs to detect idle GPUs and exceeded VRAM shares. None if absent or unknown."""
 
     idle_since_s: float | None = None  # on the monotonic clock
     vram_used: int | None = None
@@ -74,7 +74,7 @@ class _Use(NamedTuple):
 def advance(
     counters: Mapping[str, CpuCounter], running: Iterable[AttemptUsage], now: float
 ) -> dict[str, CpuCounter]:
-    """The marks of the attempts that run now. The first sight of one gives no rate yet."""
+    """The new counters of the running attempts, by key. An attempt's first counter has no rate yet."""
     advanced = {}
     for attempt in running:
         counter = counters.get(attempt.key)
@@ -89,7 +89,7 @@ def advance(
 
 
 def _use(attempt: AttemptUsage, cpu_utilization: float | None, gpu: GpuReading, sharers: UseByPid) -> _Use:
-    """An attempt's part of one GPU."""
+    """An attempt's use of one GPU. For a shared GPU it is split by pid, where NVML allows."""
     if not attempt.booking.vram or gpu.problem:
         return _Use(gpu.utilization, gpu.memory_used)
     if gpu.simulated:
@@ -97,7 +97,7 @@ def _use(attempt: AttemptUsage, cpu_utilization: float | None, gpu: GpuReading, 
     utilization, memory = gpu.utilization, gpu.memory_used
     if sharers.utilization is not None:
         own = min(sum(sharers.utilization.get(pid, 0) for pid in attempt.pids), 100)
-        # A busy card without samples of any process does not show that this one is idle.
+        # If the card is busy but NVML sampled no process, this attempt's use is unknown, not zero.
         utilization = own if sharers.utilization or not gpu.utilization else None
     if sharers.memory is not None:
         memory = sum(sharers.memory.get(pid, 0) for pid in attempt.pids)
@@ -113,7 +113,7 @@ def conduct(
     sharers: Mapping[str, UseByPid],
     now_s: float,
 ) -> Conduct:
-    """It is idle only if each of its GPUs says so, and is charged only memory that is known to be its own."""
+    """An attempt is idle only if all its GPUs read 0%. It is charged only for memory known to be its own."""
     held = [(gpus[uuid], sharers.get(uuid, UseByPid())) for uuid in attempt.booking.gpus if uuid in gpus]
     uses = [_use(attempt, cpu_utilization, gpu, by_pid) for gpu, by_pid in held]
     idle = len(held) == len(attempt.booking.gpus) > 0 and all(use.utilization == 0 for use in uses)
@@ -129,7 +129,7 @@ def conduct(
 
 
 def gpu_processes(memory: Mapping[int, int | None], instances: Mapping[int, str]) -> list[GpuProcess]:
-    """The largest few. Both maps are by pid."""
+    """The processes that use the most memory. Both maps are by pid."""
     pids = sorted(memory, key=lambda pid: -(memory[pid] or 0))[:MAX_PROCESSES_PER_GPU]
     return [GpuProcess(pid=pid, memory_used=memory[pid], instance=instances.get(pid)) for pid in pids]
 

@@ -1,4 +1,4 @@
-"""How busy a GPU has been of late: the 90th percentile of its utilization over ten minutes. No I/O."""
+"""A GPU's recent load: the 90th percentile of its utilization over ten minutes. No I/O."""
 
 from collections import Counter, deque
 
@@ -14,7 +14,7 @@ class RecentUtilization:
         self._counts: Counter[int] = Counter()
 
     def add(self, utilization: float | None, now: float) -> None:
-        """A missing reading is not an idle one: it only lets time pass."""
+        """A missing reading (None) does not count as idle. It only expires old readings."""
         readings = self._readings
         if utilization is not None:
             readings.append((now, round(utilization)))

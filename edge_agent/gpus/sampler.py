@@ -1,7 +1,7 @@
-"""The child process that calls NVML, so that a hang or a crash in the driver leaves the agent alone.
+"""The child process that calls NVML, so that a hang or a crash in the driver cannot affect the agent.
 
-For each line on standard input it writes one line of JSON, a `cards.Look`. After an error, or if there is
-no GPU, it exits. It runs as a script and imports nothing of ours, which keeps it small.
+For each line on standard input it writes one line of JSON, a `cards.NvmlPoll`. It exits after an error, or if
+there is no GPU. It runs as a script and imports nothing of ours, which keeps it small.
 Arguments: the folder that holds pynvml, and the agent's pid.
 """
 
@@ -19,12 +19,12 @@ from collections.abc import Callable
 from typing import Any
 
 GPU_PATIENCE_S = 1.5
-MAX_XIDS = 256  # of one GPU at one look
+MAX_XIDS = 256  # per GPU and poll
 PR_SET_PDEATHSIG = 1
 
 
 class Xids:
-    """One GPU's Xids. It has an event set to itself, since a wait on a set fails if any GPU in it is lost."""
+    """One GPU's Xids (driver errors). Each has its own event set: a wait fails if any GPU in it is lost."""
 
     def __init__(self) -> None:
         self.unsent: deque[int] = deque(maxlen=MAX_XIDS)
@@ -32,7 +32,7 @@ class Xids:
         self._events: Any = None
 
     def collect(self, nvml: Any) -> None:
-        with contextlib.suppress(nvml.NVMLError):  # a timeout, once there are no more
+        with contextlib.suppress(nvml.NVMLError):  # NVML raises a timeout when no events are left
             for _ in range(MAX_XIDS if self.watched else 0):
                 self.unsent.append(nvml.nvmlEventSetWait_v2(self._events, 0).eventData)
 
@@ -52,7 +52,7 @@ class Xids:
 
 
 class Reading(threading.Thread):
-    """Reads one GPU, on a thread of its own so that one that hangs costs that GPU only."""
+    """Reads one GPU in its own thread, so that a GPU that hangs does not hold up the others."""
 
     def __init__(self, nvml: Any, slot: int, last: "Reading | None") -> None:
         super().__init__(daemon=True)
@@ -74,13 +74,13 @@ class Reading(threading.Thread):
 
     def _read(self) -> None:
         nvml, card = self.nvml, self.card
-        self.xids.collect(nvml)  # first, as they may tell why the rest fails
+        self.xids.collect(nvml)  # first, because an Xid may explain why the calls below fail
         gpu = nvml.nvmlDeviceGetHandleByIndex(self.slot)
         self.xids.watch(nvml, gpu)
         if pci := self._optional("GetPciInfo", gpu):
             card["pci"] = [pci.domain, pci.bus, pci.device]
         card.update(uuid=nvml.nvmlDeviceGetUUID(gpu), model=nvml.nvmlDeviceGetName(gpu))
-        # Version 1 counts the driver's own reserve as used, but is all that older drivers have.
+        # Prefer version 2: version 1 counts the driver's reserve as used. Older drivers have only version 1.
         memory = self._optional("GetMemoryInfo", gpu, nvml.nvmlMemory_v2)
         memory = memory or self._optional("GetMemoryInfo", gpu)
         if memory and memory.total:
@@ -127,7 +127,7 @@ class Reading(threading.Thread):
         try:
             samples = self.nvml.nvmlDeviceGetProcessUtilization(gpu, self.since_us)
         except self.nvml.NVMLError as error:
-            # The binding raises SUCCESS too, if the driver answers so when it has no samples.
+            # With no samples, some drivers return SUCCESS, which pynvml also raises as an error.
             return {} if error.value in (self.nvml.NVML_ERROR_NOT_FOUND, self.nvml.NVML_SUCCESS) else None
         by_pid: dict[int, list[int]] = {}
         for sample in samples:
@@ -136,9 +136,9 @@ class Reading(threading.Thread):
         return _if_ours({pid: sum(values) / len(values) for pid, values in by_pid.items()})
 
     def _optional(self, names: str, *arguments: Any) -> Any:
-        """The answer of the first of these functions that the binding, the driver and the GPU all have.
+        """Calls the first of these NVML functions that pynvml, the driver and the GPU all support.
 
-        None if there is none. Raises only if the GPU itself is out of order.
+        Returns None if there is none. Raises only if the GPU is lost or needs a reset.
         """
         for name in names.split():
             try:
@@ -154,7 +154,7 @@ class Reading(threading.Thread):
 
 
 def _if_ours(by_pid: dict[int, Any]) -> dict[int, Any] | None:
-    """In a container NVML gives the host's pids, which name none of our processes."""
+    """None if none of the pids exists here, as in a container, where NVML reports the host's pids."""
     return by_pid if not by_pid or any(os.path.exists(f"/proc/{pid}") for pid in by_pid) else None
 
 
@@ -170,13 +170,13 @@ def poll(nvml: Any, readings: dict[int, Reading]) -> list[dict[str, Any]]:
 
 
 def library_replaced() -> bool:
-    """After an upgrade our copy goes on working, while every new process may fail on the mismatch."""
+    """After a driver upgrade the loaded library still works, which would hide that new processes fail."""
     with open("/proc/self/maps", "rb") as maps:
         return any(b"libnvidia-ml" in line and line.endswith(b"(deleted)\n") for line in maps)
 
 
 def _import_pynvml() -> Any:
-    """It imports `find_library` and never calls it, and that module would cost this process over 1 MiB."""
+    """pynvml imports `ctypes.util.find_library` but never calls it. A lazy stand-in saves over 1 MiB."""
 
     def find_library(name: str) -> Any:
         return importlib.import_module("ctypes.util").find_library(name)
@@ -208,7 +208,7 @@ def serve(answer: Callable[[dict[str, Any]], object]) -> None:
 
 
 def main(pynvml_folder: str, agent_pid: str) -> None:
-    # The end of standard input would not reach a process that hangs in the driver.
+    # Die with the agent. A process that hangs in the driver would never see its standard input close.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(agent_pid):
         return

@@ -22,7 +22,7 @@ def declared(machine: str, hardware: Hardware) -> tuple[Gpu, ...]:
 def simulate(
     gpus: tuple[Gpu, ...], running: Iterable[AttemptUsage], counters: Mapping[str, CpuCounter]
 ) -> GpuSurvey:
-    """A simulated GPU is as busy as its tasks keep one core, and holds their memory, each up to its share."""
+    """Utilization is the tasks' CPU use in percent of a core. Memory is their RAM, each up to its share."""
     busy = {gpu.uuid: 0.0 for gpu in gpus}
     used = {gpu.uuid: 0 for gpu in gpus}
     for attempt in running:

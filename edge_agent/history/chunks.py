@@ -9,12 +9,12 @@ from gpufleet.schemas.messages import history
 from gpufleet.schemas.messages.history import MINUTES, SAMPLES, Row, SeriesName, Table, Tier
 from gpufleet.schemas.messages.telemetry import Sample
 
-MAX_CHUNK_ROWS = 2000  # keeps a chunk far inside one message, however short the interval
-MAX_VALUE = 2**62  # msgpack holds any difference of two
+MAX_CHUNK_ROWS = 2000  # keeps a chunk well under NATS's message limit, however short the interval
+MAX_VALUE = 2**62  # so that the difference of any two values fits a msgpack integer
 
 
 class Sealed(NamedTuple):
-    """Rows that are ready to be stored."""
+    """Rows that will not change any more, and are ready to be stored as one chunk."""
 
     tier: Tier
     series: SeriesName
@@ -25,7 +25,7 @@ class OpenSeries(Struct):
     """A series' rows in the current window of each tier."""
 
     samples: Table = field(default_factory=Table)
-    sealed_rows: int = 0  # of `samples`; they stay, so that each minute is summarized whole and once
+    sealed_rows: int = 0  # sealed rows stay in `samples`, so that each minute is summarized once, in full
     minutes: Table = field(default_factory=Table)
 
 
@@ -33,13 +33,13 @@ Open = dict[SeriesName, OpenSeries]
 
 
 def add(open_series: Open, sample: Sample) -> list[Sealed]:
-    """Adds a sample to `open_series`. A series that the sample lacks has ended, and is sealed whole."""
+    """Adds a sample to `open_series`, and returns what that seals. A series absent from it has ended."""
     time_ms = history.milliseconds(sample.time)
     rows = _rows(sample)
     sealed = []
     for name, series in list(open_series.items()):
         last_ms = series.samples.times_ms[-1]
-        # Times rise within a chunk, so a clock that is set back starts the series anew.
+        # Times must rise within a chunk, so the series starts again if the clock was set back.
         ended = name not in rows or time_ms <= last_ms
         if ended or not _same_window(SAMPLES, last_ms, time_ms):
             sealed += _seal_samples(name, series)
@@ -61,7 +61,7 @@ def flush(open_series: Open) -> list[Sealed]:
 
 
 def is_whole(series: OpenSeries) -> bool:
-    """Whether a series that was read from disk can go on, and be sealed."""
+    """Whether a series that was read from disk is consistent enough to be extended and sealed."""
     samples, minutes = series.samples, series.minutes
     if not samples.times_ms or not 0 <= series.sealed_rows <= len(samples.times_ms):
         return False

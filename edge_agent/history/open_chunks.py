@@ -1,8 +1,8 @@
-"""Keeps the open chunks across a crash, and moves sealed ones to the spool. For one thread at a time.
+"""Saves the chunks that are still being filled, and moves sealed ones to the spool. Not thread-safe.
 
-The file holds a snapshot of the open series, and then every sample since. Replaying it may seal rows that
-were sealed before; they come out the same, and readers drop doubles. Samples are not synced one by one, so
-a power cut, unlike a crash, loses those that the kernel had not yet written.
+The file holds a snapshot of the open series, followed by every sample since. Replaying it may seal some rows
+a second time, which is harmless because readers drop duplicates. Samples are not synced one by one, so they
+survive a crash, but a power cut loses those that the kernel had not yet written.
 
 Samples taken before the fleet's time is known are held in a second file, each with the machine's uptime.
 """
@@ -36,14 +36,14 @@ class OpenChunks:
         self._machine = machine
         self._simulated = simulated
         self._open: chunks.Open = {}
-        self._window: int | None = None  # that of the snapshot; None if the file needs a new one
+        self._window: int | None = None  # the snapshot's time window; None if a new snapshot is needed
         self._failing = False
         self._replay()
-        with contextlib.suppress(OSError):  # a torn last record would hide all that follow it
+        with contextlib.suppress(OSError):  # rewrite it: a half-written record would hide all later ones
             write_atomically(self._held, b"".join(map(_frame, self._read_held())))
 
     def hold(self, sample: Sample, uptime_s: float) -> bool:
-        """Like `add`, but keeps it for `release`. What cannot be held is added on the machine's own clock."""
+        """Keeps a sample until `release`. If that file is full or fails, uses the machine's own time."""
         try:
             self._held.parent.mkdir(parents=True, exist_ok=True)
             with self._held.open("ab") as file:
@@ -54,7 +54,7 @@ class OpenChunks:
         return full and self.release({})
 
     def release(self, booted_at: Mapping[str, float]) -> bool:
-        """Adds the held samples. `booted_at` has the fleet's time of the boots for which that is known."""
+        """Adds the held samples, re-dated. `booted_at` has each boot's time on the fleet's clock."""
         spooled = False
         with contextlib.suppress(OSError):
             for uptime_s, sample in self._read_held():
@@ -70,9 +70,9 @@ class OpenChunks:
                 yield msgspec.msgpack.decode(record, type=tuple[float, Sample])
 
     def add(self, sample: Sample, *, flush: bool = False) -> bool:
-        """Says whether anything went to the spool. `flush` seals all samples up to this one."""
+        """Returns whether anything went to the spool. `flush` seals all samples up to this one."""
         sealed = chunks.add(self._open, sample) + (chunks.flush(self._open) if flush else [])
-        self._store(sealed)  # before a snapshot forgets them
+        self._store(sealed)  # first, because the next snapshot no longer has these rows
         window = milliseconds(sample.time) // SAMPLES.window_ms
         try:
             if window == self._window:
@@ -90,8 +90,8 @@ class OpenChunks:
 
     def _replay(self) -> None:
         sealed = []
-        # A crash tears the last record at most. Whatever comes before the damage is kept.
-        # There are no checksums, and a flipped bit that still decodes must not end the agent at every start.
+        # A crash can damage only the last record, so keep everything before the damage. There are no
+        # checksums, so check the values too: a flipped bit must not crash the agent at every start.
         with contextlib.suppress(OSError, ValueError):
             records = _records(self._path.read_bytes())
             snapshot = next(records, b"")

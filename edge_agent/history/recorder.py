@@ -1,4 +1,4 @@
-"""Records samples as history, and sends the spool to JetStream whenever there is a link."""
+"""Records samples as history, and sends the spooled chunks to JetStream whenever NATS is reachable."""
 
 import asyncio
 import hashlib
@@ -22,13 +22,13 @@ T = TypeVar("T")
 
 ACK_TIMEOUT_S = 10.0
 RETRY_PAUSE_S = 1.0
-IN_FLIGHT = 16  # few enough that heartbeats get through a slow link beside them
+IN_FLIGHT = 16  # few enough that reports still get through on a slow connection
 
 log = structlog.get_logger()
 
 
 class Recorder:
-    """`link` gives the client if it may be used now."""
+    """`link` returns the NATS client, or None while nothing may be sent."""
 
     def __init__(
         self, folder: Path, machine: str, simulated: bool, link: Callable[[], Client | None]
@@ -37,7 +37,7 @@ class Recorder:
         self._machine = machine
         self._simulated = simulated
         self._link = link
-        # One thread does all the disk work, in order, so that a slow disk delays no heartbeat.
+        # One thread does all the disk work, in order, so that a slow disk never delays a report.
         self._disk = ThreadPoolExecutor(1, "history")
         self._spooled = asyncio.Event()
 
@@ -88,7 +88,7 @@ class Recorder:
         if (client := self._link()) is None:
             return False
         if not subject.startswith(f"{subjects.USAGE}.{subjects.token(self._machine)}."):
-            return True  # spooled under an earlier name, for which this machine may no longer publish
+            return True  # drop it: the machine was renamed, and may not publish under its old name
         # JetStream drops a repeat of this id, so a lost ack seldom stores a chunk twice.
         headers = {"Nats-Msg-Id": hashlib.blake2b(body, digest_size=12).hexdigest()}
         try:

@@ -1,4 +1,4 @@
-"""Chunks that wait on disk until JetStream has them, one file for each batch. For one thread at a time."""
+"""Holds sealed chunks on disk until JetStream has them, one file for each batch. Not thread-safe."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ from gpufleet.schemas.units import MIB
 
 MAX_BYTES = 128 * MIB
 MAX_UNWRITTEN_BYTES = 4 * MIB
-BLOCK_BYTES = 4096  # what the smallest file takes; counting it bounds the number of files too
+BLOCK_BYTES = 4096  # each file counts as at least this, which also limits the number of files
 
 Message = tuple[str, bytes]  # a subject and a body
 
@@ -22,13 +22,13 @@ log = structlog.get_logger()
 
 
 class Spool:
-    """When full, it drops the oldest samples first: minutes cover the same time in far fewer bytes."""
+    """When full, it drops raw samples before per-minute summaries, which take far less space."""
 
     def __init__(self, folder: Path, max_bytes: int = MAX_BYTES) -> None:
         self._folder = folder
         self._max_bytes = max_bytes
         self._sizes: dict[str, int] = {}  # by file name, oldest first
-        self._unwritten: dict[str, bytes] = {}  # what a full disk would not take
+        self._unwritten: dict[str, bytes] = {}  # batches kept in memory because the disk was full
         self._number = 0
         self._overflowing = False
         with contextlib.suppress(OSError):
@@ -70,7 +70,7 @@ class Spool:
     def remove(self, name: str) -> None:
         self._bytes -= self._sizes.pop(name, 0)
         self._unwritten.pop(name, None)
-        with contextlib.suppress(OSError):  # a file that stays is sent again, and readers drop doubles
+        with contextlib.suppress(OSError):  # a leftover file is sent again, and readers drop duplicates
             (self._folder / name).unlink()
 
     def _drop_one_of(self, names: dict[str, int]) -> None:

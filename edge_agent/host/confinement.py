@@ -1,4 +1,4 @@
-"""The agent's side of isolation: an attempt's limits, and what the machine says that it enforces."""
+"""The agent's side of isolation: the limits to request for an attempt, and what to report as enforced."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import AgentConfig
 from gpufleet.schemas.messages.link import Gpu, Isolation
 
-# The driver's first GPUs. They are denied even if none has been seen, since a driver may come up late.
+# These device minors are denied even if no GPU has been seen, because the driver may load later.
 _USUAL_MINORS = range(32)
 
 
@@ -24,7 +24,7 @@ def limits(start: Start, config: AgentConfig, minors: Mapping[str, int]) -> Task
 
 
 def renumbered(gpus: Sequence[Gpu]) -> str:
-    """CUDA_VISIBLE_DEVICES where the other GPUs are denied: CUDA counts only those that it can open."""
+    """CUDA_VISIBLE_DEVICES for a task that is denied the other GPUs: CUDA numbers only those it can open."""
     indexes = sorted(gpu.index for gpu in gpus)
     return ",".join(str(indexes.index(gpu.index)) for gpu in gpus)
 

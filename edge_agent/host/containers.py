@@ -1,4 +1,4 @@
-"""Container images, as the agent sees them: whether this machine can run one, and what an attempt's needs."""
+"""Checks whether this machine can run container images, and describes an attempt's container."""
 
 import contextlib
 import os
@@ -38,7 +38,7 @@ class Probe(Struct, frozen=True, kw_only=True):
 
 
 def probe(gpu_uuids: Iterable[str] = (), accounts: Iterable[str] = ()) -> Probe:
-    """Starts no container, and touches nobody's image store."""
+    """Checks the requirements without starting a container or touching any account's image store."""
     version = _podman_version()
     return Probe(
         version=".".join(map(str, version)) if version else None,
@@ -51,7 +51,7 @@ def probe(gpu_uuids: Iterable[str] = (), accounts: Iterable[str] = ()) -> Probe:
 def container(
     image: str, gpus: Sequence[Gpu], simulated: bool, memory_bytes: int, dataset: str | None = None
 ) -> Container:
-    env = {"NVIDIA_VISIBLE_DEVICES": "void"}  # CUDA's images say `all`, which NVIDIA's older hook would obey
+    env = {"NVIDIA_VISIBLE_DEVICES": "void"}  # NVIDIA's older hook would obey the `all` in CUDA images
     if not simulated:
         env["CUDA_VISIBLE_DEVICES"] = renumbered(gpus)
     devices = [] if simulated else [f"{CDI_KIND}={gpu.uuid}" for gpu in gpus]

@@ -1,4 +1,4 @@
-"""What this machine has, apart from its GPUs: found, or declared under `simulate`."""
+"""The machine's CPUs, memory and abilities: detected, or taken from the `simulate` setting."""
 
 import os
 import socket
@@ -33,7 +33,7 @@ def machine_memory(config: AgentConfig) -> int:
 
 
 def real_cores(config: AgentConfig, cores: Iterable[int]) -> list[int]:
-    """Declared cores map onto real ones, modulo their number."""
+    """The real cores for these ids. A simulated machine's cores wrap around the host's."""
     if config.simulate is None:
         return sorted(cores)
     real = sorted(os.sched_getaffinity(0))

@@ -1,4 +1,4 @@
-"""Where others reach this machine: its address, and the interface that holds it."""
+"""Finds the address at which others reach this machine, and the interface that has it."""
 
 import asyncio
 import socket
@@ -11,7 +11,7 @@ from gpufleet.schemas.inputs.config import AgentConfig
 
 
 def configured_address(config: AgentConfig) -> str | None:
-    """The address that the settings give, by itself or through the interface."""
+    """The `address` setting, or else the first address of the `interface` setting."""
     if config.interface is None:
         return config.address
     held = _addresses()
@@ -25,7 +25,7 @@ def configured_address(config: AgentConfig) -> str | None:
 
 
 async def address_towards(client: Client) -> str:
-    """Connecting a datagram socket picks a route, and sends nothing."""
+    """Our address on the route to the NATS server. Connecting a UDP socket finds it and sends nothing."""
     server = client.connected_url
     if server is None or server.hostname is None:
         return socket.gethostname()

@@ -1,4 +1,4 @@
 """The keeper: a process apart from the agent that starts, stops and records tasks. Start at `main.py`.
 
-To stay small it imports only the standard library, `storage` and the log cap.
+To stay small it imports only the standard library, `storage`, `boot_clock`, `logs.cap` and `schemas.units`.
 """

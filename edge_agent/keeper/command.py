@@ -1,4 +1,4 @@
-"""How a keeper and its fork server are started: each has a Python that holds nothing else."""
+"""The command lines of the keeper and its fork server. Both run Python without `site`, to save memory."""
 
 import os
 import sys

@@ -1,7 +1,7 @@
-"""Commands that run inside an attempt: started at most once, held to a time limit, and cleaned up after.
+"""Runs `exec` commands inside an attempt: each starts at most once, has a time limit, and is cleaned up.
 
-Their processes carry the attempt's mark, so they are measured, moved and ended with it. A second mark
-tells them from the attempt's own, so that they can be ended alone.
+Their processes carry the attempt's mark (see `processes/trees.py`), so they are measured, moved between cores
+and stopped with it. A second mark identifies the command, so that it can be stopped on its own.
 """
 
 import contextlib
@@ -51,7 +51,7 @@ class Execs:
         self._known: dict[str, Exec] = {}
         self._live: dict[str, Exec] = {}
         self._parents = parents
-        self._adopted: set[str] = set()  # started by an earlier keeper, or its parent was killed
+        self._adopted: set[str] = set()  # an earlier keeper started it, or its parent was killed
         self._stops: dict[str, StopProgress] = {}
         self._sweep_at = 0.0
         for run in self._records.load():
@@ -61,7 +61,7 @@ class Execs:
 
     @property
     def max_wait_s(self) -> float | None:
-        """How long `advance` can wait if nothing happens."""
+        """The longest that the keeper may sleep before it calls `advance`. None for no limit."""
         if self._live:
             return POLL_INTERVAL_S
         return self.terminals.max_wait_s or (SWEEP_INTERVAL_S if self._known else None)
@@ -75,7 +75,7 @@ class Execs:
         if order["op"] == "start":
             return run or self._start(order)
         if order["op"] == "stop":
-            # One that is not known is recorded too, as its start may still be on the way.
+            # Record an unknown command as stopped, because its start order may still be on the way.
             run = run or self._record(order)
             run.discard |= order["discard"]
             if run.ended_at is None:
@@ -155,7 +155,7 @@ class Execs:
         if notes.pid is not None:
             run.pid, run.start_ticks = notes.pid, notes.start_ticks
         if stop := self._stops.get(run.key):
-            stop.due_now = True  # it may have been forked after the stop began
+            stop.due_now = True  # the command may have been forked after the stop began
         if notes.outcome and run.outcome is None:
             self._main_ended(run, notes.outcome)
         if notes.is_over and notes.finished_at is None:
@@ -180,7 +180,7 @@ class Execs:
             self._stop(run, _interruption("its keeper was restarted, which closed its input"))
 
     def _stop(self, run: Exec, why: ProcessEnd) -> None:
-        """One that is already ending keeps its own cause."""
+        """A command that is already being stopped keeps its first cause."""
         if run.key not in self._stops:
             run.stopped_as = why
             self._stops[run.key] = StopProgress(time.monotonic() + GRACE_S)

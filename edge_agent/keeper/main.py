@@ -1,4 +1,4 @@
-"""The keeper's process: one loop over its signals and its agent's sockets.
+"""The keeper's process: a single loop that waits for signals, sockets and timers.
 
 SIGTERM ends the keeper and leaves the tasks running. SIGUSR1 ends the tasks first.
 """
@@ -26,7 +26,7 @@ SHUTDOWN_LIMIT_S = SHUTDOWN_GRACE_S + 3.0  # a process that is stuck in a driver
 
 
 def main(state_dir: str) -> int:
-    signals = _catch_signals()  # before our pid is on disk for anyone to signal
+    signals = _catch_signals()  # first: once the pid file exists, others may signal us
     try:
         directory = files.prepare(state_dir)
         with files.locked(directory / files.KEEPER_PID), enforcement.confinement(directory) as confinement:
@@ -75,7 +75,7 @@ def _serve(directory: Path, signals: socket.socket, confinement: enforcement.Con
             tasks.shut_down(SHUTDOWN_GRACE_S)
         elif leave_at is None and caught & {signal.SIGTERM, signal.SIGINT}:
             leave_at = 0.0
-        trimmer.advance([*tasks.log_writers(), *execs.log_writers()])  # before any that has just begun ends
+        trimmer.advance([*tasks.log_writers(), *execs.log_writers()])  # first, to see even the shortest task
         tasks.advance()
         execs.advance()
         link.flush()
@@ -97,5 +97,5 @@ def _catch_signals() -> socket.socket:
 def _hide_inherited_files() -> None:
     for fd in map(int, os.listdir("/proc/self/fd")):
         if fd > 2:
-            with contextlib.suppress(OSError):  # one of them was the listing's own
+            with contextlib.suppress(OSError):  # one of them was listdir's own, and is closed
                 os.set_inheritable(fd, False)

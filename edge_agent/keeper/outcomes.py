@@ -1,4 +1,4 @@
-"""Why a process ended, in the words that its owner reads."""
+"""Works out why a process ended, and words the reason for the user."""
 
 import os
 import signal
@@ -28,7 +28,7 @@ def outcome_of(wait_status: int) -> ProcessEnd:
 
 
 def explained(task: Task, outcome: ProcessEnd, *, shut_down: bool, stopped: bool) -> ProcessEnd:
-    """The outcome of a task's main process, with the cause that lies behind it."""
+    """The outcome of a task's main process, with its real cause: a shutdown, a time limit, or memory."""
     told = podman.explain(task, outcome).copy()
     if shut_down:
         told.update({"cause": "interrupted", "reason": "the machine's keeper was shut down"})
@@ -44,14 +44,14 @@ def explained(task: Task, outcome: ProcessEnd, *, shut_down: bool, stopped: bool
 
 
 def out_of_memory(failure: ProcessEnd, limit: int, peak: int | None) -> ProcessEnd:
-    """The end of an attempt that failed after the kernel had killed one of its processes."""
+    """The outcome of an attempt that failed after the kernel's OOM killer ended one of its processes."""
     at_peak = "" if peak is None else f", with a peak of {format_size(peak)}"
     if limit and (peak is None or peak >= 0.9 * limit):
         reason = f"out of memory: it reached its limit of {format_size(limit)}{at_peak}"
     else:
         own = f"it was under its limit of {format_size(limit)}" if limit else "it had no limit"
         reason = f"out of memory: the machine ran short; {own}{at_peak}"
-    if failure["cause"] == "unknown":  # it may have gone on, and succeeded
+    if failure["cause"] == "unknown":  # the main process may have survived the kill, and succeeded
         return failure | {"reason": f"{failure['reason']}; earlier it was {reason}"}
     if (failure["cause"], failure["exit_code"]) != ("signalled", 128 + signal.SIGKILL):
         reason += f"; one of its processes was killed, and the main one then ended ({failure['reason']})"
@@ -59,7 +59,7 @@ def out_of_memory(failure: ProcessEnd, limit: int, peak: int | None) -> ProcessE
 
 
 def with_refused_forks(outcome: ProcessEnd, group: cgroups.Group) -> ProcessEnd:
-    """Adds a likely cause to the reason of a failure."""
+    """If a failed task had hit its limit on processes, adds that to the reason as a likely cause."""
     if outcome["exit_code"] == 0 or (limit := cgroups.fork_limit_hit(group)) is None:
         return outcome
     reason = f"{outcome['reason']}; it had reached its limit of {limit} processes and threads"

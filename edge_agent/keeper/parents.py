@@ -1,4 +1,4 @@
-"""The keeper's side of its tasks' parents: it has them forked, and reads what they note. See `parent/`."""
+"""The keeper's side of the tasks' parent processes (see `parent/`): requests them, and reads their notes."""
 
 import contextlib
 import dataclasses
@@ -22,25 +22,25 @@ from gpufleet.edge_agent.keeper.protocol import Launch, ProcessEnd, UnixAccount
 from gpufleet.edge_agent.storage.state_dir import LOG_OWNER, PARENTS, STREAMS, log_name
 
 POLL_INTERVAL_S = 0.1
-SWEEP_INTERVAL_S = 10.0  # for a parent that was killed, and so rang no bell
+SWEEP_INTERVAL_S = 10.0  # how often all notes are read, since a killed parent cannot ring the bell
 SERVER_PATIENCE_S = 10.0
-UNCLAIMED_S = 86400.0  # notes that no record names stay this long, as the agent may yet ask for their task
-_QUEUED_BYTES = 2**14  # a few dozen requests or offers: the files in them count against the keeper's limit
+UNCLAIMED_S = 86400.0  # how long notes without a record are kept, as the agent may still send `find`
+_QUEUED_BYTES = 2**14  # a few dozen messages: files in transit count against the keeper's open-file limit
 
 
 @dataclasses.dataclass
 class ParentNotes:
-    """What a parent has said so far."""
+    """What a parent has written to its notes file so far."""
 
-    parent_pid: int | None = None  # while it is there
-    cpu_before_s: float = 0.0  # of the tasks that the parent had before
+    parent_pid: int | None = None  # None once the parent is done
+    cpu_before_s: float = 0.0  # used by this parent's earlier tasks
     pid: int | None = None
     start_ticks: int = 0
     started_at: float | None = None
     outcome: ProcessEnd | None = None
     finished_at: float | None = None
     cpu_s: float = 0.0  # of all its task's processes, once they have finished
-    is_over: bool = False  # it has finished, or was killed
+    is_over: bool = False  # the parent has finished, or was killed
 
 
 def parse(data: bytes, is_locked: bool) -> ParentNotes:
@@ -68,12 +68,12 @@ def parse(data: bytes, is_locked: bool) -> ParentNotes:
 class _Watch:
     attempt_mark: int
     on_notes: Callable[[ParentNotes], None]
-    has_bell: bool  # one that an earlier keeper started has none
+    has_bell: bool  # False for an earlier keeper's parent, which cannot wake this keeper and must be polled
     notes: ParentNotes = dataclasses.field(default_factory=ParentNotes)
 
 
 class Parents:
-    """Each is known by the mark of its task, or of its command inside a task."""
+    """Each parent is identified by the mark of its task, or of its `exec` command."""
 
     def __init__(self, state_dir: Path, selector: selectors.BaseSelector) -> None:
         self._folder = state_dir / PARENTS
@@ -94,27 +94,27 @@ class Parents:
 
     @property
     def max_wait_s(self) -> float | None:
-        """How long `advance` can wait if nothing happens."""
+        """The longest that the keeper may sleep before it calls `advance`. None for no limit."""
         return POLL_INTERVAL_S if self._polled else SWEEP_INTERVAL_S if self._watches else None
 
     def start(
         self, launch: Launch, marks: list[int], cores: set[int], on_notes: Callable[[ParentNotes], None]
     ) -> None:
-        """`marks` is the attempt's, and then that of the command inside it, if it is one. Raises OSError."""
+        """`marks` is [the attempt's mark], or [the attempt's, the `exec` command's]. Raises OSError."""
         with contextlib.ExitStack() as files:
             self._request(launch, marks, cores, _open_logs(launch, files))
         self._watches[marks[-1]] = _Watch(marks[0], on_notes, has_bell=True)
         self._polled.add(marks[-1])
 
     def run_unwatched(self, launch: Launch) -> None:
-        """For a chore whose output and end nobody needs."""
+        """Runs a clean-up command whose output and exit code nobody needs."""
         mark = trees.new_mark()
         with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
             self._request(launch, [mark], set(), [nowhere.fileno()] * 3)
         self.forget(mark)
 
     def adopt(self, marks: list[int], on_notes: Callable[[ParentNotes], None]) -> None:
-        """One that an earlier keeper started. If it has no parent, the first news is that it is over."""
+        """Watches a parent from an earlier keeper. If there is none, `on_notes` is told that it is over."""
         self._watches[marks[-1]] = _Watch(marks[0], on_notes, has_bell=False)
         self._polled.add(marks[-1])
         self._rung.add(marks[-1])
@@ -124,7 +124,7 @@ class Parents:
             os.unlink(self._path(mark))
 
     def forget_unclaimed(self) -> None:
-        """Once all that the journals name have been adopted."""
+        """Removes old notes files that belong to no task. Call it after all recorded tasks are adopted."""
         with contextlib.suppress(OSError, ValueError):
             for path in self._folder.iterdir():
                 mark, age_s = int(path.name, 16), time.time() - path.stat().st_mtime
@@ -132,11 +132,11 @@ class Parents:
                     self.forget(mark)
 
     def any_with(self, mark: int) -> bool:
-        """Whether its parent is still at work, or for an attempt, that of a command inside it."""
+        """Whether a parent is still running for this mark. An attempt's mark also covers its `exec`s."""
         return bool(self._with(mark))
 
     def children(self, mark: int) -> list[int]:
-        """Of those same parents. Every process of a task descends from one."""
+        """The children of the parents with this mark. Every process of a task is or descends from one."""
         pids = [self._read(each).parent_pid for each in self._with(mark)]
         return [child for pid in pids if pid for child in trees.children_of(pid)]
 
@@ -144,7 +144,7 @@ class Parents:
         self._sweep_at = 0.0
 
     def advance(self) -> bool:
-        """Passes on the news, and returns whether there was any."""
+        """Reads the notes that are due, and calls `on_notes` for changes. Returns whether there were any."""
         due, self._rung = self._rung, set()
         if (now := time.monotonic()) >= self._poll_at:
             due, self._poll_at = due | self._polled, now + POLL_INTERVAL_S
@@ -153,7 +153,7 @@ class Parents:
         return sum(map(self._look, due & self._watches.keys())) > 0
 
     def close(self) -> None:
-        """Idle parents and the server leave the keeper's cgroup, before the keeper tidies that up."""
+        """Waits briefly for idle parents and the fork server to exit, so that our cgroup can be removed."""
         self._offers.close()
         deadline = time.monotonic() + 1
         while not self._watches and trees.children_of(self.server_pid) and time.monotonic() < deadline:
@@ -185,10 +185,10 @@ class Parents:
             fd = os.open(self._path(mark), os.O_RDONLY)
         except FileNotFoundError:
             return ParentNotes(is_over=True)
-        except OSError:  # as when the keeper is short of files; the next look may do better
+        except OSError:  # for example, out of file descriptors; the next read may succeed
             return self._watches[mark].notes
         try:
-            is_locked = _is_locked(fd)  # first: a parent that is gone has nothing more to write
+            is_locked = _is_locked(fd)  # before reading: if it is unlocked, the notes are complete
             return parse(os.read(fd, ROOM_BYTES), is_locked)
         finally:
             os.close(fd)
@@ -203,7 +203,7 @@ class Parents:
         )
 
     def _request(self, launch: Launch, marks: list[int], cores: set[int], log_fds: list[int]) -> None:
-        """The lock travels with the file, so the next keeper also waits for a request that is on its way."""
+        """The notes file is sent locked, so a later keeper also waits for a request that is in transit."""
         slots = zip((trees.ATTEMPT, trees.EXEC), marks, strict=False)
         order = dict(launch) | {
             "mark": marks[-1],
@@ -221,7 +221,7 @@ class Parents:
 
     def _send(self, mark: int, fds: list[int]) -> None:
         while offer := self._take_offer():
-            with offer, contextlib.suppress(ConnectionError):  # it has stopped waiting
+            with offer, contextlib.suppress(ConnectionError):  # that parent's offer has expired
                 socket.send_fds(offer, [mark.to_bytes(MARK_BYTES)], fds)
                 return
         try:
@@ -232,7 +232,7 @@ class Parents:
             socket.send_fds(self._requests, [mark.to_bytes(MARK_BYTES)], fds)
 
     def _take_offer(self) -> socket.socket | None:
-        """The channel to a parent whose task has just ended."""
+        """The socket of an idle parent that has offered to take another task, if there is one."""
         try:
             _, fds, _, _ = socket.recv_fds(self._offers, 1, 1)
         except BlockingIOError:
@@ -262,7 +262,7 @@ def _is_locked(fd: int) -> bool:
 
 
 def _open_logs(launch: Launch, files: contextlib.ExitStack) -> list[int]:
-    """Their folder, and then each stream's."""
+    """Opens the log folder, stdout's log and stderr's log, and returns them in that order."""
 
     def opened(path: str, flags: int, mode: int = 0o600) -> int:
         files.callback(os.close, fd := os.open(path, flags, mode))
@@ -278,7 +278,7 @@ def _open_logs(launch: Launch, files: contextlib.ExitStack) -> list[int]:
 
 
 def _own_account() -> UnixAccount:
-    """The only one that the keeper looks up itself, once, before its loop begins."""
+    """The keeper's own account. A lookup can hang, so this is its only one, made before its loop starts."""
     uid = os.geteuid()
     try:
         return look_up(pwd.getpwuid(uid).pw_name) | {"uid": uid}

@@ -1,8 +1,8 @@
 """Turns the launch of a container task into a launch of podman, which the keeper runs like any command.
 
-So podman has the task's account, cgroup and cores, and no more. It makes no cgroup of its own, and hands
-the task's output pipes to the container. The task's variables reach it in a file, as they must neither
-steer podman nor show in a process list.
+So podman runs with the task's account, cgroup and cores. It creates no cgroup, and passes the task's output
+pipes to the container. The task's variables go in a file, so that they neither affect podman itself nor show
+in a process list.
 """
 
 import contextlib
@@ -20,19 +20,19 @@ from gpufleet.edge_agent.storage.disk import remove_tree
 from gpufleet.edge_agent.storage.state_dir import log_file
 
 PODMAN = ["podman", "--cgroup-manager=cgroupfs", "--events-backend=none", "--runtime=crun"]
-MAX_VARIABLE_BYTES = 65_000  # podman reads no longer line
+MAX_VARIABLE_BYTES = 65_000  # the longest line that podman reads from an env file
 MAX_REASON_CHARS = 280
 REMOVAL_LIMIT_S = 120
 REMOVAL_TRIES = 5
 _TERMINAL = ["--interactive", "--tty", "--detach-keys="]
 _ALWAYS = [
     "--rm",
-    "--init",  # a process 1 would ignore SIGTERM
+    "--init",  # as process 1, the command would ignore SIGTERM
     "--cgroups=disabled",
     "--network=host",
     "--uts=host",
     "--entrypoint=",
-    "--user=0:0",  # which, in rootless podman, is the account
+    "--user=0:0",  # in rootless podman, this is the task's account
     "--group-add=keep-groups",
     "--security-opt=no-new-privileges",
     "--security-opt=label=disable",  # or SELinux would want the user's directories relabelled
@@ -41,7 +41,7 @@ _ALWAYS = [
 
 
 def task_launch(task: Task, launch: Launch) -> Launch:
-    """What to spawn for a task. Raises StartFailed or OSError."""
+    """The launch of podman for a container task, or else `launch` itself. Raises StartFailed or OSError."""
     if (container := launch.get("container")) is None:
         return launch
     folder = _folder(task)
@@ -56,13 +56,13 @@ def task_launch(task: Task, launch: Launch) -> Launch:
     options += [*_TERMINAL, "--log-driver=none"] if launch.get("window") else ["--log-driver=passthrough"]
     _write_variables(folder, launch["env"] | container["env"])
     podman = _podman(launch, "run", *options, "--", container["image"], *launch["argv"])
-    # The folder last: from then on its paths are the user's.
+    # The folder comes last, because once the user owns it they can replace the paths in it.
     podman["handed_over"] = [*launch.get("handed_over", []), str(folder / "env"), str(folder)]
     return podman
 
 
 def exec_launch(task: Task, launch: Launch) -> Launch:
-    """What to spawn for a command inside a task."""
+    """The launch of `podman exec` for a command inside a container task, or else `launch` itself."""
     if not launch.get("container"):
         return launch
     options = ["--interactive"] if launch.get("piped") else []
@@ -72,7 +72,7 @@ def exec_launch(task: Task, launch: Launch) -> Launch:
 
 
 def sigterm_targets(task: Task, tree: list[ProcessStat]) -> list[ProcessStat]:
-    """Only the container's process 1, which passes SIGTERM on. Rootless podman would answer it by leaving."""
+    """For a container, only its process 1, which forwards SIGTERM. Rootless podman would just exit on it."""
     if not (task.launch and task.launch.get("container")) or task.outcome or not _was_created(task):
         return tree
     depth = len(_pids_of(os.getpid())) + 1
@@ -80,7 +80,7 @@ def sigterm_targets(task: Task, tree: list[ProcessStat]) -> list[ProcessStat]:
 
 
 def explain(task: Task, outcome: ProcessEnd) -> ProcessEnd:
-    """An exit code is podman's own, not the command's, if no container came to be."""
+    """If no container was created, the exit code is podman's own, so report a failed start instead."""
     if not (task.launch and (container := task.launch.get("container"))) or outcome["cause"] != "exited":
         return outcome
     if _was_created(task):
@@ -90,7 +90,7 @@ def explain(task: Task, outcome: ProcessEnd) -> ProcessEnd:
 
 
 def clean_up(task: Task) -> Launch | None:
-    """Once a task's processes are gone. If podman was killed, returns what removes its container."""
+    """For a task whose processes are gone. If podman was killed, returns a launch to remove the container."""
     if not (task.launch and task.launch.get("container")):
         return None
     folder = _folder(task)
@@ -100,7 +100,7 @@ def clean_up(task: Task) -> Launch | None:
         return None
     remove = ["rm", "--force", "--time=0", "--ignore", "--volumes", folder.name]
     launch = _podman(task.launch, *remove)
-    # podman can refuse while the dead processes of an earlier keeper's container wait for init to reap them.
+    # Retry: podman can refuse until init has reaped the processes of an earlier keeper's container.
     once = f'timeout {REMOVAL_LIMIT_S} "$@" && break; sleep 1'
     quietly = f"for _ in $(seq {REMOVAL_TRIES}); do {once}; done >/dev/null 2>&1"
     launch["argv"], launch["cgroup_doors"] = ["sh", "-c", quietly, "sh", *launch["argv"]], []
@@ -111,15 +111,15 @@ def clean_up(task: Task) -> Launch | None:
 def _podman(launch: Launch, *arguments: str) -> Launch:
     podman = launch.copy()
     podman["argv"], podman["workdir"] = [*PODMAN, *arguments], "/"
-    # If it found the account's own systemd, podman would have that take it out of the attempt's cgroup.
+    # If podman found the account's systemd, it would move itself out of the attempt's cgroup.
     podman["env"] = {"DBUS_SESSION_BUS_ADDRESS": "disabled:"}
-    # The caller's are for the container. Its script's path means nothing outside of that.
+    # The umask and ulimits are for the container, not podman. A script's path is valid only in the container.
     podman["umask"], podman["ulimits"], podman["script"] = None, {}, None
     return podman
 
 
 def _folder(task: Task) -> Path:
-    """Its name is also the container's. The mark is random, so nobody can be there first."""
+    """Its name is also the container's. The mark is random, so no other user can create the path first."""
     return Path(scratch.parent(), f"gpufleet-{task.key}-{task.mark:x}")
 
 
@@ -128,7 +128,7 @@ def _was_created(task: Task) -> bool:
 
 
 def _pids_of(pid: int) -> list[bytes]:
-    """One for each pid namespace that it is in, outermost first."""
+    """The process's pid in each of its pid namespaces, outermost first."""
     with contextlib.suppress(OSError):
         if found := re.search(rb"^NSpid:(.*)", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE):
             return found[1].split()
@@ -148,7 +148,7 @@ def _write_variables(folder: Path, env: dict[str, str]) -> None:
 
 
 def _limits(launch: Launch, container: Container) -> list[str]:
-    """Those of any other task. podman's defaults may be more than it is allowed to set."""
+    """The same limits as for any task. podman's defaults may be higher than it is allowed to set."""
     most = int(Path("/proc/sys/kernel/pid_max").read_text())  # podman lowers its own limit to this
     processes = resource.getrlimit(resource.RLIMIT_NPROC)[1]
     processes = most if processes == resource.RLIM_INFINITY else min(processes, most)
@@ -163,12 +163,12 @@ def _limits(launch: Launch, container: Container) -> list[str]:
         *([] if umask is None else [f"--umask={umask:04o}"]),
         f"--oom-score-adj={launch['oom_score_adj']}",
         f"--ulimit=nproc={processes}:{processes}",
-        f"--shm-size={container['shared_memory_bytes']}b",  # only what is used counts, against its limit
+        f"--shm-size={container['shared_memory_bytes']}b",  # only used pages count towards memory
     ]
 
 
 def _mounts(workdir: str | None, dataset: str | None) -> list[str]:
-    """Each directory has the same path inside."""
+    """Each directory is mounted at the same path inside the container."""
     options = [f"--workdir={workdir}"] if workdir else []
     for path, mode in [(workdir, "rw"), (dataset, "ro")]:
         if path and (":" in path or not path.startswith("/") or not path.strip("/")):

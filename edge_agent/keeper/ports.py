@@ -1,4 +1,4 @@
-"""The check, just before a start, that the task will be able to listen on its booked port."""
+"""Checks, just before a start, that the task will be able to listen on its booked port."""
 
 import errno
 import socket
@@ -10,7 +10,7 @@ def check_free(port: int, fixed: bool) -> ProcessEnd | None:
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
             with socket.socket(family) as probe:
-                # As servers do, so that the closed connections of the port's last user do not count.
+                # Servers set this too, so connections left in TIME_WAIT do not count as use of the port.
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 probe.bind(("", port))
         except OSError as error:

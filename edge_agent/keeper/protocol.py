@@ -1,7 +1,7 @@
-"""What the agent and the keeper tell each other: one JSON document a line, on a Unix socket.
+"""The messages between the agent and the keeper: one JSON document a line, on a Unix socket.
 
-The agent sends `TaskOrder`s, and each may be repeated. The keeper sends lists of `Task`s: first all that
-it knows, then those that changed. Both ignore unknown keys, so an agent can be upgraded under a keeper.
+The agent sends `TaskOrder`s, which are safe to repeat. The keeper sends lists of `Task`s: first all of them,
+then those that changed. An agent may be newer than its keeper, so both ignore unknown keys; never rename one.
 
 A second socket takes one `ExecOrder` a connection, and answers with an `Exec` or `{"refused": [code, why]}`.
 """
@@ -21,13 +21,13 @@ EXEC_JOURNAL = "exec.journal"
 class Container(TypedDict):
     image: str
     devices: list[str]  # by their CDI names
-    env: dict[str, str]  # wins over the task's
+    env: dict[str, str]  # overrides the task's variables
     shared_memory_bytes: int
     dataset: NotRequired[str | None]  # where the agent has staged it
 
 
 class SentScript(TypedDict):
-    """See `schemas.messages.link.SentScript`."""
+    """See `schemas.messages.link.Script`."""
 
     argument: int
     sha256: str
@@ -42,21 +42,21 @@ class Launch(TypedDict):
     log_dir: str
     attempt: int
     owner: str  # who may read the logs
-    notice: NotRequired[str | None]  # a line of ours that opens its standard error
+    notice: NotRequired[str | None]  # a message that is written first to its stderr
     port: NotRequired[int | None]  # must be free
-    fixed_port: NotRequired[bool]  # another port would not do
+    fixed_port: NotRequired[bool]  # the user chose the port, so no other may be booked instead
     container: NotRequired[Container | None]
     window: NotRequired[list[int] | None]  # gives it a terminal with these rows and columns
     piped: NotRequired[bool]  # gives it a pipe as its standard input
     umask: NotRequired[int | None]
-    ulimits: NotRequired[dict[str, int]]  # soft ones; -1 is unlimited
+    ulimits: NotRequired[dict[str, int]]  # soft limits; -1 is unlimited
     script: NotRequired[SentScript | None]
-    # Paths that were made for it, and that become the account's, in order.
+    # Paths to chown to the task's account, in this order.
     handed_over: NotRequired[list[str]]
     # The keeper adds the rest.
     input_fd: NotRequired[int]  # the command's end of the terminal or the pipe
-    cgroup_doors: NotRequired[list[str]]  # see `cgroups.doors`
-    temporary: NotRequired[str]  # a private folder, for when its TMPDIR or its script's folder is no use
+    cgroup_doors: NotRequired[list[str]]  # see `cgroups.join_files`
+    temporary: NotRequired[str]  # a private folder, used if TMPDIR or the script's folder is not writable
     oom_score_adj: NotRequired[int]
 
 
@@ -71,30 +71,30 @@ class ParentOrder(Launch):
     """What the keeper gives a task's parent."""
 
     mark: int
-    marks: list[tuple[int, str, int]]  # a resource limit, its flag in `ulimit`, and its value: see `trees`
+    marks: list[tuple[int, str, int]]  # (resource, `ulimit` flag, mark); see `processes/trees.py`
     cores: list[int]
-    own_account: UnixAccount  # the keeper's
+    own_account: UnixAccount  # used if `account` is None
 
 
 class TaskLimits(TypedDict):
     memory: int  # 0 for none
     cpus: float | None
-    denied_minors: list[int]  # of GPUs' device nodes
+    denied_minors: list[int]  # the N of each /dev/nvidiaN that it may not open
 
 
 class TaskOrder(TypedDict):
-    # `find` is for a task that once started and that the keeper has no record of.
+    # `find` makes the keeper adopt a started task whose record it has lost.
     op: Literal["start", "stop", "forget", "find"]
     key: str
     grace_s: NotRequired[float]
     note: NotRequired[str]
     mark: NotRequired[int]
-    incarnation: NotRequired[str]  # whose task is to be found; default: the keeper's own
+    incarnation: NotRequired[str]  # with `find`: the incarnation that started it; default: the keeper's
     time_limit_s: NotRequired[float | None]
     cores: NotRequired[list[int]]
     whole_cores: NotRequired[list[int]]
     launch: NotRequired[Launch]  # with `find`: how it was started, if the agent still knows
-    limits: NotRequired[TaskLimits | None]  # without them it gets no cgroup
+    limits: NotRequired[TaskLimits | None]  # without limits it gets no cgroup
 
 
 class ProcessEnd(TypedDict):
@@ -117,27 +117,27 @@ class Task:
     """The keeper's record of one attempt. It is on disk before the attempt's process exists."""
 
     key: str
-    incarnation: str  # whose it is: a keeper of another only watches it, until it is told to stop it
-    note: str  # the agent's, kept so that it can rebuild a record that it lost
-    mark: int  # see `trees`
+    incarnation: str  # a keeper with another incarnation only watches the task, until it is told to stop it
+    note: str  # a `core.state.Note` as JSON, from which the agent can rebuild a lost record
+    mark: int  # see `processes/trees.py`
     grace_s: float
-    cores: list[int] = field(default_factory=list)  # the real ones that it is pinned to, if any
-    whole_cores: list[int] = field(default_factory=list)  # those of them that unpinned tasks stay off
+    cores: list[int] = field(default_factory=list)  # the cores that it is pinned to, if any
+    whole_cores: list[int] = field(default_factory=list)  # those that unpinned tasks must stay off
     time_limit_s: float | None = None
-    began_s: float = 0.0  # since boot, as is the next
+    began_s: float = 0.0  # this and the next are in seconds since boot
     timed_out_s: float | None = None  # when it was told to stop for its time limit
     scratch: str | None = None
     temporary: str | None = None
     limits: TaskLimits | None = None
-    cgroup: dict[str, str] = field(default_factory=dict)  # see `cgroups`; empty if it has none
-    holdup: str | None = None  # what keeps it from starting, or from ending
-    launch: Launch | None = None  # while it lives, for commands inside it; the agent is not sent this
+    cgroup: dict[str, str] = field(default_factory=dict)  # a `cgroups.Group`; empty if it has none
+    holdup: str | None = None  # why it is slow to start or to end
+    launch: Launch | None = None  # kept while it runs, for `exec` commands; not sent to the agent
     pid: int | None = None
-    start_ticks: int = 0  # with the pid, names the main process for as long as the machine is up
-    parent_pid: int | None = None  # while its parent is there: see `parent/`
-    parent_cpu_before_s: float = 0.0  # used by the tasks that its parent had before it
+    start_ticks: int = 0  # with `pid`, identifies the main process even if the pid is reused
+    parent_pid: int | None = None  # None once its parent process is done; see `parent/`
+    parent_cpu_before_s: float = 0.0  # used by its parent's earlier tasks
     started_at: float | None = None
-    reaped_cpu_s: float = 0.0  # used by the commands inside it that have ended
+    reaped_cpu_s: float = 0.0  # used by its `exec` commands that have ended
     outcome: ProcessEnd | None = None  # of the main process
     ended_at: float | None = None  # when the last process was gone
 
@@ -147,7 +147,7 @@ class ExecOrder(TypedDict):
     key: str
     user: str
     admin: NotRequired[bool]
-    log_dir: NotRequired[str]  # names the instance, whichever of its attempts runs
+    log_dir: NotRequired[str]  # identifies the instance, whichever attempt is running
     argv: NotRequired[list[str]]
     time_limit_s: NotRequired[float]
     discard: NotRequired[bool]
@@ -157,7 +157,7 @@ class ExecOrder(TypedDict):
 
 
 class TerminalOrder(TypedDict):
-    """Comes on the socket for `ExecOrder`s, and is answered as the agent's verb is."""
+    """Sent on the exec socket. The keeper's answer is passed to the caller unchanged."""
 
     op: Literal["read", "write", "hang_up"]
     log_dir: str
@@ -178,7 +178,7 @@ class ExecRefused(Exception):
 
 @dataclass(kw_only=True)
 class Exec:
-    """The keeper's record of a command inside an attempt. It is on disk before the command's process."""
+    """The keeper's record of an `exec` command. It is on disk before the command's process exists."""
 
     key: str
     user: str
@@ -190,15 +190,15 @@ class Exec:
     pid: int | None = None
     start_ticks: int = 0
     has_output: bool = False
-    has_input: bool = False  # a terminal or a pipe, which ends with this keeper
-    discard: bool = False  # the output, once it has ended
+    has_input: bool = False  # it has a terminal or a pipe, which closes if this keeper exits
+    discard: bool = False  # remove the output when it has ended
     stopped_as: ProcessEnd | None = None
     outcome: ProcessEnd | None = None
     ended_at: float | None = None
 
 
 def exec_dir(state_dir: Path, key: str) -> Path:
-    """Holds a command's output, as the logs of an attempt 0."""
+    """The folder of an `exec` command's output, which is stored like the logs of attempt number 0."""
     return state_dir / "exec" / key
 
 

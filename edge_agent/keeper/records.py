@@ -1,4 +1,4 @@
-"""The keeper's records of tasks, or of commands inside them, in their journal."""
+"""Saves the keeper's `Task` and `Exec` records in a journal."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ _COMPACT = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class Records(Generic[R]):
-    """A full disk must not cost a result, so only `save_or_raise` raises. A later write makes up for it."""
+    """Only `save_or_raise` fails on a full disk. Other changes stay in memory until a later write works."""
 
     def __init__(self, path: Path, kind: type[R]) -> None:
         self._journal = Journal(path)
@@ -28,7 +28,7 @@ class Records(Generic[R]):
         return [self._kind(**{name: fields[name] for name in known & fields.keys()}) for fields in saved]
 
     def save_or_raise(self, record: R) -> None:
-        """Saves it, or raises OSError: no record, no process."""
+        """For use before a start: a process must never exist without a record. Raises OSError."""
         self._journal.write({record.key: _encode(record)})
 
     def save(self, record: R) -> None:

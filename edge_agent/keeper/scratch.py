@@ -1,4 +1,4 @@
-"""The folders that last as long as an attempt: one to work in if it names none, and a temporary one."""
+"""An attempt's throwaway folders: a working directory if it has none, and a private temporary folder."""
 
 import os
 
@@ -14,12 +14,12 @@ def parent() -> str:
 
 
 def path_for(task: Task, use: str = "scratch") -> str:
-    """The mark is random, so nobody can be there first, and `find` brings it, so no record is needed."""
+    """The mark is random, so no other user can create the path first. A `find` order can derive it again."""
     return os.path.join(parent(), f"gpufleet-{task.key}-{use}-{task.mark:x}")
 
 
 def plan(task: Task, launch: Launch) -> None:
-    """Only the task's own account can tell whether it needs the temporary one, and by then it is too late."""
+    """Plans a temporary folder if one may be needed: we only know after privileges drop, too late."""
     if launch["workdir"] is None:
         task.scratch = path_for(task)
     may_need = launch.get("script") or any(map(launch["env"].get, TEMPORARY_VARIABLES))
@@ -28,7 +28,7 @@ def plan(task: Task, launch: Launch) -> None:
 
 
 def make(task: Task) -> list[str]:
-    """Returns those that it has. Raises OSError."""
+    """Creates the planned folders, and returns them. Raises OSError."""
     folders = [folder for folder in (task.scratch, task.temporary) if folder]
     for folder in folders:
         os.mkdir(folder, _MODE)
@@ -41,5 +41,5 @@ def remove(task: Task) -> None:
             os.rmdir(folder)
         except FileNotFoundError:
             pass
-        except OSError:  # it may hold a million files, and other tasks are waiting
+        except OSError:  # not empty: remove it in the background, as that may take long
             remove_tree(folder, wait=False)

@@ -1,4 +1,4 @@
-"""The keeper's second socket: each connection brings one order, and takes away one answer."""
+"""The keeper's two sockets: one for the agent's orders about tasks, one for `exec` and terminals."""
 
 import contextlib
 import functools
@@ -16,8 +16,9 @@ from gpufleet.edge_agent.storage.state_dir import keeper_address
 
 
 class AgentLink:
-    """The connection to the agent. A new one replaces the old, whose unread commands are dropped, so the
-    first list that an agent gets is the last word on what its predecessor started."""
+    """The connection to the agent. A new one replaces the old one and drops its unread orders, so the first
+    list of tasks that a new agent gets includes everything that the previous agent started.
+    """
 
     def __init__(self, directory: Path, selector: selectors.BaseSelector, tasks: Tasks) -> None:
         self.takes_starts = True
@@ -30,7 +31,7 @@ class AgentLink:
         selector.register(self._listener, selectors.EVENT_READ, self._accept)
 
     def flush(self) -> None:
-        """Never blocks. While the agent does not read, changes pile up as a set of keys."""
+        """Sends the changed tasks without blocking. If the agent does not read, only their keys pile up."""
         if self._agent is None:
             return
         if not self._unsent and self._tasks.changed:
@@ -115,7 +116,7 @@ def _handle(execs: Execs, order: Any, agent: socket.socket) -> None:
 
 def _reply(agent: socket.socket, document: dict[str, Any]) -> None:
     with agent, contextlib.suppress(OSError):
-        agent.send(json.dumps(document).encode() + b"\n")  # smaller than the socket's buffer
+        agent.send(json.dumps(document).encode() + b"\n")  # fits the socket's buffer, so one send is enough
 
 
 def _listen(named: contextlib.AbstractContextManager[str]) -> socket.socket:

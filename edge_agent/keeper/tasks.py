@@ -1,4 +1,4 @@
-"""The life of each task in the keeper: recorded, started, stopped, reaped, and ended with its whole tree."""
+"""The keeper's tasks: it records, starts, stops and reaps each, and ends it when its whole tree is gone."""
 
 import contextlib
 import functools
@@ -22,10 +22,10 @@ from gpufleet.edge_agent.keeper.records import Records
 from gpufleet.edge_agent.keeper.terminals import Terminals
 from gpufleet.edge_agent.storage.state_dir import same_boot
 
-MAX_WAIT_S = 10.0  # a wait does not count the time that a machine is suspended, but a time limit does
+MAX_WAIT_S = 10.0  # a sleep does not count time in suspend, but a time limit does, so wake up regularly
 HOLDUP_AFTER_S = 2.0
-# When memory runs out, the kernel kills the process with the most of it, after adding this many thousandths
-# of the machine's memory. So a task with no limit goes first, then one with a limit, and the daemons last.
+# When memory runs out, the kernel kills the largest process, after adding this many thousandths of the
+# machine's memory to its size. So tasks with no limit die first, then those with one, and the daemons last.
 OOM_SCORE_UNLIMITED = 1000
 OOM_SCORE_LIMITED = 100
 SLOW_START = (
@@ -43,7 +43,7 @@ class Tasks:
         parents: Parents,
     ) -> None:
         self.known: dict[str, Task] = {}
-        self.changed: set[str] = set()  # and not yet told to the agent
+        self.changed: set[str] = set()  # the keys of tasks whose changes the agent has not been sent
         self.terminals = Terminals(selector)
         self._records = Records(journal, Task)
         self._incarnation = incarnation
@@ -52,8 +52,8 @@ class Tasks:
         self._own_oom_score = max(int(Path("/proc/self/oom_score_adj").read_text()), 0)
         self._cores = core_sets.Cores()
         self._live: dict[int, Task] = {}  # by mark
-        self._starting: dict[str, set[int]] = {}  # with the cores that each was told to start on
-        self._adopted: set[str] = set()  # live, and started by an earlier keeper, or its parent was killed
+        self._starting: dict[str, set[int]] = {}  # by key: the cores that it was told to start on
+        self._adopted: set[str] = set()  # running tasks from an earlier keeper, or whose parent was killed
         self._stops: dict[str, StopProgress] = {}
         self._shut_down: set[str] = set()
         self._poll_at = 0.0
@@ -68,7 +68,7 @@ class Tasks:
 
     @property
     def max_wait_s(self) -> float | None:
-        """How long `advance` can wait if nothing happens."""
+        """The longest that the keeper may sleep before it calls `advance`. None for no limit."""
         if self._stops or self._starting or self._adopted:
             return POLL_INTERVAL_S
         if self._next_limit_s == math.inf:
@@ -94,7 +94,7 @@ class Tasks:
                 self._records.drop(task.key)
 
     def running_in(self, log_dir: str) -> Task | None:
-        """The attempt of the instance that has its logs there, if one runs and is not ending."""
+        """The running attempt whose logs are in `log_dir`, unless it is ending."""
         for task in self._own():
             ours = task.launch is not None and task.launch["log_dir"] == log_dir
             if ours and task.started_at is not None and not self.is_ending(task.key):
@@ -109,7 +109,7 @@ class Tasks:
         return self._cores.of(task)
 
     def on_exec_change(self, key: str, cpu_s: float) -> None:
-        """A command inside this attempt has started or ended."""
+        """Called when an `exec` command in this attempt has started or ended."""
         if (task := self.known.get(key)) and task.ended_at is None:
             task.reaped_cpu_s += cpu_s
             self.changed.add(key)
@@ -138,7 +138,7 @@ class Tasks:
         self._records.catch_up()
 
     def _owns(self, task: Task) -> bool:
-        """Any other came with a copied directory, whose original may still be in charge of it."""
+        """False for a task from a copied state directory: the original's keeper may still control it."""
         return task.incarnation == self._incarnation
 
     def _own(self) -> list[Task]:
@@ -147,7 +147,7 @@ class Tasks:
     def _claim(self, task: Task) -> None:
         if not self._owns(task):
             task.incarnation = self._incarnation
-            self._stops.pop(task.key, None)  # it has had no signal from us, so its grace begins now
+            self._stops.pop(task.key, None)  # we have not signalled it yet, so its grace period starts now
             self._save(task)
 
     def _new_task(self, order: TaskOrder, mark: int) -> Task:
@@ -196,7 +196,7 @@ class Tasks:
         self._starting[task.key] = cores
 
     def _plan(self, task: Task, launch: Launch) -> Launch:
-        """Completes the launch. The record gets what commands inside the task need of it."""
+        """Completes the launch, and keeps a copy in the record for later `exec` commands."""
         scratch.plan(task, launch)
         launch["cgroup_doors"] = cgroups.join_files(task.cgroup)
         score = OOM_SCORE_LIMITED if task.limits and task.limits["memory"] else OOM_SCORE_UNLIMITED
@@ -211,14 +211,14 @@ class Tasks:
         task.parent_pid, task.started_at = notes.parent_pid, task.started_at or notes.started_at
         if task.key in self._starting and (notes.started_at or notes.outcome or notes.is_over):
             task.holdup = None
-            if (told := self._starting.pop(task.key)) != self._cores.of(task):  # a pin came or went meanwhile
+            if (told := self._starting.pop(task.key)) != self._cores.of(task):  # pins changed meanwhile
                 self._cores.move([task], told, self._pids)
         self._signal_new_processes(task)
         if notes.outcome and task.outcome is None:
             self._main_ended(task, notes.outcome)
         if notes.is_over and notes.finished_at is None:
             self._adopted.add(task.key)
-        # Mostly nothing is left by now: no command inside it, and no orphan of a parent that was killed.
+        # The usual case needs no stop: no `exec` command runs in it, and no killed parent has left orphans.
         is_alone = notes.finished_at and not (self._parents.any_with(task.mark) or self._orphans())
         if is_alone and task.outcome and cgroups.remove(task.cgroup):
             self._end(task, notes.finished_at)
@@ -226,7 +226,7 @@ class Tasks:
             self._save(task)
 
     def _signal_new_processes(self, task: Task) -> None:
-        """Processes that were forked after its stop began have yet to get their SIGTERM."""
+        """If the task is being stopped, processes forked since the last pass still need their SIGTERM."""
         if stop := self._stops.get(task.key):
             stop.due_now = True
 
@@ -243,7 +243,7 @@ class Tasks:
         if task.ended_at is None and same_boot(task.incarnation, self._incarnation):
             self._adopt(task)
             return
-        # A reboot may have left them.
+        # Clean up what a reboot or a crash may have left.
         cgroups.remove(task.cgroup)
         scratch.remove(task)
         self._parents.forget(task.mark)
@@ -255,7 +255,7 @@ class Tasks:
 
     def _adopt(self, task: Task) -> None:
         if task.pid is None:
-            # The last keeper died around the spawn. The main process, if any, is the oldest of its own.
+            # The last keeper died during the start. The task's oldest process, if any, is its main one.
             pids = cgroups.members(task.cgroup) or trees.by_mark(trees.all_pids()).get(task.mark, [])
             marked = trees.with_descendants(pids)
             if first := min(marked, key=lambda process: (process.start_ticks, process.pid), default=None):
@@ -277,7 +277,7 @@ class Tasks:
         stop.kill_at = min(stop.kill_at, kill_at)
 
     def _enforce_time_limits(self) -> None:
-        """A task that is already ending keeps its own cause."""
+        """Stops the tasks whose time is up. One that is already being stopped keeps its first cause."""
         now_s = since_boot_s()
         for task in self._own():
             if _limit_s(task) <= now_s and task.key not in self._stops:
@@ -292,10 +292,10 @@ class Tasks:
             self._cores.move_unpinned(self._own(), self._pids)
 
     def _reap(self) -> bool:
-        """The keeper's children are its chores, and the processes of a task whose parent was killed."""
+        """Reaps the keeper's own children: clean-up commands, and the orphans of a parent that was killed."""
         reaped = False
         with contextlib.suppress(ChildProcessError):
-            # Look first: a mark can be read only until its process is reaped.
+            # Peek with WNOWAIT, because a mark cannot be read once its process is reaped.
             while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 if trees.mark_of(child.si_pid) in self._live:
                     self._parents.sweep_soon()
@@ -327,7 +327,7 @@ class Tasks:
         self._signal_new_processes(task)
 
     def _orphans(self) -> list[int]:
-        """One that has died counts until it is reaped, for it may have left others since we listed them."""
+        """Includes zombies, because one may have forked after the tree was last listed."""
         return [pid for pid in trees.children_of(os.getpid()) if pid != self._parents.server_pid]
 
     def _pids(self, tasks: list[Task]) -> list[int]:

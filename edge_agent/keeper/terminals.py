@@ -1,7 +1,7 @@
-"""The keeper's ends of commands' terminals and input pipes, which thus outlast the agent and the bus.
+"""Commands' terminals and input pipes. The keeper holds them, so they survive losing the agent or NATS.
 
-Both directions count bytes from the start, so any request can be repeated. Output is held in memory, and
-a command waits while its reader is behind: else Ctrl-C would show only after all that a flood had written.
+Input and output are addressed by byte offset, so any request is safe to repeat. Output is held in memory, and
+a command blocks while its reader is behind. Otherwise Ctrl-C would show only after a whole flood of output.
 """
 
 import base64
@@ -24,19 +24,19 @@ from gpufleet.edge_agent.storage.state_dir import log_file
 from gpufleet.schemas.units import format_duration
 
 PATIENCE_S = 300.0
-MAX_AHEAD_BYTES = 2**16  # of its reader for output, and of the command for input
+MAX_AHEAD_BYTES = 2**16  # the most unread output, or unread input, that is accepted
 MAX_KEPT_BYTES = 4 * MAX_AHEAD_BYTES
 MAX_ENDED = 256
 MAX_WAITING_PER_TERMINAL = 8
-MAX_LAST_READS = 64  # a pty holds 17 reads' worth, but a stranger may have it open too
+MAX_LAST_READS = 64  # 17 reads empty a pty, but a process outside the task may keep writing to it
 POLL_INTERVAL_S = 0.25
-_IUTF8 = 0o40000  # so that erasing takes a whole character
+_IUTF8 = 0o40000  # so that backspace erases a whole UTF-8 character
 
 Answer = dict[str, Any]
 
 
 class Terminal:
-    """A pty, or with no window a pipe, which carries input only."""
+    """A pty, or a pipe for input only if the launch has no window. `far` is the command's end."""
 
     def __init__(self, launch: Launch, selector: selectors.BaseSelector, stop: Callable[[str], None]) -> None:
         self.owner = launch["owner"]
@@ -46,12 +46,12 @@ class Terminal:
         self.patience_s = PATIENCE_S if self._window else math.inf
         self._selector = selector
         self._stop = stop
-        # A command inside an attempt is attempt 0, and leaves no log.
+        # An `exec` command has attempt number 0, and its terminal is not logged.
         self._log = launch["attempt"] and log_file(Path(launch["log_dir"]), launch["attempt"], "stdout")
         self._output, self._produced, self._taken = bytearray(), 0, 0
         self._input, self._received, self._input_ends = bytearray(), 0, False
         self._events = 0
-        # We keep the far end open too, so that a command may close it and open /dev/tty later.
+        # The keeper holds the far end open too, so that a command can close it and open /dev/tty later.
         near, self.far = os.openpty() if self._window else os.pipe()[::-1]
         self._near: int | None = near
         os.set_blocking(near, False)
@@ -64,7 +64,7 @@ class Terminal:
         self._watch()
 
     def read(self, offset: int) -> tuple[Answer, bool]:
-        """The answer, and whether it is worth sending before its wait is over."""
+        """Returns the answer, and whether to send it now instead of waiting for more."""
         first = self._produced - len(self._output)
         offset = min(max(offset, first), self._produced)
         self._taken = max(self._taken, offset)
@@ -92,14 +92,14 @@ class Terminal:
             fcntl.ioctl(self._near, termios.TIOCSWINSZ, struct.pack("4H", *window, 0, 0))
 
     def hang_up(self, why: str) -> None:
-        """The kernel sends SIGHUP, and the stop is for whatever survives that."""
+        """Closes the pty, so the kernel sends SIGHUP, and then stops whatever survives that."""
         if self._near is not None and self._window:
             self._close()
             self._keep(f"\r\ngpufleet: {why}\r\n".encode())
             self._stop(why)
 
     def end(self) -> None:
-        """Its last process is gone."""
+        """Call it when the command's last process is gone."""
         self._close()
         os.close(self.far)
         self.ended, self.heard_at = True, time.monotonic()
@@ -129,7 +129,7 @@ class Terminal:
         self._produced += len(data)
         del self._output[:-MAX_KEPT_BYTES]
         if self._log:
-            with contextlib.suppress(OSError), self._log.open("ab") as log:  # a full disk ends no shell
+            with contextlib.suppress(OSError), self._log.open("ab") as log:  # a full disk is not fatal
                 log.write(data)
 
     def _watch(self) -> None:
@@ -164,7 +164,7 @@ class _Waiting(NamedTuple):
 
 
 class Terminals:
-    """Each is named as its command's logs are: by a directory and an attempt's number."""
+    """Terminals are keyed like their commands' logs: by log folder and attempt number."""
 
     def __init__(self, selector: selectors.BaseSelector) -> None:
         self._selector = selector
@@ -176,10 +176,10 @@ class Terminals:
         return POLL_INTERVAL_S if self._known or self._waiting else None
 
     def connected(self, launch: Launch, stop: Callable[[str], None]) -> Launch:
-        """What to spawn. `stop` is told why, if the terminal is hung up. Raises StartFailed."""
+        """Adds a terminal or pipe if the launch asks for one. A hang-up calls `stop`. Raises StartFailed."""
         if not (launch.get("window") or launch.get("piped")):
             return launch
-        # Each takes two files, and one for each request that waits. Starts and stops need the rest.
+        # Each needs two descriptors, plus one for each waiting request. Leave the rest for starts and stops.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8
         if sum(not each.ended for each in self._known.values()) >= most:
             raise StartFailed(
@@ -190,14 +190,14 @@ class Terminals:
         return launch | {"input_fd": terminal.far}
 
     def end(self, log_dir: str, attempt: int) -> None:
-        """Comes before the end is announced, so that the log is whole by then."""
+        """Call it before the command's end is reported, so that its log is complete by then."""
         if (terminal := self._known.get((log_dir, attempt))) and not terminal.ended:
             terminal.end()
             for name in [name for name, each in self._known.items() if each.ended][:-MAX_ENDED]:
                 del self._known[name]
 
     def handle(self, order: TerminalOrder, reply: Callable[[Answer], None]) -> None:
-        """Replies once, now or from `advance`. Raises ExecRefused instead."""
+        """Calls `reply` exactly once, now or from `advance`, unless it raises ExecRefused."""
         terminal = self._known.get((order["log_dir"], order["attempt"]))
         if terminal is None:
             raise ExecRefused("not_found", "it has no such terminal or input; a keeper's restart ends them")

@@ -1,4 +1,4 @@
-"""Holds live logs to their cap, and off the last of the disk. The keeper runs it, so it needs no agent."""
+"""Trims running tasks' logs to their cap, and further on a full disk. It runs in the keeper."""
 
 import contextlib
 import json
@@ -15,11 +15,11 @@ from gpufleet.edge_agent.storage.allocation import reserve
 from gpufleet.edge_agent.storage.disk import shortfall_bytes, write_atomically
 from gpufleet.edge_agent.storage.state_dir import LOG_LIMITS, STREAMS, log_file, log_name
 
-FILES = (*STREAMS, ORDER)  # the record of their order is held to the limits of a stream
+FILES = (*STREAMS, ORDER)  # the order file has the same limits as a stream
 FLOOR_BYTES = 2**20  # what a stream keeps however full the disk is
 HEADROOM_BYTES = 2**18  # what a stream can still write once the disk is full
-FLOOD_BYTES = 2**20  # growth between two looks that brings the next one forward
-LAST_READ_S = 60.0  # even a full disk leaves this long to read what has just ended
+FLOOD_BYTES = 2**20  # if logs grow this much between two checks, check more often
+LAST_READ_S = 60.0  # even on a full disk, a log is kept this long after its attempt ends
 LOOK_INTERVAL_S = 0.25
 FLOOD_INTERVAL_S = 0.02
 PAUSE_PER_STREAM_S = 0.0005
@@ -47,7 +47,7 @@ def load_limits(state_dir: Path) -> LogLimits:
 
 
 def trims(held: Mapping[K, int], cap_bytes: int, shortfall: int) -> dict[K, int]:
-    """How much each stream that must shrink may keep. A shortfall is met by the largest first."""
+    """The bytes to keep of each stream that must shrink. On a full disk the largest are cut first."""
     keep = {key: cap_bytes for key, size in held.items() if size > cap_bytes}
     shortfall -= sum(held[key] - cap_bytes for key in keep)
     for key in sorted(held, key=held.__getitem__, reverse=True):
@@ -63,7 +63,7 @@ def trims(held: Mapping[K, int], cap_bytes: int, shortfall: int) -> dict[K, int]
 class _Stream:
     length: int = 0
     held: int = 0
-    reserved_at: int | None = None  # its length when it last got headroom
+    reserved_at: int | None = None  # its length when disk space was last reserved for it
 
 
 def _wrote_nothing(writer: Writer) -> bool:
@@ -77,14 +77,14 @@ def _wrote_nothing(writer: Writer) -> bool:
 class LogTrimmer:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
-        self._writers: set[Writer] = set()  # all that were live at some time since the last look
-        self._seen: set[Writer] = set()  # those that the last look left
+        self._writers: set[Writer] = set()  # every writer that was running at some time since the last check
+        self._seen: set[Writer] = set()  # the writers that remained after the last check
         self._streams: dict[Path, _Stream] = {}
         self._look_at = 0.0
 
     @property
     def max_wait_s(self) -> float | None:
-        """How long `advance` can wait if nothing happens."""
+        """The longest that the keeper may sleep before it calls `advance`. None for no limit."""
         return max(self._look_at - time.monotonic(), 0) if self._writers else None
 
     def advance(self, live_writers: Iterable[Writer]) -> None:
@@ -105,7 +105,7 @@ class LogTrimmer:
                 if is_live:
                     self._give_headroom(path)
                 elif path not in busy and self._streams.pop(path).reserved_at is not None:
-                    os.truncate(path, path.stat().st_size)  # frees the headroom
+                    os.truncate(path, path.stat().st_size)  # frees the space reserved past its end
         self._writers = live | {(str(path.parent), int(path.stem)) for path in busy}
         self._seen = set(self._writers)
         interval_s = FLOOD_INTERVAL_S if busy or growth >= FLOOD_BYTES else LOOK_INTERVAL_S
@@ -123,7 +123,7 @@ class LogTrimmer:
         return max(growth, 0)
 
     def _trim(self) -> set[Path]:
-        """Returns those that a reader holds just now."""
+        """Returns the files that could not be trimmed because a reader has them locked."""
         limits, busy = load_limits(self._state_dir), set()
         held = {path: stream.held for path, stream in self._streams.items() if stream.held}
         shortfall = 0

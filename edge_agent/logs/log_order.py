@@ -1,8 +1,8 @@
-"""The order in which an attempt wrote to its two streams.
+"""The order in which an attempt wrote to stdout and stderr. `keeper/parent/capture.py` records it.
 
-ATTEMPT.order has a record for each change from one stream to the other: how many bytes each had by then.
-It is written before the new stream grows. It loses its oldest part as a log does, and may be missing.
-Where no record tells the order, stdout comes first.
+ATTEMPT.order has one record for each switch between the streams: the bytes written to each so far. The record
+is written before the new stream grows. The file is trimmed like a log, and may be missing. Where no record
+gives the order, stdout comes first.
 """
 
 import bisect
@@ -14,18 +14,18 @@ from pathlib import Path
 from gpufleet.edge_agent.logs.stream_file import opened
 
 ORDER = "order"
-MAX_TURNS = 16384  # in one answer
+MAX_TURNS = 16384  # the most switches in one answer
 _RECORD = struct.Struct("<QQ")
 
 Counts = tuple[int, int]  # of bytes, in stdout and in stderr
 
 
 def switches_after(path: Path, position: Counts, measure: Callable[[], Counts]) -> list[Counts]:
-    """The points to read up to, one after another. `measure` gives the streams' sizes."""
-    end = measure()  # first, so that every switch before it is on record
+    """The switches after `position`, followed by the streams' end. `measure` returns the streams' sizes."""
+    end = measure()  # measure first, so that every switch before `end` is already in the file
     found: list[Counts] = []
     with contextlib.suppress(FileNotFoundError), opened(path) as order:
-        sizes = measure()  # only a record that a power cut has spoilt can lie beyond these
+        sizes = measure()  # a record can exceed these only if a power cut damaged it
 
         def is_ahead(point: Counts) -> bool:
             return any(min(point[at], sizes[at]) > position[at] for at in (0, 1))
@@ -41,7 +41,7 @@ def switches_after(path: Path, position: Counts, measure: Callable[[], Counts]) 
 
 
 def turns(position: Counts, switches: Iterable[Counts], sizes: Counts, most_bytes: int) -> list[int]:
-    """The lengths of the pieces that follow `position`: one of stdout, one of stderr, and so on."""
+    """The lengths of the pieces after `position`, alternating between stdout (first) and stderr."""
     reached, lengths = list(position), [0]
     for point in switches:
         for stream in (0, 1):

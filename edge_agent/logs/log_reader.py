@@ -1,4 +1,4 @@
-"""Reading what attempts wrote. The files outlive an attempt's record, so each instance's name their owner."""
+"""Reads attempts' logs. They outlive the attempt's record, so each folder has a file that names its owner."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _BLOCK_BYTES = 2**16
 
 
 def check_instance(instance: str) -> None:
-    """An instance's id becomes part of a path, so nothing else may pass for one."""
+    """The id becomes part of a path, so anything that is not an instance id is rejected."""
     if not re.fullmatch(r"[0-9]+-[0-9]+", instance):
         raise FleetError("invalid_request", f"instance: {instance!r} is not an instance id such as 12-0")
 
@@ -51,7 +51,7 @@ def prune(directory: Path, starting: int) -> None:
 def read_chunk(
     path: Path, offset: int, attempt_over: bool, most_bytes: int = MAX_LOG_CHUNK_BYTES
 ) -> LogChunk:
-    """`attempt_over` must be from before this call, or last words could slip between the two."""
+    """Determine `attempt_over` before this call, or output written in between could be missed."""
     with contextlib.suppress(FileNotFoundError), opened(path) as log:
         asked = min(offset, log.size)
         begin = max(asked, log.start)
@@ -110,4 +110,4 @@ def tail_offset(path: Path, lines: int) -> int:
             end = start
         if floor > log.start:
             return floor
-    return 0  # so that the reader is told of what was dropped
+    return 0  # not `log.start`, so that the reader learns how much was trimmed

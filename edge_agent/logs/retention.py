@@ -1,5 +1,7 @@
-"""Removes the logs of instances that have left the machine: the old, the excess, and all that a full disk
-cannot spare. The disk is listed once; after that only what has just ended is measured."""
+"""Removes the logs of ended instances when they are too old, too many, or the disk is nearly full.
+
+All logs are measured once, at the start. After that, only those of instances that have just ended are.
+"""
 
 import asyncio
 import contextlib
@@ -34,7 +36,7 @@ class Kept(NamedTuple):
 def removals(
     kept: Mapping[str, Kept], live: Collection[str], before: float, excess: int, shortfall: int, now: float
 ) -> Iterator[str]:
-    """`kept` is oldest first. `excess` is over the total size, and `shortfall` what the disk lacks."""
+    """The folders to remove. `kept` is oldest first; `excess` and `shortfall` are both bytes to free."""
     count = len(kept)
     for directory, (written_at, size_bytes) in kept.items():
         if directory in live:
@@ -75,14 +77,14 @@ class LogCleaner:
             await asyncio.sleep(INTERVAL_S)
 
     async def _clean(self) -> None:
-        # One pass after its end, by when the keeper has given it its last trim.
+        # Measure an instance one pass after it ends, when the keeper has trimmed its logs for the last time.
         ended, self._just_ended = self._just_ended, self._unmeasured - self._live()
         self._unmeasured -= self._just_ended
         if ended:
             self._note(await asyncio.to_thread(_measure_all, ended))
         shortfall = shortfall_bytes(self._state_dir, self._limits.min_free_bytes)
         self.problem = self._describe() if shortfall else None
-        # A shortfall that a flood caused is gone by the next pass, for the keeper has trimmed it.
+        # Act only on a shortfall that lasts two passes. The keeper fixes one that a flood of output caused.
         lasting, self._was_short = self._was_short, shortfall > 0
         if lasting and shortfall:
             live = self._live()
@@ -110,11 +112,11 @@ class LogCleaner:
             self._kept_bytes += kept.size_bytes
 
     def _set_aside(self, directory: str) -> str:
-        """At once, so that a retry that arrives during the removal gets a directory of its own."""
+        """Renames the folder before it is deleted, so that a retry that starts meanwhile gets a new one."""
         self._kept_bytes -= self._kept.pop(directory).size_bytes
         try:
             os.rename(directory, directory + _DOOMED)
-        except OSError:  # a new name can need room
+        except OSError:  # on a full disk even a rename can fail
             shutil.rmtree(directory, ignore_errors=True)
         return directory + _DOOMED
 

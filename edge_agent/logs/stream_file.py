@@ -1,7 +1,7 @@
-"""One stream's file, which can lose its oldest part while offsets go on counting from its first byte.
+"""A log file whose oldest part can be dropped, while offsets still count from the first byte ever written.
 
-The oldest part becomes a hole. A filesystem without holes has the file emptied instead, and a `.cut` file
-beside it holds the offset at which that happened and the last bytes before it.
+Trimming punches a hole at the start of the file. If the filesystem has no holes, the file is emptied instead,
+and a `.cut` file beside it holds the offset of the cut and the last bytes before it.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ _HEADER_BYTES = 8
 
 
 class Log:
-    """Holds the bytes from `start` to `size`."""
+    """An open log. The bytes from offset `start` to offset `size` are still there."""
 
     def __init__(self, path: Path, fd: int) -> None:
         self._path, self._fd = path, fd
@@ -34,7 +34,7 @@ class Log:
         self.size = self._base + length
 
     def read(self, begin: int, end: int) -> bytes:
-        """`begin` is not before `start`."""
+        """`begin` must not be less than `start`."""
         begin, end = begin - self._base, min(end, self.size) - self._base
         before = self._before_base[begin:][: end - begin] if begin < 0 else b""
         return before + os.pread(self._fd, max(end - max(begin, 0), 0), max(begin, 0))
@@ -57,11 +57,11 @@ class Log:
 
 @contextlib.contextmanager
 def opened(path: Path, *, to_trim: bool = False) -> Iterator[Log]:
-    """Readers never see half a trim. A trimmer never waits for one: it gets BlockingIOError."""
+    """Locks the folder, so readers never see half a trim. A trimmer never waits: BlockingIOError."""
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, lock := os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if to_trim else fcntl.LOCK_SH)
-        stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a child forked meanwhile shares the descriptor
+        stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # closing is not enough: a fork may share the lock
         stack.callback(os.close, fd := os.open(path, os.O_RDWR if to_trim else os.O_RDONLY))
         yield Log(path, fd)
 

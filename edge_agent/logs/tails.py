@@ -1,4 +1,4 @@
-"""Copies the end of each stream to JetStream, where it outlives the machine."""
+"""Copies the end of each log to JetStream, so that it can still be read when the machine is gone."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ INTERVAL_S = 0.5
 FIRST_GAP_S = 2.0
 MAX_GAP_S = 60.0
 ACK_TIMEOUT_S = 10.0
-MAX_IN_FLIGHT = 4  # reports share the link, and must not wait behind much
+MAX_IN_FLIGHT = 4  # few, so that reports on the same connection are not delayed
 MAX_WATCHED = 20_000
 
 
@@ -36,7 +36,7 @@ class _LoggedAttempt(NamedTuple):
 @dataclass
 class _Progress:
     due_at: float = 0.0
-    gap_s: float = FIRST_GAP_S  # doubles, so an early crash is caught and a long run costs little
+    gap_s: float = FIRST_GAP_S  # doubles after each copy: an early crash is caught, a long run costs little
     stored: dict[str, int] = field(default_factory=dict)  # by stream, a hash of what JetStream has
 
 
@@ -67,7 +67,7 @@ class Tails:
         sources = iter(list(self._watched.items()))
 
         async def send_some() -> None:
-            # What fails stays watched, for the next pass.
+            # After an error (TypeError: a reply that is no ack), the next pass tries again.
             with contextlib.suppress(OSError, ValueError, TypeError, nats.errors.Error):
                 for source, progress in sources:
                     over = self._is_over(source)

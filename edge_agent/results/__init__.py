@@ -1,4 +1,4 @@
-"""What tasks make in their own directories: kept, served to `fetch`, and passed to the next attempt.
+"""The files that tasks write to their own directories: kept, served to `fetch`, passed to the next attempt.
 
 It may import `files`, `logs`, `core` and `storage`.
 """

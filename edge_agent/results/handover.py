@@ -1,6 +1,6 @@
-"""Gives an attempt the files of the one before it, from this machine or from the agent of another.
+"""Gives a new attempt the files of the previous one, from this machine or from another machine's agent.
 
-The other machine keeps its copy until that expires, so there is one to go back to if this machine is lost.
+The other machine keeps its copy until it expires, as a fallback in case this machine is lost.
 """
 
 import asyncio
@@ -30,8 +30,8 @@ from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.results import FileEntry, from_wire
 from gpufleet.schemas.units import format_size
 
-FIRST_PATIENCE_S = 10.0  # longer than an agent takes to restart
-PATIENCE_S = 120.0  # once the other machine has answered
+FIRST_PATIENCE_S = 10.0  # how long to wait for a first answer: longer than an agent takes to restart
+PATIENCE_S = 120.0  # used once the other machine has answered
 FIRST_TIMEOUT_S = 3.0
 RETRY_PAUSE_S = 0.25
 MAX_NAMED = 3
@@ -48,7 +48,7 @@ class _EarlierFiles(NamedTuple):
 
 
 class Handover:
-    """For one attempt."""
+    """Finds and copies the earlier files for one attempt."""
 
     def __init__(
         self, store: ResultStore, machine: str, link: Link, need: Need, on_progress: Callable[[str], None]
@@ -61,15 +61,16 @@ class Handover:
         self._place = need.place
         self._on_progress = on_progress
         self._uploaded: dict[bytes, workspace.Uploaded] = {}
-        self._superseded: list[str] = []  # paths at which a new upload brings another file
+        self._superseded: list[str] = []  # paths where a newer upload replaces the earlier attempt's file
         self._linked: list[str] = []
         self._failed_machines: dict[str, FleetError] = {}  # by machine
 
     async def complete(self, draft: Path, owner: Owner) -> None:
-        """Fills the attempt's folder, which holds only its upload so far, and puts it in its place.
+        """Adds the earlier files to `draft`, which holds only the upload so far, and installs it in the
+        store.
 
-        Half of a checkpoint is worse than none. So if the other machine breaks off, the place stays empty,
-        and the caller must begin again with a new draft. Raises OSError.
+        Half a checkpoint is worse than none. So if the other machine fails during the copy, nothing is
+        installed, and the caller must call again with a new draft. Raises OSError.
         """
         self._superseded = []
         await self._store.close_ended()
@@ -92,7 +93,7 @@ class Handover:
                     self._missing_notice(source, f"the files of attempt {source.attempt}", "they are gone")
                 ]
             if source or remarks:
-                # What an earlier attempt missed is still missing.
+                # Carry over the earlier attempt's notice: the files that it lacked are still missing.
                 said = [*remarks, *gaps, *filter(None, [source and source.notice])]
                 notice = "; ".join(said)[:MAX_NOTICE_CHARS]
                 (draft / workspace.NOTICE).write_text(notice, "utf-8", "backslashreplace")
@@ -112,7 +113,7 @@ class Handover:
         return max((each for each in before if each.key == self._place.key), default=None)
 
     async def _find_source(self) -> tuple[_EarlierFiles | None, list[str]]:
-        """The latest attempt that left files, and a remark if a later one may have, for all we can tell."""
+        """The latest attempt that left files, and a notice if a silent machine may have later ones."""
         here = await self._latest_here()
         notice = workspace.notice_of(self._store.folder(here)) if here else None
         best, silent = _EarlierFiles(here.attempt, self._machine, notice=notice) if here else None, []
@@ -159,7 +160,7 @@ class Handover:
         def advance(count: int) -> None:
             nonlocal done
             done += count
-            tenths = min(10 * done // max(source.bytes, 1), 10)  # the leader commits each change of a note
+            tenths = min(10 * done // max(source.bytes, 1), 10)  # the leader commits each change to etcd
             self._on_progress(f"{10 * tenths}% of {format_size(source.bytes)} from {source.machine}")
 
         async def wanted() -> AsyncIterator[FileEntry]:
@@ -171,7 +172,7 @@ class Handover:
         return self._missing_notices(source, [*copied.in_the_way, *copied.failed])
 
     def _link_in(self, old: Path, work: Folder) -> list[str]:
-        """By hard links, which take no room. Returns the paths that it could not take."""
+        """Hard-links the earlier files into `work`, which takes no space. Returns the paths that failed."""
         failed = []
         for entry in filter(self._wants, workspace.entries(old)):
             try:
@@ -182,7 +183,7 @@ class Handover:
         return failed
 
     def _wants(self, entry: FileEntry) -> bool:
-        """The task's version of a file wins over the upload's, unless the user has since uploaded another."""
+        """The task's version of a file wins over the upload's, unless the user has uploaded a newer one."""
         uploaded = self._uploaded.get(os.fsencode(from_wire(entry.path)))
         if entry.kind in ("file", "link") and uploaded and uploaded.crc != entry.uploaded_crc:
             self._superseded.append(from_wire(entry.path))
@@ -203,7 +204,7 @@ class Handover:
     async def _ask(
         self, machine: str, patience_s: float, which: dict[str, Any], verb: str, request: dict[str, Any]
     ) -> Any:
-        """Time in which our own link is down does not count against the other machine."""
+        """Sends a request until it is answered. Time while we are disconnected does not count as waiting."""
         subject = subjects.handover(machine, self._machine, self._need.results_key, verb)
         deadline, timeout_s = time.monotonic() + patience_s, FIRST_TIMEOUT_S
         while time.monotonic() < deadline:
@@ -247,7 +248,7 @@ def _some(paths: list[str]) -> str:
 
 
 def _remove_linked(old: Path, linked: list[str]) -> None:
-    """A file with a hard link in the new directory would go on changing in the old one."""
+    """Unlinks these files from the old folder, where they would change as the new attempt writes to them."""
     for path in linked:
         with contextlib.suppress(OSError), Folder(old / WORK).parent_of(path) as (parent, name):
             os.unlink(name, dir_fd=parent)

@@ -1,6 +1,5 @@
-"""The results on this machine: which there are, and how they are closed, cleaned and expire.
-
-Nothing here deletes results to make room. They go when their user says so, or when their time is up.
+"""The index of this machine's result folders. A folder is open while its attempt runs, and is then closed:
+its files are counted, and it expires after `results_age`. Results are never deleted to make room.
 """
 
 import asyncio
@@ -30,17 +29,15 @@ class ResultStore:
     def __init__(self, config: AgentConfig, state_dir: Path, state: AgentState) -> None:
         self._age_s = config.results_age
         self.ends: dict[Place, Tally] = {}
-        # Held while a folder is closed, given up, or taken over by the next attempt.
+        # Held while a folder is closed, removed, or taken over by the next attempt.
         self.changing = asyncio.Lock()
         self._files_root = cache.root_of(config, state_dir)
         self._state = state
         self._by_job: dict[tuple[str, int], dict[str, Place]] = {}  # by fleet and job, then by run key
         self._open: set[Place] = set()
         self._known_at_start = {attempt.run_key for attempt in state.attempts.values()}
-        self._unrecorded: set[Place] = (
-            set()
-        )  # open, and their attempts' records are lost, so they may still run
-        self._fleets: set[str] = set()  # those whose folders have been made
+        self._unrecorded: set[Place] = set()  # open folders whose attempts are unknown, and may still run
+        self._fleets: set[str] = set()  # the fleets whose folders exist
         self._surveyed = asyncio.Event()
         state.results_dir = str(self._files_root / cache.RESULTS)
 
@@ -57,11 +54,11 @@ class ResultStore:
         return {place for place in self._open if place.fleet == fleet and place.run_key in unfinished}
 
     def expiry_of(self, tally: Tally) -> float:
-        """An attempt whose folder is yet to be closed has only just ended."""
+        """A folder that is not closed yet counts as having ended now."""
         return (tally.ended_at or time.time()) + self._age_s
 
     def make_empty(self, place: Place) -> None:
-        """For a first attempt with no upload. If this fails, so does its start."""
+        """Creates the folder of a first attempt that has no upload. If this fails, the start fails too."""
         try:
             workspace.make(self._prepared(place))
             (self.folder(place) / places.WORK).mkdir(0o700, exist_ok=True)
@@ -77,15 +74,15 @@ class ResultStore:
         self._add(place)
 
     def set_aside(self, place: Place) -> Path:
-        """Returns the folder that the caller must delete. It is moved first, so no half of it can remain."""
+        """Moves a folder to the drafts, so that no half-deleted one stays here. The caller must delete it."""
         self._forget(place)
         try:
             return self.folder(place).rename(cache.new_draft(self._files_root))
-        except OSError:  # a new name can need room
+        except OSError:  # on a full disk even a rename can fail
             return self.folder(place)
 
     def reopen(self, place: Place) -> None:
-        """Has its files counted again."""
+        """Marks a folder as open, so that its files are counted again when it is closed."""
         self.ends.pop(place, None)
         self._add(place)
 
@@ -118,7 +115,7 @@ class ResultStore:
                 await self.delete([place for place, end in self.ends.items() if self.expiry_of(end) < now])
 
     async def close_ended(self) -> None:
-        # Until the keeper has spoken, there may be attempts that we do not know of.
+        # Until the keeper has listed its tasks, unknown attempts may be using the folders.
         if not (self._state.keeper_up and self._open - self.in_use()):
             return
         async with self.changing:
@@ -158,9 +155,10 @@ def _survey(root: Path) -> list[tuple[Place, Tally | None]]:
 
 
 def _close(folder: Path, may_run: bool) -> Tally | None:
-    """None if the attempt left nothing, and its folder is gone.
+    """Counts an ended attempt's files. If there are none, removes the folder and returns None.
 
-    An empty folder stays if it went on from another, or that one's files would pass for the latest.
+    An empty folder stays if it continued an earlier attempt, whose files would otherwise look like the
+    latest.
     """
     stays = may_run or (folder / workspace.NOTICE).exists()
     if not stays and workspace.remove_if_empty(folder):
@@ -170,7 +168,7 @@ def _close(folder: Path, may_run: bool) -> Tally | None:
             workspace.remove_unchanged(folder)
             workspace.move_in_outside_files(folder)
         end = workspace.record_end(folder, time.time())
-    except (OSError, ValueError) as error:  # it may hold results all the same
+    except (OSError, ValueError) as error:  # keep the folder, as it may still hold results
         log.warning("cannot look through a working directory", folder=str(folder), cause=str(error))
         return Tally(ended_at=time.time())
     if end.files or stays:

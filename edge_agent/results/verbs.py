@@ -1,4 +1,4 @@
-"""The agent's verbs for results. Users call them, and so does an agent that is to run the next attempt."""
+"""Answers requests for results. They come from users, and from the agent that will run the next attempt."""
 
 import asyncio
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from gpufleet.schemas.messages.results import (
 )
 from gpufleet.schemas.messages.views import Page
 
-# Reports share the link with these answers, so a page is small.
+# Pages are small, so that they do not delay reports on the same connection.
 MAX_ATTEMPTS_PER_PAGE = 200
 MAX_PAGE_BYTES = 64 * 1024
 MAX_WALKS = 2
@@ -60,7 +60,7 @@ class ResultVerbs:
                     answer: object = await asyncio.to_thread(_page, self._store.folder(place), request.cursor)
             else:
                 answer = await asyncio.to_thread(workspace.read, self._store.folder(place), request)
-            await self._find(request, allowed)  # or files that were deleted meanwhile would pass for none
+            await self._find(request, allowed)  # again, or a folder deleted meanwhile would look empty
         except OSError as error:
             raise FleetError("internal", f"{self._machine} cannot read the files: {error.strerror}") from None
         return answer

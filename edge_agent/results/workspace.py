@@ -1,11 +1,11 @@
-"""One attempt's folder on disk. Its functions block, so most belong in a thread.
+"""One attempt's result folder. Its functions block, so call most of them in a thread.
 
-    work/       the task's working directory, which is its account's
-    uploaded    what the upload put there, so that the task's own changes can be told from it
-    notice      there if it went on from an earlier attempt; says which files it did not get, if any
-    end         when it ended and what it left; by then, what is unchanged since the upload has been removed
+    work/       the task's working directory, owned by its account
+    uploaded    a list of the upload's files, to tell them from what the task made or changed
+    notice      exists if the attempt continued an earlier one; names the files that it did not get, if any
+    end         when it ended, and the size of its results; unchanged files of the upload are removed by then
 
-The agent may be root, and the task chooses what is in `work/`. So no link in there is ever followed.
+The agent may be root, and the task controls what is in `work/`. So no link in there is ever followed.
 """
 
 import contextlib
@@ -37,8 +37,8 @@ from gpufleet.schemas.messages.results import (
 from gpufleet.schemas.messages.uploads import MAX_DEPTH
 
 UPLOADED, NOTICE, END = "uploaded", "notice", "end"
-ABOVE = "parent-directory"  # in `work/`: what the task wrote to `..`
-BYTECODE = "__pycache__"  # Python fills it wherever it imports from, and it is nobody's result
+ABOVE = "parent-directory"  # the folder in `work/` that receives what the task wrote to `..`
+BYTECODE = "__pycache__"  # never a result: Python creates it beside any module that it imports
 _BLOCK_BYTES = 2**20
 _NOT_THE_TASKS = "it belongs to another account than the task's"
 
@@ -74,7 +74,7 @@ def make(folder: Path) -> None:
 
 
 def record_upload(folder: Path) -> None:
-    """Its files get a time in the past, or a change in the same tick of the clock would not show."""
+    """Lists the upload's files, and backdates them so that even a change in the same clock tick shows."""
     uploaded, then_ns = {}, time.time_ns() - 2 * 10**9
     for found in _walk(folder):
         os.utime(found.name, ns=(then_ns, then_ns), dir_fd=found.parent, follow_symlinks=False)
@@ -139,7 +139,7 @@ def read(folder: Path, request: ReadFile | DigestFile) -> FilePart:
 
 
 def remove_if_empty(folder: Path) -> bool:
-    """The quick way out for the many short tasks that write no file."""
+    """A shortcut for the many short tasks that write no file."""
     try:
         if os.listdir(folder) != [WORK]:
             return False
@@ -151,7 +151,7 @@ def remove_if_empty(folder: Path) -> bool:
 
 
 def remove_unchanged(folder: Path) -> None:
-    """What is left of the upload. Only once the attempt's last process is gone."""
+    """Removes the upload's unchanged files. Call it only when the attempt's last process is gone."""
     uploaded, folders = upload_of(folder), []
     for found in _walk(folder):
         if (before := uploaded.get(os.fsencode(found.path))) is None:
@@ -167,18 +167,18 @@ def remove_unchanged(folder: Path) -> None:
 
 
 def move_in_outside_files(folder: Path) -> None:
-    """A task with the agent's own account can write to `../out`. That is a result too, so it is moved in."""
+    """A task that runs as the agent can write to `../out`. Such files are results too, so move them in."""
     for name in set(os.listdir(folder)) - {WORK, UPLOADED, NOTICE, END, f".{END}.draft"}:
         path = f"{ABOVE}/{name}"
         with contextlib.suppress(OSError), Folder(folder / WORK).parent_of(path, make=True) as (parent, _):
-            if look_at(parent, name):  # an earlier attempt's
+            if look_at(parent, name):  # taken by an earlier attempt's file
                 name = f"{name}.{time.time_ns()}"
             os.rename(folder / os.path.basename(path), name, dst_dir_fd=parent)
 
 
 def record_end(folder: Path, now: float) -> Tally:
     end = msgspec.structs.replace(tally(folder), ended_at=now)
-    with contextlib.suppress(OSError):  # on a full disk, the next agent closes it again
+    with contextlib.suppress(OSError):  # on a full disk it is closed again after the agent restarts
         write_atomically(folder / END, msgspec.json.encode(end))
     return end
 
@@ -191,7 +191,7 @@ def end_of(folder: Path) -> Tally | None:
 
 
 def notice_of(folder: Path) -> str | None:
-    """None if it took nothing over, and empty if it took over everything."""
+    """None if the attempt continued no earlier one. Empty if it got all of the earlier files."""
     try:
         return (folder / NOTICE).read_text("utf-8")
     except FileNotFoundError:
@@ -243,7 +243,7 @@ def _enter(folder: Path, found: _Found) -> int:
 
 
 def _is_result(found: _Found, before: Uploaded | None) -> bool:
-    """Sockets, pipes and devices mean nothing anywhere else."""
+    """Whether the task made or changed it. Sockets, pipes and devices cannot be copied, so never count."""
     if found.is_folder:
         return before is None or bool(found.problem)
     is_data = stat.S_ISREG(found.status.st_mode) or stat.S_ISLNK(found.status.st_mode)
@@ -271,7 +271,7 @@ def _entry(folder: Path, found: _Found, before: Uploaded | None) -> FileEntry:
 
 
 def _portable(folder: Path, link: _Found, target: str) -> str:
-    """A link such as `latest`, made with a full path, must still work in a copy of the directory."""
+    """Makes an absolute link into `work/`, such as `latest`, relative, so that it works in a copy too."""
     for root in (os.path.realpath(folder / WORK), str(folder / WORK)):
         if (target + "/").startswith(root + "/"):
             return to_wire(os.path.relpath(target, os.path.dirname(f"{root}/{link.path}")))
@@ -279,7 +279,7 @@ def _portable(folder: Path, link: _Found, target: str) -> str:
 
 
 def _is_the_tasks(folder: Path, status: os.stat_result) -> bool:
-    """A task can link or move in a file that it cannot read, and root must not read that for it."""
+    """Whether the task could read the file itself. It can move in one that it cannot, and we may be root."""
     public = stat.S_IROTH | stat.S_IXOTH * stat.S_ISDIR(status.st_mode)
     return status.st_mode & public == public or os.lstat(folder / WORK).st_uid in (0, status.st_uid)
 

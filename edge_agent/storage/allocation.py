@@ -1,4 +1,4 @@
-"""Taking disk blocks for a file ahead of its end, and giving back those at its start."""
+"""Reserves disk blocks past the end of a file, and frees those at its start."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old content or the new, never a mix; reading and removing them."""
+"""Small file operations: atomic writes, cheap reads, removing a tree, and measuring free space."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Only the owner may read the file. Once this returns, it survives a power cut."""
+    """A crash leaves the old content or the new, never a mix. The file is synced, and has mode 0600."""
     draft = path.with_name(f".{path.name}.draft")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -29,7 +29,7 @@ def sync(path: str | Path) -> None:
 
 
 def read_small(path: str) -> bytes:
-    """In half the system calls of `open`, which counts for the kernel's own files."""
+    """Makes half as many system calls as `open`, which matters for the many reads of /proc and cgroups."""
     fd = os.open(path, os.O_RDONLY)
     try:
         return b"".join(iter(lambda: os.read(fd, 2**14), b""))
@@ -38,9 +38,9 @@ def read_small(path: str) -> bytes:
 
 
 def remove_tree(path: str | Path, *, wait: bool = True) -> None:
-    """What can be removed of a folder that a task has filled. Without `wait`, the caller reaps the child.
+    """Removes as much as possible of a task's folder. With `wait=False`, the caller must reap the child.
 
-    shutil.rmtree takes a stack frame and an open file for each level, and a task chooses how many there are.
+    It runs `rm`, because shutil.rmtree needs a stack frame and an open file for each level of nesting.
     """
     argv = ["/bin/rm", "-rf", "--one-file-system", "--", os.fspath(path)]
     quiet = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]

@@ -1,10 +1,10 @@
-"""A small table on disk: an append-only file of checksummed lines, rewritten when it is mostly history.
+"""A small key-value table on disk: an append-only file of checksummed lines, compacted when it grows.
 
-One line is one batch of changes, so a batch survives whole or not at all. `write` returns once the
-kernel has the line, which is enough to survive a crash of the process. The sync to disk follows in the
-background: power loss ends every task anyway, and the leader gives no attempt to a machine's next boot.
+One line is one batch of changes, so a batch survives whole or not at all. `write` returns once the kernel has
+the line, which is enough to survive a crash of the process. The sync follows in the background: a power cut
+ends every task anyway, and the leader never gives an old attempt to a rebooted machine.
 
-The file owns blocks beyond its end. On a full disk it cannot be rewritten, and grows into those instead.
+Disk space is reserved past the end of the file, so it can still grow when the disk is too full to compact it.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ def read_table(path: Path) -> tuple[dict[str, bytes], int]:
 
 
 class Journal:
-    """Keys and values hold no tab and no newline, which is true of compact JSON. One writer at a time."""
+    """Keys and values must hold no tab or newline, which compact JSON never does. One writer at a time."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -96,7 +96,7 @@ class Journal:
         self._reserved = False
 
     def _resume(self) -> None:
-        """Goes on with the file as it is. Half a line at its end is spoilt, so that it never counts."""
+        """Appends to the file without compacting it. A half-written last line is made invalid."""
         self._fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         self._size = os.fstat(self._fd).st_size
         self._compact_at, self._reserved = self._size + RETRY_COMPACT_BYTES, False
@@ -105,7 +105,7 @@ class Journal:
 
     def sync(self) -> None:
         self._sync_pending = False
-        # A descriptor of its own, because the writer may replace its one at any time.
+        # This runs in a timer's thread, so open the file again: the writer may replace its descriptor.
         with contextlib.suppress(OSError), self._path.open("rb") as file:
             os.fdatasync(file)
 

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-FORMAT = 1  # of all that the directory holds
+FORMAT = 1  # the version of everything in the directory
 FORMAT_FILE = "format"
 AGENT_PID = "agent.pid"
 AGENT_JOURNAL = "agent.journal"
@@ -22,7 +22,7 @@ STREAMS = ("stdout", "stderr")
 
 
 class NewerFormat(Exception):
-    """Opening a journal rewrites it, so an older version would drop whatever it cannot read."""
+    """A newer version wrote the directory. Opening a journal rewrites it, and would drop unknown data."""
 
 
 def prepare(state_dir: str) -> Path:
@@ -37,11 +37,11 @@ def prepare(state_dir: str) -> Path:
 
 
 def _check_format(path: Path) -> None:
-    """A directory that names no format is in the first."""
+    """A directory without a format file is in format 1."""
     try:
         found = int((path / FORMAT_FILE).read_bytes())
     except (FileNotFoundError, ValueError):
-        with contextlib.suppress(OSError):  # a full disk must not keep the tasks from their keeper
+        with contextlib.suppress(OSError):  # the keeper must start even on a full disk
             (path / FORMAT_FILE).write_text(f"{FORMAT}\n")
         return
     if found > FORMAT:
@@ -57,7 +57,7 @@ def locked(pid_file: Path) -> Iterator[None]:
     fd = os.open(pid_file, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # In place, which a full disk still allows.
+        # Overwrite in place, which works even on a full disk.
         os.ftruncate(fd, os.write(fd, b"%d\n" % os.getpid()))
         yield
     finally:
@@ -66,7 +66,7 @@ def locked(pid_file: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeper_address(state_dir: Path) -> Iterator[str]:
-    """A short name for the keeper's socket: an address holds 108 bytes, and a path may be longer."""
+    """A short path to the keeper's socket. An address holds 108 bytes, and the real path may be longer."""
     fd = os.open(state_dir, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{fd}/keeper.sock"
@@ -79,9 +79,9 @@ def boot_id() -> str:
 
 
 def incarnation(state_dir: Path) -> str:
-    """Changes with a reboot, a wiped directory (the random id) and a copied one (the inode)."""
+    """Names this directory in this boot. A reboot, a wipe (new id) or a copy (new inode) changes it."""
     with open(state_dir / "id", "a+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # the agent and the keeper may both be first
+        fcntl.flock(file, fcntl.LOCK_EX)  # the agent and the keeper may create it at the same time
         file.seek(0)
         if not (random_id := file.read().strip()):
             random_id = os.urandom(8).hex()
@@ -90,7 +90,7 @@ def incarnation(state_dir: Path) -> str:
 
 
 def same_boot(one: str, other: str) -> bool:
-    """Whether the processes of one incarnation can still run in the other."""
+    """Whether two incarnations share a boot, so that processes started in one may still be running."""
     return one.rpartition(":")[2] == other.rpartition(":")[2]
 
 

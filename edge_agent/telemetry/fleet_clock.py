@@ -1,4 +1,4 @@
-"""The fleet's time on a machine whose own clock may be wrong. No jump of that clock moves it."""
+"""Keeps the leader's time on a machine whose own clock may be wrong, or may jump."""
 
 import contextlib
 import time
@@ -14,14 +14,14 @@ CONFIRM_AFTER_S = 30.0
 
 
 class FleetClock:
-    """Counts from the machine's boot. `file` is the file that carries it over a restart of the agent."""
+    """The fleet's time is the boot's time plus the uptime. `file` keeps it across restarts of the agent."""
 
     def __init__(self, file: Path, boot_id: str) -> None:
         self.booted_at: float | None = None  # on the fleet's clock; None until a leader is heard
         self._file = file
         self._boot_id = boot_id
         self._unconfirmed: tuple[float, float] | None = (
-            None  # an earlier `booted_at`, and the uptime when heard
+            None  # (an earlier `booted_at`, the uptime when heard)
         )
         with contextlib.suppress(OSError, ValueError):
             self.booted_at = msgspec.json.decode(file.read_bytes(), type=dict[str, float]).get(boot_id)
@@ -30,7 +30,7 @@ class FleetClock:
         return time.time() if self.booted_at is None else self.booted_at + since_boot_s()
 
     def hear(self, fleet_time: float, at_uptime_s: float) -> None:
-        """A message that was held up looks like a clock set back, so that takes a second, later witness."""
+        """A delayed message looks like a clock set back. So going back needs a later message to agree."""
         booted_at = fleet_time - at_uptime_s
         unconfirmed, self._unconfirmed = self._unconfirmed, None
         if self.booted_at is not None and booted_at < self.booted_at + AGREEMENT_S:
@@ -42,6 +42,6 @@ class FleetClock:
                 self._unconfirmed = unconfirmed
                 return
         self.booted_at = booted_at
-        with contextlib.suppress(OSError):  # it is then known until the agent restarts
+        with contextlib.suppress(OSError):  # if saving fails, it is only remembered until a restart
             self._file.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self._file, msgspec.json.encode({self._boot_id: booted_at}))

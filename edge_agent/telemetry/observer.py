@@ -25,8 +25,8 @@ from gpufleet.schemas.inputs.config import AgentConfig
 from gpufleet.schemas.messages.link import Gpu, GpuFault, GpuLoad
 from gpufleet.schemas.messages.telemetry import GpuReading, Sample
 
-# Between samples it glances for new attempts, so that a short task gets a point too. Measuring costs
-# time for each attempt, so a machine that runs many does without.
+# Between samples, poll for new attempts so that even a short task is sampled once. Polling costs time for
+# each attempt, so it is skipped on a machine that runs many.
 NEW_ATTEMPT_POLL_S = 0.5
 MAX_POLLED_ATTEMPTS = 8
 FIRST_RATE_S = 0.2
@@ -55,7 +55,7 @@ class Observer:
         self.fleet = ""
         self.muted = False
         # Read by the agent.
-        self.gpus: tuple[Gpu, ...] | None = None  # None until the first look ends
+        self.gpus: tuple[Gpu, ...] | None = None  # None until the first poll ends
         self.minors: Mapping[str, int] = {}  # by UUID, the N of /dev/nvidiaN; empty for simulated GPUs
         self.loads: tuple[GpuLoad, ...] = ()
         self.faults: tuple[GpuFault, ...] = ()
@@ -89,7 +89,7 @@ class Observer:
         self._clock.hear(time.time() + offset_s, since_boot_s())
 
     def gpu_utilization(self, instance_id: str) -> float | None:
-        """At the latest sample, if that is fresh. Device-wide where NVML cannot tell sharers apart."""
+        """From the latest sample; None if stale. For the whole GPU if NVML cannot split it by pid."""
         return self._busy.get(instance_id) if self._is_fresh() else None
 
     def conduct(self, attempt_key: str) -> tuple[float | None, int | None]:
@@ -98,7 +98,7 @@ class Observer:
         return None if since_s is None else round(time.time() - time.monotonic() + since_s, 1), vram_used
 
     async def check_after(self, failed: set[str]) -> None:
-        """Looks at the GPUs if attempts have newly failed, so that a fault is reported with its victim."""
+        """Polls the GPUs after a new failure, so that one report has both the fault and the failure."""
         new, self._failed = failed - self._failed, failed
         if new and self._declared is None:
             self._rechecked = asyncio.Event()
@@ -121,7 +121,7 @@ class Observer:
             await self._driver.close()
 
     async def _sample_forever(self) -> None:
-        psutil.cpu_percent()  # starts its count
+        psutil.cpu_percent()  # the first call only sets the baseline
         await self._poll()
         await asyncio.sleep(FIRST_RATE_S)
         while True:
@@ -141,7 +141,7 @@ class Observer:
             done.set()
 
     async def _sleep_until(self, due: float) -> None:
-        """Returns early for a new attempt that lives long enough to have a CPU rate."""
+        """Returns early, for an extra sample, when a new attempt has run long enough to have a CPU rate."""
         while due - time.monotonic() > NEW_ATTEMPT_POLL_S + FIRST_RATE_S:
             await asyncio.sleep(NEW_ATTEMPT_POLL_S)
             if len(self._cpu_counters) <= MAX_POLLED_ATTEMPTS and (new := self._find_new_attempts()):
@@ -151,7 +151,7 @@ class Observer:
         await asyncio.sleep(max(due - time.monotonic(), 0))
 
     def _find_new_attempts(self) -> set[str]:
-        """Starts the CPU count of attempts that are new, and names those that have no rate yet."""
+        """Takes the first CPU reading of new attempts. Returns the keys of those that have no rate yet."""
         seen = advance({}, self._measure(), time.monotonic())
         self._cpu_counters = {key: self._cpu_counters.get(key, counter) for key, counter in seen.items()}
         return {key for key, counter in self._cpu_counters.items() if counter.utilization is None}
@@ -160,7 +160,7 @@ class Observer:
         async with self._polling:
             booked = set(self._booked())
             survey = await self._driver.poll() if self._declared is None else None
-            running = self._measure()  # after the look, so that it has every process of ours that NVML saw
+            running = self._measure()  # after the poll, so it has every process of ours that NVML saw
             self._cpu_counters = advance(self._cpu_counters, running, time.monotonic())
             if survey is None:
                 survey = simulated.simulate(self._declared or (), running, self._cpu_counters)
@@ -231,7 +231,7 @@ class Observer:
         if survey.problem and survey.problem != self.problem:
             log.warning("no GPU work can start", cause=survey.problem)
         faults = self._health.faults if self._declared is None else ()
-        # A card that fails and has no fault yet is left out, or the leader would send it work.
+        # Omit a GPU that has a problem but no declared fault yet, or the leader would send it work.
         unsure = {gpu.uuid for gpu in survey.readings if gpu.problem and not survey.problem}
         unsure -= {fault.uuid for fault in faults if fault.ongoing}
         gpus = tuple(gpu for gpu in survey.known if gpu.uuid not in unsure)

@@ -1,4 +1,4 @@
-"""Where a sample goes: on the bus as telemetry, and into history once its time is the fleet's."""
+"""Publishes each sample as telemetry, and adds it to history once the fleet's time is known."""
 
 import contextlib
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from gpufleet.schemas.messages.telemetry import Sample
 
 
 class SampleOutlet:
-    """`link` gives the client if it may be used now."""
+    """`link` returns the NATS client, or None while nothing may be sent."""
 
     def __init__(self, config: AgentConfig, history: Path, link: Callable[[], Client | None]) -> None:
         self.recorder = Recorder(history, config.name, config.simulate is not None, link)
@@ -42,8 +42,8 @@ class SampleOutlet:
             await self.recorder.release(sample.boot_id, booted_at)
             self._released = True
         before, self._chunk = self._chunk, milliseconds(sample.time) // self._span_ms
-        due = self._span_ms < SAMPLES.window_ms and self._chunk != before  # a whole window is sealed anyway
-        # Readers take the open window from telemetry. After a break that has holes, so chunks fill them now.
+        due = self._span_ms < SAMPLES.window_ms and self._chunk != before  # a full window is sealed anyway
+        # Readers get the newest rows from telemetry, which has a gap after a disconnect. Flush to fill it.
         mended = sent_on is not None and sent_on != self._last_sent_on
         self._last_sent_on = sent_on
         await self.recorder.add(sample, flush=mended or due)

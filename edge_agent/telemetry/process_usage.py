@@ -17,7 +17,7 @@ def measure(
     keeper_pid: int | None,
     before: Mapping[str, AttemptUsage],
 ) -> dict[str, AttemptUsage]:
-    """Reads cgroups, or else looks below the keeper and the main processes, never at all of /proc."""
+    """Reads each cgroup, or else walks the task's process tree. It never scans all of /proc."""
     if not tasks:
         return {}
     marks = {task.mark for task in tasks.values()}
@@ -47,7 +47,7 @@ def measure(
             user=attempt.user,
             booking=attempt.assignment.booking,
             pids=tuple(pids),
-            # A process that is reaped while we look is missed for one reading.
+            # Never let the total fall: a process that is reaped during the walk is missed once.
             cpu_s=max(cpu_s, before[key].cpu_s) if key in before else cpu_s,
             memory_bytes=memory_bytes,
         )
@@ -55,7 +55,7 @@ def measure(
 
 
 def _marked_below(keeper_pid: int | None, marks: Container[int]) -> dict[int, list[int]]:
-    """The topmost processes with each mark. Above them are the fork server and the parents, with none."""
+    """The topmost processes with each mark. The fork server and the parents above them have none."""
     found: dict[int, list[int]] = {}
     unmarked = [keeper_pid] if keeper_pid else []
     for pid in unmarked:
@@ -68,6 +68,6 @@ def _marked_below(keeper_pid: int | None, marks: Container[int]) -> dict[int, li
 
 
 def _reaped_by_parent(task: Task) -> float:
-    """The CPU time of those of its processes that its parent has reaped, without the parent's own."""
+    """The CPU time of the task's processes that its parent has already reaped."""
     fields = trees.stat_of(task.parent_pid)[1] if task.parent_pid else []
     return max(sum(map(int, fields[13:15])) / os.sysconf("SC_CLK_TCK") - task.parent_cpu_before_s, 0.0)

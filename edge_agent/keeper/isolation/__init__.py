@@ -1,4 +1,4 @@
 """The limits that a task is held to: cgroups, devices and cores.
 
-It may import `processes` and the keeper's `protocol`.
+It may import `storage`, and the keeper's `processes` and `protocol`.
 """

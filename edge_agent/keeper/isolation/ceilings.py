@@ -1,4 +1,4 @@
-"""The limits of a task that asked for none. They leave room for its neighbours and for the daemons."""
+"""Default limits on memory and processes, so that one task cannot starve the others or the daemons."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ def fork_ceiling(total: int, cores: int) -> int:
 
 @functools.cache
 def default_memory(parent: str) -> int:
-    """For the cgroups in this directory, as is `default_forks`."""
+    """The memory limit of a task that asked for none. `parent` is the cgroup directory above the task's."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return memory_ceiling(
         min([installed, *cgroups.limits_above(parent, "memory.max", "memory.limit_in_bytes")])

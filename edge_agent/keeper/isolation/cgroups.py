@@ -1,7 +1,7 @@
-"""One attempt's cgroup, on v1 or v2: its limits, its members, its counters and its end.
+"""Operations on one attempt's cgroup, v1 or v2: set limits, list members, read counters, kill and remove.
 
-A cgroup is given by its directories. On v1 there is one for each controller. On v2 they are all the same,
-and `UNIFIED` is among their names.
+A `Group` maps controller names to directories. On v1 each controller has its own directory. On v2 they all
+share one, and the map also has the key `UNIFIED`.
 """
 
 import contextlib
@@ -19,20 +19,20 @@ Group = dict[str, str]  # directories, by the name of the controller on v1
 UNIFIED = "unified"
 NVIDIA_MAJOR = 195
 CPU_PERIOD_US = 100_000
-MIN_CPU_QUOTA_US = 1000  # the kernel takes no less
+MIN_CPU_QUOTA_US = 1000  # the kernel's minimum
 
 
 def make(group: Group) -> None:
     for directory in set(group.values()):
         os.mkdir(directory)
-    if "cpuset" in group and UNIFIED not in group:  # it takes no process until it has both
+    if "cpuset" in group and UNIFIED not in group:  # a v1 cpuset accepts no process until both files are set
         parent = os.path.dirname(group["cpuset"])
         for name in ("cpuset.mems", "cpuset.cpus"):
             write(f"{group['cpuset']}/{name}", read(f"{parent}/{name}"))
 
 
 def limit_memory(group: Group, size: int) -> None:
-    """Swap is closed to it. The files for that are missing where the kernel does not count swap."""
+    """Also forbids swap. The swap files are missing on a kernel that does not account for swap."""
     directory = group["memory"]
     if UNIFIED in group:
         write(f"{directory}/memory.max", size)
@@ -53,17 +53,17 @@ def limit_cpu(group: Group, cpus: float) -> None:
     try:
         write(f"{group['cpu']}/cpu.cfs_quota_us", quota_us)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # which says that a cgroup above has a tighter cap
+        if error.errno != errno.EINVAL:  # EINVAL means that an ancestor cgroup has a tighter cap
             raise
 
 
 def limit_forks(group: Group, count: int) -> None:
-    """Threads count as processes do."""
+    """The count includes threads."""
     write(f"{group['pids']}/pids.max", count)
 
 
 def limits_above(directory: str, *names: str) -> list[int]:
-    """The numbers in these files of a cgroup and of those above it."""
+    """The numeric values of these files, in a cgroup and in all its ancestors."""
     found: list[str] = []
     while os.path.exists(f"{directory}/cgroup.procs"):
         found += [read(f"{directory}/{name}").strip() for name in names]
@@ -83,7 +83,7 @@ def deny_devices(group: Group, major: int, minors: Sequence[int]) -> None:
 
 
 def join_files(group: Group) -> list[str]:
-    """The files that `enter` takes. On v1, a thread that moves only itself skips a slow global lock."""
+    """The files to write to join the cgroup. On v1, `tasks` moves one thread, skipping a slow global lock."""
     name = "cgroup.procs" if UNIFIED in group else "tasks"
     return sorted({f"{directory}/{name}" for directory in group.values()})
 
@@ -94,7 +94,7 @@ def enter(files: Iterable[str]) -> None:
 
 
 def members(group: Group) -> list[int]:
-    """With those of the cgroups below it, which a container runtime makes."""
+    """The pids in the cgroup, and in any child cgroups that a container runtime has made."""
     if not group:
         return []
     top = group.get("memory") or group.get("freezer") or next(iter(group.values()))
@@ -117,7 +117,7 @@ def kill(group: Group) -> None:
 
 
 def remove(group: Group) -> bool:
-    """False while the kernel still counts a process in it."""
+    """Returns False if a process is still in the cgroup."""
     for top in set(group.values()):
         for directory in reversed(_below(top)):
             try:
@@ -137,7 +137,7 @@ def cpu_s(group: Group) -> float | None:
 
 
 def memory_bytes(group: Group) -> int | None:
-    """Without the cache of files, which the kernel takes back before it kills."""
+    """Excludes the page cache, which the kernel reclaims before it kills anything."""
     name, prefix = ("memory.current", "") if UNIFIED in group else ("memory.usage_in_bytes", "total_")
     if (used := _number(group, "memory", name)) is None:
         return None
@@ -159,7 +159,7 @@ def oom_kills(group: Group) -> int:
 
 
 def fork_limit_hit(group: Group) -> int | None:
-    """Its limit, if a fork was refused."""
+    """The limit on processes if it has made a fork fail, and otherwise None."""
     if "pids" in group and _counters(f"{group['pids']}/pids.events").get("max"):
         return min(limits_above(group["pids"], "pids.max"), default=None)
     return None
@@ -197,7 +197,7 @@ def _freeze(group: Group, frozen: bool) -> None:
 
 
 def _below(top: str) -> list[str]:
-    """It and the cgroups below it, parents first."""
+    """The cgroup and its descendants, parents first."""
     try:
         childless = os.stat(top).st_nlink == 2
     except OSError:

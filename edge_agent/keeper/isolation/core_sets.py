@@ -1,4 +1,4 @@
-"""Which cores each task runs on: a pinned one on its own, and the rest off those that are pinned whole."""
+"""Sets each task's cores. A pinned task gets its own, and the others avoid those that are pinned whole."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ class Cores:
     def __init__(self) -> None:
         self.pins_changed = False  # since the last `move_unpinned`
         self._all = self._open = os.sched_getaffinity(0)
-        self._pinned: dict[str, Task] = {}  # those that hold whole cores
+        self._pinned: dict[str, Task] = {}  # the tasks that hold whole cores
 
     def of(self, task: Task) -> set[int]:
         return set(task.cores) or self._open
@@ -40,15 +40,15 @@ class Cores:
         self.move(unpinned, before, pids_of)
 
     def move(self, unpinned: list[Task], before: set[int], pids_of: _PidsOf) -> None:
-        """From the cores that were open to those that are."""
-        # What is forked during one pass may inherit the old cores, and is found by the next.
+        """Moves the tasks' processes from the cores in `before` to those that unpinned tasks may use now."""
+        # A process forked during one pass may inherit the old cores, so repeat until nothing moves.
         for _ in range(MAX_MOVE_PASSES):
             if not sum(_move(pid, before, self._open) for pid in pids_of(unpinned)):
                 return
 
     def _restrict(self, tasks: list[Task]) -> None:
         for task in tasks:
-            with contextlib.suppress(OSError):  # its cgroup is gone, or is yet to be made
+            with contextlib.suppress(OSError):  # the cgroup is gone, or does not exist yet
                 enforcement.restrict(task.cgroup, task.limits, self.of(task))
 
 
@@ -58,9 +58,9 @@ def open_cores(all_cores: set[int], live: Iterable[Task]) -> set[int]:
 
 
 def _move(pid: int, before: set[int], after: set[int]) -> bool:
-    """Takes a process's threads from one set of open cores to the next, and says whether any had to move.
+    """Moves a process's threads from the cores `before` to `after`. Returns whether any had to move.
 
-    A thread that chose its own cores keeps those of them that are open.
+    A thread that set its own affinity keeps those of its cores that are in `after`.
     """
     try:
         threads = [int(name) for name in os.listdir(f"/proc/{pid}/task")]

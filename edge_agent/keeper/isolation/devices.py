@@ -1,4 +1,4 @@
-"""Denying device nodes on cgroup v2, which has no file for that and takes a BPF program instead."""
+"""Denies access to device nodes on cgroup v2, which needs a BPF program for that instead of a file."""
 
 import ctypes
 import errno
@@ -9,14 +9,14 @@ from collections.abc import Sequence
 _SYSCALLS = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
 _PROG_LOAD, _PROG_ATTACH = 5, 8
 _PROG_TYPE_CGROUP_DEVICE, _ATTACH_CGROUP_DEVICE = 15, 6
-_ALLOW_MULTI = 2  # the programs of the cgroups above and below must agree too
+_ALLOW_MULTI = 2  # the programs of ancestor and child cgroups also apply
 _CHARACTER_DEVICE = 2
 _LOAD_WORD, _AND, _SET, _SKIP_IF_EQUAL, _SKIP_UNLESS_EQUAL, _EXIT = 0x61, 0x57, 0xB7, 0x15, 0x55, 0x95
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def deny(cgroup: str, major: int, minors: Sequence[int]) -> None:
-    """Closes these character devices to the cgroup's processes, for as long as it exists."""
+    """Denies these character devices to the cgroup's processes, for as long as the cgroup exists."""
     code = _program(major, minors)
     text, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"")
     addresses = ctypes.addressof(text), ctypes.addressof(licence)
@@ -32,7 +32,7 @@ def deny(cgroup: str, major: int, minors: Sequence[int]) -> None:
 
 
 def _program(major: int, minors: Sequence[int]) -> bytes:
-    """Register 1 points at three words: the access and kind of device, its major, and its minor."""
+    """BPF code. On entry, register 1 points at three words: access and device type, major, and minor."""
     count = len(minors)
     steps = [  # operation, register, source register, offset, constant
         (_LOAD_WORD, 2, 1, 0, 0),

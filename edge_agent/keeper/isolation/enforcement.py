@@ -1,4 +1,4 @@
-"""What a keeper can enforce, found by trying it on a child, and the cgroup that each attempt then gets."""
+"""Finds out which limits the keeper can enforce on this machine, and builds each attempt's cgroup."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ _OWN_UNIT = "run `gpufleet keeper` as root, in a systemd unit of its own with De
 
 
 class IsolationSupport(NamedTuple):
-    """Has the fields of `schemas.messages.link.Isolation`, which the keeper is too small to import."""
+    """The fields of `schemas.messages.link.Isolation`. Importing that would cost the keeper memory."""
 
     mechanism: str
     enforced: tuple[str, ...]
@@ -28,7 +28,7 @@ class IsolationSupport(NamedTuple):
 
 
 class Confinement:
-    """Makes attempts' cgroups, with the controllers that passed the probe."""
+    """Chooses the directories of attempts' cgroups, using only the controllers that passed their trial."""
 
     def __init__(self, base: CgroupParent) -> None:
         faults = _try_all(base)
@@ -39,7 +39,7 @@ class Confinement:
         hierarchy.sweep(self._parent)
 
     def plan(self, task: Task) -> Group:
-        """Even without a cap, `cpu` keeps a task of many processes from starving the others."""
+        """Includes `cpu` even with no CPU limit, so that a task with many processes cannot starve others."""
         if task.limits is None:
             return {}
         denies = bool(task.limits["denied_minors"])
@@ -55,7 +55,7 @@ class Confinement:
 
 @contextlib.contextmanager
 def confinement(state_dir: Path) -> Iterator[Confinement]:
-    """Also leaves the finding where the agent reads it."""
+    """Prepares the keeper's cgroup, runs the trials, and saves their result for the agent to read."""
     with hierarchy.prepared_parent() as base:
         found = Confinement(base)
         with contextlib.suppress(OSError):  # a full disk must not stop the keeper
@@ -64,13 +64,13 @@ def confinement(state_dir: Path) -> Iterator[Confinement]:
 
 
 def probe() -> IsolationSupport:
-    """What a keeper would enforce if it ran as this process does. See also `recorded`."""
+    """What a keeper could enforce with this process's cgroup and privileges. See also `recorded`."""
     with hierarchy.prepared_parent() as base:
         return _support(base, _try_all(base))
 
 
 def recorded(state_dir: Path) -> IsolationSupport | None:
-    """What the latest keeper of that directory found, in its own unit and with its own privileges."""
+    """What the latest keeper of that state directory found that it could enforce."""
     try:
         fields = json.loads((state_dir / SUPPORT_FILE).read_bytes())
         return IsolationSupport(fields["mechanism"], tuple(fields["enforced"]), fields["lacking"])
@@ -86,7 +86,7 @@ def build(group: Group, limits: TaskLimits, cores: set[int]) -> None:
 
 
 def restrict(group: Group, limits: TaskLimits | None, cores: set[int]) -> None:
-    """May be repeated, as it must be on v2 if the controllers were taken away between two keepers."""
+    """Sets the limits. A new keeper repeats it, since on v2 they vanish if the controllers were disabled."""
     if "cpuset" in group:
         cgroups.limit_cores(group, cores)
     if "memory" in group and limits:
@@ -116,7 +116,7 @@ def _support(base: CgroupParent, faults: dict[str, str]) -> IsolationSupport:
 
 
 def _try_all(base: CgroupParent) -> dict[str, str]:
-    """Why not, for each feature that does not work."""
+    """Maps each feature that does not work to the reason."""
     parent = {name: path for name, path in base.parent.items() if _is_ours(path)}
     if not parent:
         cause = "the keeper may not write to its cgroup" if base.parent else "no cgroups are mounted"

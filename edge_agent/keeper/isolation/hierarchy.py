@@ -1,4 +1,4 @@
-"""Where a keeper makes its attempts' cgroups: right below its own, so that its limits hold for them too."""
+"""Finds the keeper's own cgroup. Attempts' cgroups go directly below it, so its limits cover them too."""
 
 import contextlib
 import os
@@ -19,12 +19,12 @@ _V2_CONTROLLERS = ("memory", "cpu", "cpuset", "pids")
 
 
 class CgroupParent(NamedTuple):
-    parent: Group  # of the attempts' cgroups
-    shared: bool = False  # on v2, other processes in the parent keep it from handing controllers down
+    parent: Group  # the cgroup below which the attempts' cgroups are made
+    shared: bool = False  # on v2: other processes are in `parent`, so its children can get no controllers
 
 
 def own_cgroup(mountinfo: str, memberships: str) -> Group:
-    """From the texts of /proc/self/mountinfo and /proc/self/cgroup. On a mixed host, v1 is used."""
+    """This process's cgroup, given /proc/self/mountinfo and /proc/self/cgroup. A mixed host uses v1."""
     paths: dict[str, str] = {}
     for line in memberships.splitlines():
         _, names, path = line.split(":", 2)
@@ -44,18 +44,19 @@ def own_cgroup(mountinfo: str, memberships: str) -> Group:
 
 @contextlib.contextmanager
 def prepared_parent() -> Iterator[CgroupParent]:
-    """Prepares this process's cgroup to have children, and undoes that if none is left at the end."""
+    """Prepares this process's cgroup to have children. On exit it undoes that, unless attempts remain."""
     own = own_cgroup(cgroups.read("/proc/self/mountinfo"), cgroups.read("/proc/self/cgroup"))
     if UNIFIED not in own:
         yield CgroupParent(own)
         return
     home = own[UNIFIED]
     top = home.removesuffix(f"/{KEEPER_LEAF}")
-    # Only the root may both hold processes and hand controllers down.
+    # On v2 only the root cgroup may both hold processes and give its children controllers. So elsewhere the
+    # keeper first moves itself into a leaf.
     is_root = not os.path.exists(f"{top}/cgroup.type")
     shared = not is_root and bool(set(cgroups.read(f"{top}/cgroup.procs").split()) - {str(os.getpid())})
     moves = home == top and not (is_root or shared)
-    with contextlib.suppress(OSError):  # the probe tells what came of it
+    with contextlib.suppress(OSError):  # the trials will report what does not work
         if moves:
             os.makedirs(f"{top}/{KEEPER_LEAF}", exist_ok=True)
             cgroups.enter([f"{top}/{KEEPER_LEAF}/cgroup.procs"])
@@ -78,7 +79,7 @@ def child(parent: Group, name: str) -> Group:
 
 
 def sweep(parent: Group) -> None:
-    """Removes the empty cgroups of keepers that were killed and never came back."""
+    """Removes old, empty attempt cgroups, left by keepers that were killed and never restarted."""
     for top in set(parent.values()):
         for directory in _attempts_in(top):
             with contextlib.suppress(OSError):  # it is in use
@@ -92,7 +93,7 @@ def _attempts_in(top: str) -> list[Path]:
 
 def _set_child_controllers(top: str, sign: str) -> None:
     for name in _V2_CONTROLLERS:
-        with contextlib.suppress(OSError):  # it was not delegated
+        with contextlib.suppress(OSError):  # this controller was not delegated to us
             cgroups.write(f"{top}/cgroup.subtree_control", sign + name)
 
 

@@ -11,7 +11,7 @@ _TRIAL_DEVICE = "/dev/full"
 
 
 def run(parent: Group, feature: str) -> str | None:
-    """Runs a trial in a child, with a cgroup of its own. Returns why it failed."""
+    """Tries one feature in a child with its own cgroup. Returns why it failed, or None if it works."""
     group = hierarchy.child(parent, f"probe.0-{trees.new_mark():x}")
     reader, writer = os.pipe()
     if (pid := os.fork()) == 0:
@@ -38,7 +38,7 @@ def _joins(group: Group) -> bool:
 
 
 def _counts_memory(group: Group) -> bool:
-    """What is counted is limited. Passing the limit would put an alarm in the kernel's log at each start."""
+    """Checks only that memory is counted. Exceeding the limit would log an OOM kill at each keeper start."""
     cgroups.limit_memory(group, 64 * MIB)
     held = b"x" * (2 * MIB)
     return (cgroups.memory_bytes(group) or 0) >= len(held) // 2

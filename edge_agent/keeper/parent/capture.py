@@ -1,11 +1,11 @@
-"""Copies a task's stdout and stderr from two pipes to their logs, and records the order between the two.
+"""Copies a task's stdout and stderr from two pipes to their logs, and records the order of the writes.
 
-Pipes, because opening /dev/stderr with `>` would empty a file. Each is in packet mode and has room for one
-packet, so a task cannot write to a stream again until its last write there was read. An edge-triggered epoll
-lists the pipes in the order in which they were filled. Together that gives the order of the writes.
+They are pipes because `> /dev/stderr` would truncate a file. Each pipe is in packet mode and holds one
+packet, so a task's write blocks until its previous write to that stream was read. An edge-triggered epoll
+lists the pipes in the order in which they were filled. Together, that gives the order of the writes.
 
-ATTEMPT.order gains a record whenever the output changes streams, before the new stream's log grows:
-the bytes written so far to stdout and to stderr, as two little-endian 64-bit numbers.
+ATTEMPT.order gains a record whenever the output changes streams, before the new stream's log grows: the bytes
+written so far to stdout and to stderr, as two little-endian 64-bit numbers.
 """
 
 import contextlib
@@ -24,11 +24,11 @@ _RECORD = struct.Struct("<QQ")
 
 class Capture:
     def __init__(self, poller: select.epoll, log_dir_fd: int, attempt: int, log_fds: tuple[int, ...]) -> None:
-        self.inlets: list[int] = []  # the task's ends. They stay open here too, so no pipe ever hangs up
+        self.inlets: list[int] = []  # the write ends; kept open here too, so no pipe reports a hang-up
         self._poller = poller
         self._log_dir_fd, self._order_name, self._order_fd = log_dir_fd, f"{attempt}.order", -1
         self._log_fds = log_fds
-        self._streams: dict[int, int] = {}  # by our end of the pipe
+        self._streams: dict[int, int] = {}  # STDOUT or STDERR, by the pipe's read end
         self._written, self._lost = [0, 0], [0, 0]
         self._last: int | None = None
         for stream in (STDOUT, STDERR):
@@ -40,7 +40,7 @@ class Capture:
             self.inlets.append(inlet)
 
     def copy(self, outlet: int) -> None:
-        """One read for one event: a second could overtake what waits in the other pipe."""
+        """Reads only once for each event: a second read could overtake earlier data in the other pipe."""
         try:
             data = os.read(outlet, _READ_BYTES)
         except BlockingIOError:
@@ -63,7 +63,7 @@ class Capture:
             os.close(fd)
 
     def keep(self, stream: int, data: bytes) -> None:
-        """What the disk has no room for is dropped, and the log says so once there is room again."""
+        """Appends to the log. On a full disk the data is dropped, and the log says so once there is room."""
         if stream != self._last:
             if self._last is not None:
                 self._record_switch()
@@ -87,7 +87,7 @@ class Capture:
         return len(data)
 
     def _record_switch(self) -> None:
-        with contextlib.suppress(OSError):  # a full disk costs the order before it costs the output
+        with contextlib.suppress(OSError):  # on a full disk, give up the order and still try the output
             if self._order_fd < 0:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
                 self._order_fd = os.open(self._order_name, flags, 0o600, dir_fd=self._log_dir_fd)

@@ -1,7 +1,7 @@
-"""What a forked child does to become the task: its cgroup, account, directory, limits and command.
+"""What the forked child does to become the task: join the cgroup, set account, directory and limits, exec.
 
-Only this process drops privileges, meets a limit, or waits for a mount or for a directory service such as
-LDAP. So whatever hangs here holds up one attempt, and a stop ends it.
+Only this process drops privileges, is subject to the task's limits, or waits for a mount or a directory
+service such as LDAP. So anything that hangs here delays only one attempt, and stopping the attempt ends it.
 """
 
 from __future__ import annotations
@@ -34,28 +34,28 @@ ULIMITS = {
 
 
 class StartReport:
-    """What the child tells its parent before the command runs, on a pipe that closes when it does."""
+    """The child's messages to its parent. They come on a pipe that closes when the command is executed."""
 
     def __init__(self) -> None:
         self._data = b""
 
     def read(self, fd: int) -> bool:
-        """False at the end."""
+        """Returns False at the end of the pipe."""
         self._data += (more := os.read(fd, 2**16))
         return bool(more)
 
     @property
     def failure(self) -> tuple[int, str] | None:
-        """An exit code or 0, and the reason."""
+        """Why the start failed, if it did: an exit code (0 if there is none) and the reason."""
         return self._messages().get("failure")
 
     @property
     def has_copy(self) -> bool:
-        """Whether it may have put a copy of its script beside the original."""
+        """Whether the child may have written a copy of the job's script beside the original."""
         return "copy" in self._messages()
 
     def remove_copy(self) -> None:
-        """The path is a user's, so this gives up the caller's privileges for good."""
+        """The user controls the path, so this first switches the process to their account, permanently."""
         path, uid, gid, groups = self._messages()["copy"]
         with contextlib.suppress(OSError):
             if uid != os.geteuid():
@@ -82,11 +82,11 @@ def become_task(order: ParentOrder, streams: list[int], report_fd: int) -> NoRet
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         script = SubmittedScript(sent) if (sent := order.get("script")) else None
         _confine(order)
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())  # before the lookups, so that a stop ends them
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())  # unblock first, so a stop can end a slow lookup
         account = order["own_account"] if order["account"] is None else look_up(order["account"])
         if account["uid"] != os.geteuid():
             _become(account, order)
-        # From here on, paths are the user's.
+        # Only now that privileges are dropped may paths chosen by the user be touched.
         workdir = order["workdir"] or "/"
         _enter(workdir)
         argv, env = order["argv"], _environment(order, account, workdir)
@@ -114,7 +114,7 @@ def look_up(name: str) -> UnixAccount:
 
 
 def capped(name: str, wanted: int) -> tuple[int, int]:
-    """The soft and the hard limit for a task that wants this soft one. -1 is unlimited, in all three."""
+    """(soft, hard) for a task that wants the soft limit `wanted`. -1 means unlimited."""
     hard = resource.getrlimit(ULIMITS[name])[1]
     return (wanted if hard < 0 or 0 <= wanted < hard else hard), hard
 
@@ -180,7 +180,7 @@ def _use_submitted(script: SubmittedScript, order: ParentOrder, search_path: str
         raise StartFailed(f"its script is word {script.argument} of a command that has {len(argv)}")
     path = argv[script.argument]
     if script.argument == 0:
-        with contextlib.suppress(StartFailed):  # it is gone
+        with contextlib.suppress(StartFailed):  # the script is no longer on PATH
             path = _find(path, search_path)
     if not script.is_at(path):
         argv[script.argument] = script.copy(path, order["mark"], order["temporary"], announce)
@@ -208,7 +208,7 @@ def _take_callers_limits(order: ParentOrder) -> None:
     if (umask := order.get("umask")) is not None:
         os.umask(umask)
     for name, wanted in order.get("ulimits", {}).items():
-        with contextlib.suppress(KeyError, ValueError, OSError):  # no limit is worth a failed start
+        with contextlib.suppress(KeyError, ValueError, OSError):  # this must not fail the start
             resource.setrlimit(ULIMITS[name], capped(name, wanted))
 
 

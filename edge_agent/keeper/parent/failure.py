@@ -11,5 +11,5 @@ class StartFailed(Exception):
 
 
 def quoted(text: str) -> str:
-    """A user's text for a reason: short, and with control characters spelt out."""
+    """Quotes a user's text for an error message: shortened, and with control characters escaped."""
     return repr(text if len(text) <= _MAX_NAME_CHARS else text[:_MAX_NAME_CHARS] + "...")

@@ -1,10 +1,10 @@
-"""The file through which a parent gets its order and tells what became of it.
+"""The notes file, through which the keeper gives a parent its order and the parent reports back.
 
-The keeper makes the file: `ROOM_BYTES` of zeros, and then the order. The parent writes its notes over the
-zeros, one a line, which a full disk still allows. The file is locked until the parent is done with it.
-A later version's keeper may read the notes, so they can gain kinds of lines, and these must not change:
+The keeper creates it with `ROOM_BYTES` of zeros, followed by the order. The parent writes one note a line
+over the zeros, which works even on a full disk. The file stays locked until the parent is done with it. A
+newer keeper may read an older parent's notes, so kinds of lines may be added, but these must not change:
 
-    forked PARENT_PID PID START_TICKS CPU_SECONDS     the last is what the parent's earlier tasks used
+    forked PARENT_PID PID START_TICKS CPU_SECONDS     the CPU time is that of the parent's earlier tasks
     started TIME
     failed EXIT_CODE REASON        the command could not be run; the code is 0 if there is none
     exited WAIT_STATUS
@@ -26,6 +26,6 @@ def write(fd: int, *words: object) -> None:
 
 
 def ring(bell_fd: int, mark: bytes) -> None:
-    """Tells the keeper to read this parent's notes. A later keeper has no bell, and polls."""
+    """Writes to the bell, a pipe that wakes the keeper to read these notes. A later keeper polls instead."""
     with contextlib.suppress(BrokenPipeError):
         os.write(bell_fd, mark)

@@ -1,4 +1,4 @@
-"""Runs a script as it was when its job was submitted: in place if it is unchanged, and else from a copy."""
+"""Runs a script as it was when its job was submitted: the file itself if unchanged, or else a copy."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ if TYPE_CHECKING:
 
     from gpufleet.edge_agent.keeper.protocol import SentScript
 
-_MAX_NAME_CHARS = 50  # of the original's name in the copy's, which then fits in 255 bytes
+_MAX_NAME_CHARS = 50  # kept of the original's name, so that the copy's name fits in 255 bytes
 
 
 class SubmittedScript:
-    """Made before privileges drop, since the task's account may be unable to read Python's own files."""
+    """Create it before dropping privileges: it may import a module that the task's account cannot read."""
 
     def __init__(self, script: SentScript) -> None:
         self.argument, self._sha256 = script["argument"], script["sha256"]
         self._content = None if script["content"] is None else binascii.a2b_base64(script["content"])
         if self._content is None:
-            import hashlib  # it costs more than the rest of a start
+            import hashlib  # only when needed, because this import takes longer than the rest of a start
 
             self._digest = hashlib.sha256()
 
@@ -42,7 +42,7 @@ class SubmittedScript:
             return False
 
     def copy(self, path: str, mark: int, temporary: str, announce: Callable[[str], None]) -> str:
-        """Beside the original if it can be, so that `dirname $0` and Python's imports find its neighbours."""
+        """Writes the copy beside the original if possible, so that `dirname $0` and Python's imports work."""
         if self._content is None:
             raise StartFailed(
                 f"the script {quoted(path)} has changed or gone since the job was submitted,"
@@ -51,7 +51,7 @@ class SubmittedScript:
         folder, name = os.path.split(path)
         name = f".gpufleet-{mark:x}-{name[-_MAX_NAME_CHARS:]}"
         beside = os.path.join(folder or ".", name)
-        announce(os.path.join(os.getcwd(), beside))  # first, as a stop may come at any time
+        announce(os.path.join(os.getcwd(), beside))  # first, so it is cleaned up even after a stop
         with contextlib.suppress(OSError):
             return _write(beside, self._content)
         try:

@@ -1,7 +1,7 @@
-"""The fork server: it forks one parent for each request from its keeper, and ends when that keeper does.
+"""The fork server: it forks one parent for each request from its keeper, and exits when that keeper does.
 
-A request is a mark, with the open files that `watch` takes. A fork costs a third of a short task, so a parent
-whose task has ended offers to take one more request itself, and waits a moment for it.
+A request is a task's mark, plus the open files that `watch` takes. A fork is a third of the cost of a short
+task, so parents are reused: when its task has ended, a parent sends the keeper an offer to take the next one.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` without its enums
@@ -34,7 +34,7 @@ def serve() -> None:
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_NAME, b"gpufleet-parent")
     requests, offers = _socket.socket(fileno=REQUESTS_FD), _socket.socket(fileno=OFFERS_FD)
-    gc.disable()  # a collection would write to every page that the parents share
+    gc.disable()  # a collection would write to, and so copy, the pages that the parents share
     while request := _receive(requests):
         try:
             pid = os.fork()
@@ -52,7 +52,7 @@ def _be_parent(first: Request, offers: _socket.socket) -> None:
     """Never returns."""
     request: Request | None = first
     try:
-        # Or the keeper would not notice that the server has died.
+        # Close our copy of the request socket, or the keeper would not notice if the server died.
         os.dup2(os.open(os.devnull, os.O_RDONLY), REQUESTS_FD)
         exits_fd = child_exit_pipe()
         while request:
@@ -60,10 +60,10 @@ def _be_parent(first: Request, offers: _socket.socket) -> None:
             report = watch(lambda: notes.ring(BELL_FD, mark), exits_fd, *fds)  # noqa: B023
             if report.has_copy:
                 notes.ring(BELL_FD, mark)
-                report.remove_copy()  # last, as its folder may be on a mount that hangs
+                report.remove_copy()  # last, because its folder may be on a mount that hangs
                 break
             request = None
-            channel = _offer(offers)  # before the bell, which may bring the next start
+            channel = _offer(offers)  # before ringing, because the keeper may start a task at once
             notes.ring(BELL_FD, mark)
             request = _await_request(channel)
     except OSError as error:
@@ -82,7 +82,7 @@ def _receive(channel: _socket.socket) -> Request | None:
 
 
 def _refuse(request: Request, error: OSError) -> None:
-    """The machine has no room for another process or file."""
+    """Reports a start that failed because the machine is out of processes or file descriptors."""
     mark, (notes_fd, *_) = request
     notes.write(notes_fd, "failed", 0, f"cannot start it: {error}")
     notes.write(notes_fd, "finished", time.time(), 0)
@@ -90,9 +90,9 @@ def _refuse(request: Request, error: OSError) -> None:
 
 
 def _offer(offers: _socket.socket) -> _socket.socket:
-    """Sends the keeper one end of a new channel. If that fails, the other end reads as closed."""
+    """Offers the keeper a new socket for the next request. If sending fails, our end reads as closed."""
     ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-    with contextlib.suppress(OSError):  # the keeper is gone, or has offers enough
+    with contextlib.suppress(OSError):  # the keeper is gone, or its queue of offers is full
         file = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", theirs.fileno())
         offers.sendmsg([b"!"], [file], _socket.MSG_DONTWAIT)
     theirs.close()
@@ -101,14 +101,14 @@ def _offer(offers: _socket.socket) -> _socket.socket:
 
 def _await_request(channel: _socket.socket) -> Request | None:
     select.select([channel], [], [], OFFER_S)
-    channel.shutdown(_socket.SHUT_RD)  # so a request has either come, or fails to be sent
+    channel.shutdown(_socket.SHUT_RD)  # now a request is either queued here, or the keeper's send fails
     request = _receive(channel)
     channel.close()
     return request
 
 
 def _shut_out_signals() -> None:
-    """Only SIGKILL ends a parent. Its task inherits no ignored signal, and unblocks them all."""
+    """Blocks signals, so only SIGKILL ends a parent. Ignoring them would be inherited by the task."""
     every = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
     _signal.pthread_sigmask(_signal.SIG_SETMASK, every - {_signal.SIGCHLD})
     for number in every:

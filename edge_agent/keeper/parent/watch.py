@@ -1,4 +1,4 @@
-"""A parent's life, from its order until the last of its task's processes is gone."""
+"""A parent's work on one task: fork it, copy its output, and write notes until its last process is gone."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 def watch(
     ring: Callable[[], None], exits_fd: int, notes_fd: int, input_fd: int, log_dir_fd: int, *log_fds: int
 ) -> child.StartReport:
-    """Closes the request's files. The caller rings for the last note. Raises OSError only before the fork."""
+    """Closes the given files. The caller must ring after it returns. Raises OSError only before the fork."""
     order: ParentOrder = marshal.loads(os.pread(notes_fd, os.fstat(notes_fd).st_size, notes.ROOM_BYTES))
     poller = select.epoll()
     capture = Capture(poller, log_dir_fd, order["attempt"], log_fds)
-    on_terminal = os.isatty(input_fd)  # the keeper holds its other end, and writes its log
+    on_terminal = os.isatty(input_fd)  # then the keeper holds the pty's other end, and writes the log
     if notice := order.get("notice"):
         line = f"gpufleet: {notice}\n".encode(errors="replace")
         if on_terminal:
@@ -39,7 +39,7 @@ def watch(
     poller.register(report_fd, select.EPOLLIN)
     streams = [input_fd] * 3 if on_terminal else [input_fd, *capture.inlets]
     if (pid := os.fork()) == 0:
-        os.close(notes_fd)  # its lock stands for the parent alone
+        os.close(notes_fd)  # the lock must mean that the parent is alive, not the task
         child.become_task(order, streams, childs_report_fd)
     os.close(childs_report_fd)
     os.close(input_fd)
@@ -56,7 +56,7 @@ def watch(
                         _note_start(notes_fd, report, report_fd, poller)
                         is_starting = False
                     notes.write(notes_fd, "exited", statuses[pid])
-                    pid = 0  # a later orphan may have the same
+                    pid = 0  # an orphan that is reaped later may have reused this pid
                     if has_children:
                         ring()
             elif fd != report_fd:
@@ -82,7 +82,7 @@ def child_exit_pipe() -> int:
 
 
 def _note_start(notes_fd: int, report: child.StartReport, report_fd: int, poller: select.epoll) -> None:
-    """Once the child has run the command, or has ended."""
+    """Notes `started` or `failed`. Call it once the child has executed the command, or has exited."""
     while report.read(report_fd):
         pass
     poller.unregister(report_fd)

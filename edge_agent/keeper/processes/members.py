@@ -1,4 +1,4 @@
-"""Describes a task's processes from /proc, for the choice that `stop_order` makes."""
+"""Reads from /proc what `stop_order` needs to know about each of a task's processes."""
 
 import contextlib
 import os
@@ -18,29 +18,30 @@ _NAMES: dict[Kind, str] = {
     "loader": "pt_data_worker torch_shm_manag",
 }
 _KIND_BY_NAME = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-_EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40  # among the kernel's flags of a process
+_EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40  # PF_* flags in /proc/PID/stat
 _TERM = 1 << signal.SIGTERM - 1
-# Before PyTorch named its loaders, they were known by their handlers. faulthandler takes SIGABRT as well.
+# Older PyTorch does not name its DataLoader workers, so they are recognized by the signals that they catch.
+# Python's faulthandler catches the same ones, but also SIGABRT.
 _LOADER_HANDLERS = _TERM | sum(1 << each - 1 for each in (signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE))
 _ABORT = 1 << signal.SIGABRT - 1
 
 
 def describe(pids: list[int], *, late: bool) -> list[Member]:
-    """Leaves out those that are gone."""
+    """Omits processes that are gone. `late` means that these were started after the stop began."""
     texts = {} if late else _commands_and_environments(pids)
     found = (_describe(pid, *texts.get(pid, (b"", b"")), late) for pid in pids)
     return [member for member in found if member]
 
 
 def refreshed(member: Member, early_pids: set[int]) -> Member:
-    """One that has begun to exit counts as ended: that is known before its parent can learn of it."""
+    """Updates `alive` and `joining`. An exiting process counts as dead, so we know before its parent does."""
     _, fields = trees.stat_of(member.pid)
     exiting = not fields or (int(fields[6]) & _EXITING and fields[0] != b"Z")
     return member._replace(alive=not exiting, joining=member.handles and _is_joining(member.pid, early_pids))
 
 
 def _is_joining(pid: int, early_pids: set[int]) -> bool:
-    """Asked twice, since a command of its own may end while its children are listed."""
+    """Whether it waits for a child from before the stop. Checks twice, as a newer child may end meanwhile."""
     wchan = f"/proc/{pid}/wchan"
     return (
         trees.read(wchan) == b"do_wait"
@@ -62,7 +63,7 @@ def _describe(pid: int, command: bytes, environment: bytes, late: bool) -> Membe
         handles=bool((blocked | ignored | caught) & _TERM),
         is_rank=b"\0TORCHELASTIC_RUN_ID=" in b"\0" + environment,
         is_late=late,
-        # Any other group gets SIGHUP from the kernel if it loses its parent while a member is suspended.
+        # Only a session's first group: an orphaned group gets SIGHUP if one of its members is stopped.
         can_pause=fields[2] == fields[3],
         stdin=pipes[0][0] if 0 in pipes else None,
         reads=frozenset(pipe for pipe, written in pipes.values() if not written),
@@ -72,7 +73,7 @@ def _describe(pid: int, command: bytes, environment: bytes, late: bool) -> Membe
 
 
 def _kind(pid: int, name: str, command: bytes, forked: bool, caught: int) -> Kind:
-    # A script that is run by its path has its own name, and not its shell's.
+    # Check the executable too: a script that is run by its path has its own name, not its shell's.
     with contextlib.suppress(OSError):
         if _KIND_BY_NAME.get(os.path.basename(os.readlink(f"/proc/{pid}/exe"))) == "shell":
             return "shell"
@@ -87,9 +88,9 @@ def _kind(pid: int, name: str, command: bytes, forked: bool, caught: int) -> Kin
 
 
 def _pipes(pid: int) -> dict[int, tuple[str, bool]]:
-    """By descriptor, each with whether it is open for writing.
+    """The process's pipes by descriptor, each with whether it is open for writing.
 
-    A standard stream that has a path may be a named pipe. To ask would wait for its filesystem.
+    A standard stream with a path is assumed to be a named pipe, because a stat could hang on its filesystem.
     """
     found = {}
     with contextlib.suppress(OSError):
@@ -102,7 +103,7 @@ def _pipes(pid: int) -> dict[int, tuple[str, bool]]:
 
 
 def _commands_and_environments(pids: list[int]) -> dict[int, tuple[bytes, bytes]]:
-    """In a thread: these lie in a process's memory, which one that is stuck in a driver can keep locked."""
+    """Reads in a thread with a timeout: the read needs a lock that a process stuck in a driver may hold."""
     found = {}
 
     def read_all() -> None:
@@ -111,7 +112,7 @@ def _commands_and_environments(pids: list[int]) -> dict[int, tuple[bytes, bytes]
                 found[pid] = trees.read(f"/proc/{pid}/cmdline"), environment.read()
 
     reader = threading.Thread(target=read_all, daemon=True)
-    with contextlib.suppress(RuntimeError):  # the machine has no room for a thread
+    with contextlib.suppress(RuntimeError):  # no thread could be started
         reader.start()
         reader.join(MEMORY_PATIENCE_S)
     return found.copy()

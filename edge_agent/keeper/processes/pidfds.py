@@ -1,7 +1,7 @@
-"""Descriptors that name one process, and never a later one with its pid.
+"""Pidfds: descriptors that refer to one process, and never to a later one that reuses its pid.
 
-Some builds of Python, such as conda-forge's, lack `os.pidfd_open` and `signal.pidfd_send_signal`. So every
-build makes the two system calls itself. Their numbers are the same on x86, Arm, POWER and RISC-V.
+Some builds of Python, such as conda-forge's, lack `os.pidfd_open` and `signal.pidfd_send_signal`. So this
+makes the two system calls directly. Their numbers are the same on x86, Arm, POWER and RISC-V.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""Stopping a tree of processes: SIGTERM once for each in its turn, and SIGKILL when the grace is over."""
+"""Stops a process tree: one SIGTERM for each, in the order of `stop_order`, then SIGKILL after the grace."""
 
 import dataclasses
 import signal
@@ -9,22 +9,22 @@ from gpufleet.edge_agent.keeper.processes import members, stop_order, trees
 from gpufleet.edge_agent.keeper.processes.stop_order import Member
 
 MAX_PIDS_NAMED = 5
-DRAIN_S = 2.0  # how long a pipe's reader has to pass on the rest, once its writers are gone
+DRAIN_S = 2.0  # how long a pipe's reader gets to finish after its writers are gone
 SERVING_S = 0.005
 
 
 @dataclasses.dataclass
 class StopProgress:
     kill_at: float
-    due_now: bool = True  # `advance_stop` is due now, and not only at the next poll
+    due_now: bool = True  # call `advance_stop` now, without waiting for the next poll
     began_at: float | None = None
     seen: dict[int, Member] = dataclasses.field(default_factory=dict)
     signalled: set[int] = dataclasses.field(default_factory=set)  # the pids that have had their SIGTERM
-    drained_at: dict[int, float] = dataclasses.field(default_factory=dict)  # by a reader's pid
+    drained_at: dict[int, float] = dataclasses.field(default_factory=dict)  # deadlines, by a reader's pid
 
 
 def advance_stop(tree: Iterable[trees.ProcessStat], stop: StopProgress) -> None:
-    """Called again and again until the tree is gone."""
+    """Sends the signals that are due. Call it repeatedly until the tree is gone."""
     live = {process.pid: process for process in tree if not process.dead}
     now, stop.due_now = time.monotonic(), False
     if stop.began_at is not None and now >= stop.kill_at:
@@ -37,11 +37,11 @@ def advance_stop(tree: Iterable[trees.ProcessStat], stop: StopProgress) -> None:
 
 
 def _look(live: Mapping[int, trees.ProcessStat], stop: StopProgress) -> None:
-    # Parents first. Pids wrap around, so they tell the order only within one tick.
+    # Parents first. Pids wrap around, so they only break ties between equal start times.
     unseen = sorted(live.keys() - stop.seen.keys(), key=lambda pid: (live[pid].start_ticks, pid))
     new = members.describe(unseen, late=stop.began_at is not None)
     for member in new:
-        # Its writer may have just ended by itself. The main process's input comes from outside the task.
+        # Let a filter drain: its writer may have just exited. Not the main process, whose input is external.
         if (
             member.kind == "filter"
             and member.stdin in member.reads
@@ -60,8 +60,8 @@ def _look(live: Mapping[int, trees.ProcessStat], stop: StopProgress) -> None:
 def _take_turn(live: Mapping[int, trees.ProcessStat], stop: StopProgress, *, half_over: bool) -> None:
     turn, now = stop_order.next_turn(stop.seen, stop.signalled, half_over=half_over), time.monotonic()
     stop.drained_at |= dict.fromkeys(turn.readers, now + DRAIN_S)
-    # A launcher also holds the store through which its workers find each other, and a save may need that.
-    # It runs for less time than a worker needs to exit, so it is never the first to learn of an end.
+    # Let paused launchers run briefly: one hosts its workers' rendezvous store, which a checkpoint may need.
+    # SERVING_S is shorter than a worker takes to exit, so we see an exit before the launcher does.
     if serving := [live[pid] for pid in turn.serving if stop.signalled]:
         for launcher in serving:
             trees.send(launcher, signal.SIGCONT)
@@ -71,7 +71,7 @@ def _take_turn(live: Mapping[int, trees.ProcessStat], stop: StopProgress, *, hal
     for pid in turn.terminate:
         if now >= stop.drained_at.get(pid, now):
             stop.signalled.add(pid)
-            trees.send(live[pid], signal.SIGTERM, signal.SIGCONT)  # a suspended process must wake to obey
+            trees.send(live[pid], signal.SIGTERM, signal.SIGCONT)  # a stopped process must resume first
 
 
 def describe_survivors(tree: list[trees.ProcessStat]) -> str:

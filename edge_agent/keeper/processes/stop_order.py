@@ -1,11 +1,11 @@
-"""Which processes of a stopping task get SIGTERM now, and which must wait so that another one can save.
+"""Decides which processes of a stopping task get SIGTERM now, and which wait so another can save its work.
 
-Everyone gets it at once, except:
+Every process gets it at once, except:
 
 - a pipe's reader, such as `tee`, since its death would kill the writer with SIGPIPE;
 - the data loaders and other helpers of a program that handles SIGTERM, since their death makes it raise;
 - a launcher such as `torchrun`, which would signal its workers again, and kill them after its own timeout;
-- what was started after the stop began, such as the `cp` of a handler, while its parent lives.
+- a process started after the stop began, such as a signal handler's `cp`, while its parent lives.
 """
 
 from collections import defaultdict
@@ -16,7 +16,7 @@ Kind = Literal[
     "shell",
     "filter",  # copies its input to its output, and ends when the input does
     "forwarder",  # runs one command, passes signals on to it, and ends when it does
-    "loader",  # a worker of a PyTorch DataLoader, or a process that those need
+    "loader",  # a PyTorch DataLoader worker, or a helper that such workers need
     "fork",  # a copy of its parent
     "spawn",  # a new interpreter from Python's multiprocessing
     "program",
@@ -29,8 +29,8 @@ class Member(NamedTuple):
     pid: int
     parent: int
     kind: Kind = "program"
-    handles: bool = False  # SIGTERM does not simply kill it
-    is_rank: bool = False  # torchrun started it, or one of its ancestors
+    handles: bool = False  # it catches, blocks or ignores SIGTERM
+    is_rank: bool = False  # it, or one of its ancestors, was started by torchrun
     is_late: bool = False  # it was started after the stop began
     can_pause: bool = True
     stdin: str | None = None  # this and the next three name pipes
@@ -38,18 +38,18 @@ class Member(NamedTuple):
     prints_to: frozenset[str] = frozenset()  # its stdout and stderr
     writes: frozenset[str] = frozenset()
     alive: bool = True
-    joining: bool = False  # it is blocked until a child ends, and has started none since the stop began
+    joining: bool = False  # it waits for a child, and has started no new one since the stop began
 
 
 class Turn(NamedTuple):
     terminate: list[int]
-    readers: set[int]  # they wait for the end of their input
-    paused: set[int]  # launchers that must not see a worker end
-    serving: set[int]  # those of `paused` that have lost no worker yet, and so may run for a moment
+    readers: set[int]  # left alone until their input ends
+    paused: set[int]  # launchers to suspend, so that they do not react when a worker exits
+    serving: set[int]  # paused launchers that have lost no worker yet, and so may run briefly
 
 
 def next_turn(tree: Mapping[int, Member], signalled: Collection[int], *, half_over: bool = False) -> Turn:
-    """`tree` has parents before their children. `signalled` have had their SIGTERM, and get no other."""
+    """`tree` must list parents before children. `signalled` are the pids that have had their one SIGTERM."""
     due = [member for member in tree.values() if member.alive and member.pid not in signalled]
     workers = _workers_by_launcher(tree)
     launchers = {each.pid for each in due if any(worker.alive for worker in workers.get(each.pid, ()))}
@@ -57,7 +57,7 @@ def next_turn(tree: Mapping[int, Member], signalled: Collection[int], *, half_ov
     readers = _readers(tree, [member for member in due if member.pid not in waiting], waiting)
     now = [member for member in due if member.pid not in waiting and member.pid not in readers]
     now = [member for member in now if not (member.is_late and member.parent in readers)]
-    # Shells first, or one could start its next command. Then those that save, before their input ends.
+    # Shells first, or one could run its next command. Then those with handlers, before their input ends.
     now.sort(key=lambda member: (member.kind != "shell", not member.handles))
     paused = {pid for pid in launchers if tree[pid].kind != "forwarder" and tree[pid].can_pause}
     serving = {pid for pid in paused if all(each.alive for each in workers[pid] if each.parent == pid)}
@@ -71,7 +71,7 @@ def _workers_by_launcher(tree: Mapping[int, Member]) -> dict[int, list[Member]]:
         if (parent := tree.get(member.parent)) is None:
             continue
         if member.is_rank and parent.is_rank:
-            # Also what a rank's script started, since the script's shell dies first.
+            # What a rank's shell script started is a worker too, because the shell dies first.
             if parent.kind == "shell" and parent.pid in launcher_of:
                 launcher_of[member.pid] = launcher_of[parent.pid]
         elif not member.is_late and (member.is_rank or _launches(parent, member)):
@@ -82,7 +82,7 @@ def _workers_by_launcher(tree: Mapping[int, Member]) -> dict[int, list[Member]]:
 
 
 def _launches(parent: Member, child: Member) -> bool:
-    """The children of `torch.multiprocessing.spawn` get SIGINT when their parent dies."""
+    """Also true for `torch.multiprocessing.spawn`, whose children get SIGINT if their parent dies."""
     saves_alone = child.kind == "spawn" and child.handles and not parent.handles
     return parent.kind == "forwarder" or (parent.kind == "program" and saves_alone)
 
@@ -90,10 +90,10 @@ def _launches(parent: Member, child: Member) -> bool:
 def _dependants(
     tree: Mapping[int, Member], due: list[Member], signalled: Collection[int], half_over: bool
 ) -> set[int]:
-    """Those that are left to their parent.
+    """The processes that get no SIGTERM yet, because their parent may need them while it saves its work.
 
-    A fork may be a helper, or do the real work under a parent that only waits. So it gets its SIGTERM
-    when the parent waits for it, or else after half of the grace.
+    A fork may be a helper, or may do the real work under a parent that only waits. So it gets SIGTERM when
+    the parent waits for it, or else after half of the grace period.
     """
     found: set[int] = set()
     for member in due:
@@ -113,7 +113,7 @@ def _dependants(
 
 
 def _readers(tree: Mapping[int, Member], due: list[Member], waiting: set[int]) -> set[int]:
-    """A reader with a handler of its own may be the one that saves, so it waits only if it is a filter."""
+    """The pipe readers that must wait for their writers. Of those with a handler, only filters wait."""
     writers, printers = defaultdict(set), defaultdict(set)
     for member in tree.values():
         if member.alive:
@@ -124,7 +124,7 @@ def _readers(tree: Mapping[int, Member], due: list[Member], waiting: set[int]) -
     feeders = {}
     for member in due:
         if member.kind == "filter" or not member.handles:
-            # A shell that waited for the output of `$(...)` would go on to its next command.
+            # Shells are exempt: one that was reading `$(...)` would go on to its next command.
             relayed = [] if member.kind == "shell" else [printers[pipe] for pipe in member.reads]
             feeders[member.pid] = writers[member.stdin or ""].union(*relayed) - {member.pid}
     found = {pid for pid, others in feeders.items() if others and tree[pid].kind == "filter"}

@@ -1,9 +1,9 @@
-"""Which processes belong to an attempt: its main process, those with its mark, and their descendants.
+"""Finds an attempt's processes: its main process, those with its mark, and their descendants.
 
-The mark is a random number in the soft RLIMIT_LOCKS. Linux has not enforced that limit since 2.4, anyone
-can read it, and it is inherited through fork, exec, setsid and an emptied environment alike. An orphan
-becomes the child of its task's parent, or of the keeper if that was killed. There the mark says whose it is.
-A command that is run inside an attempt has a second mark, in RLIMIT_RSS, which is not enforced either.
+The mark is a random number stored in the soft RLIMIT_LOCKS. Linux has not enforced that limit since 2.4,
+anyone can read it, and it survives fork, exec, setsid and a cleared environment. An orphan becomes a child of
+its task's parent, or of the keeper if the parent was killed; the mark then says which task it belongs to. An
+`exec` command has a second mark, in RLIMIT_RSS, which is not enforced either.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 class MarkSlot(NamedTuple):
-    """A limit that holds a mark."""
+    """A resource limit that is used to store a mark."""
 
     limit: int
     title: bytes  # in /proc/PID/limits
@@ -40,8 +40,8 @@ class ProcessStat(NamedTuple):
     parent: int
     session: int
     start_ticks: int
-    dead: bool  # and not yet reaped
-    cpu_s: float  # with the children that it has reaped
+    dead: bool  # a zombie
+    cpu_s: float  # including the children that it has reaped
     memory_bytes: int
 
     @property
@@ -124,7 +124,7 @@ def with_descendants(roots: Iterable[int]) -> list[ProcessStat]:
 
 
 def send(process: ProcessStat, *signals: signal.Signals) -> None:
-    """Signals that very process, and never a later one with its pid."""
+    """Signals exactly this process, and never a later one that reuses its pid."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         pidfd = pidfds.open_for(process.pid)
         try:
@@ -143,4 +143,4 @@ def read(path: str) -> bytes:
         return b""
 
 
-_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")  # a kernel option
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")  # needs the kernel's CONFIG_PROC_CHILDREN
