@@ -84,10 +84,8 @@ async def _reload(
     deadline = time.monotonic() + PATIENCE_S
     while await probe() != expected:
         if time.monotonic() >= deadline:
-            problem = (
-                f"the change is saved, but nats-server has not taken it up; see {directory.nats}/nats.log"
-            )
-            raise FleetError("unavailable", problem)
+            problem = "the change is saved, but nats-server has not taken it up"
+            raise FleetError("unavailable", f"{problem}; see {directory.nats}/nats.log")
         await asyncio.sleep(POLL_S)
 
 

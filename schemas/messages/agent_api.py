@@ -17,16 +17,19 @@ MAX_WINDOW = 9999
 WINDOW_VARIABLE = "GPUFLEET_WINDOW"  # in a job's `env`: its terminal's first size, as ROWSxCOLUMNS
 
 
-class ReadLog(Struct, frozen=True, kw_only=True):
-    """Part of an attempt's output, for its owner or an admin."""
-
+class _ReadOutput(Struct, frozen=True, kw_only=True):
     instance: Name
-    attempt: Annotated[int, Meta(ge=1)] | None = None  # default: the latest on this machine
     stream: Literal["stdout", "stderr"] = "stdout"
     offset: Offset = 0
     # If set, both streams are read, in the order written: stdout from `offset` and stderr from here.
     stderr_offset: Offset | None = None
     mark: int | None = None  # ignored; older clients send it
+
+
+class ReadLog(_ReadOutput, frozen=True, kw_only=True):
+    """Part of an attempt's output, for its owner or an admin."""
+
+    attempt: Annotated[int, Meta(ge=1)] | None = None  # default: the latest on this machine
     tail: Annotated[int, Meta(ge=0)] | None = None  # start this many lines before the end instead
     # How long to wait for output, or for the attempt to arrive here, before an empty answer.
     wait: Duration = 0.0
@@ -72,16 +75,10 @@ class StartExec(Struct, frozen=True, kw_only=True):
     stdin: bool = False  # without a terminal: gives it a pipe, which `terminal-write` fills
 
 
-class ReadExec(Struct, frozen=True, kw_only=True):
+class ReadExec(_ReadOutput, frozen=True, kw_only=True):
     """Part of the output of a command that the caller started."""
 
-    instance: Name
     request_id: Name
-    stream: Literal["stdout", "stderr"] = "stdout"
-    offset: Offset = 0
-    # If set, both streams are read, in the order written: stdout from `offset` and stderr from here.
-    stderr_offset: Offset | None = None
-    mark: int | None = None  # ignored; older clients send it
     wait: Duration = 0.0  # how long to wait for output before an empty answer
 
 

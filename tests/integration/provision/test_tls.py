@@ -1,13 +1,16 @@
 """What a connection does differently under TLS."""
 
 import asyncio
+import contextlib
 import signal
+import time
 
 import nats.errors
 import pytest
 from msgspec.structs import replace
 
 from gpufleet.bus import connection, nats_internals, subjects
+from gpufleet.coordinator.certificates import presented
 from gpufleet.provision import certificates
 from tests.support.servers import NatsServer
 
@@ -42,6 +45,14 @@ async def test_a_server_that_is_gone_is_left_without_waiting_for_its_goodbye(ser
     await left.wait()
     await connection.close(client)
     assert "SSL shutdown timed out" not in errors
+
+
+async def test_the_expiry_of_a_servers_certificate_is_read_without_trusting_it(server):
+    reader, link = await asyncio.open_connection("127.0.0.1", server.port)
+    with contextlib.closing(link):
+        await reader.readline()
+        found = await presented("nats", link, "127.0.0.1", None, None)
+    assert found.expires_at == pytest.approx(time.time() + 86400, abs=600)
 
 
 async def test_closing_warns_of_nothing(server, caplog):
