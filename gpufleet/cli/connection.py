@@ -26,6 +26,12 @@ ContextFlag = Annotated[
 JsonFlag = Annotated[bool, Option("--json", help="Print the result, or the error, as JSON.")]
 JsonErrorsFlag = Annotated[bool, Option("--json", help="Print an error as JSON.")]
 JobArgument = Annotated[str, Argument(metavar="JOB", help="A job's id or name.")]
+JobOrInstance = Annotated[
+    str, Argument(metavar="JOB", help="A job's id or name, or an instance's id such as 12-0.")
+]
+InstanceFlag = Annotated[
+    str | None, Option("--instance", metavar="ID", help="Only this instance, such as 12-0 or 0.")
+]
 ServiceArgument = Annotated[str, Argument(metavar="NAME", help="A service's name or id.")]
 
 

@@ -14,7 +14,7 @@ CLOSED_PIPE = 141
 
 
 def raise_last(errors: list[FleetError]) -> None:
-    """Each is told, and the last gives the status."""
+    """Prints each error but the last, which is raised and so decides the exit status."""
     for error in errors[:-1]:
         say(error.message)
     if errors:

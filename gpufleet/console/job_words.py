@@ -3,7 +3,9 @@
 import time
 
 from gpufleet.console import exits
-from gpufleet.console.tables import Document, labelled, moment
+from gpufleet.console.tables import labelled, moment
+from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.messages.views import EarlierAttempt, InstanceView, JobView, PlanView, QuotaView
 from gpufleet.schemas.units import format_duration, format_size, plural
 from gpufleet.schemas.wire import ENDED
 
@@ -11,68 +13,60 @@ MAX_NAMED_PLACES = 4
 RETELL_S = 30.0  # a reason for waiting may change with every job that starts or ends
 
 
-def gpus_asked(request: Document) -> str:
+def gpus_asked(request: JobRequest | QuotaView) -> str:
     """As `--gpus` would take it."""
-    asks = [(ask.get("model", "any"), ask.get("count", 1)) for ask in request.get("gpus", ())]
-    return ",".join(str(count) if model == "any" else f"{model}:{count}" for model, count in asks)
+    return ",".join(
+        str(ask.count) if ask.model == "any" else f"{ask.model}:{ask.count}" for ask in request.gpus
+    )
 
 
-def resources(request: Document) -> str:
-    mode = request.get("cpu_mode")
+def resources(request: JobRequest) -> str:
+    mode = "" if request.cpu_mode == "reserve" else f" ({request.cpu_mode})"
     parts = [
-        request.get("gpus") and f"GPUs {gpus_asked(request)}{' in all' if request.get('span') else ''}",
-        request.get("vram") and f"{format_size(request['vram'])} of each GPU",
-        plural(request.get("cpus") or 1, "CPU") + (f" ({mode})" if mode else ""),
-        request.get("memory") and f"{format_size(request['memory'])} of memory",
-        request.get("time") and f"at most {format_duration(request['time'])}",
+        request.gpus and f"GPUs {gpus_asked(request)}{' in all' if request.span else ''}",
+        request.vram and f"{format_size(request.vram)} of each GPU",
+        plural(request.cpus or 1, "CPU") + mode,
+        request.memory and f"{format_size(request.memory)} of memory",
+        request.time and f"at most {format_duration(request.time)}",
     ]
-    return ", ".join(filter(None, parts))
+    return ", ".join(str(part) for part in parts if part)
 
 
-def size_of(job: Document) -> int:
-    """How many instances it has. Its own list holds only the first."""
-    return sum(job["counts"].values())
+def is_array(job: JobView) -> bool:
+    return job.request.elements is not None
 
 
-def is_array(job: Document) -> bool:
-    return bool(job["request"].get("array") or job["request"].get("grid"))
-
-
-def is_gang(job: Document) -> bool:
-    return bool(job["request"].get("nodes") or job["request"].get("span"))
-
-
-def totals(job: Document) -> str:
-    total = job["totals"]
+def totals(job: JobView) -> str:
+    total = job.totals
     parts = [
-        total["instances"] and plural(total["instances"], "machine" if is_gang(job) else "instance"),
-        total["gpus"] and plural(total["gpus"], "GPU"),
-        total["cpus"] and plural(round(total["cpus"], 2), "CPU"),
-        total["memory"] and f"{format_size(total['memory'])} of memory",
+        total.instances and plural(total.instances, "machine" if job.request.is_gang else "instance"),
+        total.gpus and plural(total.gpus, "GPU"),
+        total.cpus and plural(round(total.cpus, 2), "CPU"),
+        total.memory and f"{format_size(total.memory)} of memory",
     ]
-    return ", ".join(filter(None, parts))
+    return ", ".join(str(part) for part in parts if part)
 
 
-def skipped(document: Document) -> list[str]:
+def skipped(document: JobView | PlanView) -> list[str]:
     """A line about the matching machines that take no work, if a job or a plan lists any."""
-    names = [f"{each['machine']} ({each['reason']})" for each in document.get("skipped", ())]
+    names = [f"{each.machine} ({each.reason})" for each in document.skipped]
     if len(names) > MAX_NAMED_PLACES:
         names[MAX_NAMED_PLACES:] = [f"and {len(names) - MAX_NAMED_PLACES} more"]
     return [f"skipped {', '.join(names)}"] if names else []
 
 
-def receipt(job: Document) -> list[str]:
+def receipt(job: JobView) -> list[str]:
     """What the reply to `submit` says that the caller may not expect."""
-    return ([f"job {job['id']} asks for {totals(job)} in all"] if is_gang(job) else []) + skipped(job)
+    return ([f"job {job.id} asks for {totals(job)} in all"] if job.request.is_gang else []) + skipped(job)
 
 
-def tally(job: Document) -> str:
+def tally(job: JobView) -> str:
     """Such as `40/100 done, 2 failed, 8 running`."""
-    counts = job["counts"]
+    counts = job.counts
     done = sum(number for state, number in counts.items() if state in ENDED)
     others = {state: counts.get(state, 0) for state in ("failed", "stopped", "unknown")}
     others["running"] = sum(counts.get(state, 0) for state in ("starting", "running", "stopping"))
-    return ", ".join([f"{done}/{size_of(job)} done", *(f"{n} {state}" for state, n in others.items() if n)])
+    return ", ".join([f"{done}/{job.size} done", *(f"{n} {state}" for state, n in others.items() if n)])
 
 
 def clock(unix_s: float) -> str:
@@ -81,32 +75,32 @@ def clock(unix_s: float) -> str:
     return moment(unix_s, "%H:%M" if today else "%Y-%m-%d %H:%M")
 
 
-def waits(job: Document) -> bool:
-    """Whether it has more to run and holds no machine, as before its start or between attempts."""
-    return job["state"] not in ENDED and all(
-        state == "pending" or state in ENDED for state, number in job["counts"].items() if number
+def waits(job: JobView) -> bool:
+    """Whether it has more to run and is on no machine, as before its start or between attempts."""
+    return job.state not in ENDED and all(
+        state == "pending" or state in ENDED for state, number in job.counts.items() if number
     )
 
 
-def placement(job: Document) -> str:
+def placement(job: JobView) -> str:
     """Where the job is, or nothing if it is nowhere."""
     places = []
-    for instance in job["instances"]:
-        if machine := instance["machine"]:
-            indexes = ",".join(map(str, instance["gpus"]))
-            gpus = f", GPU{'s' if len(instance['gpus']) > 1 else ''} {indexes}" if indexes else ""
-            attempt = f", attempt {instance['attempt']}" if instance["attempt"] > 1 else ""
-            places.append(labelled(machine, instance["simulated"]) + gpus + attempt)
+    for instance in job.instances:
+        if machine := instance.machine:
+            indexes = ",".join(map(str, instance.gpus))
+            gpus = f", GPU{'s' if len(instance.gpus) > 1 else ''} {indexes}" if indexes else ""
+            attempt = f", attempt {instance.attempt}" if instance.attempt > 1 else ""
+            places.append(labelled(machine, instance.simulated) + gpus + attempt)
     return "; ".join(places[:MAX_NAMED_PLACES]) + ("; and more" if len(places) > MAX_NAMED_PLACES else "")
 
 
-def progress(job: Document) -> str:
+def progress(job: JobView) -> str:
     if waits(job):
-        return f"job {job['id']} is pending{_because(job)}"
-    if is_array(job) and job["state"] not in ENDED:
-        return f"job {job['id']} has started: {tally(job)}"
+        return f"job {job.id} is pending{_because(job)}"
+    if is_array(job) and job.state not in ENDED:
+        return f"job {job.id} has started: {tally(job)}"
     if where := placement(job):
-        return f"job {job['id']} was placed on {where}"
+        return f"job {job.id} was placed on {where}"
     return outcome(job)
 
 
@@ -118,78 +112,78 @@ class Narrator:
         self._waiting_told_at: float | None = None
         self._failures: dict[str, int] = {}  # each instance's last attempt that was told of
 
-    def news(self, job: Document, now_s: float) -> list[str]:
+    def news(self, job: JobView, now_s: float) -> list[str]:
         lines = self._new_failures(job)
-        if job["state"] in ENDED and (is_array(job) or not placement(job)):
+        if job.state in ENDED and (is_array(job) or not placement(job)):
             return lines
         if waits(job):
-            # An array holds nothing for a moment between two elements, which is no news.
-            unstarted = not is_array(job) or job["counts"].keys() == {"pending"}
+            # Between two elements an array briefly has no machine. That is not worth a line.
+            unstarted = not is_array(job) or job.counts.keys() == {"pending"}
             worth_it = unstarted and (
                 self._waiting_told_at is None or now_s - self._waiting_told_at >= RETELL_S
             )
         elif is_array(job):
             worth_it = self._waiting_told_at is not None
         else:
-            worth_it = bool(self._told or self._failures or is_gang(job))
+            worth_it = bool(self._told or self._failures or job.request.is_gang)
         if worth_it and (line := progress(job)) != self._told:
             self._told, self._waiting_told_at = line, now_s if waits(job) else None
             lines.append(line)
         return lines
 
-    def _new_failures(self, job: Document) -> list[str]:
+    def _new_failures(self, job: JobView) -> list[str]:
         lines = []
-        for instance in job["instances"]:
-            for earlier in instance["earlier"]:
-                if earlier["attempt"] > self._failures.get(instance["id"], 0):
-                    self._failures[instance["id"]] = earlier["attempt"]
-                    attempt = f"attempt {earlier['attempt']} of {instance['id']}"
+        for instance in job.instances:
+            for earlier in instance.earlier:
+                if earlier.attempt > self._failures.get(instance.id, 0):
+                    self._failures[instance.id] = earlier.attempt
+                    attempt = f"attempt {earlier.attempt} of {instance.id}"
                     lines.append(f"{attempt} ended{_because(earlier)}; trying again")
         return lines
 
 
-def outcome(job: Document) -> str:
-    if job["state"] == "stopped" and (job["reason"] or "").startswith("stopped "):
-        return f"job {job['id']} was {job['reason']}"
-    verb = {"stopped": "was stopped", "skipped": "was skipped"}.get(job["state"], job["state"])
-    return f"job {job['id']} {verb}{_because(job)}"
+def outcome(job: JobView) -> str:
+    if job.state == "stopped" and (job.reason or "").startswith("stopped "):
+        return f"job {job.id} was {job.reason}"
+    verb = {"stopped": "was stopped", "skipped": "was skipped"}.get(job.state, job.state)
+    return f"job {job.id} {verb}{_because(job)}"
 
 
-def ending(job: Document) -> str | None:
-    """What `run` says at the end. A task that chose its own exit code has said all that there is to say."""
-    chose_it = [instance["cause"] for instance in job["instances"]] == ["exited"]
-    return None if job["state"] == "succeeded" or (job["state"] == "failed" and chose_it) else outcome(job)
+def ending(job: JobView) -> str | None:
+    """What `run` says at the end. Nothing, if the task exited by itself: its own output explains that."""
+    chose_it = [instance.cause for instance in job.instances] == ["exited"]
+    return None if job.state == "succeeded" or (job.state == "failed" and chose_it) else outcome(job)
 
 
-def untold_end(job: Document, instance: str | None) -> str | None:
+def untold_end(job: JobView, instance: str | None) -> str | None:
     """What `logs` adds: an end that the output cannot explain, or why there is no output."""
-    if job["kind"] != "task":
+    if job.kind != "task":
         return None
-    if instance and size_of(job) > 1:
-        for each in job["instances"]:
-            if each["id"] == instance and _ended_untold(each):
-                return f"{instance} has ended as {each['state']}{_because(each)}"
+    if instance and job.size > 1:
+        for each in job.instances:
+            if each.id == instance and _ended_untold(each):
+                return f"{instance} has ended as {each.state}{_because(each)}"
         return None
-    return ending(job) if any(map(_ended_untold, job["instances"])) and job["state"] in ENDED else None
+    return ending(job) if any(map(_ended_untold, job.instances)) and job.state in ENDED else None
 
 
-def _ended_untold(instance: Document) -> bool:
-    never_ran = instance["state"] in ENDED and instance["started_at"] is None
-    return never_ran or (instance["state"] == "failed" and instance["cause"] != "exited")
+def _ended_untold(instance: InstanceView) -> bool:
+    never_ran = instance.state in ENDED and instance.started_at is None
+    return never_ran or (instance.state == "failed" and instance.cause != "exited")
 
 
-def where_to_look(job: Document) -> str | None:
+def where_to_look(job: JobView) -> str | None:
     """The command that shows the last output of a failed job's first failure."""
-    failed = [each for each in job["instances"] if each["state"] == "failed" and each["started_at"]]
-    if job["state"] != "failed" or not failed:
+    failed = [each for each in job.instances if each.state == "failed" and each.started_at]
+    if job.state != "failed" or not failed:
         return None
-    first = min(failed, key=lambda each: each["ended_at"] or 0)
-    return f"gpufleet logs {first['id'] if size_of(job) > 1 else job['id']} --tail 20"
+    first = min(failed, key=lambda each: each.ended_at or 0)
+    return f"gpufleet logs {first.id if job.size > 1 else job.id} --tail 20"
 
 
-def exit_status(job: Document) -> int:
-    return exits.OWN_FAILURE if job["exit_code"] is None else int(job["exit_code"])
+def exit_status(job: JobView) -> int:
+    return exits.OWN_FAILURE if job.exit_code is None else job.exit_code
 
 
-def _because(job: Document) -> str:
-    return f": {job['reason']}" if job["reason"] else ""
+def _because(job: JobView | InstanceView | EarlierAttempt) -> str:
+    return f": {job.reason}" if job.reason else ""

@@ -61,7 +61,7 @@ def window() -> Document:
 
 
 async def read_keys() -> bytes:
-    """Empty once the terminal has closed. Cancelling it takes no key from the next program."""
+    """Empty once the terminal has closed. If it is cancelled, the next program still gets every key."""
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(0, ready.set)
     try:

@@ -5,29 +5,19 @@ import concurrent.futures
 import fcntl
 import itertools
 import os
-import re
 import select
 import stat
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from gpufleet.client.jobs.logs import labelled_lines
+
 T = TypeVar("T")
-
-_LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\n])", re.DOTALL)
-
-
-def labelled_lines(data: bytes, label: bytes, open_line: bytes | None) -> bytes:
-    """`data` with `label` before each line. `open_line` is the label of a line that was left unfinished.
-
-    Nothing is held back for its newline, since a progress bar has none.
-    """
-    start = b"" if open_line == label else label if open_line is None else b"\n" + label
-    return start + _LINE_START.sub(lambda _: label, data)
 
 
 async def while_read(work: Coroutine[Any, Any, T]) -> T:
-    """Ends the work once our output's pipe has no reader. Else only a write would tell, maybe hours later."""
+    """Ends the work as soon as our output's pipe loses its reader, and not only at the next write."""
     if not stat.S_ISFIFO(os.fstat(1).st_mode) or fcntl.fcntl(1, fcntl.F_GETFL) & os.O_RDWR:
         return await work
     loop, working, closed = asyncio.get_running_loop(), asyncio.create_task(work), False
@@ -38,7 +28,7 @@ async def while_read(work: Coroutine[Any, Any, T]) -> T:
         loop.remove_reader(1)
         working.cancel()
 
-    loop.add_reader(1, on_closed)  # the only event of a pipe's writing end is that error
+    loop.add_reader(1, on_closed)  # a pipe's writing end turns readable only when its reader is gone
     try:
         return await working
     except asyncio.CancelledError:
@@ -55,7 +45,7 @@ class Outlet:
         self._turn = asyncio.Lock()
         self._open_lines: dict[int, bytes | None] = {}
 
-    async def write(self, label: bytes, *pieces: bytes) -> None:
+    async def write(self, label: bytes, pieces: list[bytes]) -> None:
         """The pieces go to the descriptors by turns, each after the one before it was written whole."""
         writes = [(fd, data) for fd, data in zip(itertools.cycle(self._descriptors), pieces) if data]
         if not writes:

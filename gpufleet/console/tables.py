@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import msgspec
 import orjson
 
 from gpufleet.console.terminal import cells, columns, plain, wrapped
@@ -45,11 +46,11 @@ def moment(unix_s: float | None, layout: str = "%Y-%m-%d %H:%M:%S") -> str:
 
 def print_json(document: object) -> None:
     layout = orjson.OPT_INDENT_2 if sys.stdout.isatty() else 0
-    text = orjson.dumps(document, option=layout).decode()
+    text = orjson.dumps(document, default=msgspec.to_builtins, option=layout).decode()
     if not text.isascii():
         import json  # orjson leaves C1 control characters as they are, and some terminals obey them
 
-        text = json.dumps(document, indent=2 if layout else None)
+        text = json.dumps(document, default=msgspec.to_builtins, indent=2 if layout else None)
     print(text)
 
 
@@ -77,7 +78,7 @@ def table(
 ) -> list[str]:
     """Lines of aligned cells. To fit in `width`, the widest columns give way first.
 
-    Their cells are cut, but for those under the headings in `prose`, which go on in further lines.
+    Their cells are cut short. Those under the headings in `prose` wrap instead.
     """
     rows = [headings, *rows]
     texts = [[_cell(value) for value in row] for row in rows]

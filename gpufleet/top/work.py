@@ -1,7 +1,5 @@
 """The panes of jobs: those that run, and the queue."""
 
-import msgspec
-
 from gpufleet.console.job_words import gpus_asked
 from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.units import format_duration
@@ -59,7 +57,7 @@ def queue_pane(waiting: list[JobView], now: float, width: int) -> Pane:
     def draw(index: int) -> Line:
         job = waiting[index]
         pending = job.counts.get("pending", 0)
-        asks = gpus_asked(msgspec.to_builtins(job.request))
+        asks = gpus_asked(job.request)
         asks = f"{asks} GPU{'s' * (asks != '1')}" if asks.isdigit() else asks or "no GPU"
         several = f" x{pending}" if pending > 1 and not job.request.span else ""
         return row(

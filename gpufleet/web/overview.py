@@ -8,7 +8,7 @@ from gpufleet.client.watcher import Picture
 from gpufleet.console import job_words, service_words
 from gpufleet.console.tables import Document
 from gpufleet.schemas.messages.telemetry import GpuReading, Sample
-from gpufleet.schemas.messages.views import GpuView, MachineView
+from gpufleet.schemas.messages.views import GpuView, JobView, MachineView
 
 
 def overview(picture: Picture) -> Document:
@@ -25,9 +25,7 @@ def overview(picture: Picture) -> Document:
         "simulated": any(machine.simulated for machine in picture.machines),
         "totals": totals(machines),
         "machines": machines,
-        "jobs": [
-            job_row(msgspec.to_builtins(job)) | {"load": _mean(loads.get(job.id, []))} for job in picture.jobs
-        ],
+        "jobs": [job_row(job) | {"load": _mean(loads.get(job.id, []))} for job in picture.jobs],
         "more_jobs": picture.more_jobs,
         "warnings": picture.warnings,
     }
@@ -50,40 +48,42 @@ def totals(machines: list[Document]) -> Document:
     }
 
 
-def job_row(job: Document) -> Document:
-    row = {key: job[key] for key in ("id", "name", "kind", "user", "state", "reason", "submitted_at")}
+def job_row(job: JobView) -> Document:
+    row = {
+        key: getattr(job, key) for key in ("id", "name", "kind", "user", "state", "reason", "submitted_at")
+    }
     row |= {
-        "gpus": job_words.gpus_asked(job["request"]),
+        "gpus": job_words.gpus_asked(job.request),
         "waits": job_words.waits(job),
         "progress": job_words.tally(job) if job_words.is_array(job) else None,
-        "machines": list(dict.fromkeys(each["machine"] for each in job["instances"] if each["machine"])),
+        "machines": list(dict.fromkeys(each.machine for each in job.instances if each.machine)),
     }
-    if service := job["service"]:
-        row["waits"] = row["waits"] and bool(job["counts"].get("pending"))  # a paused one waits for nothing
+    if service := job.service:
+        row["waits"] = row["waits"] and bool(job.counts.get("pending"))  # a paused one waits for nothing
         row["service"] = {
-            "model_id": job["model_id"],
-            "version": service["version"],
-            "readiness": service_words.readiness(job),
-            "healthy": service["ready"] >= service["size"] and not service["paused"],
-            "remarks": service_words.remarks(job),
-            "instances": job["instances"],
+            "model_id": job.model_id,
+            "version": service.version,
+            "readiness": service_words.readiness(msgspec.to_builtins(job)),
+            "healthy": service.ready >= service.size and not service.paused,
+            "remarks": service_words.remarks(msgspec.to_builtins(job)),
+            "instances": msgspec.to_builtins(job.instances),
         }
     return row
 
 
-def job_page(job: Document) -> Document:
+def job_page(job: JobView) -> Document:
     """Leaves out the request, whose environment often holds secrets."""
     fields = [
-        ("asks for", job_words.resources(job["request"])),
-        ("priority", job["priority"] or None),
-        ("exit code", job["exit_code"]),
-        *service_words.service_fields(job),
+        ("asks for", job_words.resources(job.request)),
+        ("priority", job.priority or None),
+        ("exit code", job.exit_code),
+        *service_words.service_fields(msgspec.to_builtins(job)),
     ]
     return job_row(job) | {
-        "command": job["request"].get("command", []),
+        "command": job.request.command,
         "fields": [(label, value) for label, value in fields if value not in (None, "")],
-        "size": job_words.size_of(job),
-        "ended_at": job["ended_at"],
+        "size": job.size,
+        "ended_at": job.ended_at,
     }
 
 

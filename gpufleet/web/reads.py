@@ -6,11 +6,13 @@ from typing import Any
 from msgspec import Struct
 
 from gpufleet.bus.caller import Requester
-from gpufleet.cli.commands.jobs.usage import QUERY_S
+from gpufleet.client.fleet import USAGE_QUERY_S
+from gpufleet.client.values import typed
 from gpufleet.console.tables import Document
 from gpufleet.schemas.errors import FleetError, suggest
 from gpufleet.schemas.fields import Name
 from gpufleet.schemas.inputs.reader import read
+from gpufleet.schemas.messages.views import JobView
 from gpufleet.web.overview import job_page
 
 
@@ -20,7 +22,7 @@ class AskAgent(Struct, frozen=True, kw_only=True):
 
 
 async def _job(fleet: Requester, request: Document) -> Document:
-    return job_page(await fleet.call("job", request))
+    return job_page(typed(await fleet.call("job", request), JobView))
 
 
 async def _logs(fleet: Requester, request: Document) -> Any:
@@ -32,7 +34,7 @@ READS: dict[str, Callable[[Requester, Document], Awaitable[Any]]] = {
     "job": _job,
     "instances": lambda fleet, request: fleet.call("instances", request),
     "why": lambda fleet, request: fleet.call("why", request),
-    "usage": lambda fleet, request: fleet.call("usage", request, takes_s=QUERY_S),
+    "usage": lambda fleet, request: fleet.call("usage", request, takes_s=USAGE_QUERY_S),
     "logs": _logs,
     "log-tail": lambda fleet, request: fleet.call("log-tail", request),
 }

@@ -1,47 +1,32 @@
-"""`-i` and `-t`: joins the caller's terminal, or standard input, to a command on a machine."""
+"""`-it`: joins the caller's terminal to a command on a machine."""
 
 import asyncio
-import base64
 import contextlib
 import os
 import signal
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import Annotated
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
 
-from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.parameters import Option
-from gpufleet.cli.running.output import WAIT_S
+from gpufleet.client.fleet import AsyncFleet
+from gpufleet.client.jobs.chunks import WAIT_S
 from gpufleet.console import keyboard
 from gpufleet.console.outlet import Outlet
 from gpufleet.console.tables import Document
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.agent_api import TERMINAL_PATIENCE_S, WINDOW_VARIABLE
+from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.units import format_duration
 
 TerminalFlag = Annotated[bool, Option("--tty", "-t", help="As -it: give the command a terminal.")]
 
+T = TypeVar("T")
+
 HANG_UP_S = 2.0
 MAX_UNSENT_BYTES = 2**22
 LEAVING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-
-
-@dataclass(frozen=True)
-class Remote:
-    """One command's terminal or input."""
-
-    fleet: Requester
-    machine: str
-    name: Document  # the instance, with an attempt or a request_id
-
-    async def ask(self, verb: str, request: Document) -> Document:
-        takes_s = request.get("wait", 0)
-        answer: Document = await self.fleet.call_agent(
-            self.machine, verb, self.name | request, takes_s=takes_s
-        )
-        return answer
 
 
 def check_terminal(interactive: bool) -> None:
@@ -76,20 +61,26 @@ def with_terminal(request: Document, interactive: bool, tty: bool) -> Document:
     return request | {"terminal": True, "env": env}
 
 
-async def follow_terminal(fleet: Requester, views: AsyncIterator[Document], leave: asyncio.Event) -> None:
+async def follow_terminal(
+    fleet: AsyncFleet, job: JobView, on_change: Callable[[JobView], None], leave: asyncio.Event
+) -> None:
     """Attaches to a job's one instance once that has started, and returns when the job has ended."""
     attached = 0
-    async for job in views:
-        for each in job["instances"]:
-            if each["started_at"] is not None and each["attempt"] > attached and not leave.is_set():
-                attached = each["attempt"]
-                name = {"instance": each["id"], "attempt": attached}
-                await attach(Remote(fleet, each["machine"], name), leave)
+    async with contextlib.aclosing(fleet.watch(job)) as views:
+        async for view in views:
+            on_change(view)
+            for each in view.instances:
+                if each.started_at is not None and each.attempt > attached and not leave.is_set():
+                    attached = each.attempt
+                    await attach(fleet, str(each.machine), {"instance": each.id, "attempt": attached}, leave)
 
 
-async def attach(remote: Remote, leave: asyncio.Event) -> None:
-    """Returns at the command's end. Leaving before that hangs it up, and raises FleetError."""
-    session, loop = _Session(remote), asyncio.get_running_loop()
+async def attach(fleet: AsyncFleet, machine: str, name: Document, leave: asyncio.Event) -> None:
+    """Returns at the command's end. Leaving before that hangs it up, and raises FleetError.
+
+    `name` holds the instance, and either its attempt or the request id of a command inside it.
+    """
+    session, loop = _TerminalLink(fleet, machine, name), asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGWINCH, session.unsent.set)
     with keyboard.raw_mode():
         showing = asyncio.create_task(session.show())
@@ -106,47 +97,31 @@ async def attach(remote: Remote, leave: asyncio.Event) -> None:
     outcome = "the command was hung up"
     try:
         async with asyncio.timeout(HANG_UP_S):
-            await remote.ask("terminal-hang-up", {})
+            await fleet.agent(machine).terminal_hang_up(**name)
     except (TimeoutError, FleetError):
-        outcome = f"{remote.machine} will hang the command up within {format_duration(TERMINAL_PATIENCE_S)}"
+        outcome = f"{machine} will hang the command up within {format_duration(TERMINAL_PATIENCE_S)}"
     for task in done:
         with contextlib.suppress(OSError):  # our terminal has closed
             task.result()
-    raise FleetError("unavailable", f"left {remote.name['instance']}; {outcome}")
+    raise FleetError("unavailable", f"left {name['instance']}; {outcome}")
 
 
-async def pass_input(remote: Remote) -> None:
-    """Sends standard input and then its end, unless the command ends first."""
-    offset, last = 0, False
-    while not last:
-        data = await keyboard.read_input()
-        last = not data
-        while True:
-            taken = await remote.ask("terminal-write", _piece(offset, data) | {"last": last})
-            if taken["closed"]:
-                return
-            offset, data = taken["next"], data[taken["next"] - offset :]
-            if not data:
-                break
-
-
-def _piece(offset: int, data: bytes | bytearray) -> Document:
-    return {"offset": offset, "data": base64.b64encode(data[: keyboard.READ_BYTES]).decode(), "wait": WAIT_S}
-
-
-class _Session:
-    def __init__(self, remote: Remote) -> None:
-        self.unsent = asyncio.Event()  # keys, or a new size
-        self._remote = remote
+class _TerminalLink:
+    def __init__(self, fleet: AsyncFleet, machine: str, name: Document) -> None:
+        self.unsent = asyncio.Event()  # set when there are keys or a new window size to send
+        self._fleet = fleet
+        self._agent = fleet.agent(machine)
+        self._name = name
         self._keys = bytearray()
         self._room = asyncio.Event()
         self._silent = False
 
     async def show(self) -> None:
-        outlet, chunk = Outlet(1), Document(next=0, ended=False)
-        while not chunk["ended"]:
-            chunk = await self._ask("terminal-read", {"offset": chunk["next"], "wait": WAIT_S})
-            await outlet.write(b"", base64.b64decode(chunk["data"]))
+        outlet, offset, ended = Outlet(1), 0, False
+        while not ended:
+            chunk = await self._ask(self._agent.terminal_read, offset=offset, wait=WAIT_S)
+            await outlet.write(b"", [chunk.data])
+            offset, ended = chunk.next, chunk.ended
 
     async def listen(self) -> None:
         """Returns at the escape sequence, or when the terminal closes. It never waits for the link."""
@@ -160,24 +135,25 @@ class _Session:
 
     async def send(self) -> None:
         """One request at a time keeps the order. The first learns where an earlier caller left off."""
-        offset = (await self._ask("terminal-write", {"window": keyboard.window()}))["next"]
+        offset = (await self._ask(self._agent.terminal_write, window=keyboard.window())).next
         while True:
             if not self._keys:
                 await self.unsent.wait()
             self.unsent.clear()
+            data = bytes(self._keys[: keyboard.READ_BYTES])
             taken = await self._ask(
-                "terminal-write", _piece(offset, self._keys) | {"window": keyboard.window()}
+                self._agent.terminal_write, offset=offset, data=data, wait=WAIT_S, window=keyboard.window()
             )
-            del self._keys[: None if taken["closed"] else taken["next"] - offset]
-            offset = taken["next"]
+            del self._keys[: None if taken.closed else taken.next - offset]
+            offset = taken.next
             self._room.set()
 
-    async def _ask(self, verb: str, request: Document) -> Document:
+    async def _ask(self, verb: Callable[..., Awaitable[T]], **keys: object) -> T:
         while True:
             try:
-                answer = await self._remote.ask(verb, request)
+                answer = await verb(**self._name, **keys)
             except Unreachable as error:
-                if self._remote.fleet.client.is_closed:
+                if self._fleet.client.is_closed:
                     raise
                 if not self._silent:
                     os.write(1, b"\r\n")

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from gpufleet.cli.commands.jobs.exec import exit_status
+from gpufleet.client.jobs.exec import ExecOutcome
 from tests.support.fleet import machine, running
 from tests.support.waiting import until
 
@@ -60,7 +61,7 @@ def test_ctrl_c_ends_the_commands_and_not_the_job(fleet, job, start):
     ],
 )
 def test_an_instance_that_was_missed_is_a_failure_unless_it_had_ended(states, status):
-    assert exit_status([{"state": state, "exit_code": None} for state in states]) == status
+    assert exit_status([ExecOutcome(id="1-0", machine=None, state=state) for state in states]) == status
 
 
 def test_a_machine_that_does_not_answer_is_named_and_holds_up_no_other(make_fleet):

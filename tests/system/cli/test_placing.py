@@ -6,9 +6,10 @@ import stat
 
 import pytest
 
+from gpufleet import connect_async
 from gpufleet.bus.caller import open_fleet
 from gpufleet.bus.context import load_context
-from gpufleet.cli.running.job_watch import Roll
+from gpufleet.client.jobs.watch import with_instances
 from gpufleet.schemas.errors import FleetError
 from tests.support.fleet import Fleet, machine
 from tests.support.servers import admits
@@ -78,10 +79,10 @@ def test_only_the_pages_that_have_begun_are_read(fleet):
     fleet.task_pid(job)
 
     async def look():
-        async with open_fleet(fleet.context()) as connection:
-            return await Roll().refresh(connection, fleet.job(job))
+        async with connect_async(fleet.context()) as connection:
+            return await with_instances(connection, await connection.job(job))
 
-    assert len(finish(look())["instances"]) == 400
+    assert len(finish(look()).instances) == 400
 
 
 def test_each_attempts_output_is_shown(fleet):

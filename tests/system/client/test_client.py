@@ -93,10 +93,10 @@ def test_a_sweep_is_followed_as_it_runs_and_its_files_come_back(fleet, tmp_path,
     (code := tmp_path / "code").mkdir()
     (code / "data").write_text("é")
     (code / ".env").write_text("secret")
-    script = (
-        f"head -c1 data; until [ -e {tmp_path}/go ]; do sleep 0.02; done; tail -c1 data; echo {{n}} | tee out"
-    )
-    job = fleet.submit(sh("echo begun; " + script), upload=code, grid={"n": range(2)})
+    # A character's two bytes come in separate writes.
+    script = f"echo begun; head -c1 data; until [ -e {tmp_path}/go ]; do sleep 0.02; done; "
+    script += 'echo "$(tail -c1 data){n}"; echo {n} > out'
+    job = fleet.submit(sh(script), upload=code, grid={"n": range(2)})
     assert ".env (may hold secrets)" in notices[0]
     text = ""
     for piece in job.follow_logs():

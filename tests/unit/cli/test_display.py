@@ -4,15 +4,18 @@ import json
 import re
 
 import pytest
+from msgspec.structs import replace
 from rich.cells import cell_len
 
-from gpufleet.cli.commands.jobs.status import each_once
 from gpufleet.cli.commands.jobs.usage import chart, why_no_samples
+from gpufleet.client.fleet import each_once
+from gpufleet.client.jobs.logs import labelled_lines
 from gpufleet.console.job_words import Narrator, ending, tally
-from gpufleet.console.outlet import labelled_lines
 from gpufleet.console.tables import Simulated, print_json, table
 from gpufleet.console.terminal import wrapped
+from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.history import parse_moment
+from tests.support import made_up_picture as made_up
 
 
 def test_a_table_is_aligned_and_marks_what_is_simulated():
@@ -87,18 +90,12 @@ def test_a_job_on_two_pages_is_listed_once_in_order():
 )
 def test_run_explains_any_end_but_the_tasks_own(state, reason, said):
     cause = "exited" if "exit" in (reason or "") else "start_failed"
-    assert ending({"id": "1", "state": state, "reason": reason, "instances": [{"cause": cause}]}) == said
+    assert ending(view({state: 1}, reason, state, [made_up.instance(0, 1, cause=cause)])) == said
 
 
 def view(counts, reason=None, state="pending", instances=(), **request):
-    return {
-        "id": "1",
-        "state": state,
-        "reason": reason,
-        "counts": counts,
-        "instances": instances,
-        "request": request,
-    }
+    job = made_up.job(state=state, reason=reason, counts=counts, instances=list(instances))
+    return replace(job, request=JobRequest(**request))
 
 
 def test_a_reason_that_keeps_changing_is_told_now_and_then():
@@ -160,7 +157,7 @@ def test_a_sentence_breaks_between_words_and_never_inside_a_command(text, lines)
 
 def test_usage_of_a_job_that_ended_before_the_range_names_a_range_that_holds_it():
     start = 1_800_000_030
-    job = {"id": "1", "submitted_at": start, "ended_at": start + 500, "instances": [{"started_at": start}]}
+    job = made_up.job(submitted_at=start, ended_at=start + 500, instances=[made_up.instance(start, None)])
     typed = re.findall(r"--\w+ ([^ `]+)", why_no_samples(job, start + 9000))
     assert [parse_moment(each, local=True) for each in typed] == [start - 30, start + 510]
     assert "ran for 8m20s" in why_no_samples(job, start)

@@ -3,10 +3,9 @@
 import random
 import struct
 
-import msgspec
 import pytest
 
-from gpufleet.cli.running.output import in_order
+from gpufleet.client.jobs.chunks import in_order
 from gpufleet.edge_agent.logs import log_order, log_reader, stream_file
 from gpufleet.edge_agent.logs.cap import LogLimits, LogTrimmer, save_limits
 from gpufleet.schemas.messages.agent_api import MAX_LOG_CHUNK_BYTES
@@ -30,7 +29,7 @@ def read(folder, offsets=(0, 0)):
     for _ in range(100):
         chunk = log_reader.read_both(folder, 1, offsets, True)
         assert len(chunk.data) + len(chunk.stderr.data) == sum(chunk.turns) <= MAX_LOG_CHUNK_BYTES
-        shown += b"".join(in_order(msgspec.to_builtins(chunk)))
+        shown += b"".join(in_order(chunk))
         offsets = chunk.next, chunk.stderr.next
         if chunk.ended and chunk.stderr.ended:
             return shown

@@ -7,10 +7,12 @@ from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.flags import pairs
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
+from gpufleet.client.values import typed
 from gpufleet.console.job_words import gpus_asked
 from gpufleet.console.tables import Document, print_json, print_sentence, print_table, size
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage
+from gpufleet.schemas.messages.views import QuotaView
 from gpufleet.schemas.units import format_duration
 
 Show = Callable[[list[Document]], None]
@@ -125,7 +127,7 @@ def _print_quotas(quotas: list[Document]) -> None:
     rows = [
         [
             each["user"],
-            gpus_asked(each),
+            gpus_asked(typed(each, QuotaView)),
             f"{round(each['gpus_held'], 2):g}",
             f"{each['recent_gpu_hours']:.1f}",
         ]

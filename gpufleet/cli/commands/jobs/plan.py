@@ -10,9 +10,10 @@ from gpufleet.cli.flags import with_resource_flags
 from gpufleet.cli.parameters import Option
 from gpufleet.cli.requests import CommandArgument, FileFlag, asked
 from gpufleet.console.job_words import clock, skipped, where_to_look
-from gpufleet.console.tables import Document, hardware, print_json, print_sentence, print_table
+from gpufleet.console.tables import hardware, print_json, print_sentence, print_table
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.config import FleetFile
+from gpufleet.schemas.messages.views import PlanView, WhyView
 from gpufleet.schemas.units import plural
 
 FleetFlag = Annotated[
@@ -41,58 +42,58 @@ async def plan(
             plan_offline,  # here, because no other command needs the core
         )
 
-        view = msgspec.to_builtins(plan_offline(files.load(fleet_file).read(FleetFile), request))
+        view = plan_offline(files.load(fleet_file).read(FleetFile), request)
     else:
         async with connected(context) as fleet:
-            view = await fleet.call("plan", msgspec.to_builtins(request))
+            view = await fleet.plan(**msgspec.to_builtins(request))
     (print_json if as_json else _print_plan)(view)
 
 
 async def why(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
     """Say what a job waits for and who holds that, or why it failed."""
     async with connected(context) as fleet:
-        view = await fleet.call("why", {"job": reference})
+        view = await fleet.why(reference)
         if as_json:
             print_json(view)
             return
-        job = await fleet.call("job", {"job": reference})
+        job = await fleet.job(reference)
     _print_why(view)
     if command := where_to_look(job):
         print_sentence(f"for its last output, see `{command}`")
 
 
-def _print_plan(view: Document) -> None:
+def _print_plan(view: PlanView) -> None:
     rows = [
         [
-            hardware(each["machine"], each["simulated"]),
-            ",".join(map(str, each["gpus"])),
-            ",".join(core if share == 1 else f"{core}:{share:g}" for core, share in each["cores"].items()),
+            hardware(each.machine, each.simulated),
+            ",".join(map(str, each.gpus)),
+            ",".join(core if share == 1 else f"{core}:{share:g}" for core, share in each.cores.items()),
         ]
-        for each in view["placements"]
+        for each in view.placements
     ]
     print_table(["MACHINE", "GPUS", "PINNED CORES"], rows)
-    print(f"{plural(len(rows), 'instance')}; there is room for {view['capacity']}")
+    print(f"{plural(len(rows), 'instance')}; there is room for {view.capacity}")
     for line in skipped(view):
         print_sentence(line)
 
 
-def _print_why(view: Document) -> None:
-    print_sentence(view["summary"])
-    if view["starts_by"] is not None:
-        print(f"time limits let it start by {clock(view['starts_by'])}")
-    if view["machines"]:
+def _print_why(view: WhyView) -> None:
+    print_sentence(view.summary)
+    if view.starts_by is not None:
+        print(f"time limits let it start by {clock(view.starts_by)}")
+    if view.machines:
         print()
-        counts = sorted(view["machines"].items(), key=lambda item: -item[1])
+        counts = sorted(view.machines.items(), key=lambda item: -item[1])
         print_table(["MACHINES", "REASON"], [[count, reason] for reason, count in counts], ["REASON"])
-    if view["holders"]:
+    if view.holders:
         print()
         rows = [
             [
-                each["machine"],
-                each["job"],
-                each["user"],
-                clock(each["until"]) if each["until"] else "no limit",
+                each.machine,
+                each.job,
+                each.user,
+                clock(each.until) if each.until else "no limit",
             ]
-            for each in view["holders"]
+            for each in view.holders
         ]
         print_table(["MACHINE", "HELD BY JOB", "USER", "UNTIL"], rows)

@@ -2,8 +2,6 @@
 
 from typing import Annotated, Any
 
-import msgspec
-
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.flags import with_resource_flags
 from gpufleet.cli.parameters import Argument
@@ -29,7 +27,7 @@ async def retry(
     """
     keys = changes(flags)
     async with connected(context) as fleet:
-        job = msgspec.to_builtins(await fleet.retry(reference, command or (), **keys))
+        job = await fleet.retry(reference, command or (), **keys)
     if as_json:
         print_json(job)
     else:
@@ -45,8 +43,8 @@ async def priority(
     """Move a job in the queue."""
     request = change("priority", job=reference, priority=number)
     async with connected(context) as fleet:
-        job = msgspec.to_builtins(await fleet.set_priority(**request))
+        job = await fleet.set_priority(**request)
     if as_json:
         print_json(job)
     else:
-        print(f"job {job['id']} has priority {job['priority']}")
+        print(f"job {job.id} has priority {job.priority}")

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-import msgspec
-
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
+from gpufleet.client.jobs.usage import usage_query
 from gpufleet.console.job_words import outcome, progress
 from gpufleet.console.tables import (
     Document,
@@ -26,17 +25,15 @@ from gpufleet.console.tables import (
 )
 from gpufleet.console.terminal import plain, say
 from gpufleet.schemas.errors import BadUsage
-from gpufleet.schemas.inputs.reader import InputError, read
-from gpufleet.schemas.messages.api import AskUsage
+from gpufleet.schemas.inputs.reader import InputError
 from gpufleet.schemas.messages.history import parse_moment
-from gpufleet.schemas.messages.views import Series
+from gpufleet.schemas.messages.views import GpuUsage, InstanceUsage, JobView, MachineUsage, Series, UsageView
 from gpufleet.schemas.units import format_duration
 
 BARS = "▁▂▃▄▅▆▇█"
 CHART_COLUMNS = 40
-QUERY_S = 10.0  # a read of cold history takes seconds
-STEPPED_PAGE = 8  # instances share a page's points, so a small page can keep a finer step
-KINDS = ("machines", "gpus", "instances")
+Usage = InstanceUsage | MachineUsage | GpuUsage
+
 # By key: its title, how a value is written, and the least that a full bar stands for.
 SERIES: dict[str, tuple[str, Callable[[float], str], float]] = {
     "cpu_utilization": ("CPU", percent, 100),
@@ -79,24 +76,18 @@ async def usage(
     whose = {"job": job, "model_id": model_id, "machine": machine, "gpu": gpu}
     if sum(value is not None for value in whose.values()) != 1:
         raise BadUsage("give exactly one of JOB, --model-id, --machine and --gpu")
-    when = {"since": read_moment("--since", since), "until": read_moment("--until", until), "step": step}
+    query: Document = whose | {"since": since, "until": until, "step": step, "max": maxima}
     try:
-        asked = read(AskUsage, whose | when | {"max": maxima, "limit": STEPPED_PAGE if step else None})
+        step_s = usage_query(query)["step"]  # checked before connecting
     except InputError as error:
         flag = "".join(f"--{key}: ".replace("_", "-").replace("--job", "JOB") for key in error.path[:1])
         raise BadUsage(flag + error.problem) from None
-    request = msgspec.to_builtins(asked)
     async with connected(context) as fleet:
-        view = await fleet.call("usage", request, takes_s=QUERY_S)
-        while view["next"]:
-            more = {"cursor": view["next"], "since": view["since"], "until": view["until"]}
-            page = await fleet.call("usage", request | more, takes_s=QUERY_S)
-            view["instances"] += page["instances"]
-            view["next"] = page["next"]
+        view = await fleet.usage(**query)
         if job and not as_json and not any(_sampled_at(entry) for _, _, entry in _entries(view)):
-            say(why_no_samples(await fleet.call("job", {"job": job}), view["since"]))
-    given_s = max((entry["step"] or 0 for _, _, entry in _entries(view)), default=0)
-    if asked.step and given_s > asked.step + 0.001:
+            say(why_no_samples(await fleet.job(job), view.since))
+    given_s = max((entry.step or 0 for _, _, entry in _entries(view)), default=0)
+    if step_s and given_s > step_s + 0.001:
         say(f"the step is {format_duration(given_s)}, to fit the answer; a shorter range allows a finer one")
     if as_json:
         print_json(view)
@@ -113,38 +104,36 @@ def read_moment(flag: str, text: str | None) -> float | None:
         raise BadUsage(f"{flag}: {error}") from None
 
 
-def _entries(view: Document) -> Iterator[tuple[str, str, Document]]:
+def _entries(view: UsageView) -> Iterator[tuple[str, str, Usage]]:
     """Each with its kind and its name."""
-    yield from (("machine", each["name"], each) for each in view["machines"])
-    yield from (("gpu", f"{each['machine']}:{each['index']}", each) for each in view["gpus"])
-    yield from (("instance", each["id"], each) for each in view["instances"])
+    yield from (("machine", each.name, each) for each in view.machines)
+    yield from (("gpu", f"{each.machine}:{each.index}", each) for each in view.gpus)
+    yield from (("instance", each.id, each) for each in view.instances)
 
 
-def _sampled_at(entry: Document) -> list[float]:
-    return sorted({at for key in SERIES for at, value in entry.get(key, ()) if value is not None})
+def _sampled_at(entry: Usage) -> list[float]:
+    return sorted({at for key in SERIES for at, value in getattr(entry, key, ()) if value is not None})
 
 
-def why_no_samples(job: Document, since: float) -> str:
-    starts = [each["started_at"] for each in job["instances"] if each["started_at"] is not None]
+def why_no_samples(job: JobView, since: float) -> str:
+    starts = [each.started_at for each in job.instances if each.started_at is not None]
     if not starts:
-        return outcome(job) if job["ended_at"] else progress(job)
-    if job["ended_at"] and job["ended_at"] < since:
-        start, end = (moment(at, "%Y-%m-%dT%H:%M") for at in (job["submitted_at"], job["ended_at"] + 60))
-        return f"job {job['id']} had ended by then; add `--since {start} --until {end}`"
-    ran = format_duration((job["ended_at"] or time.time()) - min(starts))
-    return (
-        f"job {job['id']} {'ran' if job['ended_at'] else 'has run'} for {ran}, with no sample in this range"
-    )
+        return outcome(job) if job.ended_at else progress(job)
+    if job.ended_at and job.ended_at < since:
+        start, end = (moment(at, "%Y-%m-%dT%H:%M") for at in (job.submitted_at, job.ended_at + 60))
+        return f"job {job.id} had ended by then; add `--since {start} --until {end}`"
+    ran = format_duration((job.ended_at or time.time()) - min(starts))
+    return f"job {job.id} {'ran' if job.ended_at else 'has run'} for {ran}, with no sample in this range"
 
 
-def _print_csv(view: Document) -> None:
-    keys = [key for key in SERIES if any(key in entry for _, _, entry in _entries(view))]
+def _print_csv(view: UsageView) -> None:
+    keys = [key for key in SERIES if any(hasattr(entry, key) for _, _, entry in _entries(view))]
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["time", "kind", "id", "machine", "simulated", "gpu_device_wide", *keys])
     for kind, name, entry in _entries(view):
-        labels = [kind, as_text(name), as_text(entry.get("machine", name) or "")]
-        labels += [str(entry.get(key, False)).lower() for key in ("simulated", "gpu_device_wide")]
-        values = {key: dict(entry[key]) for key in keys if key in entry}
+        labels = [kind, as_text(name), as_text(getattr(entry, "machine", name) or "")]
+        labels += [str(getattr(entry, key, False)).lower() for key in ("simulated", "gpu_device_wide")]
+        values = {key: dict(getattr(entry, key)) for key in keys if hasattr(entry, key)}
         for at in next(iter(values.values())):
             when = datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")
             writer.writerow([when, *labels, *(values.get(key, {}).get(at) for key in keys)])
@@ -155,36 +144,36 @@ def as_text(cell: str) -> str:
     return f"'{plain(cell)}" if cell.lstrip().startswith(("=", "+", "-", "@")) else plain(cell)
 
 
-def _print_charts(view: Document) -> None:
-    nothing = f"no samples from {moment(view['since'])} to {moment(view['until'])}"
-    for number, (kind, name, entry) in enumerate(_entries(view)):
+def _print_charts(view: UsageView) -> None:
+    nothing = f"no samples from {moment(view.since)} to {moment(view.until)}"
+    for number, (_, name, entry) in enumerate(_entries(view)):
         if number:
             print()
-        if kind != "instance":
-            name = labelled(name, entry["simulated"])
-        elif entry["machine"]:
-            name += f" on {labelled(entry['machine'], entry['simulated'])}"
+        if not isinstance(entry, InstanceUsage):
+            name = labelled(name, entry.simulated)
+        elif entry.machine:
+            name += f" on {labelled(entry.machine, entry.simulated)}"
         _print_chart(name, entry, nothing)
-    if not any(view[kind] for kind in KINDS):
+    if not (view.machines or view.gpus or view.instances):
         print(f"there are {nothing}")
 
 
-def _print_chart(name: str, entry: Document, nothing: str) -> None:
-    keys = [key for key in SERIES if key in entry]
+def _print_chart(name: str, entry: Usage, nothing: str) -> None:
+    keys = [key for key in SERIES if hasattr(entry, key)]
     if not (times := _sampled_at(entry)):
         print_sentence(f"{name} has {nothing}")
         return
     print(plain(name))
-    steps = f", in steps of {format_duration(entry['step'])}" if entry["step"] else ""
+    steps = f", in steps of {format_duration(entry.step)}" if entry.step else ""
     print(f"{moment(times[0])} to {moment(times[-1])}{steps}")
     rows = []
     for key in keys:
         title, written, full = SERIES[key]
-        if values := [value for _, value in entry[key] if value is not None]:
+        if values := [value for _, value in getattr(entry, key) if value is not None]:
             figures = map(written, (values[-1], statistics.fmean(values), max(values)))
-            rows.append([title, *figures, chart(entry[key], times, max(full, *values))])
+            rows.append([title, *figures, chart(getattr(entry, key), times, max(full, *values))])
     print_table(["SERIES", "LAST", "MEAN", "MAX", "HISTORY"], rows)
-    if entry.get("gpu_device_wide"):
+    if isinstance(entry, InstanceUsage) and entry.gpu_device_wide:
         print_sentence("GPU readings are device-wide: the driver does not tell the card's sharers apart")
 
 

@@ -7,12 +7,14 @@ from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, conn
 from gpufleet.cli.flags import with_flags, with_service_flags
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import CommandArgument, FileFlag, build_service, change, changes
+from gpufleet.client.values import typed
 from gpufleet.console.job_words import skipped
 from gpufleet.console.service_words import autoscaling, condition
 from gpufleet.console.tables import Document, print_json, print_sentence
 from gpufleet.console.terminal import say
 from gpufleet.name_lists import some
 from gpufleet.schemas.errors import BadUsage
+from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.units import plural
 from gpufleet.schemas.wire import ENDED
 
@@ -138,7 +140,7 @@ async def _send(context: str | None, verb: str, request: Document, wait: bool = 
     async with connected(context) as fleet:
         request = await fleet.send_files(request, request.get("job"))
         job = await call_in_turn(fleet, verb, request)
-        for line in skipped(job):
+        for line in skipped(typed(job, JobView)):
             say(line)
         if verb in RESIZING and job["service"]["autoscale"]:
             say(f"autoscaling may undo this; `gpufleet service autoscale {job['id']} --off` ends it")

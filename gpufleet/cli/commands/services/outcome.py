@@ -2,22 +2,31 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
 
-from gpufleet.bus.caller import Requester
-from gpufleet.cli.running.job_watch import glimpses
+import msgspec
+
+from gpufleet.client.fleet import AsyncFleet
+from gpufleet.client.values import typed
 from gpufleet.console.service_words import condition, under_way, update_line, update_news
 from gpufleet.console.tables import Document
 from gpufleet.console.terminal import say
 from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.request import DEFAULT_READY_TIMEOUT_S
+from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.units import format_duration
 from gpufleet.schemas.wire import ENDED
 
 MAX_RESTARTS_AWAITED = 3
 
 
-async def call_in_turn(fleet: Requester, verb: str, request: Document) -> Document:
+async def glimpses(fleet: AsyncFleet, job: Document) -> AsyncIterator[Document]:
+    async for view in fleet.watch(typed(job, JobView)):
+        yield msgspec.to_builtins(view)
+
+
+async def call_in_turn(fleet: AsyncFleet, verb: str, request: Document) -> Document:
     """Sends a request that an update under way refuses, once there is none."""
     while True:
         try:
@@ -32,7 +41,7 @@ async def call_in_turn(fleet: Requester, verb: str, request: Document) -> Docume
                 break
 
 
-async def until_updated(fleet: Requester, job: Document) -> tuple[Document, Document]:
+async def until_updated(fleet: AsyncFleet, job: Document) -> tuple[Document, Document]:
     """The service, and its latest update once that has succeeded. Any other outcome is `update_failed`."""
     number, before = job["service"]["updates"][-1]["number"], None
     try:
@@ -63,7 +72,7 @@ def _failure(job: Document, update: Document) -> FleetError:
     return FleetError("update_failed", "\n".join(lines), failed=failed)
 
 
-async def until_ready(fleet: Requester, job: Document) -> Document:
+async def until_ready(fleet: AsyncFleet, job: Document) -> Document:
     """Gives up on an instance that keeps ending, or when none more gets ready for `ready_timeout`."""
     timeout_s = job["request"].get("ready_timeout", DEFAULT_READY_TIMEOUT_S)
     first_attempts: dict[str, int] = {}

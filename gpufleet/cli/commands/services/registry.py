@@ -6,11 +6,13 @@ from typing import Annotated
 from gpufleet.bus.caller import Requester
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
+from gpufleet.client.values import typed
 from gpufleet.console.job_words import gpus_asked
 from gpufleet.console.service_words import readiness, remarks
 from gpufleet.console.tables import Document, hardware, print_json, print_sentence, print_table, table
 from gpufleet.console.terminal import columns
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.views import JobView
 
 ENDPOINT_HEADINGS = ["ID", "SERVICE", "MODEL", "ADDRESS", "READY", "STATE", "VERSION", "MACHINE"]
 
@@ -34,7 +36,9 @@ async def service_list(
             job["model_id"],
             readiness(job),
             job["service"]["version"],
-            hardware(gpus_asked(job["request"]), any(each["simulated"] for each in job["instances"])),
+            hardware(
+                gpus_asked(typed(job, JobView).request), any(each["simulated"] for each in job["instances"])
+            ),
         ]
         for job in listed
     ]

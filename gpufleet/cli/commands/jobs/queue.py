@@ -1,0 +1,57 @@
+"""`gpufleet jobs`."""
+
+import time
+from typing import Annotated
+
+import msgspec
+
+from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.parameters import Option
+from gpufleet.console.job_words import (
+    gpus_asked,
+    is_array,
+    tally,
+)
+from gpufleet.console.service_words import condition
+from gpufleet.console.tables import (
+    hardware,
+    print_json,
+    print_table,
+)
+from gpufleet.schemas.messages.views import JobView
+from gpufleet.schemas.units import format_duration
+from gpufleet.schemas.wire import ENDED
+
+
+async def jobs(
+    everything: Annotated[bool, Option("--all", "-a", help="List ended jobs too.")] = False,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the jobs that wait or run."""
+    async with connected(context) as fleet:
+        listed = await fleet.jobs(all=everything)
+        if as_json:
+            print_json(listed)
+            return
+    now = time.time()
+    rows = [_job_row(job, now) for job in listed]
+    print_table(["ID", "NAME", "USER", "STATE", "GPUS", "TIME", "WHERE OR WHY"], rows, ["WHERE OR WHY"])
+
+
+def _job_row(job: JobView, now: float) -> list[object]:
+    machines = list(dict.fromkeys(each.machine for each in job.instances if each.machine))
+    where = job.reason
+    if job.kind == "service" and job.state not in ENDED:
+        where = hardware(condition(msgspec.to_builtins(job)), any(each.simulated for each in job.instances))
+    elif is_array(job) and machines:
+        where = hardware(tally(job), any(each.simulated for each in job.instances))
+    elif machines and job.state != "failed":
+        names = machines[0] if len(machines) == 1 else f"{len(machines)} machines"
+        where = hardware(names, any(each.simulated for each in job.instances))
+    starts = [each.started_at for each in job.instances if each.started_at is not None]
+    # The leader may hear of an end long after it, as when the fleet was down.
+    ends = [each.ended_at or now for each in job.instances if each.started_at is not None]
+    end = max(ends) if ends and job.ended_at and job.size == len(ends) else job.ended_at or now
+    elapsed = format_duration(end - min(starts)) if starts else None
+    return [job.id, job.name, job.user, job.state, gpus_asked(job.request), elapsed, where]
