@@ -9,13 +9,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import nats.errors
-import orjson
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.js.errors import APIError
 
 from gpufleet.bus import subjects
 from gpufleet.bus.context import load_context
-from gpufleet.bus.files.objects import STREAM_PREFIX
+from gpufleet.bus.files.objects import STREAM_PREFIX, list_streams
 from gpufleet.bus.intake import Intake
 from gpufleet.bus.replies import answer, caller_of, read_request
 from gpufleet.bus.streams import STREAMS
@@ -65,11 +65,9 @@ async def serving(config: CoordinatorConfig, client: Client) -> AsyncIterator[No
         else:
             under_way.start(caller.user, reply_to(caller.reply))
 
-    per_s = config.limits.requests_per_second
+    subject, per_s = f"{subjects.API}.*.{VERB}", config.limits.requests_per_second
     try:
-        async with Intake(
-            client, f"{subjects.API}.*.{VERB}", on_request, per_s, lambda: roles.current
-        ).open():
+        async with Intake(client, subject, on_request, per_s, lambda: roles.current).open():
             yield
     finally:
         under_way.cancel()
@@ -120,21 +118,12 @@ async def _look_at(
 async def _jetstream(client: Client | None, replicas: int) -> JetStreamState | None:
     if client is None:
         return None
-    listed: list[Any] = []
     try:
-        while True:
-            ask = orjson.dumps({"offset": len(listed)})
-            page = orjson.loads((await client.request("$JS.API.STREAM.LIST", ask, LIST_TIMEOUT_S)).data)
-            if "error" in page:
-                return JetStreamState(
-                    problem=page["error"].get("description", "it refuses"), replicas=replicas
-                )
-            listed += page["streams"] or []
-            if not page["streams"] or len(listed) >= page["total"]:
-                break
+        streams = map(_stream, await list_streams(client, "STREAM.LIST", LIST_TIMEOUT_S))
+    except APIError as error:
+        return JetStreamState(problem=error.description or "it refuses", replicas=replicas)
     except (nats.errors.Error, TimeoutError):
         return JetStreamState(problem="it does not answer", replicas=replicas)
-    streams = [_stream(info) for info in listed]
     ours = (each for each in streams if each.name in STREAMS or each.name.startswith(STREAM_PREFIX))
     return JetStreamState(replicas=replicas, streams=tuple(ours))
 

@@ -92,12 +92,18 @@ async def ensure_bucket(client: Client, bucket: Bucket, limits: StreamLimits) ->
 
 
 async def bucket_names(client: Client) -> list[str]:
-    streams: list[str] = []
+    streams = await list_streams(client, "STREAM.NAMES", API_TIMEOUT_S, subject=f"{subjects.UPLOAD}.>")
+    return [name.removeprefix(STREAM_PREFIX) for name in streams if name.startswith(STREAM_PREFIX)]
+
+
+async def list_streams(client: Client, verb: str, timeout_s: float, **request: str) -> list[Any]:
+    """Every page of JetStream's `STREAM.NAMES` or `STREAM.LIST`."""
+    streams: list[Any] = []
     while True:
-        page = await _ask(client, "STREAM.NAMES", {"offset": len(streams), "subject": f"{subjects.UPLOAD}.>"})
+        page = await _ask(client, verb, {"offset": len(streams), **request}, timeout_s)
         streams += page["streams"] or []
         if not page["streams"] or len(streams) >= page["total"]:
-            return [name.removeprefix(STREAM_PREFIX) for name in streams if name.startswith(STREAM_PREFIX)]
+            return streams
 
 
 async def delete_bucket(client: Client, bucket: str) -> None:

@@ -20,7 +20,7 @@ _POLICIES = get_args(GpuPolicy)
 Score = tuple[float, ...]  # lower is better
 
 
-class Option(NamedTuple):
+class GpuOption(NamedTuple):
     """A GPU that a demand could get."""
 
     card: GpuRoom
@@ -37,9 +37,9 @@ def asks_served(demand: Demand, name: str, memory: int | None) -> tuple[int, ...
     return tuple(position for position, ask in enumerate(demand.gpus) if matches(ask.model, name, memory))
 
 
-def options_of(room: Room, demand: Demand) -> list[Option]:
+def options_of(room: Room, demand: Demand) -> list[GpuOption]:
     return [
-        Option(card, asks, seats)
+        GpuOption(card, asks, seats)
         for card in room.gpus
         if (seats := _seats(room, card, demand.vram)) > 0
         and (asks := asks_served(demand, card.gpu.model, card.gpu.memory_total))
@@ -90,7 +90,7 @@ def _whole_cards(room: Room, demand: Demand) -> list[GpuRoom]:
     ]
 
 
-def _seat_all(room: Room, demand: Demand, options: Sequence[Option], count: int) -> Matching | None:
+def _seat_all(room: Room, demand: Demand, options: Sequence[GpuOption], count: int) -> Matching | None:
     """Seats for `count` instances at once, if there are any.
 
     No GPU gives more than `count` seats, so they can always be dealt out such that no instance gets
@@ -106,7 +106,7 @@ def _seat_all(room: Room, demand: Demand, options: Sequence[Option], count: int)
     return None if matching.missing or (memory and memory > room.memory) else matching
 
 
-def preferred(room: Room, demand: Demand) -> list[Option]:
+def preferred(room: Room, demand: Demand) -> list[GpuOption]:
     """The options, best first: by the pool's policy for a share, and then by index."""
     options = options_of(room, demand)
     if demand.vram:
@@ -148,12 +148,12 @@ def choose_gpus_sparingly(room: Room, demand: Demand, count: int) -> list[GpuRoo
     seated = []
     for card, asks, _ in options:
         sent = {ask: seats for ask in asks if (seats := matching.sent(card.gpu.uuid, ask))}
-        seated.append(Option(card, tuple(sent), sum(sent.values())))
+        seated.append(GpuOption(card, tuple(sent), sum(sent.values())))
     # A GPU that seats all `count` instances must seat this one too, so those come first.
     return _first_match(demand, sorted(seated, key=lambda option: option.seats < count))
 
 
-def _first_match(demand: Demand, options: Sequence[Option]) -> list[GpuRoom]:
+def _first_match(demand: Demand, options: Sequence[GpuOption]) -> list[GpuRoom]:
     if len(demand.gpus) == 1:
         return [option.card for option in options if option.asks][: demand.gpus[0].count]
     matching = Matching(ask.count for ask in demand.gpus)

@@ -26,12 +26,12 @@ def plan(
     """
     if existing:
         return _plan(rooms, demand, shape, existing)
-    if (demand, shape) not in rooms.plans:
-        placements = _plan(rooms, demand, shape, {})
-        if len(rooms.plans) < MAX_PLANS_KEPT and len(placements or ()) <= MAX_PLACEMENTS_KEPT:
-            rooms.plans[demand, shape] = placements
-        return placements
-    return rooms.plans[demand, shape]
+    if (demand, shape) in rooms.plans:
+        return rooms.plans[demand, shape]
+    placements = _plan(rooms, demand, shape, {})
+    if len(rooms.plans) < MAX_PLANS_KEPT and len(placements or ()) <= MAX_PLACEMENTS_KEPT:
+        rooms.plans[demand, shape] = placements
+    return placements
 
 
 def _plan(rooms: Rooms, demand: Demand, shape: Shape, existing: Mapping[str, int]) -> list[Placement] | None:

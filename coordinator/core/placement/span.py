@@ -14,7 +14,7 @@ from itertools import combinations_with_replacement, islice
 from sortedcontainers import SortedList
 
 from gpufleet.coordinator.core.placement.fit import host_capacity, place_on
-from gpufleet.coordinator.core.placement.gpus import Option, preferred
+from gpufleet.coordinator.core.placement.gpus import GpuOption, preferred
 from gpufleet.coordinator.core.placement.max_flow import Matching
 from gpufleet.coordinator.core.placement.model import Demand, Placement, Room, memory_needed
 
@@ -50,7 +50,7 @@ class SpanOffers:
             self.machines[offer].add(machine)
 
 
-def _options(room: Room, demand: Demand) -> list[Option]:
+def _options(room: Room, demand: Demand) -> list[GpuOption]:
     if not host_capacity(room, demand):
         return []
     options = preferred(room, demand)

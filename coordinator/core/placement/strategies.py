@@ -29,9 +29,8 @@ def fill(ranking: Ranking, shape: Shape, existing: Mapping[str, int]) -> dict[st
     only_with_existing = sum(room.get(machine, 0) < shape.count for machine in started)
     if not wanted or ranking.machines_with(shape.count) + only_with_existing < wanted:
         return None
-    chosen = sorted(started, key=lambda machine: (-existing[machine], -room.get(machine, 0), machine))[
-        :wanted
-    ]
+    started.sort(key=lambda machine: (-existing[machine], -room.get(machine, 0), machine))
+    chosen = started[:wanted]
     chosen += _fresh(ranking.roomiest(), existing, wanted - len(chosen))
     return {machine: short for machine in chosen if (short := shape.count - existing.get(machine, 0)) > 0}
 
