@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import signal
 
 import pytest
 
 from tests.support.fleet import Fleet
 from tests.support.servers import EtcdServer, NatsServer
 from tests.support.tools import pytest_runtest_makereport, pytest_terminal_summary  # noqa: F401
+
+# A shell starts a background command with Ctrl-C ignored, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

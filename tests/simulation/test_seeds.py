@@ -8,7 +8,9 @@ from tests.simulation.__main__ import try_seed
 from tests.support.checkout import CHECKOUT
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize(
+    "first", [0, 50, *(pytest.param(first, marks=pytest.mark.slow) for first in range(100, 300, 50))]
+)
 def test_fifty_seeds_keep_every_promise(first):
     attempts = 0
     for seed in range(first, first + 50):

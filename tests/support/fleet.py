@@ -161,6 +161,12 @@ class Fleet:
         """The job, once it has ended."""
         return until(lambda: (view := self.job(job))["state"] in ENDED and view, what=f"job {job} to end")
 
+    def stop_all(self):
+        """Leaves a shared fleet idle for the next test."""
+        for job in self.items("jobs"):
+            self.call("stop", {"job": job["id"]})
+            self.wait(job["id"])
+
     def task_pid(self, job):
         """The pid of the job's first instance, once that runs."""
 

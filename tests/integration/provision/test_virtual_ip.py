@@ -19,6 +19,7 @@ HOOKS = CHECKOUT / "examples/virtual-ip"
 ADDRESS = "192.0.2.10/32"
 
 
+@pytest.mark.slow
 def test_the_address_leaves_a_killed_leader_before_its_successor_takes_it(tmp_path):
     require("ip")
     if subprocess.run(["unshare", "--net", "true"]).returncode:

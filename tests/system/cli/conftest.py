@@ -24,6 +24,4 @@ def start(fleet):
     for process in started:
         with process:
             process.kill()
-    for job in fleet.items("jobs"):
-        fleet.call("stop", {"job": job["id"]})
-        fleet.wait(job["id"])
+    fleet.stop_all()

@@ -67,6 +67,7 @@ SCRIPT = 'import os, sys\nprint(*sys.argv, "on [%s]" % os.environ["CUDA_VISIBLE_
 STAND_INS = {
     **dict.fromkeys(["src/train.py", "src/eval.py", "src/prepare.py"], SCRIPT),
     **dict.fromkeys(["src/notify.sh", "bin/torchrun", "bin/nvidia-smi"], TASK),
+    "src/fit.sh": "#!/bin/sh\necho weights > model.pt\n",
     **dict.fromkeys(["opt/serve/bin/serve", "opt/serve-2/bin/serve", "opt/detect"], SERVER),
     **dict.fromkeys(["data/mnist/digits", "src/server/weights", "src/shards/b/rows"], "0123"),
 }
@@ -199,9 +200,7 @@ def earlier_jobs(fleet):
     """The ids of other pages' jobs, which have all ended."""
     if not fleet.processes():
         fleet.up()
-    for job in fleet.items("jobs"):
-        fleet.call("stop", {"job": job["id"]})
-        fleet.wait(job["id"])
+    fleet.stop_all()
     return {job["id"] for job in fleet.items("jobs", {"all": True})}
 
 

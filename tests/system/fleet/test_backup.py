@@ -159,6 +159,7 @@ def test_a_large_commit_is_in_a_backup_once_it_is_sealed(fleet, tmp_path, sealed
         assert (alias in backup.records) == sealed
 
 
+@pytest.mark.slow
 def test_a_restore_that_is_interrupted_can_be_run_again(make_fleet, tmp_path):
     fleet, witness, saved = make_fleet().up(), Witness(tmp_path), tmp_path / "fleet.backup"
     job = fleet.submit(*witness.command("held"))

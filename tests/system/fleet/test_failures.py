@@ -8,9 +8,22 @@ import pytest
 
 from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.local import servers
-from tests.support.fleet import running
+from tests.support.fleet import Fleet, running
 from tests.support.waiting import finish, until
 from tests.support.witness import Witness
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("fleet"), env={"GPUFLEET_AGENT_TELEMETRY_INTERVAL": "0.2s"}) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def fleet(shared):
+    """After each test, whatever it killed is started again and its jobs are stopped."""
+    yield shared
+    shared.up().stop_all()
 
 
 @pytest.fixture
@@ -18,8 +31,8 @@ def witness(tmp_path):
     return Witness(tmp_path)
 
 
-def test_a_standby_takes_over_from_a_killed_leader_and_nothing_is_lost(make_fleet, witness):
-    fleet = make_fleet().up()
+def test_a_standby_takes_over_from_a_killed_leader_and_nothing_is_lost(fleet, witness):
+    earlier = len(fleet.items("jobs", {"all": True}))
     held = fleet.submit(*witness.command("held"), gpus=2)
     pid, leader = witness.pid("held"), fleet.leader()
     acknowledged, done = [], threading.Event()
@@ -44,13 +57,12 @@ def test_a_standby_takes_over_from_a_killed_leader_and_nothing_is_lost(make_flee
     assert fleet.task_pid(held) == pid
     for name, job in acknowledged:
         assert (fleet.wait(job)["state"], witness.runs(name)) == ("succeeded", 1)
-    assert len(fleet.items("jobs", {"all": True})) == len(acknowledged) + 1
+    assert len(fleet.items("jobs", {"all": True})) == earlier + len(acknowledged) + 1
     witness.release("held", 7)
     assert (fleet.wait(held)["exit_code"], witness.runs("held")) == (7, 1)
 
 
-def test_a_leader_frozen_past_its_lease_changes_nothing_when_it_resumes(make_fleet, witness):
-    fleet = make_fleet().up()
+def test_a_leader_frozen_past_its_lease_changes_nothing_when_it_resumes(fleet, witness):
     frozen = fleet.leader()
     os.kill(pid := fleet.pid("coordinator", frozen), signal.SIGSTOP)
     try:
@@ -75,8 +87,7 @@ async def records(fleet):
         await etcd.close()
 
 
-def test_tasks_outlive_their_agent_and_report_their_true_exit_codes(make_fleet, witness):
-    fleet = make_fleet(coordinators=1).up()
+def test_tasks_outlive_their_agent_and_report_their_true_exit_codes(fleet, witness):
     stays, ends = (fleet.submit(*witness.command(name), gpus=1) for name in ("stays", "ends"))
     pids = witness.pid("stays"), witness.pid("ends")
     fleet.kill("agent")
@@ -92,8 +103,7 @@ def test_tasks_outlive_their_agent_and_report_their_true_exit_codes(make_fleet, 
 
 
 @pytest.mark.parametrize("role", ["nats", "etcd"])
-def test_work_goes_on_while_a_server_is_down(make_fleet, witness, role):
-    fleet = make_fleet(coordinators=1).up()
+def test_work_goes_on_while_a_server_is_down(fleet, witness, role):
     first, second = (fleet.submit(*witness.command(name), gpus=4) for name in ("first", "second"))
     pid = witness.pid("first")
     fleet.kill(role)
@@ -105,9 +115,7 @@ def test_work_goes_on_while_a_server_is_down(make_fleet, witness, role):
     assert fleet.task_pid(second) == witness.pid("second")
 
 
-def test_jobs_and_history_are_all_there_after_down_and_up(make_fleet, witness):
-    fleet = make_fleet(env={"GPUFLEET_AGENT_TELEMETRY_INTERVAL": "0.2s"}).up()
-
+def test_jobs_and_history_are_all_there_after_down_and_up(fleet, witness):
     def series(job):
         return fleet.call("usage", {"job": job})["instances"][0]["gpu_utilization"]
 

@@ -110,6 +110,7 @@ def test_a_bus_that_is_frozen_past_the_silence_limit_reschedules_nothing(fleet, 
     assert all(later - earlier < GAP_S for earlier, later in pairwise(history(fleet, jobs[0])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wrong", "direction"), [("ten minutes", "ahead"), ("1970", "behind")])
 def test_a_machine_with_a_wrong_clock_is_alive_and_its_history_is_found(
     fleet, witness, tmp_path, wrong, direction

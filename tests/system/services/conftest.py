@@ -33,6 +33,4 @@ def start(fleet):
 @pytest.fixture
 def chat(fleet, tmp_path):
     yield Chat(fleet, tmp_path)
-    for job in fleet.items("jobs"):
-        fleet.call("stop", {"job": job["id"]})
-        fleet.wait(job["id"])
+    fleet.stop_all()

@@ -5,6 +5,8 @@ import os
 import re
 import signal
 
+import pytest
+
 from tests.support.fleet import running
 from tests.support.waiting import until
 from tests.system.services.chat import answer, column, get, read_until, serving
@@ -131,6 +133,7 @@ def test_a_standing_service_fills_a_machine_that_gains_room(fleet, chat):
     assert chat.service()["short_machines"] == []
 
 
+@pytest.mark.slow
 def test_autoscaling_follows_the_load(chat):
     chat.create("--gpus", 1)
     chat.settled(1)

@@ -55,9 +55,7 @@ def page(browser, fleet, web):
         page.goto(web.url)
         yield page
         assert (faults, context.cookies()) == ([], [])
-    for job in fleet.items("jobs"):
-        fleet.call("stop", {"job": job["id"]})
-        fleet.wait(job["id"])
+    fleet.stop_all()
 
 
 def panel(page, title):
