@@ -18,10 +18,10 @@ from gpufleet.bus.replies import Caller, answer, caller_of, heir_of, read_reques
 from gpufleet.edge_agent import exec_verbs, terminal_verbs
 from gpufleet.edge_agent.core.reports import is_over, name_taken
 from gpufleet.edge_agent.core.state import AgentState
-from gpufleet.edge_agent.keeper.protocol import Exec, exec_dir
+from gpufleet.edge_agent.keeper.protocol import Exec
 from gpufleet.edge_agent.logs import log_reader
 from gpufleet.edge_agent.results import verbs as results
-from gpufleet.edge_agent.storage.state_dir import log_file
+from gpufleet.edge_agent.storage.state_dir import exec_dir, log_file
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.agent_api import (
     VERBS,

@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 
 from gpufleet.edge_agent.core.state import Membership
-from gpufleet.edge_agent.keeper.protocol import Exec, ExecOrder, TerminalOrder, exec_address
+from gpufleet.edge_agent.keeper.protocol import Exec, ExecOrder, TerminalOrder
 from gpufleet.edge_agent.logs import log_reader
+from gpufleet.edge_agent.storage.state_dir import EXEC_SOCKET, keeper_address
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.agent_api import ExecResult, ReadExec, StartExec, StopExec
 
@@ -59,7 +60,7 @@ async def exchange(
 ) -> Any:
     try:
         async with asyncio.timeout(KEEPER_PATIENCE_S + wait_s):
-            with exec_address(directory) as address:
+            with keeper_address(directory, EXEC_SOCKET) as address:
                 reader, writer = await asyncio.open_unix_connection(address, limit=MAX_ANSWER_BYTES)
             try:
                 writer.write(msgspec.json.encode(order) + b"\n")

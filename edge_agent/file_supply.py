@@ -226,8 +226,8 @@ class FileSupply:
             with contextlib.suppress(FileNotFoundError):
                 path.rename(cache.new_draft(root))
         unfinished = needed_files.unfinished(self._state)
-        copies = [n for n in cache.names_in(root / cache.WORK) if n.rpartition(".")[0] not in unfinished]
-        drafts = set(cache.names_in(root / cache.DRAFTS)) - self._drafts
+        copies = [n for n in os.listdir(root / cache.WORK) if n.rpartition(".")[0] not in unfinished]
+        drafts = set(os.listdir(root / cache.DRAFTS)) - self._drafts
         for path in [*(root / cache.WORK / n for n in copies), *(root / cache.DRAFTS / n for n in drafts)]:
             await asyncio.to_thread(cache.remove, path)
 

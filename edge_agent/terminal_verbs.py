@@ -6,8 +6,9 @@ from pathlib import Path
 
 from gpufleet.edge_agent import exec_verbs
 from gpufleet.edge_agent.core.state import Membership
-from gpufleet.edge_agent.keeper.protocol import TerminalOrder, exec_dir
+from gpufleet.edge_agent.keeper.protocol import TerminalOrder
 from gpufleet.edge_agent.logs import log_reader
+from gpufleet.edge_agent.storage.state_dir import exec_dir
 from gpufleet.schemas.messages.agent_api import WINDOW_VARIABLE, HangUp, ReadTerminal, Window, WriteTerminal
 from gpufleet.schemas.messages.link import Spec
 
@@ -27,10 +28,8 @@ async def serve(
 ) -> object:
     log_reader.check_instance(request.instance)
     if request.request_id is None:
-        place, attempt = (
-            log_reader.instance_dir(directory, membership.fleet, request.instance),
-            request.attempt,
-        )
+        place = log_reader.instance_dir(directory, membership.fleet, request.instance)
+        attempt = request.attempt
     else:
         key = exec_verbs.key_of(membership, user, request.instance, request.request_id)
         place, attempt = exec_dir(directory, key), 0

@@ -82,16 +82,9 @@ def new_draft(root: Path) -> Path:
     return root / DRAFTS / os.urandom(8).hex()
 
 
-def names_in(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except FileNotFoundError:
-        return []
-
-
 def survey(root: Path) -> dict[Key, Cached]:
     found = {}
-    for entry in names_in(root / CACHE):
+    for entry in os.listdir(root / CACHE):
         with contextlib.suppress(ValueError):
             user, name, size, form = entry.split(".")
             path = root / CACHE / entry

@@ -16,20 +16,12 @@ from gpufleet.edge_agent.keeper.parent.failure import StartFailed
 from gpufleet.edge_agent.keeper.parents import POLL_INTERVAL_S, ParentNotes, Parents
 from gpufleet.edge_agent.keeper.processes import trees
 from gpufleet.edge_agent.keeper.processes.stop import StopProgress, advance_stop
-from gpufleet.edge_agent.keeper.protocol import (
-    EXEC_JOURNAL,
-    Exec,
-    ExecOrder,
-    ExecRefused,
-    ProcessEnd,
-    Task,
-    exec_dir,
-)
+from gpufleet.edge_agent.keeper.protocol import Exec, ExecOrder, ExecRefused, ProcessEnd, Task
 from gpufleet.edge_agent.keeper.records import Records
 from gpufleet.edge_agent.keeper.tasks import Tasks
 from gpufleet.edge_agent.logs.cap import LAST_READ_S, load_limits
 from gpufleet.edge_agent.storage.disk import shortfall_bytes
-from gpufleet.edge_agent.storage.state_dir import same_boot
+from gpufleet.edge_agent.storage.state_dir import EXEC_JOURNAL, exec_dir, same_boot
 from gpufleet.schemas.units import format_duration
 
 GRACE_S = 5.0

@@ -29,16 +29,16 @@ def outcome_of(wait_status: int) -> ProcessEnd:
 
 def explained(task: Task, outcome: ProcessEnd, *, shut_down: bool, stopped: bool) -> ProcessEnd:
     """The outcome of a task's main process, with its real cause: a shutdown, a time limit, or memory."""
-    told = podman.explain(task, outcome).copy()
+    told = podman.explain(task, outcome)
     if shut_down:
-        told.update({"cause": "interrupted", "reason": "the machine's keeper was shut down"})
-    elif task.timed_out_s is not None and task.time_limit_s is not None:
+        return told | {"cause": "interrupted", "reason": "the machine's keeper was shut down"}
+    if task.timed_out_s is not None and task.time_limit_s is not None:
         reason = f"reached its time limit of {format_duration(task.time_limit_s)}"
-        told.update({"cause": "time_limit", "reason": reason})
-    elif outcome["exit_code"] != 0 and not stopped and cgroups.oom_kills(task.cgroup):
+        return told | {"cause": "time_limit", "reason": reason}
+    if outcome["exit_code"] != 0 and not stopped and cgroups.oom_kills(task.cgroup):
         limit = task.limits["memory"] if task.limits else 0
         return out_of_memory(outcome, limit, cgroups.peak_bytes(task.cgroup))
-    elif not stopped and told["cause"] in ("exited", "signalled"):
+    if not stopped and told["cause"] in ("exited", "signalled"):
         return with_refused_forks(told, task.cgroup)
     return told
 

@@ -19,8 +19,6 @@ def check_free(port: int, fixed: bool) -> ProcessEnd | None:
             problem = "is in use" if error.errno == errno.EADDRINUSE else "needs privileges"
             reason = f"port {port} {problem} on this machine"
             if fixed:
-                return ProcessEnd(
-                    cause="start_failed", exit_code=None, reason=f"{reason}; choose another, or --port auto"
-                )
-            return ProcessEnd(cause="refused", exit_code=None, reason=reason)
+                reason += "; choose another, or --port auto"
+            return ProcessEnd(cause="start_failed" if fixed else "refused", exit_code=None, reason=reason)
     return None

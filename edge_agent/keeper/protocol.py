@@ -6,16 +6,10 @@ then those that changed. An agent may be newer than its keeper, so both ignore u
 A second socket takes one `ExecOrder` a connection, and answers with an `Exec` or `{"refused": [code, why]}`.
 """
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
-from gpufleet.edge_agent.storage.state_dir import keeper_address
-
 MAX_LINE_BYTES = 64 * 2**20
-EXEC_JOURNAL = "exec.journal"
 
 
 class Container(TypedDict):
@@ -195,14 +189,3 @@ class Exec:
     stopped_as: ProcessEnd | None = None
     outcome: ProcessEnd | None = None
     ended_at: float | None = None
-
-
-def exec_dir(state_dir: Path, key: str) -> Path:
-    """The folder of an `exec` command's output, which is stored like the logs of attempt number 0."""
-    return state_dir / "exec" / key
-
-
-@contextlib.contextmanager
-def exec_address(state_dir: Path) -> Iterator[str]:
-    with keeper_address(state_dir) as address:
-        yield str(Path(address).with_name("exec.sock"))

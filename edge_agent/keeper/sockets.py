@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet.edge_agent.keeper.execs import Execs
-from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES, ExecRefused, exec_address
+from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES, ExecRefused
 from gpufleet.edge_agent.keeper.tasks import Tasks
-from gpufleet.edge_agent.storage.state_dir import keeper_address
+from gpufleet.edge_agent.storage.state_dir import EXEC_SOCKET, keeper_address
 
 
 class AgentLink:
@@ -81,7 +81,7 @@ class AgentLink:
 
 def serve_execs(directory: Path, selector: selectors.BaseSelector, execs: Execs) -> None:
     """Each connection to the exec socket carries one order and one answer."""
-    listener = _listen(exec_address(directory))
+    listener = _listen(keeper_address(directory, EXEC_SOCKET))
 
     def accept() -> None:
         with contextlib.suppress(OSError):

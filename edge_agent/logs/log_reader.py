@@ -87,10 +87,8 @@ def read_both(directory: Path, attempt: int, offsets: Sequence[int], attempt_ove
         out, err = read((sum(lengths[::2]), sum(lengths[1::2])))
     if (out.offset, err.offset) != position:  # it was trimmed meanwhile
         lengths = [len(out.data), len(err.data)]
-    out.stderr, out.turns = (
-        StreamChunk(**{name: getattr(err, name) for name in StreamChunk.__struct_fields__}),
-        lengths,
-    )
+    out.stderr = StreamChunk(**{name: getattr(err, name) for name in StreamChunk.__struct_fields__})
+    out.turns = lengths
     return out
 
 

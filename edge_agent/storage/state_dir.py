@@ -13,6 +13,8 @@ AGENT_PID = "agent.pid"
 AGENT_JOURNAL = "agent.journal"
 KEEPER_PID = "keeper.pid"
 KEEPER_JOURNAL = "keeper.journal"
+EXEC_JOURNAL = "exec.journal"
+EXEC_SOCKET = "exec.sock"
 KEEPER_LOG = "keeper.log"
 PARENTS = "parents"
 LOGS = "logs"
@@ -65,11 +67,11 @@ def locked(pid_file: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def keeper_address(state_dir: Path) -> Iterator[str]:
-    """A short path to the keeper's socket. An address holds 108 bytes, and the real path may be longer."""
+def keeper_address(state_dir: Path, name: str = "keeper.sock") -> Iterator[str]:
+    """A short path to a keeper's socket. An address holds 108 bytes, and the real path may be longer."""
     fd = os.open(state_dir, os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{fd}/keeper.sock"
+        yield f"/proc/self/fd/{fd}/{name}"
     finally:
         os.close(fd)
 
@@ -96,6 +98,11 @@ def same_boot(one: str, other: str) -> bool:
 
 def same_directory(one: str, other: str) -> bool:
     return one.rpartition(":")[0] == other.rpartition(":")[0]
+
+
+def exec_dir(state_dir: Path, key: str) -> Path:
+    """The folder of an `exec` command's output, which is stored like the logs of attempt number 0."""
+    return state_dir / "exec" / key
 
 
 def log_file(instance_dir: Path, attempt: int, stream: str) -> Path:

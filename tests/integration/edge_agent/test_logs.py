@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 from gpufleet.edge_agent.core.reports import END_UNSAVED
-from gpufleet.edge_agent.keeper.protocol import EXEC_JOURNAL, exec_dir
 from gpufleet.edge_agent.logs import log_reader, stream_file
 from gpufleet.edge_agent.logs.cap import FLOOR_BYTES, trims
 from gpufleet.edge_agent.logs.retention import Kept, removals
 from gpufleet.edge_agent.storage.journal import Journal, read_table
+from gpufleet.edge_agent.storage.state_dir import EXEC_JOURNAL, exec_dir
 from gpufleet.schemas.units import MIB
 from tests.support.leader import Leader
 from tests.support.waiting import eventually
