@@ -6,6 +6,9 @@ import os
 import time
 from pathlib import Path
 
+import gpufleet.bus.nats_import  # noqa: F401  # first, or nats loads aiohttp
+
+# isort: split
 import msgspec
 import nats.errors
 import structlog

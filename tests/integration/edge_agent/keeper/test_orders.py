@@ -7,6 +7,7 @@ import signal
 import socket
 import struct
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -67,3 +68,13 @@ def test_the_fork_server_loads_no_heavy_module():
     command = [word.replace("serve()", "print(*sys.modules)") for word in fork_server_command()]
     loaded = set(subprocess.check_output(command, text=True).split())
     assert "ctypes" in loaded and not loaded & {"typing", "json", "re", "enum", "pathlib", "threading"}
+
+
+@pytest.mark.parametrize(
+    "module, unneeded", [("agent", {"aiohttp", "statistics"}), ("keeper.main", {"shutil", "bz2", "lzma"})]
+)
+def test_the_daemons_load_no_module_that_only_costs_memory(module, unneeded):
+    code = f"import sys; before = set(sys.modules); import gpufleet.edge_agent.{module}; "
+    code += "print(*set(sys.modules) - before)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert f"gpufleet.edge_agent.{module}" in loaded and not loaded & unneeded
