@@ -1,4 +1,4 @@
-"""A folder whose contents somebody else chose. No path, and no link in it, leads out of it."""
+"""Writes and reads in a folder whose contents are untrusted. No path or link can lead out of it."""
 
 import contextlib
 import hashlib

@@ -1,10 +1,10 @@
 """Users' buckets in the JetStream object store.
 
-What is stored has the object store's own layout, but it does not arrive on the store's own subjects:
-anyone can aim a reply or a consumer at a subject that they can guess. A bucket listens on a door whose
-subject holds a secret of its owner's, and its stream renames what comes in. Users publish chunks there,
-and have no part of the JetStream API. Machines get one message at a time, wrapped in JetStream's own
-JSON, so nothing can send stored bytes as they are to a subject of its choosing.
+Objects have the object store's own layout, but do not arrive on its usual subjects, because anyone can
+aim a reply or a consumer at a subject that they can guess. Instead a bucket listens on a subject that
+holds a secret of its owner's, called its door, and its stream renames what comes in. Users publish chunks
+there, and may not use the JetStream API. Machines read one message at a time, wrapped in JetStream's JSON,
+so nobody can have stored bytes delivered unchanged to a subject of their choice.
 """
 
 import base64
@@ -45,7 +45,7 @@ class Info(msgspec.Struct, frozen=True):
 
 class Contents(NamedTuple):
     size: int
-    messages: dict[str, int]  # how many each part has
+    messages: dict[str, int]  # the number of messages in each part
 
 
 # A part is a subject inside a bucket.
@@ -60,12 +60,12 @@ def chunks_part(nuid: str) -> str:
 
 
 def nuid_of(name: str, draft: str) -> str:
-    """It holds the object's name, so that a list of parts says whose chunks they are."""
+    """The id of an object's chunks. It holds the object's name, so a list of parts shows their objects."""
     return f"{name}_{draft}"
 
 
 def name_in(part: str) -> str:
-    """The object that a part belongs to; nonsense if the part is."""
+    """The name of the object that a part belongs to. A malformed part gives a name that matches none."""
     if part.startswith("C."):
         return part[2:].partition("_")[0]
     try:
@@ -122,7 +122,7 @@ async def purge(client: Client, bucket: str, part: str) -> None:
 
 
 async def describe(client: Client, bucket: Bucket, name: str, info: Info, chunks: int) -> None:
-    """With this, the object exists."""
+    """Publishes an object's description. Readers find the object only from then on."""
     digest = base64.urlsafe_b64encode(bytes.fromhex(name.removeprefix(NAME_PREFIX))).decode()
     description = msgspec.structs.asdict(info) | {
         "name": name,
@@ -145,7 +145,7 @@ async def find(client: Client, bucket: str, name: str, timeout_s: float = API_TI
 async def next_chunk(
     client: Client, bucket: str, nuid: str, after: int, timeout_s: float
 ) -> tuple[int, bytes] | None:
-    """The first chunk after that sequence number, with its own."""
+    """The sequence number and the bytes of the first chunk after `after`."""
     request = {"seq": after + 1, "next_by_subj": f"$O.{bucket}.{chunks_part(nuid)}"}
     return await _get(client, bucket, request, timeout_s)
 

@@ -1,6 +1,6 @@
 """Copies an attempt's results from the agent that holds them into a folder, for `fetch` and for a retry.
 
-A file arrives under a hidden name, and gets its own once it is whole. A later copy goes on from that part.
+A file arrives under a hidden name, and gets its own once it is whole. A later copy resumes it.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ FILES_AT_ONCE = 4
 MAX_TRIES = 3  # for a file that is rewritten while it is read
 MIN_READ_BYTES = 4096
 FIRST_READ_BYTES = 16 * 1024
-# The agent's reports wait on its link behind what was asked for, so that must never take long to send.
+# The agent's reports share its connection with the file's data, so they must not queue for longer.
 MAX_QUEUED_S = 0.3
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
@@ -67,7 +67,7 @@ class Copied:
 
 
 class Transfer:
-    """`advance` hears of each count of bytes that is done with. `force` replaces what is in the way."""
+    """`advance` is called with the size of each piece done. `force` replaces what is in the way."""
 
     def __init__(self, ask: Ask, folder: Folder, advance: Callable[[int], None], *, force: bool) -> None:
         self._ask = ask
@@ -193,7 +193,7 @@ class Transfer:
 
 @contextlib.contextmanager
 def _locked(parent: int, part: str) -> Iterator[BinaryIO]:
-    """Two copies into one folder must not write to the same part. One that ends up empty is removed."""
+    """Locks a partial file against a second copy into the same folder. It is removed if it ends up empty."""
     with open(open_file(parent, part, os.O_RDWR | os.O_CREAT), "r+b") as file:
 
         def is_ours() -> bool:

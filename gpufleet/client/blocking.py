@@ -78,6 +78,8 @@ class Fleet:
         """The verbs of that machine's agent."""
         return Agent(self, self._async.agent(machine))
 
+    call = _blocking(AsyncFleet.call)
+    call_agent = _blocking(AsyncFleet.call_agent)
     submit = _blocking(AsyncFleet.submit)
     submit_request = _blocking(AsyncFleet.submit_request)
     plan = _blocking(AsyncFleet.plan)
@@ -145,8 +147,11 @@ class Fleet:
         return value
 
     def _iterated(self, items: AsyncGenerator[Any, None]) -> Iterator[Any]:
-        # Once this generator is dropped, asyncio closes `items` on its loop.
-        while (item := self._thread.run(anext(items, None))) is not None:
+        async def next_item() -> Any:
+            # Called on the loop's thread, so that asyncio closes `items` there if the caller drops it.
+            return await anext(items, None)
+
+        while (item := self._thread.run(next_item())) is not None:
             yield self._converted(item)
 
     @contextlib.contextmanager

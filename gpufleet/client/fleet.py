@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Mapping
 from pathlib import Path
@@ -606,6 +607,7 @@ def on_job(method: Callable[Concatenate[Any, JobLike, P], T]) -> Callable[Concat
         return method(vars(job)["fleet"], job, *args, **keys)
 
     call.__name__, call.__doc__ = method.__name__, method.__doc__
+    vars(call)["__wrapped__"] = functools.partial(method, None)  # the signature that `help` shows
     return call
 
 

@@ -77,5 +77,5 @@ def typed(document: object, kind: type[T]) -> T:
     try:
         return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:
-        problem = f"this gpufleet cannot read the leader's answer, and may be too old: {error}"
+        problem = f"this gpufleet cannot read the fleet's answer, and may be too old: {error}"
         raise FleetError("internal", problem) from None

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 RETRY_PAUSE_S = 0.1
 MAX_OPEN_TAIL_REQUESTS = 8
-# With more attempts than this, none holds a request open: they take turns to ask.
+# Up to this many attempts each keep a request open until output comes. More than that poll in turn.
 MAX_WAITING_ATTEMPTS = 64
 POLLS_PER_S = 200
 DOUBT_AFTER_S = 1.0  # how long an agent has to answer before the leader is asked about its machine
@@ -48,16 +48,16 @@ class LogSource:
     number: int
     machine: str
     started: bool
-    over: asyncio.Event = field(default_factory=asyncio.Event)  # take what is there, and wait for no more
-    earlier: bool = False  # so its machine may have dropped its output, as it does when a service restarts
+    over: asyncio.Event = field(default_factory=asyncio.Event)  # set once no more output is awaited
+    earlier: bool = False  # not the latest attempt, so its machine may have deleted its output
     label: bytes = b""
     tail: int | None = None
     copy: asyncio.Task[None] | None = None
 
 
 def sources_of(instance: InstanceView, labelled: bool, tail: int | None) -> list[LogSource]:
-    """Those that may have output, oldest first. The last lines are those of the last that started."""
-    found = [LogSource(instance.id, e.attempt, e.machine, True) for e in instance.earlier]
+    """The attempts that may have output, oldest first. With `tail`, from the last one that started."""
+    found = [LogSource(instance.id, each.attempt, each.machine, True) for each in instance.earlier]
     for attempt in found:
         attempt.earlier = True
         attempt.over.set()
@@ -78,6 +78,7 @@ def _last_lines(data: bytes, count: int) -> bytes:
 
 
 def update_source(attempt: LogSource, instance: InstanceView) -> None:
+    """Notes whether the attempt has started or ended, from a newer view of its instance."""
     current = instance.attempt == attempt.number and instance.machine is not None
     ran = [earlier.attempt for earlier in instance.earlier]
     attempt.started |= attempt.number in ran or (current and instance.started_at is not None)
@@ -89,15 +90,15 @@ def update_source(attempt: LogSource, instance: InstanceView) -> None:
 
 class LogCopier:
     def __init__(self, fleet: AsyncFleet, write: Write) -> None:
-        self.gaps: dict[str, FleetError] = {}  # by instance
+        self.gaps: dict[str, FleetError] = {}  # why output is missing, by instance
         self._fleet = fleet
         self._write = write
         self._turns = asyncio.Semaphore(MAX_OPEN_REQUESTS)
         self._tail_turns = asyncio.Semaphore(MAX_OPEN_TAIL_REQUESTS)
-        self._no_tails_until = 0.0  # a missing leader costs one wait, and not one for each stream
+        self._no_tails_until = 0.0  # after a timeout, so that each stream does not wait for one too
         self._silent: set[str] = set()
         self._given_up: dict[str, tuple[float, Unreachable]] = {}  # by machine: when and why
-        self._followed = 0
+        self._followed = 0  # how many attempts are followed while they run
 
     async def copy(self, attempt: LogSource, after: asyncio.Task[None] | None = None) -> None:
         if after:
@@ -115,7 +116,7 @@ class LogCopier:
         while True:
             try:
                 async with self._turns:
-                    # Read before asking: only an answer to a later request is sure to hold the last bytes.
+                    # Checked before asking: only a request sent after the end is sure to get the last bytes.
                     last_read = attempt.over.is_set()
                     polls = self._followed > MAX_WAITING_ATTEMPTS
                     if last_read:
@@ -168,7 +169,7 @@ class LogCopier:
             doubting.cancel()
 
     async def _until_gone(self, attempt: LogSource) -> str:
-        """Says why, once there is no more to wait for from an attempt whose machine is out of reach."""
+        """Returns the reason, once the attempt is over and the leader says that its machine is gone."""
         await attempt.over.wait()
         while True:
             await asyncio.sleep(DOUBT_AFTER_S)
@@ -186,7 +187,7 @@ class LogCopier:
         if error.code not in ("unavailable", "not_found") or not attempt.started:
             return False
         if (tail := await self._stored_tail(attempt, stream)) is None:
-            # A stream with no output has no tail, and the other's shows that none was lost.
+            # A stream with no output has no tail. If the other stream has one, this one was just empty.
             other = next(each for each in STREAMS if each != stream)
             return not offset and await self._stored_tail(attempt, other) is not None
         data = tail.data[max(offset - tail.offset, 0) :]
@@ -227,7 +228,7 @@ class LogCopier:
             self._fleet.notify(f"{error.message}; the output will go on when it does")
 
     def _refuse_if_given_up(self, machine: str) -> None:
-        """An agent that is gone costs one wait, and not one for each of its attempts."""
+        """Once an agent has timed out, its other attempts fail at once for a while."""
         if machine in self._given_up:
             since, error = self._given_up[machine]
             if time.monotonic() - since < self._fleet.patience_s:

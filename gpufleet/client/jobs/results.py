@@ -20,11 +20,11 @@ DOUBT_AFTER_S = 1.0  # how long an agent has to answer before the leader is aske
 
 class FoundResults(NamedTuple):
     instances: list[InstanceView]
-    kept: list[ResultsView]  # each attempt's, as its agent describes them
-    silent: dict[str, FleetError]  # by machine
+    kept: list[ResultsView]  # one for each attempt that has left files
+    silent: dict[str, FleetError]  # the machines that did not answer, and why
 
     def latest(self) -> list[ResultsView]:
-        """Each instance's newest, which hold what its earlier attempts made too."""
+        """Each instance's newest results. They include what its earlier attempts made."""
         by_instance = {each.instance: each for each in sorted(self.kept, key=lambda each: each.attempt)}
         return [by_instance[each.id] for each in self.instances if each.id in by_instance]
 

@@ -30,7 +30,7 @@ async def locate(
 
 def _instance_id(job: JobView, typed: str) -> str:
     index, size = typed.removeprefix(f"{job.id}-"), job.size
-    is_service = job.kind == "service"  # its ids have gaps, so only its list can tell
+    is_service = job.kind == "service"  # its instances' numbers have gaps, so its size sets no limit
     if index.isdecimal() and len(index) < 10 and (is_service or int(index) < size):
         return f"{job.id}-{int(index)}"
     if is_service:

@@ -78,7 +78,7 @@ async def with_instances(fleet: AsyncFleet, job: JobView) -> JobView:
 class _InstancePages:
     """Reads a large job's instances, leaving out the pages that have ended and those not yet begun.
 
-    It gives a service's ended instances too, or nothing would tell that one has ended.
+    It reads a service's ended instances too, as the caller could not otherwise see one end.
     """
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 
 def entries_of(directory: Path, takes: _Filter | None = None) -> list[Entry]:
-    """All but sockets, pipes and devices, and what `takes` declines."""
+    """What the archive will hold. Sockets, pipes, devices and what `takes` refuses are left out."""
     entries = []
     for entry in _walk(directory, "", takes):
         entries.append(entry)

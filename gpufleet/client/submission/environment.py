@@ -28,7 +28,7 @@ _LIMITS: dict[Ulimit, int] = {
 
 
 def inherited(environment: Mapping[str, str]) -> dict[str, str]:
-    """If the caller is a task, what gpufleet gave it stays behind too, unless the task has changed it."""
+    """The variables to send. A task does not pass on those that gpufleet gave it, unless it changed them."""
     added = json.loads(environment.get("GPUFLEET_ADDED") or "{}")
     for name in ("TMPDIR", "TMP", "TEMP"):
         if is_callers_own(environment.get(name, ""), environment):

@@ -11,20 +11,20 @@ from gpufleet.client.submission import wrappers
 from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.inputs.request import JobRequest
 
-# A launcher whose options hold one of these tells its machines apart.
+# If a launcher's options hold one of these, each machine is told its own rank.
 _KNOWS_ITS_RANK = re.compile(r"\{(rank|index)\}|NODE_RANK|GPUFLEET_(INDEX|INSTANCE|MACHINE|PEERS)")
 _TESTS_ITS_RANK = re.compile(rf"(\[|\(\(|\b(test|case)) [^\n;]*({_KNOWS_ITS_RANK.pattern})")
-# A script's text has no placeholders.
+# Placeholders are not replaced inside a script, so there we suggest these variables.
 _IN_A_SHELL = {
     "{nodes}": "$NNODES",
     "{rank}": "$NODE_RANK",
     "{master_addr}": "$MASTER_ADDR",
     "{master_port}": "$MASTER_PORT",
 }
-# After these, a launcher's name is just a word.
+# After one of these programs, a launcher's name is only an argument.
 _NO_WRAPPER = rf"(.*/)?(echo|printf|p?grep|pkill|pip[0-9.]*|{wrappers.PYTHON_NAMES})|.*\.py"
 _SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*\)"
-# Stand-ins from Unicode's private range, which keep a `$(...)` one word.
+# Inside `$(...)` these signs are swapped for private Unicode characters, so that it stays one word.
 _HIDE = {ord(sign): 0xE000 + ord(sign) for sign in " ;&|()"}
 _SHOW = {hidden: sign for sign, hidden in _HIDE.items()}
 _ONE_MACHINE = r"--standalone|--nnodes=1"
@@ -60,7 +60,7 @@ def _simple_commands(code: str) -> Iterator[list[str]]:
 
 
 def _launcher(words: list[str]) -> tuple[str, int, int] | None:
-    """Behind a wrapper that we do not know, a name counts if it has something to launch."""
+    """Finds a launcher in a command. After an unknown program, it counts only if a .py file follows."""
     first = wrappers.program_at(words)
     for at in range(first, len(words)):
         if found := wrappers.launcher_at(words, at):
@@ -74,7 +74,7 @@ def _launcher(words: list[str]) -> tuple[str, int, int] | None:
 
 
 def _with_variables(text: str, code: str, env: Mapping[str, str]) -> str:
-    """The text, and all that is given to the variables that it uses."""
+    """The text, followed by every value that is assigned to the variables in it."""
     seen: set[str] = set()
     while names := set(re.findall(r"\$\{?(\w+)", text)) - seen:
         seen |= names
@@ -87,7 +87,7 @@ def _with_variables(text: str, code: str, env: Mapping[str, str]) -> str:
 def _right_line(
     request: JobRequest, words: list[str], name: str, start: int, end: int, code: str
 ) -> str | None:
-    """None if the line is right as it is."""
+    """The launcher's line as it should be written, or None if it is right already."""
     launcher, options, program = words[:start], words[start:end], words[end:]
     if name == "torchrun":
         kept = _without(options, r"--nnodes", r"--standalone")

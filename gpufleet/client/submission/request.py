@@ -60,7 +60,7 @@ def _as_word(value: object) -> object:
 
 
 def changes(typed: Document, file: PathLike | None = None) -> Document:
-    """The keys that were given, in wire form, even those that name a default. Directories stay paths."""
+    """The keys that were given, in wire form, even those with their default value. Directories stay paths."""
     keys = _overlaid(_load(file).data if file else {}, typed)
     keys.pop("no_inherit_env", None)
     paths = _take_directories(keys)
@@ -175,7 +175,7 @@ def service_request(typed: Document, file: PathLike | None) -> Document:
 
 
 def check_uploaded_script(keys: Document) -> None:
-    """For a service, whose other paths are the machine's and say nothing about files here."""
+    """Checks a service's script if it is in the upload. Any other path is on the machine, not here."""
     if keys.get("command") and (upload := keys.get("upload")):
         scripts.snapshot(keys["command"], upload, only_inside=True)
 

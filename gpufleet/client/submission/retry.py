@@ -33,7 +33,7 @@ def script_change(job: JobView, keys: Document, notify: Callable[[str], None]) -
 
 
 def _retried_requests(job: JobView) -> list[JobRequest | None]:
-    """One for each version that would run again. None stands for one that the reply had no room for."""
+    """The request of each version that would run again, or None where the reply had no room for it."""
     again = [each for each in job.instances if each.state in ("failed", "stopped")]
     versions = sorted({max(job.version, each.version) for each in again} or {job.version})
     requests = job.other_requests | {str(job.version): job.request}

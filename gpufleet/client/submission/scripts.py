@@ -75,7 +75,7 @@ def _source(command: Sequence[str]) -> _Source | None:
 
 
 def check_input(command: Sequence[str]) -> None:
-    """Refuses a script that comes through one of the caller's own descriptors. It reads none of them."""
+    """Refuses a script that would come from standard input or `<(...)`, which a job does not get."""
     if not (source := _source(command)):
         return
     if source.argument is None:
@@ -97,7 +97,7 @@ def snapshot(
 ) -> Script | None:
     """The script that the command runs from `folder`, if that is a text file here.
 
-    One that cannot run is refused. One that is missing here may well be there on the machine.
+    A script that cannot run is refused. A missing one is not, because the machine may have it.
     """
     if not (source := _source(command)) or source.argument is None or wrappers.changes_folder(command):
         return None

@@ -25,7 +25,7 @@ _PRIVATE_KEY = re.compile(
 
 
 class Selection:
-    """Asked about each path during one walk, a folder before what it holds. It remembers what it left out."""
+    """Call `takes` for each path of one walk, a folder before its contents. It notes what it leaves out."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -78,7 +78,7 @@ class Selection:
             for file in files
             if (self._directory / file).is_file()
         ]
-        # Our own files overrule git's, however near those are.
+        # Any .gpufleetignore overrules any .gitignore, even one in a nearer folder.
         self._rules[folder] = sorted(own + outer, key=lambda each: not each[0].endswith(OWN_RULES))
         if (self._directory / folder / ".git").exists():  # a repository, or a submodule
             self._ask_git(folder)
@@ -101,7 +101,7 @@ class Selection:
                 path = os.path.dirname(path)
 
     def _is_asked_for(self, path: str) -> bool:
-        """Whether a `!` line of ours names this very file. One for its folder is not meant for a secret."""
+        """Whether a `!` line in .gpufleetignore names this file itself. Naming its folder is not enough."""
         for file, spec in self._rules[_folder_of(path)]:
             result = spec.check_file(path.removeprefix(_folder_of(file)))
             if file.endswith(OWN_RULES) and result.index is not None:

@@ -86,7 +86,7 @@ async def _send(fleet: AsyncFleet, owner: str, directory: Path, whole: bool) -> 
 async def _publish_all(
     fleet: AsyncFleet, ticket: UploadView, directory: Path, entries: list[archive.Entry], size: int
 ) -> str:
-    """Returns the name of what it sent."""
+    """Returns the name that the sent bytes hash to. It differs if a file has changed meanwhile."""
     digest = hashlib.sha256()
     with fleet.progress("sending", size) as advance:
         for number, chunk in enumerate(archive.chunks(directory, entries, ticket.chunk_size)):

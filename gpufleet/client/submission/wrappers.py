@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-# By name: the options that the next word belongs to. A number needs no entry, as no program is named so.
+# For each wrapper, its options that take a value. Numbers are always skipped, so those need no entry.
 _WRAPPERS = {
     r"env": r"-[uCa]|--(unset|chdir|argv0)",
     r"timeout": r"-s|--signal",
@@ -68,7 +68,7 @@ def launcher_at(words: Sequence[str], at: int) -> tuple[str, int, int] | None:
 
 
 def _runs(words: Sequence[str], at: int) -> bool:
-    """Whether this word after a launcher is what that runs. A shell's variable may hold more options."""
+    """Whether this word is the program that the launcher runs. A `$VARIABLE` may hold more options."""
     word, before = words[at], words[at - 1]
     is_value = before.startswith("-") and not re.fullmatch(_LAUNCHER_SWITCH, before)
     return not word.startswith("-") and (word.endswith(".py") or not (is_value or word.startswith("$")))

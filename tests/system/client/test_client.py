@@ -225,6 +225,23 @@ async def test_watching_and_following_leave_no_subscription_behind(fleet):
         assert len(client.client._subs) == before
 
 
+def test_leaving_a_loop_of_the_blocking_client_early_unsubscribes(fleet):
+    job, subscriptions = fleet.submit(sh("echo up; exec sleep 600")), fleet._async.client._subs
+    before = len(subscriptions)
+    for follow in (fleet.watch, fleet.follow_logs):
+        for _ in follow(job):
+            assert len(subscriptions) == before + 1
+            break
+        until(lambda: len(subscriptions) == before)
+
+
+def test_a_pickled_job_keeps_its_data_and_says_how_to_go_on(fleet):
+    copy = pickle.loads(pickle.dumps(job := fleet.submit(["true"])))
+    assert copy == job and fleet.wait(copy).state == "succeeded"
+    with pytest.raises(gpufleet.Error, match="has no connection"):
+        copy.wait()
+
+
 async def test_the_blocking_client_works_inside_a_running_loop_and_from_threads(fleet):
     with gpufleet.connect() as inside, ThreadPoolExecutor(6) as pool:
         assert inside.submit(["echo", "loop"]).wait().logs() == "loop\n"

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import tomllib
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -21,9 +22,47 @@ PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
 SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
 
 
+EXAMPLE = """
+import asyncio
+import gpufleet
+import schemas
+
+with gpufleet.connect() as fleet:
+    job = fleet.submit(["python", "train.py"], name="train", gpus="a100:2", time="12h", env={"LR": "0.1"})
+    job = job.wait()
+    print(schemas.WHOSE, job.state, job.instances[0].exit_code, job.logs(), end="")
+    print(fleet.jobs(), fleet.job("train").id == job.id, len(fleet.machines()), len(fleet.gpus()))
+    print(fleet.usage(job.id).instances[0].id == job.instances[0].id)
+    try:
+        fleet.job("absent")
+    except gpufleet.Error as error:
+        print(error.code)
+
+
+async def main():
+    async with gpufleet.connect_async() as fleet:
+        print((await fleet.job("train")).state)
+
+
+asyncio.run(main())
+"""
+
+
 def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def build(kind, source, folder):
+    run(sys.executable, "-m", "build", f"--{kind}", "--no-isolation", "--outdir", folder, source)
+    (built,) = folder.glob("*.whl" if kind == "wheel" else "*.tar.gz")
+    return built
+
+
+def files_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +86,11 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    return build("wheel", repository, tmp_path_factory.mktemp("dist"))
+
+
 def link_dependencies(requirements, site_packages, extras=("",)):
     """Only what pyproject.toml declares, taken from the tests' own environment so as to need no network."""
     for requirement in map(Requirement, requirements):
@@ -60,12 +104,9 @@ def link_dependencies(requirements, site_packages, extras=("",)):
 
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
-def program(request, repository, tmp_path_factory):
+def program(request, repository, wheel, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    source = f"git+file://{repository}"
-    if request.param == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, repository)
-        (source,) = folder.glob("*.whl")
+    source = wheel if request.param == "wheel" else f"git+file://{repository}"
     venv.create(folder / "venv", symlinks=True)
     pip = [sys.executable, "-m", "pip", "--isolated", "--python", folder / "venv/bin/python", "install"]
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed", "--no-cache-dir"]
@@ -86,6 +127,18 @@ def fleet(program, tmp_path):
     fleet.close()
 
 
+def test_the_wheel_has_one_top_level_name_and_says_that_it_is_typed(wheel):
+    names = files_in(wheel).keys()
+    assert {name.partition("/")[0] for name in names if ".dist-info/" not in name} == {"gpufleet"}
+    assert {"gpufleet/py.typed", "gpufleet/schemas/messages/views.py"} <= names
+
+
+def test_an_sdist_builds_the_same_wheel(wheel, repository, tmp_path):
+    run("tar", "-xf", build("sdist", repository, tmp_path), cwd=tmp_path)
+    (unpacked,) = tmp_path.glob("gpufleet-*/")
+    assert files_in(build("wheel", unpacked, tmp_path)) == files_in(wheel)
+
+
 def test_the_dashboards_page_is_installed(program):
     (installed,) = program.parents[1].glob("lib/python*/site-packages/gpufleet/web/static")
     assert sorted(os.listdir(installed)) == sorted(os.listdir(CHECKOUT / "gpufleet/web/static"))
@@ -101,8 +154,31 @@ def test_the_demo_works_and_leaves_nothing(fleet):
     assert not (fleet.folder / "state").exists()
 
 
-def test_run_gives_its_gpus_streams_output_and_returns_the_exit_code(fleet):
+def test_a_python_script_and_the_command_each_run_a_job(fleet):
     fleet.up()
+    check_run_gives_its_gpus_streams_output_and_returns_the_exit_code(fleet)
+    check_python_example(fleet)
+
+
+def check_python_example(fleet):
+    (fleet.folder / "schemas.py").write_text("WHOSE = 'mine'")
+    (fleet.folder / "example.py").write_text(EXAMPLE)
+    (fleet.folder / "train.py").write_text(
+        "import os; print(os.environ['LR'], os.environ['CUDA_VISIBLE_DEVICES'])"
+    )
+    programs = Path(fleet.program).parent
+    environment = os.environ | fleet.env | {"PATH": f"{programs}:{os.environ['PATH']}"}
+    printed = run(programs / "python", "example.py", cwd=fleet.folder, env=environment)
+    assert printed.splitlines() == [
+        "mine succeeded 0 0.1 0,1",
+        "[] True 1 4",
+        "True",
+        "not_found",
+        "succeeded",
+    ]
+
+
+def check_run_gives_its_gpus_streams_output_and_returns_the_exit_code(fleet):
     script = 'echo "$CUDA_VISIBLE_DEVICES"; until [ -e seen ]; do sleep 0.05; done; echo oops >&2; exit 7'
     with fleet.spawn("run", "--gpus", "a100:2", "--", "sh", "-c", script) as running:
         try:
