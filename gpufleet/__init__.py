@@ -4,11 +4,11 @@
 Every gpufleet process imports this file, so the client is loaded only when one of its names is used.
 """
 
-__all__ = ["AsyncFleet", "AsyncJob", "Error", "Fleet", "Job", "connect", "connect_async"]
+__all__ = ["AsyncFleet", "AsyncJob", "Error", "Fleet", "SyncJob", "connect", "connect_async"]
 
 TYPE_CHECKING = False  # type checkers take it as true, and `typing` is slow to import
 if TYPE_CHECKING:
-    from gpufleet.client import AsyncFleet, AsyncJob, Error, Fleet, Job, connect, connect_async
+    from gpufleet.client import AsyncFleet, AsyncJob, Error, Fleet, SyncJob, connect, connect_async
 else:
 
     def __getattr__(name):

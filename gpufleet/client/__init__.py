@@ -6,15 +6,15 @@ It may import `bus` and `schemas`. Its names load on first use, as some commands
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["AsyncFleet", "AsyncJob", "Error", "Fleet", "Job", "connect", "connect_async"]
+__all__ = ["AsyncFleet", "AsyncJob", "Error", "Fleet", "SyncJob", "connect", "connect_async"]
 
 if TYPE_CHECKING:
-    from gpufleet.client.blocking import Fleet, Job, connect
+    from gpufleet.client.blocking import Fleet, SyncJob, connect
     from gpufleet.client.fleet import AsyncFleet, AsyncJob, Error, connect_async
 else:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'gpufleet.client' has no attribute {name!r}")
-        module = "blocking" if name in ("Fleet", "Job", "connect") else "fleet"
+        module = "blocking" if name in ("Fleet", "SyncJob", "connect") else "fleet"
         return getattr(importlib.import_module(f"{__name__}.{module}"), name)

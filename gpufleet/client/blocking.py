@@ -22,15 +22,15 @@ _Method = Callable[Concatenate[Any, P], T]
 
 
 @overload
-def _blocking(method: _Method[P, Coroutine[Any, Any, AsyncJob]]) -> _Method[P, "Job"]: ...
+def _blocking(method: _Method[P, Coroutine[Any, Any, AsyncJob]]) -> _Method[P, "SyncJob"]: ...
 @overload
-def _blocking(method: _Method[P, Coroutine[Any, Any, list[AsyncJob]]]) -> _Method[P, list["Job"]]: ...
+def _blocking(method: _Method[P, Coroutine[Any, Any, list[AsyncJob]]]) -> _Method[P, list["SyncJob"]]: ...
 @overload
 def _blocking(method: _Method[P, Coroutine[Any, Any, T]]) -> _Method[P, T]: ...
 @overload
 def _blocking(
     method: _Method[P, AsyncGenerator[AsyncJob, None]],
-) -> _Method[P, Generator["Job", None, None]]: ...
+) -> _Method[P, Generator["SyncJob", None, None]]: ...
 @overload
 def _blocking(method: _Method[P, AsyncGenerator[T, None]]) -> _Method[P, Generator[T, None, None]]: ...
 @overload
@@ -142,7 +142,7 @@ class Fleet:
         if isinstance(value, list):
             return [self._converted(each) for each in value]
         if isinstance(value, AsyncJob):
-            value = Job(**msgspec.structs.asdict(value))
+            value = SyncJob(**msgspec.structs.asdict(value))
             vars(value)["fleet"] = self
         return value
 
@@ -166,7 +166,7 @@ class Fleet:
                 self._thread.run(subscription.__aexit__(None, None, None))
 
 
-class Job(JobView, kw_only=True, dict=True):
+class SyncJob(JobView, kw_only=True, dict=True):
     """A job as it was when it was read. Its methods are the fleet's, and return a newer one."""
 
     __repr__ = job_repr

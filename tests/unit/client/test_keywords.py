@@ -97,15 +97,15 @@ def test_the_typed_keywords_are_the_keys_of_a_job_file():
 
 def test_each_method_has_both_forms_and_is_documented():
     assert methods(gpufleet.Fleet) - {"call", "call_agent"} == methods(gpufleet.AsyncFleet)
-    assert methods(gpufleet.Job) == methods(gpufleet.AsyncJob)
+    assert methods(gpufleet.SyncJob) == methods(gpufleet.AsyncJob)
     assert methods(Agent) == methods(AsyncAgent)
     written = set(re.findall(r"[`.](\w+)[`(]", text("docs/python.md")))
-    assert methods(gpufleet.AsyncFleet) | methods(gpufleet.Job) <= written
+    assert methods(gpufleet.AsyncFleet) | methods(gpufleet.SyncJob) <= written
 
 
 def test_help_shows_real_signatures():
     assert list(inspect.signature(gpufleet.Fleet.wait).parameters) == ["self", "job", "timeout"]
-    assert list(inspect.signature(gpufleet.Job.wait).parameters) == ["job", "timeout"]
+    assert list(inspect.signature(gpufleet.SyncJob.wait).parameters) == ["job", "timeout"]
 
 
 def test_importing_the_package_imports_nothing_else():
