@@ -136,6 +136,8 @@ class Checker:
             return run is not None and run.exit_code == failed.exit_code
         if failed.cause in ("refused", "cancelled"):
             return run is None
+        if failed.cause == "unknown" and run is not None:  # its parent has kept its exit code
+            return False
         if failed.cause == "replaced":
             return failed.attempt_key in self._unheard
         if failed.cause == "lost" and self._was_removed(failed.attempt_key, failed.machine):

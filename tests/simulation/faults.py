@@ -48,7 +48,7 @@ def pause_agent_or_keeper(world, seconds):
 
 def kill_keeper(world, seconds):
     machine = world.chance.choice(world.machines)
-    world.harm(machine, f"its keeper is killed for {seconds:.1f} s", "unknown")
+    world.story.add(f"{machine.name}: its keeper is killed for {seconds:.1f} s")
     machine.restart_keeper(seconds)
 
 

@@ -72,7 +72,7 @@ class Keeper(Process):
             self._end(task, "start_failed", 126, str(error))
             return
         self._may_crash()
-        self.machine.spawn(task.mark, order, self)
+        self.machine.spawn(task.mark, order)
         self._may_crash()
         self._save(replace(task, pid=task.mark, started_at=self.machine.time()))
 
@@ -87,8 +87,10 @@ class Keeper(Process):
     def _adopt(self, task):
         if task.mark in self.machine.runs:
             self._save(replace(task, pid=task.mark, started_at=task.started_at or self.machine.time()))
+        elif run := self.machine.finished.get(task.mark):
+            self._finish(replace(task, started_at=task.started_at or self.machine.time()), run)
         else:
-            self._end(task, "unknown", None, "it ended while no keeper ran")
+            self._end(task, "unknown", None, "it has no parent, so its keeper died before the spawn")
 
     def notice(self, mark, run):
         if self.known is not None:
@@ -99,10 +101,11 @@ class Keeper(Process):
             return
         if mark in self.machine.runs:
             self._save(replace(task, exited=True))
-        elif run.keeper is self:
-            self._end(task, "signalled" if run.exit_code > 128 else "exited", run.exit_code)
         else:
-            self._end(task, "unknown", None, "an earlier keeper started it")
+            self._finish(task, run)
+
+    def _finish(self, task, run):
+        self._end(task, "signalled" if run.exit_code > 128 else "exited", run.exit_code)
 
     def _end(self, task, cause, exit_code, reason=""):
         ending = Ending(cause=cause, at=self.machine.time(), exit_code=exit_code, reason=reason)

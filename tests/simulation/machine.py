@@ -45,7 +45,6 @@ class Run:
     note: object
     spec: object
     machine: object
-    keeper: object  # its parent, which alone can learn its exit code
     started_at: float
     exit_code: int | None = None  # of its main process
     orphaned: bool = False  # no record of it is left on its machine
@@ -123,12 +122,13 @@ class Machine:
     def _new_directory(self):
         self._directories += 1
         self.agent_disk, self.keeper_disk = Disk(self), Disk(self)
+        self.finished = {}  # runs by mark, as each task's parent notes them whether or not a keeper lives
 
     # Processes
 
-    def spawn(self, mark, start, keeper):
+    def spawn(self, mark, start):
         """A command is a lifetime in seconds, and the chance that it ends badly."""
-        run = Run(start.note.run_key, start.note, start.spec, self, keeper, self.clock.now)
+        run = Run(start.note.run_key, start.note, start.spec, self, self.clock.now)
         self.world.checker.spawned(run)
         self.runs[mark] = run
         lifetime_s, bad = map(float, start.spec.command[1:3])
@@ -149,5 +149,6 @@ class Machine:
 
     def _last_exit(self, mark):
         if run := self.runs.pop(mark, None):
+            self.finished[mark] = run
             self.world.checker.gone(run)
             self.keeper.notice(mark, run)

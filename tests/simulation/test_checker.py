@@ -92,3 +92,12 @@ def test_without_the_wait_for_silence_a_booking_ends_too_soon(monkeypatch):
 
     monkeypatch.setattr(silence, "notice_silence", replace_at_once)
     assert_breaks(checker.ONE_OWNER)
+
+
+def test_without_the_parents_notes_a_keepers_death_loses_a_result(monkeypatch):
+    def without_notes(keeper, task, adopt=Keeper._adopt):
+        keeper.machine.finished.clear()
+        adopt(keeper, task)
+
+    monkeypatch.setattr(Keeper, "_adopt", without_notes)
+    assert "did not fail as unknown" in assert_breaks(checker.TRUE_RESULT)
