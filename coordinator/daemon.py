@@ -39,12 +39,12 @@ from gpufleet.schemas.version import __version__
 log = structlog.get_logger()
 
 MAX_BACKOFF_S = 2.0
-# A standby that cannot see a leader lets any real one answer first.
+# A standby that sees no leader waits this long before it answers `status`, in case a leader does.
 LEADERLESS_DELAY_S = 0.3
 MAX_LATE_ANSWERS = 1000
-# How long a leader that steps down holds back its successor for `on_deposed`.
+# A leader that steps down keeps its lease this long, to let `on_deposed` run before an election.
 HOOK_HEAD_START_S = 1.0
-# The records form no cycles. By default Python would walk them all each time that they grow by a quarter.
+# Makes full collections rare. The records form no cycles, and walking them all stalls the leader.
 GC_THRESHOLDS = 10_000, 10, 1000
 
 
@@ -151,7 +151,7 @@ class Coordinator:
             self.hooks.start("on_deposed", self.config.on_deposed, epoch)
 
     async def _win(self, client: Client, lease: Lease, mirror: Mirror) -> int:
-        """Follows etcd until we are elected and have seen all that came before. Gives our epoch."""
+        """Follows etcd until this coordinator is elected and has seen every earlier write. Gives its epoch."""
         epoch = None
         async with contextlib.aclosing(self.etcd.watch(self._keys.root, mirror.revision)) as changes:
             while epoch is None or mirror.revision < epoch:

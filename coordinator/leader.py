@@ -70,12 +70,15 @@ def now() -> Now:
 
 
 def reading_pause_s(machines: int) -> float:
-    """To wake for each heartbeat of a large fleet would take half a core. A request waits half as long."""
+    """The pause between reads from NATS, so that a large fleet's heartbeats are handled in bunches.
+
+    Waking for each would take half a core. On average a request is delayed by half the pause.
+    """
     return 0.0 if machines < 2000 else min(machines * 2e-6, 0.01)
 
 
 async def load_core(config: CoordinatorConfig, state: StoredState, epoch: int) -> Core:
-    """In a thread, as a long queue takes seconds, in which the lease must still be renewed."""
+    """Builds the core in a thread: a long queue takes seconds, and the lease must be renewed meanwhile."""
     settings = Settings(
         config.silent_after, config.replace_after, config.leave_delay, config.request_id_age, config.limits
     )
@@ -160,7 +163,7 @@ class Leader:
         )
 
     async def _answer_the_last(self, requests: Intake) -> None:
-        """On a clean stop, spares the callers of requests that are under way a timeout."""
+        """On a clean stop, answers the requests that have arrived, so their callers do not time out."""
         if self._lease.is_valid and self._client.is_connected:
             with contextlib.suppress(TimeoutError, nats.errors.Error):
                 async with asyncio.timeout(LAST_ANSWERS_S):

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-# A repeat may come from another shell, so what only describes the caller's shell is left out.
+# A repeat may come from another shell, so these fields and the inherited variables are left out.
 _OF_THE_SHELL = ("inherited", "umask", "ulimits")
 
 

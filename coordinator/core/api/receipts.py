@@ -1,4 +1,7 @@
-"""Forgets the answers that are kept for repeated requests: when they are old, or a user has too many."""
+"""Receipts: answers that are stored by `request_id`, so that a repeated request gets its first answer.
+
+They are deleted when they are old, or when a user has too many.
+"""
 
 from collections import Counter, deque
 
@@ -13,7 +16,7 @@ OVERHEAD_BYTES = 256
 
 
 def reuse_of(receipt: Receipt) -> FleetError:
-    """The refusal of another request under a receipt's id."""
+    """The error for a different request that uses this receipt's `request_id`."""
     job = msgspec.json.decode(receipt.answer).get("id")
     used_for = f"another request ({receipt.verb}{f' of job {job}' if job else ''})"
     return FleetError(

@@ -1,4 +1,4 @@
-"""Which ended jobs go to the archive, and their removal from the store once they are safely there."""
+"""Picks the ended jobs to archive, and deletes them from etcd afterwards. `upkeep.Archiver` drives it."""
 
 from itertools import islice
 

@@ -8,7 +8,7 @@ from gpufleet.coordinator.core.services.reconcile import step_services
 
 # Bounds one turn of the event loop, so that filling an empty fleet cannot cost the lease.
 MAX_PLACEMENTS_AT_ONCE = 200
-# Each placement looks at every lane first, and this many cost about as much as the placement itself.
+# Each placement first looks at every lane. Looking at this many costs about as much as one placement.
 LANES_PER_PLACEMENT = 8
 
 

@@ -7,7 +7,7 @@ from sortedcontainers import SortedList
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import Limits
 
-# Each answer shows a job, so all of a job's waiters at once could hold up the lease.
+# Each answer builds a job's view. Answering all waiters in one batch could delay renewing the lease.
 MAX_ANSWERS_AT_ONCE = 200
 RETRY_AFTER_S = 1.0
 

@@ -101,12 +101,12 @@ def _count_for_machine(fleet: LiveFleet, job: Job, ended: Instance) -> None:
 
 
 def retried(ended: Instance, culprit: Instance, now: float) -> Instance:
-    """The pending instance after a failure: its own, or in a gang that of the rank which failed first."""
+    """The pending instance that follows a failure. `culprit` is itself, or its group's first to fail."""
     pending = next_attempt(ended, "retry")
     if not costs_retry(culprit):
         return pending
     pending = away_from(culprit, replace(pending, retries_used=ended.retries_used + 1))
-    if culprit.stop_as or culprit.cause == "lost":  # it was interrupted, so there is nothing to wait out
+    if culprit.stop_as or culprit.cause == "lost":  # it did not crash by itself, so it needs no pause
         return pending
     return replace(
         pending, not_before=now + min(FIRST_PAUSE_S * 2 ** min(ended.retries_used, 16), MAX_PAUSE_S)
@@ -114,6 +114,7 @@ def retried(ended: Instance, culprit: Instance, now: float) -> Instance:
 
 
 def away_from(culprit: Instance, pending: Instance) -> Instance:
+    """Notes the machine of the failure, so that the next attempt goes elsewhere if it can."""
     if culprit.phase != "failed" or culprit.machine is None:
         return pending
     others = [name for name in pending.failed_on if name != culprit.machine]
@@ -134,7 +135,7 @@ def may_retry(fleet: LiveFleet, instance: Instance) -> bool:
 
 
 def next_attempt(ended: Instance, cause: RequeueCause) -> Instance:
-    """A pending instance. One that was never placed keeps its attempt's number."""
+    """The instance as pending, with the ended attempt in its history. An unused attempt number is kept."""
     earlier = ended.earlier
     if ended.machine is not None and ended.cause not in ("refused", "cancelled"):
         past = EarlierAttempt(

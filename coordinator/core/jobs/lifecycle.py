@@ -8,15 +8,23 @@ from gpufleet.coordinator.core.model.groups import Group, group_of, groups_with
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.state import Members
 from gpufleet.coordinator.core.model.wants import has_unplaced, next_wants
+from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.views import JobState
-from gpufleet.schemas.records import BOOKED, Instance, Job, Outcome
+from gpufleet.schemas.records import BOOKED, Instance, Job, Outcome, Template
 
 TIME_LIMIT_EXIT_CODE = 124
-NO_EXIT_CODE = 125  # what `run` and `wait` end with for a job that did not succeed, if it gave no code
+NO_EXIT_CODE = 125  # for a job that did not succeed and has no exit code of its own
+
+
+def create_job(fleet: LiveFleet, job: Job, request: JobRequest) -> None:
+    fleet.put(replace(fleet.state.identity, next_job=job.id + 1))
+    fleet.put(Template(job=job.id, request=request))
+    fleet.put(job)
+    announce_job(fleet, job, "submitted")
 
 
 def stop_job(fleet: LiveFleet, job: Job, outcome: Outcome, reason: str) -> None:
-    """The job ends when its last instance has, so that its end also means that its GPUs are free."""
+    """Stops every instance. The job ends only after the last, so an ended job's GPUs are free."""
     if job.service is not None:
         updates = (
             replace(u, state="cancelled", reason=reason) if u.under_way else u for u in job.service.updates
@@ -47,7 +55,7 @@ def advance(fleet: LiveFleet, job_id: int) -> None:
 
 
 def after_end_of(job: Job, ended: Job) -> Job:
-    """A job that waited for another, now that it has ended."""
+    """`job` without its dependency on `ended`. It is skipped if it needed a success and got none."""
     if ended.id in job.after_ok and ended.state != "succeeded" and job.verdict is None:
         verb = ended.state if ended.state == "failed" else f"was {ended.state}"
         job = replace(job, verdict="skipped", reason=f"it needed job {ended.id} to succeed, which {verb}")
@@ -89,7 +97,7 @@ def _keep_together(fleet: LiveFleet, group: Group) -> None:
 
 
 def first_unsuccessful(members: Members) -> Instance | None:
-    """Its peers often fail because of it, so the first is the one to name."""
+    """The instance to blame: the first to fail, since its peers often fail because of it."""
 
     def order(each: Instance) -> tuple[bool, bool, bool, float]:
         followed = each.stop_cause == "peer_ended"

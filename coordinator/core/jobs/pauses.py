@@ -1,6 +1,6 @@
 """Ends the pauses before retries, and the rests of machines on which a job has failed.
 
-Each end is a write, so all that follows from a record is still derived from records alone.
+The end of each is written to the record, so no other code has to compare these times with the clock.
 """
 
 from itertools import islice

@@ -1,4 +1,4 @@
-"""The leader's dealings with agents: their reports, their desired sets, their health and their silence.
+"""The leader's side of each machine: its reports, its desired set, its health and its silence.
 
 It may import all of the core except `api`.
 """

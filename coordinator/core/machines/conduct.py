@@ -1,4 +1,4 @@
-"""Watches for jobs that leave their GPUs idle or overdraw a share, and stops them if the pool says so."""
+"""Warns of attempts that leave GPUs idle or use more GPU memory than they booked. A pool may stop them."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from gpufleet.coordinator.core.jobs.attempts import stop_instance
 from gpufleet.coordinator.core.model import streaks
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import LiveFleet
-from gpufleet.coordinator.core.model.pages import page_by_name
+from gpufleet.coordinator.core.views.pages import page_by_name
 from gpufleet.schemas.messages.api import Listing
 from gpufleet.schemas.messages.link import AttemptStatus, Report
 from gpufleet.schemas.messages.policy import PoolSettings
@@ -22,7 +22,7 @@ OVERDRAFT_ALLOWED = 512 * MIB
 
 
 def watch(fleet: LiveFleet, name: str, report: Report) -> bool:
-    """True if an attempt is idle, so that time alone may make it one to warn of."""
+    """True if an attempt is idle. The next report must then be judged even if it is the same."""
     before, now, any_idle = fleet.warnings.pop(name, {}), {}, False
     booked = fleet.state.booked_on(name)
     for key, status in report.attempts.items():
@@ -31,10 +31,7 @@ def watch(fleet: LiveFleet, name: str, report: Report) -> bool:
         any_idle |= status.idle_since is not None
         instance, job = booked[key], fleet.state.jobs[booked[key].job]
         settings = fleet.state.pool_settings(fleet.state.machines[name].inventory.pool)
-        if (
-            instance.stop_as is not None
-            or (finding := _judge(instance, status, report.time, settings)) is None
-        ):
+        if instance.stop_as or not (finding := _judge(instance, status, report.time, settings)):
             continue
         kind, message = finding
         now[key] = WarningView(
@@ -49,12 +46,11 @@ def watch(fleet: LiveFleet, name: str, report: Report) -> bool:
         )
         if key not in before or before[key].kind != kind:
             fleet.announce("job", job.id, kind, **asdict(now[key]))
+        reason = f"stopped, as it {message}"
         if kind == "overdrawn" and settings.on_overdraft == "stop":
-            stop_instance(
-                fleet, instance, kind, "stopped" if job.service else "failed", f"stopped, as it {message}"
-            )
+            stop_instance(fleet, instance, kind, "stopped" if job.service else "failed", reason)
         elif kind == "idle" and settings.on_idle == "stop" and job.service is None:
-            stop_instance(fleet, instance, kind, "stopped", f"stopped, as it {message}")
+            stop_instance(fleet, instance, kind, "stopped", reason)
     if now:
         fleet.warnings[name] = now
     return any_idle

@@ -1,4 +1,7 @@
-"""Builds each machine's desired set from its bookings, and sends it when it changed or was missed."""
+"""Builds each machine's desired set: all the attempts that its agent should run or stop.
+
+A set is sent when it has changed, or when a report shows that the agent missed it.
+"""
 
 from collections.abc import Iterable
 
@@ -21,7 +24,7 @@ from gpufleet.schemas.messages.link import (
 from gpufleet.schemas.messages.uploads import bucket_of, secret_of
 from gpufleet.schemas.records import Instance
 
-# A report that lags by less than this has probably crossed the set on the wire.
+# A report that lacks a set sent less than this long ago was probably written before the set arrived.
 RESEND_AFTER_S = 0.5
 
 

@@ -20,17 +20,13 @@ MAX_BACKOFF_S = 300.0
 
 
 def take_faults(fleet: LiveFleet, name: str, report: Report) -> None:
-    """Comes before the report's endings, so that a task which died of a fault is told so."""
+    """Call this before taking the report's endings, so that a task that died of a fault gets that cause."""
     fleet.attendance[name].faults = report.faults
     for fault in report.faults:
         machine = fleet.state.machines[name]
         gpu = next((gpu for gpu in machine.inventory.gpus if gpu.uuid == fault.uuid), None)
         if gpu is not None and machine.faults_seen.get(fault.uuid) != fault.at:
-            finished = {
-                key
-                for key, status in report.attempts.items()
-                if status.ending and status.ending.exit_code == 0
-            }
+            finished = {key for key, s in report.attempts.items() if s.ending and s.ending.exit_code == 0}
             seen = replace(machine, faults_seen=machine.faults_seen | {fault.uuid: fault.at})
             _quarantine(fleet, seen, gpu, fault.reason, finished)
 
@@ -60,7 +56,7 @@ def note_start(fleet: LiveFleet, name: str) -> None:
 
 
 def note_ending(fleet: LiveFleet, name: str, instance: Instance, ending: Ending) -> None:
-    """A start fails at once, so a broken machine would take and fail the whole queue. It rests instead."""
+    """Backs off from a machine whose starts fail. They fail at once, so it would fail the whole queue."""
     presence = fleet.attendance[name]
     if ending.cause == "refused":
         _rest(fleet, name, REST_S)
@@ -77,7 +73,7 @@ def note_ending(fleet: LiveFleet, name: str, instance: Instance, ending: Ending)
 
 
 def _others_start(fleet: LiveFleet, name: str) -> bool:
-    """If starts fail everywhere it is the jobs that are broken, and resting would only hold up good ones."""
+    """If starts fail on every machine, the jobs are broken, and backing off would only delay good ones."""
     others = (other for other in fleet.offers.free.by_machine if other != name)
     return any(
         fleet.attendance[other].failed_starts < FAILED_STARTS_ALLOWED

@@ -39,11 +39,11 @@ _decode_loads = msgspec.json.Decoder(_TYPES["loads"]).decode
 
 
 class BadReport(Exception):
-    """No sound agent sends this, so none of it is believed."""
+    """A report that no working agent would send. All of it is ignored."""
 
 
 class ReportReader:
-    """Reads one machine's reports. A part that is as it was in the last one is the very same object."""
+    """Decodes one machine's reports. Attempts or loads that have not changed come as the same object."""
 
     __slots__ = ("_attempts", "_encoded_attempts", "_encoded_loads", "_loads")
 
@@ -53,12 +53,12 @@ class ReportReader:
         self._loads: tuple[GpuLoad, ...] = ()
 
     def read(self, body: bytes) -> Report:
-        if len(body) > MAX_TEXT_CHARS:  # not worth keeping
+        if len(body) > MAX_TEXT_CHARS:  # it may have texts to cut, so it bypasses the cache
             return _with_short_texts(ReportReader()._read(body))
         return self._read(body)
 
     def _read(self, body: bytes) -> Report:
-        """The types bound all that comes with each heartbeat. The rest is rare, and is checked here."""
+        """Decoding checks the fields of an ordinary heartbeat. The rarer ones are checked here."""
         try:
             report = _decode(body)
             if report.attempts != self._encoded_attempts:
@@ -106,7 +106,7 @@ def _check_inventory(inventory: Inventory) -> None:
 
 
 def _check_load(load: GpuLoad) -> None:
-    """A failing driver may give any 64 bits, and that must not silence its machine."""
+    """Accepts any 64-bit reading: a failing driver gives such values, and its machine must still be heard."""
     of_outsiders = (number for each in load.outsiders for number in (each.pid, each.memory))
     numbers = [load.memory_used, load.memory_free, *of_outsiders]
     _require(all(abs(number or 0) < 2**64 for number in numbers), "a GPU's reading is out of range")
@@ -124,7 +124,7 @@ def _check_held(held: Held) -> None:
         0 < len(held.spec.user) <= MAX_NAME_CHARS and len(msgspec.json.encode(held)) <= 2 * MAX_REQUEST_BYTES,
         "an attempt that it holds has no fit user, or is too large",
     )
-    # No coordinator would lead on a stored request that it cannot read.
+    # Adoption stores this request, and no coordinator leads while etcd has a record that it cannot read.
     msgspec.json.decode(msgspec.json.encode(request_of(held)), type=JobRequest)
 
 
@@ -138,7 +138,7 @@ def _require(holds: object, problem: str) -> None:
 
 
 def _with_short_texts(report: Report) -> Report:
-    """A sound agent may quote something long, such as a user's command, so this is no reason to refuse."""
+    """Long texts are cut and not refused, since a working agent may quote a user's long command."""
     return replace(
         report,
         gpu_problem=_cut(report.gpu_problem),

@@ -39,7 +39,7 @@ def take_report(fleet: LiveFleet, name: str, report: Report) -> None:
             )
             fleet.outbox.effects.append(Tell(name, ask))
             return
-        is_new = False  # the records are older than any incarnation, so the report alone says what is lost
+        is_new = False  # the backup may predate this incarnation, so only `adopt` decides what is lost
     if report.inventory is not None:
         _register(fleet, name, report.incarnation, report.inventory)
     if is_from_before:
@@ -55,14 +55,14 @@ def take_report(fleet: LiveFleet, name: str, report: Report) -> None:
 
 
 def _differs(part: object, before: object) -> bool:
-    """A part that `vetting` has seen before is the same object, and then none of it need be looked at."""
+    """`ReportReader` gives the same object for an unchanged part, which spares comparing its contents."""
     return part is not before and part != before
 
 
 def _continues(fleet: LiveFleet, name: str, report: Report) -> bool:
-    """Whether the sender knows all that the machine's last agent did.
+    """Whether the sender is the machine's known agent, or a restart of it with all of its state.
 
-    A restarted agent does. The clone of a running machine has the same incarnation, but an older stamp.
+    The clone of a running machine is not: it has the same incarnation, but an older stamp.
     """
     known = fleet.state.machines.get(name)
     if known is None or known.incarnation != report.incarnation:
@@ -160,7 +160,7 @@ def _take_attempts(fleet: LiveFleet, name: str, report: Report, is_new: bool) ->
             utilization[key] = status.gpu_utilization
             _take_service_status(fleet, instance, status, presence.skew_s)
         elif is_new and (status is None or status.ending is None):
-            # It was issued to another incarnation, and may have run there: this one must never get it.
+            # The attempt may have run under the earlier incarnation, so it must not be sent to this one.
             lose(fleet, instance, f"{name} rebooted, or its agent's state was wiped or replaced")
         elif status is not None and (
             instance.started_at is None or status.ending is not None or status.note != instance.note
@@ -196,7 +196,7 @@ def _take_status(fleet: LiveFleet, name: str, instance: Instance, status: Attemp
 
 
 def _take_service_status(fleet: LiveFleet, instance: Instance, status: AttemptStatus, skew_s: float) -> None:
-    """Its agent restarts it by itself, after a reboot too, so all there is to do is to follow."""
+    """Copies the status into the record. The agent restarts a service by itself, also after a reboot."""
     old, started = instance, status.started_at is not None
     if status.restarts > instance.restarts:
         last = status.last_ending

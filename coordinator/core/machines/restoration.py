@@ -1,7 +1,8 @@
-"""Going on from a backup, which knows nothing of what has happened since it was taken.
+"""Continues from a restored backup, which lacks all that has happened since it was taken.
 
-Agents have run on meanwhile. What they hold is adopted, and what only the backup holds is lost. A job
-that the backup shows as waiting may have run already, so it gets nothing more until an admin releases it.
+Agents have kept running. The attempts that they report are adopted, and those that only the backup has
+are lost. A job that the backup shows as waiting may have run already, so it is held until an admin
+releases it.
 """
 
 from collections.abc import Iterable, Iterator
@@ -50,15 +51,15 @@ def restored(records: Iterable[Record], now: float) -> list[Record]:
 
 
 def is_from_before(fleet: LiveFleet, name: str, report: Report) -> bool:
-    """Whether this is the first that the restored fleet hears of a machine."""
+    """Whether this is a machine's first report since the restore, so that its attempts must be adopted."""
     generation, machine = fleet.state.identity.generation, fleet.state.machines.get(name)
     return max(report.stamp.generation, machine.generation if machine else 1) < generation
 
 
 def fill_gaps(fleet: LiveFleet, report: Report) -> bool:
-    """Gives a record to each instance before one that is held. True once none is missing.
+    """Creates the missing records below each index that the agent runs. True once none is missing.
 
-    An array may be a million elements ahead of the backup, and one turn for them all would cost the lease.
+    An array may be a million elements ahead of the backup. Writing all at once would outlast the lease.
     """
     left = MAX_GAPS_PER_REPORT
     for held in _adoptable(fleet, report):
@@ -78,7 +79,7 @@ def fill_gaps(fleet: LiveFleet, report: Report) -> bool:
 
 
 def _gaps_before(state: StoredState, held: Held) -> range:
-    """A gang needs all of its ranks, and a service has no use for unknown instances."""
+    """The indexes that lack a record. A group needs all of its ranks, and a service needs none."""
     if held.spec.service:
         return range(0)
     job, index = state.jobs.get(held.assignment.job), held.assignment.index
@@ -124,7 +125,7 @@ def _adoptable(fleet: LiveFleet, report: Report) -> Iterator[Held]:
         if key != assignment.key or (job and (job.service is not None) != held.spec.service):
             continue
         known = fleet.state.members(assignment.job).by_index.get(assignment.index)
-        # Otherwise the backup, or another machine, knows better.
+        # Otherwise the backup or another machine has this attempt already, or a later one.
         if known is None or known.machine is None or known.attempt < assignment.attempt:
             yield held
 
@@ -154,7 +155,7 @@ def _adopt_attempt(fleet: LiveFleet, name: str, held: Held) -> None:
 
 
 def _job_for(fleet: LiveFleet, held: Held) -> Job:
-    """The job of an adopted attempt: live and held."""
+    """Creates or reopens the job of an adopted attempt, and holds it."""
     assignment, state = held.assignment, fleet.state
     job = state.jobs.get(assignment.job)
     if job is None:

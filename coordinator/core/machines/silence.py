@@ -5,7 +5,7 @@ from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.versions import request_for
 from gpufleet.schemas.messages.link import Ending
 
-# When most machines fall silent together, it is more likely the bus that has failed.
+# When most machines fall silent together, the bus has probably failed. None is given up for this long.
 DISTRUST_S = 600.0
 
 
@@ -33,7 +33,7 @@ def end_rests(fleet: LiveFleet) -> None:
 
 
 def _replace_tasks(fleet: LiveFleet, name: str) -> None:
-    """If the machine returns, it finds them gone from its set and stops them."""
+    """If the machine returns, its agent finds these attempts gone from its desired set and stops them."""
     for instance in list(fleet.state.booked_on(name).values()):
         job = fleet.state.jobs[instance.job]
         if job.service is None and request_for(fleet.state, job, instance).on_silence == "replace":

@@ -1,4 +1,4 @@
-"""What a leader knows: the stored records, and what it derives from them.
+"""What a leader knows: the stored records (`state.py`), and what it derives from them (`fleet.py`).
 
 It may import `placement`.
 """

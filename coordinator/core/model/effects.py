@@ -1,4 +1,4 @@
-"""What the core asks its shell to do, once the changes that came with it are committed."""
+"""Effects: I/O that the core asks `leader.py` to do, once the changes of the same batch are committed."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from gpufleet.schemas.records import ArchivedJob
 
 
 class Call(NamedTuple):
-    """A request that has been read, and where its answer goes."""
+    """A decoded API request, with its user and the subject to reply on."""
 
     user: str
     verb: str
@@ -25,6 +25,8 @@ class Answer(NamedTuple):
 
 
 class Tell(NamedTuple):
+    """Send a message to a machine's agent."""
+
     machine: str
     message: DesiredSet | Refusal
 

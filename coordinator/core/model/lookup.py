@@ -12,7 +12,7 @@ from gpufleet.schemas.records import ArchivedJob, Job, Machine, Template
 
 
 class Dossier(NamedTuple):
-    """A job with its request and its instances, wherever they are kept."""
+    """A job with its request and its instances, from etcd or from the archive."""
 
     job: Job
     request: JobRequest
@@ -45,7 +45,7 @@ def job_id_in(reference: str) -> int | None:
 
 
 def find_job(fleet: LiveFleet, call: Call, reference: str) -> Dossier:
-    """An id, or a name: the caller's live job, else their latest to end."""
+    """`reference` is an id or a name. A name means the caller's live job, or else the last that ended."""
     job_id = job_id_in(reference)
     if job_id is None:
         if job := _by_name(fleet, call.user, reference):
@@ -84,7 +84,7 @@ def find_machine(fleet: LiveFleet, name: str) -> Machine:
 def _by_name(fleet: LiveFleet, user: str, name: str) -> Job | None:
     jobs = list(islice(fleet.state.named(user, name), 6))
     service = fleet.state.live_services.get(name)
-    # A service's name is the whole fleet's, and outranks one that is only being deleted.
+    # Service names are fleet-wide. A live service wins, unless the caller has a live task of that name.
     if service is not None and all(job.ended or job.service for job in jobs):
         return fleet.state.jobs[service]
     live = [str(job.id) for job in jobs if not job.ended]

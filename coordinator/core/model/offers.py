@@ -1,4 +1,4 @@
-"""What machines have to offer and who holds the rest, derived anew for each machine that changes."""
+"""Each machine's free room, and the GPUs that each user holds. `scheduling/capacity.py` fills both."""
 
 import math
 from collections import Counter
@@ -18,15 +18,15 @@ Card = tuple[str, int | None]  # a model and its memory
 
 
 class MachineSetup(Struct, frozen=True):
-    """All that decides a machine's room, apart from its tasks and its readings."""
+    """The slow-changing inputs of a machine's room: all but its tasks and its GPU readings."""
 
     name: str
     inventory: Inventory
     settings: PoolSettings
     takes_work: bool
-    unusable: frozenset[str]
-    foreign: frozenset[str]  # nobody knows when outsiders end, so nothing counts on it
-    lasting: tuple[Booking, ...]  # those of services, which will not end
+    unusable: frozenset[str]  # GPUs by UUID: quarantined, in MIG mode, or held by an unbooked attempt
+    foreign: frozenset[str]  # GPUs in use outside the fleet; no plan assumes that they become free
+    lasting: tuple[Booking, ...]  # the bookings of services, which have no end
 
 
 class Hold(Struct, frozen=True):
@@ -37,20 +37,21 @@ class Hold(Struct, frozen=True):
     due_at: float  # infinite without a time limit
 
 
-Relief = tuple[float, int, str]  # when a machine's last task is due, how many it has, and its name
+# Sorts machines by how soon they will be free of tasks: the last time limit, the number of tasks, the name.
+Relief = tuple[float, int, str]
 
 
 class Offers:
     def __init__(self) -> None:
         self.free = Rooms()  # on the machines that take work
-        self.lasting = Rooms()  # on those, once every task has ended
+        self.lasting = Rooms()  # on the same machines, once every task has ended
         self.empty = Rooms()  # on every registered machine, if nothing ran
         self.sites: dict[str, MachineSetup] = {}
         self.holds: dict[str, Collection[Hold]] = {}
         self._bare: dict[str, Room] = {}  # the usable part of each machine
         self._by_relief: SortedList[Relief] = SortedList()
         self._relief: dict[str, Relief] = {}
-        self._unranked: set[str] = set()
+        self._unranked: set[str] = set()  # machines whose entry in `_by_relief` is out of date
 
     def set(self, site: MachineSetup, holds: Collection[Hold], measured: Mapping[str, Measure]) -> None:
         name = site.name
@@ -75,7 +76,7 @@ class Offers:
     def room(
         self, site: MachineSetup, tasks: Iterable[Booking] = (), measured: Mapping[str, Measure] = {}
     ) -> Room:
-        """What is left of a machine beside its site's services and these tasks."""
+        """What is left of a machine beside its services and these tasks."""
         return as_measured(charge(self._bare[site.name], [*site.lasting, *tasks]), measured, site.foreign)
 
     def remove(self, name: str) -> None:
@@ -86,7 +87,7 @@ class Offers:
                 rooms.set(name, None)
 
     def by_relief(self) -> Iterable[Relief]:
-        """The machines that take work, from the one that is nearest to being free of tasks."""
+        """The machines that take work, starting with the one that will be free of tasks soonest."""
         for name in self._unranked:
             if entry := self._relief.pop(name, None):
                 self._by_relief.remove(entry)

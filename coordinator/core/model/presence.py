@@ -15,25 +15,25 @@ UTILIZATION_STEP = 5
 @dataclass(slots=True)
 class Presence:
     heard_at: float  # on the leader's monotonic clock
-    reported: bool = False  # to this leader
-    inventory_digest: str = ""  # worked out for the first desired set
+    reported: bool = False  # whether this leader has had a report from it
+    inventory_digest: str = ""  # cached; empty until a desired set needs it
     process: str = ""
     seq: int = -1
-    stamp: Stamp = field(default_factory=Stamp)  # the last that it reported
+    stamp: Stamp = field(default_factory=Stamp)  # of the last desired set that its agent has applied
     skew_s: float = 0.0  # how far its wall clock is ahead of ours
     loads: tuple[GpuLoad, ...] = ()
     utilization: dict[str, float | None] = field(default_factory=dict)  # of services, by attempt key
     foreign: frozenset[str] = frozenset()  # GPUs with processes that were started outside the fleet
     faults: tuple[GpuFault, ...] = ()
-    # What it last said of its attempts, for as long as hearing that again would change nothing.
+    # The attempts of its last report. A report with the same ones is skipped, unless this is reset to None.
     known_attempts: dict[str, AttemptStatus] | None = None
     failed_starts: int = 0  # in a row
-    start_problem: str = ""  # set from its first back-off until something starts
+    start_problem: str = ""  # why starts fail there, from its first back-off until one succeeds
     datasets: tuple[str, ...] = ()
     gpu_problem: str | None = None
     disk_problem: str | None = None
     stray_gpus: frozenset[str] = frozenset()  # held by attempts that have no booking here
-    must_send: bool = True  # a desired set, even if no assignment has changed
+    must_send: bool = True  # send a desired set even if no assignment has changed
     wanted_specs: frozenset[str] = frozenset()
     revision: int = 0  # of the last desired set
     sent_at: float = 0.0
@@ -44,7 +44,7 @@ class Presence:
         self.loads, self._measured = loads, None
 
     def measured(self) -> dict[str, Measure]:
-        """The loads for placing shares: rounded, so that their jitter does not change the machine's room."""
+        """GPU loads as placement uses them: rounded, so that jitter does not change the machine's room."""
         if self._measured is None:
             self._measured = {
                 load.uuid: Measure(
@@ -57,7 +57,7 @@ class Presence:
 
 
 class Attendance:
-    """Which machines are heard from. A new leader counts every machine's silence from its own start."""
+    """Which machines report, and which are silent. A new leader counts silence from its own start."""
 
     def __init__(self, names: Iterable[str], now: float) -> None:
         self._all = {name: Presence(now) for name in names}

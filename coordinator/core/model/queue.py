@@ -1,6 +1,8 @@
-"""The jobs that wait for room. Those that differ only in age share a lane, and only its head is tried.
+"""The jobs that wait for room.
 
-A job whose instances have several versions may wait in a lane for each.
+Jobs with the same priority, user and need share a lane, oldest first. If the first of them (the lane's head)
+does not fit, none does, so the scheduler tries only the heads. A job whose instances have several versions
+may wait in a lane for each.
 """
 
 from typing import NamedTuple
@@ -19,6 +21,8 @@ class Lane(NamedTuple):
 
 
 class Contender(NamedTuple):
+    """A job that competes for room, and the lane in which it does."""
+
     job: int
     lane: Lane
 
@@ -42,12 +46,12 @@ class Queue:
         self.dependents: dict[int, dict[int, None]] = {}  # the jobs that wait for each job to end
         self.overdue_turn_at = now  # when the oldest job may next go ahead of fair share
         self.lanes: dict[Lane, SortedList[int]] = {}
-        self.lanes_of: dict[int, dict[Lane, int]] = {}  # with the version that waits there, the newest first
-        self.lane_of: dict[int, Lane] = {}  # the first of those
+        self.lanes_of: dict[int, dict[Lane, int]] = {}  # by job: the version in each lane, newest first
+        self.lane_of: dict[int, Lane] = {}  # by job: the lane of its newest version
         self._heads: dict[Lane, Contender] = {}
 
     def set(self, job: int, lanes: dict[Lane, int]) -> bool:
-        """True if that changes the head of a lane."""
+        """Puts a job in exactly these lanes. True if that changes the head of a lane."""
         old = self.lanes_of.pop(job, {})
         self.lane_of.pop(job, None)
         if lanes:

@@ -1,6 +1,7 @@
-"""The fleet's durable state in memory: the records, and the indexes derived from them.
+"""`StoredState`: a copy in memory of the records in etcd, with indexes over them.
 
-`put` and `delete` are the only ways in, for the leader's decisions and for a standby's watch alike.
+Every coordinator has one. A standby fills it from its watch of etcd, and the leader changes it through
+`LiveFleet`, which adds all that is not stored. Both use only `put` and `delete`.
 No index depends on the order in which records arrive.
 """
 
@@ -38,11 +39,11 @@ Changes = dict[str, Record | None]  # by key; None deletes
 
 @dataclass(slots=True)
 class Members:
-    """A job's instances that have records."""
+    """The instances of a job or of a group. An instance of a task has no record until it is first placed."""
 
     by_index: dict[int, Instance] = field(default_factory=dict)  # in no order
     by_phase: dict[Phase, dict[int, Instance]] = field(default_factory=dict)
-    # Pending, and not in a pause: by version, and then by index.
+    # Pending, and not pausing before a retry: by version, and then by index.
     due: dict[int, dict[int, Instance]] = field(default_factory=dict)
 
     def add(self, instance: Instance) -> None:
@@ -96,7 +97,7 @@ class StoredState:
         self.jobs: SortedDict[int, Job] = SortedDict()
         self.live_jobs: SortedList[int] = SortedList()
         self.ended_jobs: SortedList[tuple[float, int]] = SortedList()  # see `archive_order`
-        self.with_streaks: SortedList[int] = SortedList()  # jobs
+        self.with_streaks: SortedList[int] = SortedList()  # jobs with failure streaks: see `streaks.py`
         self.paused: SortedList[tuple[float, int, int]] = SortedList()  # `not_before`, job and index
         self.live_services: dict[str, int] = {}  # by name
         self.live_by_user: Counter[str] = Counter()
@@ -153,6 +154,7 @@ class StoredState:
                 del self._by_name[type(record)][record.name]
 
     def _weigh(self, template: Template, sign: int) -> None:
+        """Counts a template's size towards its user's limit, or with a sign of -1 takes it off."""
         change = sign * len(msgspec.json.encode(template.request))
         if total := self._bytes_by_job.pop(template.job, 0) + change:
             self._bytes_by_job[template.job] = total
@@ -161,17 +163,7 @@ class StoredState:
 
     def _add_job(self, job: Job) -> None:
         self.jobs[job.id] = job
-        self.bytes_by_user[job.user] += self._bytes_by_job.get(job.id, 0)
-        self._named.add(_name_entry(job))
-        if job.streaks:
-            self.with_streaks.add(job.id)
-        if job.ended:
-            self.ended_jobs.add(archive_order(job))
-        else:
-            self.live_jobs.add(job.id)
-            self.live_by_user[job.user] += 1
-            if job.after_ok or job.after_any:
-                self.dependencies_by_user[job.user] += len(job.after_ok) + len(job.after_any)
+        self._index_job(job, 1)
         if job.service is not None:
             self._services.add(job.id)
             if not job.verdict:
@@ -179,22 +171,27 @@ class StoredState:
 
     def _remove_job(self, job: Job) -> None:
         del self.jobs[job.id]
-        self.bytes_by_user[job.user] -= self._bytes_by_job.get(job.id, 0)
-        self._named.remove(_name_entry(job))
-        if job.streaks:
-            self.with_streaks.remove(job.id)
-        if job.ended:
-            self.ended_jobs.remove(archive_order(job))
-        else:
-            self.live_jobs.remove(job.id)
-            self.live_by_user[job.user] -= 1
-            if job.after_ok or job.after_any:
-                self.dependencies_by_user[job.user] -= len(job.after_ok) + len(job.after_any)
+        self._index_job(job, -1)
         if not self.members(job.id).by_index:
             self._members.pop(job.id, None)
         self._services.discard(job.id)
         if self.live_services.get(job.name) == job.id:
             del self.live_services[job.name]
+
+    def _index_job(self, job: Job, sign: int) -> None:
+        """Adds a job to the sorted lists and the users' totals, or with a sign of -1 takes it out."""
+        change = SortedList.add if sign > 0 else SortedList.remove
+        self.bytes_by_user[job.user] += sign * self._bytes_by_job.get(job.id, 0)
+        change(self._named, (job.user, job.name, math.inf if job.ended_at is None else job.ended_at, job.id))
+        if job.streaks:
+            change(self.with_streaks, job.id)
+        if job.ended:
+            change(self.ended_jobs, archive_order(job))
+        else:
+            change(self.live_jobs, job.id)
+            self.live_by_user[job.user] += sign
+            if job.after_ok or job.after_any:
+                self.dependencies_by_user[job.user] += sign * (len(job.after_ok) + len(job.after_any))
 
     def services_of(self, model_id: str | None) -> list[Job]:
         """Live and ended services by id: those of one model, or all."""
@@ -234,13 +231,9 @@ def archive_order(job: Job) -> tuple[float, int]:
 
 
 def _indexed(job: Job) -> tuple[object, ...]:
-    """All that `_add_job` reads, apart from the id."""
+    """The fields that the indexes depend on. While these stay the same, `put` skips the indexes."""
     kind = job.service is None, not job.streaks
     return job.user, job.name, job.ended, job.ended_at, job.after_ok, job.after_any, job.verdict, kind
-
-
-def _name_entry(job: Job) -> tuple[str, str, float, int]:
-    return job.user, job.name, math.inf if job.ended_at is None else job.ended_at, job.id
 
 
 def _discard(groups: dict[K, dict[L, V]], group: K, member: L) -> None:

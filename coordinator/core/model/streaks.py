@@ -1,9 +1,10 @@
-"""Keeps a sweep off a machine on which its elements keep failing while they do well elsewhere.
+"""Keeps a sweep (an array or a grid) off a machine on which it keeps failing while it does well elsewhere.
 
-A failure is quick, so such a machine always has room and would take every element. Each job counts its
-failures in a row on each machine. After a failure the machine rests briefly for that job. Once the streak
-is too long for chance, the machine is suspect: it rests for long, and then gets a single element as a trial.
-A success there ends the streak, and so does an element that outlasts a long rest.
+Elements fail quickly there, so that machine always has room and would take, and fail, the whole sweep.
+Each job therefore counts its failures in a row (a streak) on each machine. After a failure the job avoids
+the machine briefly (a rest). Once a streak is too long to be chance, the machine is suspect: it gets a long
+rest, and then one element as a trial. The streak ends when an element succeeds there, or is still running
+at the end of a long rest.
 """
 
 from collections.abc import Callable, Iterator
@@ -47,7 +48,7 @@ def after_failure(job: Job, failed: Instance, succeeded: int, now: float) -> Job
         usual = job.forgiven / (job.forgiven + succeeded + 10)
         if streak.failures >= MIN_SUSPECT_FAILURES and usual**streak.failures < UNLIKELY:
             streak = _with_long_rest(streak, now)
-        elif not job.forgiven and len(streaks) < MAX_STREAKS - 1:  # else failures are common in this job
+        elif not job.forgiven and len(streaks) < MAX_STREAKS - 1:  # else it fails on sound ones too
             streak = replace(streak, rests_until=now + SHORT_REST_S * streak.failures)
     if len(streaks) == MAX_STREAKS:
         del streaks[min(streaks, key=lambda name: streaks[name].failures)]
@@ -55,7 +56,7 @@ def after_failure(job: Job, failed: Instance, succeeded: int, now: float) -> Job
 
 
 def after_placement(job: Job, machine: str, now: float) -> Job:
-    """On a suspect machine whose rest is over this is the trial, and the next rest starts with it."""
+    """A placement on a suspect machine is its trial. The next rest starts at once, so it gets only one."""
     streak = job.streaks.get(machine)
     if streak is None or streak.rests_until is not None or not streak.long_rests:
         return job
@@ -79,13 +80,13 @@ def after_rests(state: StoredState, job: Job, now: float) -> Job:
 
 
 def is_better_last(job: Job, pending: Instance) -> bool:
-    """Whether a retry should let a new element go first, as its machine would else only get it back."""
+    """Whether a new element should go before this retry, which might only return to where it failed."""
     streak = job.streaks.get(pending.failed_on[-1]) if pending.failed_on else None
     return streak is not None and streak.rests_until is None
 
 
 def avoided(state: StoredState, outlook: Outlook, job: Job, demand: Demand) -> tuple[str, ...]:
-    """The machines that the next element must not get. None, unless the job does well on another."""
+    """The machines that the next element must not get. Empty unless the job does well on some other."""
     resting = {name for name, streak in job.streaks.items() if streak.rests_until is not None}
     suspect = {name for name in resting if job.streaks[name].long_rests}
     for names in (resting, suspect):

@@ -1,7 +1,7 @@
-"""Which request each instance of a task runs. A retry with changes makes versions for those that it retries.
+"""Which version of its job's request each instance of a task runs.
 
-The job's own version is for the instances that have no record yet. It moves only when a retry includes
-those, or includes every instance.
+A `retry` with changes stores a new version for the instances that it retries. `Job.version` is for those
+that were never placed. It rises only when a retry includes them, or includes every instance.
 """
 
 import msgspec
@@ -23,7 +23,7 @@ def request_for(state: StoredState, job: Job, instance: Instance) -> JobRequest:
 
 
 def other_requests(job: Job, templates: dict[int, Template]) -> dict[str, JobRequest]:
-    """The versions beside the job's own, the newest first, as many as leave room for the rest of a reply."""
+    """The versions other than the job's own, newest first, and only as many as fit in a reply."""
     requests, room = {}, 2 * MAX_REQUEST_BYTES
     for version in sorted(templates.keys() - {job.version}, reverse=True):
         if (room := room - len(msgspec.json.encode(templates[version].request))) < 0:

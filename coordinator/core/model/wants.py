@@ -18,7 +18,7 @@ class Want(NamedTuple):
 
     demand: Demand
     shape: Shape
-    holds_s: float | None  # the longest that it can keep its booking
+    holds_s: float | None  # the longest that it can keep its booking; None without a time limit
     existing: tuple[tuple[str, int], ...] = ()  # the job's instances on each machine, where that matters
     dataset: str | None = None  # machines that have it are preferred
 
@@ -29,7 +29,7 @@ def first_want(request: JobRequest) -> Want:
 
 
 def next_wants(state: StoredState, outlook: streaks.Outlook, job: Job) -> dict[Want, int]:
-    """What each version would place next, so that one which finds no room holds up no other."""
+    """What the job would place next, with its version. Each version has its own, so none blocks another."""
     if job.verdict or job.held or job.after_ok or job.after_any or not has_unplaced(state, job):
         return {}
     wants: dict[Want, int] = {}
@@ -58,11 +58,11 @@ def due_versions(state: StoredState, job: Job) -> list[int]:
 def _want_of(state: StoredState, job: Job, request: JobRequest, instance: Instance | None) -> Want:
     want, members = first_want(request), state.members(job.id)
     if want.shape.strategy in ("each", "fill") and not members.by_index:
-        # A machine that joins while it waits, and could never take it, must not keep it waiting.
+        # Fix "all machines" at the number that fitted at submission, or an unfit newcomer would block it.
         return want._replace(shape=replace(want.shape, all_means=job.size // want.shape.count))
     if request.is_gang or instance is None:
         return want
-    # One instance of several goes again by itself, within the limits that held for them all.
+    # One instance is retried alone, but within the job's limits on machines.
     if instance.home is not None and instance.home in state.machines:
         return Want(replace(want.demand, on=(instance.home,)), Shape(), want.holds_s)
     if not (request.max_machines or request.max_per_machine):
@@ -92,6 +92,6 @@ def next_pending(state: StoredState, job: Job, version: int) -> Instance | None:
 
 
 def shunned(state: StoredState, job: Job, version: int) -> list[str]:
-    """The machines that the next placement leaves out if others have room now. The worst comes last."""
+    """Machines to avoid if others have room now: where the job failed, with the latest failure last."""
     failed_on = pending.failed_on if (pending := next_pending(state, job, version)) else ()
     return [*(name for name, streak in job.streaks.items() if streak.rests_until is not None), *failed_on]

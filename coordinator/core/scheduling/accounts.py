@@ -1,4 +1,4 @@
-"""Users' standing: recent GPU-hours for fair share, and quotas."""
+"""Each user's recent GPU-hours, which decide fair share, and their quota."""
 
 from collections import Counter
 
@@ -43,20 +43,17 @@ def accrue(fleet: LiveFleet) -> None:
     if fleet.now.mono - fleet.unsaved_use.saved_at >= SAVE_INTERVAL_S:
         fleet.unsaved_use.saved_at = fleet.now.mono
         for user in sorted(unsaved):
-            fleet.put(
-                replace(
-                    account_of(fleet, user), gpu_hours=recent_gpu_hours(fleet, user), as_of=fleet.now.wall
-                )
-            )
+            total = recent_gpu_hours(fleet, user)
+            fleet.put(replace(account_of(fleet, user), gpu_hours=total, as_of=fleet.now.wall))
         unsaved.clear()
 
 
 def plan_within_quota(
     fleet: LiveFleet, rooms: Rooms, user: str, want: Want, *, alone: bool = False
 ) -> tuple[Want, list[Placement]] | None:
-    """A plan, and the want without the models that would have broken a quota.
+    """Plans within the user's quota. The returned want excludes the GPU models that would exceed it.
 
-    `alone` judges it as if the user held nothing else.
+    With `alone`, the quota is checked as if the user held nothing else.
     """
     while (placements := plan(rooms, want.demand, want.shape, dict(want.existing))) is not None:
         if (limit := broken_limit(fleet, user, placements, alone=alone)) is None:

@@ -1,6 +1,5 @@
 """Whether the fleet takes a request at all, and where it would go right now."""
 
-import math
 from itertools import islice
 
 import msgspec
@@ -13,7 +12,7 @@ from gpufleet.coordinator.core.model.wants import Want, first_want
 from gpufleet.coordinator.core.placement.fit import unmet_condition
 from gpufleet.coordinator.core.placement.model import Demand, Placement, Shape
 from gpufleet.coordinator.core.placement.plan import plan, total_capacity
-from gpufleet.coordinator.core.scheduling import explain, reservations, scheduler
+from gpufleet.coordinator.core.scheduling import explain, scheduler
 from gpufleet.coordinator.core.scheduling.accounts import broken_limit, plan_within_quota
 from gpufleet.coordinator.core.scheduling.reservations import Blocked
 from gpufleet.schemas.errors import FleetError
@@ -71,7 +70,7 @@ def check_room(fleet: LiveFleet, user: str, request: JobRequest) -> None:
     if state.bytes_by_user[user] >= limits.stored_per_user:
         problem = f"the jobs of {user} take {format_size(limits.stored_per_user)} in etcd"
         raise _full(f"{problem}; wait until ended ones have been archived", "stored_per_user")
-    # A job's end reaches all that wait for it, and for those, in one turn.
+    # One job's end is passed down the whole chain of its dependents in one step, which must stay short.
     added = len(request.after_ok) + len(request.after_any)
     if added and state.dependencies_by_user[user] + added > limits.dependencies_per_user:
         problem = f"the jobs of {user} would wait on more than {limits.dependencies_per_user} dependencies"
@@ -81,7 +80,7 @@ def check_room(fleet: LiveFleet, user: str, request: JobRequest) -> None:
 
 
 def check_kinds(fleet: LiveFleet, lane: Lane) -> None:
-    """Each turn of the scheduler looks at every lane, however few jobs it has."""
+    """Limits a user's lanes in the queue, since each pass of the scheduler looks at every lane."""
     lanes, allowed = fleet.queue.lanes, fleet.settings.limits.kinds_per_user
     if lane not in lanes and sum(other.user == lane.user for other in lanes) >= allowed:
         problem = f"{lane.user} has waiting jobs with {allowed} different needs or priorities"
@@ -138,7 +137,7 @@ def want_at_once(request: JobRequest) -> Want:
 
 
 def plan_now(fleet: LiveFleet, lane: Lane) -> list[Placement]:
-    """Where a newcomer would go without delaying any job that waits ahead of it."""
+    """Where a new job would go without delaying any job that waits ahead of it."""
     ahead = scheduler.ahead_of(fleet, Contender(fleet.state.identity.next_job, lane))
     if (placements := scheduler.find_room(fleet, lane, Blocked(fleet, ahead))) is not None:
         return placements
@@ -154,14 +153,13 @@ def plan_verb(fleet: LiveFleet, call: Call, request: JobRequest) -> PlanView:
 
 def plan_view(fleet: LiveFleet, lane: Lane) -> PlanView:
     want = lane.want
-    # The instances that exist may make a plan possible. If they are what is in its way, it only has no room.
+    # If only the existing instances prevent a plan, the request lacks room now but is not impossible.
     helped = plan(fleet.offers.empty, want.demand, want.shape, dict(want.existing)) is not None
     check_possible(fleet, lane.user, want if helped else want._replace(existing=()))
     if not (placements := plan_now(fleet, lane)):
         raise explain.already_filled(want)
     ahead = scheduler.ahead_of(fleet, Contender(fleet.state.identity.next_job, lane))
-    due_at = fleet.now.wall + (want.holds_s or math.inf)
-    with fleet.offers.free.overridden(reservations.held_back(Blocked(fleet, ahead).reserve(), due_at)):
+    with fleet.offers.free.overridden(Blocked(fleet, ahead).held_back(want)):
         capacity = total_capacity(fleet.offers.free, want.demand, want.shape)
     planned = [
         PlannedInstance(

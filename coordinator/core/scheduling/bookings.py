@@ -1,4 +1,4 @@
-"""Writes a plan into the records: instances, their ports, and a gang's rendezvous."""
+"""Writes a plan into the records: instances, their ports, and a group's rendezvous."""
 
 import zlib
 from collections.abc import Sequence
@@ -67,7 +67,7 @@ def start(fleet: LiveFleet, instance: Instance, placement: Placement, needs_port
 
 
 def _ranks(fleet: LiveFleet, job: Job, group: Group, count: int) -> list[Instance]:
-    """A span that goes again may need more machines than before, or fewer."""
+    """The group's instances, made `count` in number: a retried span may need more machines, or fewer."""
     ranks = list(group.members.in_order())
     for surplus in ranks[count:]:
         fleet.delete(surplus)
@@ -89,9 +89,9 @@ def _rendezvous(fleet: LiveFleet, placements: Sequence[Placement], first: Instan
 
 
 def _free_port(fleet: LiveFleet, machine: str, instance: Instance) -> int:
-    """Each attempt starts its search elsewhere, so a port that an outsider holds is not offered twice.
+    """The search starts at a hash of the attempt, so a retry avoids a port that another program holds.
 
-    So does each fleet, as several local ones may share a host.
+    The fleet's id is in the hash too, as several local fleets may share a host.
     """
     first, last = fleet.state.machines[machine].inventory.ports
     taken = {other.booking.port for other in fleet.state.booked_on(machine).values()}

@@ -14,14 +14,8 @@ def derive_machines(fleet: LiveFleet) -> None:
     names, fleet.dirty.machines, fleet.dirty.queue = fleet.dirty.machines, {}, True
     for name in names:
         machine = fleet.state.machines.get(name)
-        if machine is not None and machine.draining:
-            fleet.closed.draining.add(name)
-        else:
-            fleet.closed.draining.discard(name)
-        if machine is not None and fleet.attendance[name].disk_problem:
-            fleet.closed.short_of_disk.add(name)
-        else:
-            fleet.closed.short_of_disk.discard(name)
+        fleet.closed.draining.discard(name)
+        fleet.closed.short_of_disk.discard(name)
         if machine is None:
             fleet.offers.remove(name)
             fleet.holdings.set(name, {})
@@ -47,7 +41,11 @@ def _derive(fleet: LiveFleet, machine: Machine) -> None:
             if gpu := gpus.get(uuid):
                 key = job.user, (gpu.model, gpu.memory_total)
                 held[key] = held.get(key, 0) + part_of(gpu, booking, inventory)
-    is_closed = machine.draining or name in fleet.closed.resting or name in fleet.closed.short_of_disk
+    if machine.draining:
+        fleet.closed.draining.add(name)
+    if presence.disk_problem:
+        fleet.closed.short_of_disk.add(name)
+    is_closed = machine.draining or presence.disk_problem or name in fleet.closed.resting
     site = MachineSetup(
         name,
         inventory,

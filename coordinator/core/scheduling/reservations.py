@@ -1,6 +1,6 @@
 """Keeps room for blocked jobs, so that smaller ones behind them cannot starve them.
 
-A reservation is the plan that becomes possible first as tasks end. A later job may still use its
+A job reserves the plan that will be possible soonest as tasks end. A later job may still use its
 machines if it ends before then, or if it takes only what that plan leaves over. Reservations are worked
 out only when some job tries to pass, and are not stored: a new leader makes them again.
 """
@@ -31,13 +31,13 @@ FIRST_PATIENCE_S = 900.0
 
 
 class Blocked:
-    """The jobs that found no room, in their order. More may be added while no room changes."""
+    """The jobs that found no room, in queue order. More may be appended, as long as no room changes."""
 
     def __init__(self, fleet: LiveFleet, contenders: Iterable[Contender] = ()) -> None:
         self.contenders = list(contenders)
         self._fleet = fleet
         self._made: list[Reservation] = []
-        self._reserving: tuple[Demand, ...] = ()  # what those need of a machine
+        self._reserving: tuple[Demand, ...] = ()  # what one instance of each reserving job needs
         self._looked_at = self._tries = self._spoken_for = 0
 
     def reserve(self) -> list[Reservation]:
@@ -53,7 +53,7 @@ class Blocked:
 
     def _reserves(self, job: int, lane: Lane) -> bool:
         fleet, lasting = self._fleet, self._fleet.offers.lasting
-        # What its quota or services will always deny it, it does not reserve.
+        # A job that would not fit even after every task has ended, or within its quota, reserves nothing.
         if not (found := plan_within_quota(fleet, lasting, lane.user, lane.want)):
             return False
         self._tries += 1
@@ -67,15 +67,15 @@ class Blocked:
         self._spoken_for += len(usable)
         return True
 
-
-def held_back(reservations: Sequence[Reservation], due_at: float) -> dict[str, Room]:
-    """The rooms that reservations leave to a job that would keep its booking until `due_at`."""
-    return {
-        name: room
-        for reservation in reservations
-        if due_at > reservation.starts_by or due_at == math.inf
-        for name, room in reservation.left_over.items()
-    }
+    def held_back(self, want: Want) -> dict[str, Room]:
+        """What a later job may use of each reserved machine, unless it would be gone in time."""
+        due_at = math.inf if want.holds_s is None else self._fleet.now.wall + want.holds_s
+        return {
+            name: room
+            for reservation in self.reserve()
+            if due_at > reservation.starts_by or due_at == math.inf
+            for name, room in reservation.left_over.items()
+        }
 
 
 def _renew(
@@ -112,7 +112,10 @@ def _renew(
 
 
 def _earliest(offers: Offers, want: Want, names: Sequence[str]) -> tuple[float, dict[str, Room]] | None:
-    """Ends tasks in the order of their time limits, then machine by machine, until the job fits."""
+    """Pretends that tasks end, by time limit and then machine by machine, until the job fits.
+
+    Gives the time at which it does, and the room that it leaves on its machines.
+    """
     holds = {name: sorted(offers.holds[name], key=_ending_order) for name in names}
     gpus = sum(ask.count for ask in unit_demand(want.demand, want.shape).gpus)
     # A machine is left out until it has enough GPUs, which spares working out most rooms.
@@ -152,7 +155,7 @@ def _earliest(offers: Offers, want: Want, names: Sequence[str]) -> tuple[float, 
 
 
 def _fewest_endings(free: Room, holds: Sequence[Hold], gpus: int) -> int:
-    """With fewer of its tasks ended, a machine cannot have that many GPUs to give."""
+    """How many of a machine's tasks must end, at least, before it has that many GPUs free."""
     lacking, ended = gpus - len(free.gpus), 0
     while lacking > 0 and ended < len(holds):
         lacking -= len(holds[ended].booking.gpus)
@@ -161,7 +164,7 @@ def _fewest_endings(free: Room, holds: Sequence[Hold], gpus: int) -> int:
 
 
 def _first(limit: int, holds: Callable[[int], bool]) -> int:
-    """The least number for which something holds from there on, or else `limit`. It is mostly small."""
+    """The least number for which `holds` is true, or `limit`. Searches upwards, as it is mostly small."""
     low = high = 0
     while high < limit and not holds(high):
         low, high = high + 1, 2 * high + 1
@@ -175,9 +178,9 @@ def _ending_order(hold: Hold) -> tuple[float, bool, int, tuple[str, ...]]:
 def _left_over(
     offers: Offers, name: str, ending: Collection[Hold], staying: Collection[Hold], claims: list[Booking]
 ) -> Room:
-    """What is free both now, and then with the claims on it."""
+    """The room that is free now, and is still free once the reserving job has made its `claims`."""
     site = offers.sites[name]
-    # Claim the GPUs that are busy until then before their like that are idle now.
+    # Among equal GPUs, claim those that are busy until then, so that the idle ones stay usable.
     cards = {gpu.uuid: (gpu.model, gpu.memory_total) for gpu in site.inventory.gpus}
     busy = {uuid for hold in ending if not hold.booking.vram for uuid in hold.booking.gpus if uuid in cards}
     spare = sorted(busy.difference(site.unusable, site.foreign, *(claim.gpus for claim in claims)))

@@ -1,6 +1,5 @@
 """Decides which waiting job gets free room next."""
 
-import math
 from itertools import groupby
 
 from msgspec.structs import replace
@@ -9,18 +8,17 @@ from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.queue import Contender, Lane
 from gpufleet.coordinator.core.model.wants import Want, shunned
 from gpufleet.coordinator.core.placement.fit import capacity
-from gpufleet.coordinator.core.placement.model import Placement, Room, Shape
+from gpufleet.coordinator.core.placement.model import Placement, Shape
 from gpufleet.coordinator.core.placement.plan import unit_demand
-from gpufleet.coordinator.core.scheduling import reservations
 from gpufleet.coordinator.core.scheduling.accounts import plan_within_quota, recent_gpu_hours
 from gpufleet.coordinator.core.scheduling.bookings import book
 from gpufleet.coordinator.core.scheduling.reservations import Blocked
 
-# Fair share alone could hold a heavy user's job back for ever, while their smaller ones keep them heavy.
+# Fair share alone could starve a user's large job, while their small jobs keep their recent use high.
 # So the oldest job gets a turn once it has waited this long, but not so often as to undo fair share.
 OVERDUE_S = 12 * 3600
 OVERDUE_TURN_S = 600
-MAX_NEAR = 256
+MAX_NEAR = 256  # how many of the machines that have a job's dataset are tried first
 RANKINGS_PER_LANE = 4  # a gang needs one for each model, and a quota adds its own
 
 
@@ -33,7 +31,7 @@ def place_next(fleet: LiveFleet) -> bool:
     # Quotas aside, what finds no room for one user finds none further down the queue.
     hopeless: set[Want] = set()
     for job_id, group in groupby(in_order(fleet, heads), key=lambda contender: contender.job):
-        versions = list(group)  # they reserve no room against each other
+        versions = list(group)  # the lanes of one job, which do not block each other
         for contender in versions:
             _, user, want = contender.lane
             has_quota = user in accounts and accounts[user].quota
@@ -57,25 +55,20 @@ def place_next(fleet: LiveFleet) -> bool:
 def _elsewhere(
     fleet: LiveFleet, names: list[str], lane: Lane, blocked: Blocked, found: list[Placement]
 ) -> list[Placement]:
-    """A plan without the machines on which it has failed, or else without the latest, or else `found`."""
+    """Prefers a plan that avoids all of `names`, then one that avoids the last of them, then `found`."""
     free = fleet.offers.free
     for left_out in (names, names[-1:]):
         if not any(placement.machine in left_out for placement in found):
             break
-        held_back = _held_back(fleet, lane.want, blocked) if blocked.contenders else {}
+        held_back = blocked.held_back(lane.want)
         with free.overridden({**held_back, **dict.fromkeys(left_out)}):
             if other := plan_within_quota(fleet, free, lane.user, lane.want):
                 return other[1]
     return found
 
 
-def _held_back(fleet: LiveFleet, want: Want, blocked: Blocked) -> dict[str, Room]:
-    due_at = math.inf if want.holds_s is None else fleet.now.wall + want.holds_s
-    return reservations.held_back(blocked.reserve(), due_at)
-
-
 def in_order(fleet: LiveFleet, contenders: list[Contender]) -> list[Contender]:
-    """Priority, then fair share, then age. A job that has begun to gather room keeps its turn."""
+    """By priority, then fair share, then age. Within a priority, jobs that have a reservation go first."""
     if len(contenders) < 2:
         return contenders
     use = {user: recent_gpu_hours(fleet, user) for user in {lane.user for _, lane in contenders}}
@@ -103,13 +96,13 @@ def ahead_of(fleet: LiveFleet, contender: Contender) -> list[Contender]:
 
 
 def find_room(fleet: LiveFleet, lane: Lane, blocked: Blocked) -> list[Placement] | None:
-    """Among the machines that already have its dataset if it fits there, and else anywhere."""
+    """Plans on the machines that have the job's dataset cached if it fits there, and else anywhere."""
     want = lane.want
     if not (cached := fleet.attendance.with_dataset.get(want.dataset or "")):
         return _find_room(fleet, lane, blocked)
     near = sorted(cached.intersection(want.demand.on) if want.demand.on else cached)[:MAX_NEAR]
     shape = want.shape
-    # To spread instances matters more than to spare a download.
+    # Spreading the instances matters more than saving a download.
     spreads = shape.strategy != "pack" and (
         shape != Shape(strategy="auto") or any(name in near for name, _ in want.existing)
     )
@@ -124,9 +117,9 @@ def _find_room(fleet: LiveFleet, lane: Lane, blocked: Blocked) -> list[Placement
     free, want = fleet.offers.free, lane.want
     found = plan_within_quota(fleet, free, lane.user, want)
     if found and blocked.contenders:
-        held_back = _held_back(fleet, want, blocked)
+        held_back = blocked.held_back(want)
         if any(placement.machine in held_back for placement in found[1]):
-            # Mostly the only room is the one that is being gathered, and that is quick to see.
+            # A shortcut for the usual case, in which all free room is reserved.
             unit = unit_demand(want.demand, want.shape)
             if all(
                 name in held_back and not capacity(held_back[name], unit)

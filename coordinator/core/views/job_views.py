@@ -17,12 +17,7 @@ from gpufleet.coordinator.core.scheduling.explain import describe
 from gpufleet.coordinator.core.services.endpoints import shown_state
 from gpufleet.coordinator.core.services.roster import roster_of, serves
 from gpufleet.schemas.inputs.request import grid_values
-from gpufleet.schemas.messages.views import (
-    InstanceView,
-    JobView,
-    ServiceView,
-    Totals,
-)
+from gpufleet.schemas.messages.views import InstanceView, JobView, ServiceView, Totals
 from gpufleet.schemas.records import BOOKED, Instance, Job, Phase, Service
 from gpufleet.schemas.units import format_duration, plural
 from gpufleet.schemas.wire import ENDED
@@ -59,19 +54,15 @@ def job_view(fleet: LiveFleet, dossier: Dossier, *, with_env: bool = False) -> J
 
 
 def waiting_reason(fleet: LiveFleet, dossier: Dossier) -> str | None:
-    """Cheap enough for a list. `why` says more."""
+    """Why a job waits, in a line that is cheap enough for a list of jobs. The `why` verb says more."""
     job, request = dossier.job, dossier.request
     if job.held and not job.ended and (job.service or has_unplaced(fleet.state, job)):
         return f"held since a restore, until an admin runs `gpufleet release {job.id}`"
     if job.service and not job.ended:
+        if job.service.paused:
+            return "paused"
         pending = dossier.members.count("pending")
-        return (
-            "paused"
-            if job.service.paused
-            else f"no room for {plural(pending, 'instance')}"
-            if pending
-            else None
-        )
+        return f"no room for {plural(pending, 'instance')}" if pending else None
     if job.ended or not has_unplaced(fleet.state, job):
         return None
     if others := (*job.after_ok, *job.after_any):
@@ -87,7 +78,7 @@ def waiting_reason(fleet: LiveFleet, dossier: Dossier) -> str | None:
 
 
 def _pause(fleet: LiveFleet, dossier: Dossier) -> str:
-    """Of the instance that has been pausing for longest."""
+    """Describes the pause of the instance that has waited longest for its retry."""
     first = next(each for each in dossier.members.by_phase["pending"].values() if each.not_before is not None)
     left_s = max(math.ceil((first.not_before or 0.0) - fleet.now.wall), 1)
     allowed = request_for(fleet.state, dossier.job, first).retries
@@ -147,7 +138,7 @@ def _service_view(fleet: LiveFleet, dossier: Dossier, service: Service) -> Servi
 
 
 def instances_of(dossier: Dossier, start: int = 0, *, past: bool = False) -> Iterator[Instance]:
-    """Those that were never placed too, although they have no record.
+    """A job's instances in order, including those that were never placed and so have no record.
 
     A live service's ended instances come only with `past`.
     """

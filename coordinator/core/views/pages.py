@@ -11,11 +11,14 @@ from gpufleet.schemas.messages.api import Listing
 from gpufleet.schemas.messages.views import Page
 
 MAX_PAGE_BYTES = 512 * 1024
-MAX_SCANNED = 5000  # for one page, however few of them match
+MAX_SCANNED = 5000  # entries looked at for one page, however few of them match
 
 
 def page(entries: Iterable[tuple[str, Any]], limit: int, then: str | None = None) -> Page[Raw]:
-    """Takes (cursor, item or None to skip it) until the page is full. `then` follows the last page."""
+    """Fills a page from (cursor, item) pairs, skipping items that are None.
+
+    `then` is the next cursor if the entries run out first.
+    """
     items: list[Raw] = []
     size = 0
     for scanned, (cursor, item) in enumerate(entries):

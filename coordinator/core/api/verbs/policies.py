@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import LiveFleet
-from gpufleet.coordinator.core.model.pages import page_by_name
 from gpufleet.coordinator.core.scheduling.accounts import account_of, recent_gpu_hours
 from gpufleet.coordinator.core.scheduling.admission import resolve_aliases
+from gpufleet.coordinator.core.views.pages import page_by_name
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.gpu_names import ANY, squash
 from gpufleet.schemas.inputs.reader import Text, read

@@ -8,9 +8,9 @@ from msgspec import Raw
 from gpufleet.coordinator.core.model.effects import Call, ListArchive
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_machine, unpack
-from gpufleet.coordinator.core.model.pages import number_in, page
 from gpufleet.coordinator.core.views import job_views
 from gpufleet.coordinator.core.views.machine_views import gpu_views, machine_view
+from gpufleet.coordinator.core.views.pages import number_in, page
 from gpufleet.schemas.messages import api
 from gpufleet.schemas.messages.views import JobView, MachineView, Page
 from gpufleet.schemas.records import ArchivedJob

@@ -96,7 +96,7 @@ def _to_retry(dossier: Dossier) -> list[tuple[Instance, Instance]]:
 def _changed(
     fleet: LiveFleet, call: Call, asked: RetryJob, dossier: Dossier, request: JobRequest
 ) -> tuple[Job, JobRequest]:
-    """The job as new, and one of its requests with the changes. Refuses what could not run."""
+    """A fresh record of the job, and one of its requests with the changes. Refuses what could not run."""
     old = dossier.job
     request = changed_request(fleet, call, request, asked.changes)
     check_new_job(fleet, request)

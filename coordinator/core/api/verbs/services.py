@@ -12,7 +12,6 @@ from gpufleet.coordinator.core.jobs.attempts import stop_instance
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_own_job
-from gpufleet.coordinator.core.model.pages import number_in, page
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.wants import Want
 from gpufleet.coordinator.core.placement.model import Placement, Shape, demand_of, shape_of
@@ -28,6 +27,7 @@ from gpufleet.coordinator.core.services.roster import (
     shrink,
 )
 from gpufleet.coordinator.core.views import job_views
+from gpufleet.coordinator.core.views.pages import number_in, page
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import AUTO_PORT, MAX_TOGETHER, TASK_KEYS, JobRequest, check_absent
@@ -49,9 +49,8 @@ def create(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
         raise FleetError(
             "already_exists", f"{owner} already has a service named {request.name!r} (job {other})"
         )
-    identity = fleet.state.identity
     job = Job(
-        id=identity.next_job,
+        id=fleet.state.identity.next_job,
         name=request.name,
         user=call.user,
         submitted_at=fleet.now.wall,
@@ -62,10 +61,7 @@ def create(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
     want = Want(demand_of(request), shape_of(request, "auto"), None, dataset=request.dataset)
     placements = [] if request.standing else _plan(fleet, job, want)
 
-    fleet.put(replace(identity, next_job=job.id + 1))
-    fleet.put(Template(job=job.id, request=request))
-    fleet.put(job)
-    lifecycle.announce_job(fleet, job, "submitted")
+    lifecycle.create_job(fleet, job, request)
     if request.standing:
         room.top_up(fleet, job.id, list(fleet.state.machines))
     room.add(fleet, job.id, placements, tied=want.shape.strategy in ("each", "fill"))

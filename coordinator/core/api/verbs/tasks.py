@@ -19,7 +19,7 @@ from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import SERVICE_KEYS, JobRequest, check_absent
 from gpufleet.schemas.messages.api import SetPriority, StopJob
 from gpufleet.schemas.messages.views import JobView
-from gpufleet.schemas.records import Job, Template
+from gpufleet.schemas.records import Job
 
 
 def submit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
@@ -27,10 +27,10 @@ def submit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
     check_absent(request, SERVICE_KEYS, "a task; use `service create`")
     request = admission.admit(fleet, call, request)
     admission.check_room(fleet, call.user, request)
-    identity, want = fleet.state.identity, first_want(request)
+    want = first_want(request)
     size = len(admission.check_possible(fleet, call.user, want))
     job = Job(
-        id=identity.next_job,
+        id=fleet.state.identity.next_job,
         name=request.name or _default_name(request.command[0]),
         user=call.user,
         submitted_at=fleet.now.wall,
@@ -45,10 +45,7 @@ def submit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
             )
         admission.plan_now(fleet, Lane(job.priority, job.user, admission.want_at_once(request)))
 
-    fleet.put(replace(identity, next_job=job.id + 1))
-    fleet.put(Template(job=job.id, request=request))
-    fleet.put(job)
-    lifecycle.announce_job(fleet, job, "submitted")
+    lifecycle.create_job(fleet, job, request)
     return replace(settled_view(fleet, job), skipped=admission.skipped(fleet, want.demand))
 
 
@@ -102,7 +99,7 @@ def settled_view(fleet: LiveFleet, job: Job) -> JobView:
 
 
 def with_dependencies(fleet: LiveFleet, call: Call, job: Job, request: JobRequest) -> tuple[Job, JobRequest]:
-    """The job with those that it must still wait for, and the request with ids in place of names."""
+    """Resolves dependencies: the job gets those that have not ended, and the request ids for names."""
     if not (request.after_ok or request.after_any):
         return job, request
     needs_ok, needs_any = (

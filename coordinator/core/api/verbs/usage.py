@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from gpufleet.coordinator.core.model.effects import Call, ReadUsage
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import Dossier, dossier_of, find_job, find_machine
-from gpufleet.coordinator.core.model.pages import MAX_SCANNED, number_in
 from gpufleet.coordinator.core.views import job_views
+from gpufleet.coordinator.core.views.pages import MAX_SCANNED, number_in
 from gpufleet.schemas.errors import FleetError, suggest
 from gpufleet.schemas.messages import api
 from gpufleet.schemas.messages.history import UNIX_FROM, GpuTarget, MachineTarget, UsageQuery, UsageTarget
@@ -69,7 +69,7 @@ def _serving(fleet: LiveFleet, model_id: str) -> list[Dossier]:
 
 
 def _of_jobs(dossiers: list[Dossier], start: Place) -> tuple[Iterator[Instance], bool]:
-    """Their instances from `start` on, and whether they are many."""
+    """The jobs' instances from `start` on, and whether there are more than MANY_INSTANCES."""
     sizes = (len(each.members.by_index) if each.job.service else each.job.size for each in dossiers)
     many = sum(sizes) > MANY_INSTANCES
 
