@@ -151,7 +151,7 @@ class Coordinator:
             self.hooks.start("on_deposed", self.config.on_deposed, epoch)
 
     async def _win(self, client: Client, lease: Lease, mirror: Mirror) -> int:
-        """Follows etcd until this coordinator is elected and has seen every earlier write. Gives its epoch."""
+        """Follows etcd until this coordinator is elected and has seen all earlier writes. Gives its epoch."""
         epoch = None
         async with contextlib.aclosing(self.etcd.watch(self._keys.root, mirror.revision)) as changes:
             while epoch is None or mirror.revision < epoch:

@@ -129,8 +129,7 @@ class Core:
             result = self._serve(call)
         except Exception as error:
             if fleet.writes != writes:
-                with fleet.fuse:  # blows it
-                    raise
+                fleet.fuse.blow(error)
             if not isinstance(error, FleetError | NotInStore):
                 raise
             result = Recall(call, error.reference) if isinstance(error, NotInStore) else error
@@ -141,10 +140,11 @@ class Core:
         return result if isinstance(result, FleetError) else None
 
     def report(self, machine: str, report: Report, now: Now) -> None:
-        fleet = self.fleet
-        with fleet.fuse:
-            fleet.now = now
-            reports.take_report(fleet, machine, report)
+        self.fleet.now = now
+        try:
+            reports.take_report(self.fleet, machine, report)
+        except Exception as error:  # `with fleet.fuse` would add a tenth to the cost of a heartbeat
+            self.fleet.fuse.blow(error)
 
     def tick(self, now: Now) -> None:
         """Call this a few times a second."""
@@ -178,19 +178,19 @@ class Core:
         fleet = self.fleet
         return bool(fleet.outbox.effects or fleet.dirty.desired_sets or not is_settled(fleet))
 
-    def catch_up(self) -> bool:
-        """Does the work that otherwise waits for the next batch. True if some is left."""
+    def catch_up(self) -> None:
+        """Does the work that otherwise waits for the next batch."""
         with self.fleet.fuse:
-            more = settle(self.fleet)
+            settle(self.fleet)
             desired.send_changed_sets(self.fleet)
-            return more
 
     def take_batch(self, now: Now) -> Batch:
         """Everything decided since the last batch."""
         fleet = self.fleet
         with fleet.fuse:
             fleet.now = now
-            more = self.catch_up()
+            more = settle(fleet)
+            desired.send_changed_sets(fleet)
             for job, reply in (due := self._waiters.take_due(fleet.outbox.ended_jobs, now.mono)):
                 fleet.outbox.effects.append(Answer(reply, self._answer_to_wait(job)))
             outbox, fleet.outbox = fleet.outbox, Outbox()

@@ -3,6 +3,8 @@
 Nothing is rolled back. The leader drops the core with all that it has not committed, and loads etcd anew.
 """
 
+from typing import NoReturn
+
 
 class CoreBroken(Exception):
     """The core's state may be half changed. The error that did it is the `__cause__`."""
@@ -22,5 +24,8 @@ class Fuse:
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, Exception):
-            self._fault = self._fault or error
-            raise CoreBroken from self._fault
+            self.blow(error)
+
+    def blow(self, error: Exception) -> NoReturn:
+        self._fault = self._fault or error
+        raise CoreBroken from self._fault
