@@ -8,6 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+import gpufleet.bus.nats_import  # noqa: F401  # first, or nats loads aiohttp
+
+# isort: split
 import msgspec
 import structlog
 from nats.aio.client import Client
