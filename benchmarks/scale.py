@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks.common import temporary_fleet
 from benchmarks.scale_machines import BUNCHED_STEP_S, FINE_STEP_S, GPUS_EACH, POOL, stand_ins
-from gpufleet.bus.caller import open_fleet
+from gpufleet.client import connect_async
 from gpufleet.local.directory import Directory
 from gpufleet.schemas.units import MIB
 from tests.support.fleet import machine
@@ -73,7 +73,7 @@ def fill(users, crowd, tasks, per_job):
     """Placements a second, from the first submission until a machine has been told of the last."""
 
     async def submit_as(context, sizes):
-        async with open_fleet(context) as connection:
+        async with connect_async(context) as connection:
             connection.patience_s = 60
 
             async def keep_submitting():

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -16,7 +15,7 @@ from nats.aio.client import Client
 from nats.aio.subscription import Subscription
 
 from gpufleet.bus import subjects
-from gpufleet.bus.connection import Unreachable, close, connect
+from gpufleet.bus.connection import Unreachable
 from gpufleet.bus.context import Context
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.wire import MAX_REQUEST_BYTES
@@ -27,11 +26,6 @@ FIRST_TIMEOUT_S = 1.0
 RETRY_PAUSE_S = 0.02
 
 
-def new_request_id() -> str:
-    """The leader carries out a request with this id only once, however often it is repeated."""
-    return os.urandom(12).hex()
-
-
 class Requester:
     """One user's connection. A request is repeated until it is answered, so give changes a `request_id`."""
 
@@ -39,6 +33,7 @@ class Requester:
         self.user = context.fleet_user()
         self.client = client
         self.patience_s = PATIENCE_S
+        self.min_takes_s = 0.0  # for a caller whose requests may all be slow
 
     async def call(self, verb: str, request: dict[str, Any] | None = None, *, takes_s: float = 0) -> Any:
         """Asks the leader. `takes_s` is how long the verb may take when all is well."""
@@ -83,6 +78,7 @@ class Requester:
             raise FleetError(
                 "too_large", f"the request has {len(body)} bytes; the limit is {MAX_REQUEST_BYTES}"
             )
+        takes_s = max(takes_s, self.min_takes_s)
         deadline = time.monotonic() + self.patience_s + takes_s
         timeout_s, pause_s = FIRST_TIMEOUT_S, RETRY_PAUSE_S
         while True:
@@ -117,13 +113,3 @@ class Requester:
         if error := reply.get("error"):
             raise FleetError(**error)
         return reply
-
-
-@contextlib.asynccontextmanager
-async def open_fleet(context: Context) -> AsyncIterator[Requester]:
-    context.fleet_user()  # a context of some other system is refused before anything is sent to it
-    client = await connect(context, "gpufleet")
-    try:
-        yield Requester(context, client)
-    finally:
-        await close(client)

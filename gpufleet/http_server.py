@@ -1,4 +1,4 @@
-"""Reads `--listen`, and serves an aiohttp application there until it is time to end."""
+"""Reads `--listen`, and serves an aiohttp application there until it is stopped."""
 
 import asyncio
 import contextlib
@@ -7,14 +7,12 @@ import ipaddress
 import logging
 import re
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import NamedTuple
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from nats.aio.client import Client
 
-from gpufleet.bus.connection import Unreachable
 from gpufleet.daemon import STOP_SIGNALS
 from gpufleet.schemas.errors import BadUsage, FleetError
 
@@ -55,7 +53,7 @@ def parse_listen(text: str) -> Address:
 
 @contextlib.asynccontextmanager
 async def serving(app: web.Application, address: Address) -> AsyncIterator[Address]:
-    """Gives the address with the port that it got. Requests are answered until the block ends."""
+    """Yields the address that was bound. Requests are answered until the block ends."""
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     with _bind(address) as listener:
         runner = web.AppRunner(
@@ -82,7 +80,7 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 @contextlib.contextmanager
 def stop_signals() -> Iterator[asyncio.Event]:
-    """Set at SIGTERM or Ctrl-C, by which a server is meant to end. Enter it before giving the address."""
+    """An event that SIGTERM or Ctrl-C sets. Enter this before printing the address, so none is missed."""
     stopped, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, stopped.set)
@@ -93,15 +91,10 @@ def stop_signals() -> Iterator[asyncio.Event]:
             loop.remove_signal_handler(number)
 
 
-async def until_stopped(stopped: asyncio.Event, client: Client) -> None:
-    """A lost link comes back by itself. This raises for one that never will."""
+async def until_stopped(stopped: asyncio.Event, check: Callable[[], None]) -> None:
+    """Calls `check` regularly meanwhile, which ends the server by raising."""
     while not stopped.is_set():
-        if not client.is_connected and "authorization" in str(client.last_error).lower():
-            raise FleetError(
-                "forbidden", "NATS no longer takes the credentials; ask an admin for a new context"
-            )
-        if client.is_closed:
-            raise Unreachable(f"NATS closed the connection: {client.last_error or 'no reason given'}")
+        check()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(stopped.wait(), CHECK_S)
 

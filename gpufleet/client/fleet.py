@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from gpufleet.client.jobs.fetch import Deleted, Fetched, FileList
     from gpufleet.client.submission.keys import Command, JobKeys
     from gpufleet.schemas.inputs.request import Strategy
+    from gpufleet.schemas.messages.api import AskUsage
     from gpufleet.schemas.messages.checkup import Checkup
     from gpufleet.schemas.messages.tails import LogTail
     from gpufleet.schemas.messages.telemetry import Sample
@@ -79,6 +80,7 @@ class AsyncFleet(Requester):
     ) -> None:
         super().__init__(context, client)
         self.url = context.url
+        self.waits_when_busy = False  # whether a change to a service waits for the end of an update
         self.notify: Notify = on_notice or _log.warning
         self.progress: Progress = on_progress or (
             lambda _doing, _size: contextlib.nullcontext(lambda _count: None)
@@ -86,6 +88,11 @@ class AsyncFleet(Requester):
 
     def __repr__(self) -> str:
         return f"<gpufleet: {self.user} at {self.url}>"
+
+    @property
+    def is_connected(self) -> bool:
+        """False while the link to NATS is down. It reconnects by itself."""
+        return self.client.is_connected
 
     async def __aenter__(self) -> Self:
         return self
@@ -162,9 +169,22 @@ class AsyncFleet(Requester):
         self, *, all: bool = False, user: str | None = None, limit: int | None = None
     ) -> list[AsyncJob]:
         """Everyone's jobs that wait or run, oldest first. With `all`, ended ones too."""
-        page = {"limit": min(limit, MAX_PAGE)} if limit is not None else {}
+        page = {"limit": MAX_PAGE if limit is None else min(limit, MAX_PAGE)}
         listed = await self.items("jobs", {"all": all, "user": user} | page, limit)
         return [self._job(each) for each in each_once(listed)]
+
+    def job_pages(
+        self, *, all: bool = False, user: str | None = None
+    ) -> AsyncGenerator[views.Page[JobView], None]:
+        """`jobs`, a page at a time. A job that moves to the archive meanwhile can be on two pages."""
+        return self._pages("jobs", views.Page[JobView], {"all": all, "user": user, "limit": MAX_PAGE})
+
+    def instance_pages(
+        self, job: JobLike, *, all: bool = False, cursor: str | None = None, limit: int = MAX_PAGE
+    ) -> AsyncGenerator[views.Page[views.InstanceView], None]:
+        """`instances`, at most `limit` at a time. `cursor` is the `next` of an earlier page."""
+        request = {"job": plain_value(job), "all": all, "cursor": cursor, "limit": limit}
+        return self._pages("instances", views.Page[views.InstanceView], request)
 
     async def instances(self, job: JobLike, *, all: bool = False) -> list[views.InstanceView]:
         """Every instance of a job. With `all`, also those that a service no longer has."""
@@ -202,13 +222,20 @@ class AsyncFleet(Requester):
 
         whose = {"job": job, "model_id": model_id, "machine": machine, "gpu": gpu}
         query = usage_query(whose | {"since": since, "until": until, "step": step, "max": max})
-        view = typed(await self.call("usage", query, takes_s=USAGE_QUERY_S), views.UsageView)
-        while view.next:
-            more = query | {"cursor": view.next, "since": view.since, "until": view.until}
-            page = typed(await self.call("usage", more, takes_s=USAGE_QUERY_S), views.UsageView)
-            view.instances += page.instances
-            view.next = page.next
+        view, *rest = [page async for page in self.usage_pages(query)]
+        view.instances += [each for page in rest for each in page.instances]
+        view.next = None
         return view
+
+    async def usage_pages(self, query: AskUsage) -> AsyncGenerator[views.UsageView, None]:
+        """`usage`, with at most `query.limit` instances at a time."""
+        request = msgspec.to_builtins(query)
+        while True:
+            view = typed(await self.call("usage", request, takes_s=USAGE_QUERY_S), views.UsageView)
+            request |= {"cursor": view.next, "since": view.since, "until": view.until}
+            yield view
+            if request["cursor"] is None:
+                return
 
     # Output, commands and files
 
@@ -328,7 +355,11 @@ class AsyncFleet(Requester):
         from gpufleet.client.submission import request
 
         service = request.service_request(request.from_python(command, keys), file)
-        return self._job(await self.call("service-create", await self.send_files(service)))
+        return await self.create_service_request(service)
+
+    async def create_service_request(self, request: Document) -> AsyncJob:
+        """Creates a service from a request of the wire's form."""
+        return self._job(await self.call("service-create", await self.send_files(request)))
 
     async def update_service(
         self,
@@ -347,16 +378,22 @@ class AsyncFleet(Requester):
 
         changes = request.changes(request.from_python(command, keys), file)
         request.check_uploaded_script(changes)
-        return await self._change_job(
-            "service-update",
+        return await self.update_service_request(
             job,
-            changes.pop("request_id", None),
-            changes=await self.send_files(changes, job),
+            changes,
+            request_id=changes.pop("request_id", None),
             update_strategy=update_strategy,
             max_unavailable=max_unavailable,
             canary=canary,
             canary_time=canary_time,
         )
+
+    async def update_service_request(
+        self, /, job: JobLike, changes: Document, *, request_id: str | None = None, **pace: object
+    ) -> AsyncJob:
+        """Starts an update whose `changes` have the wire's form, in which None clears a key."""
+        changes = await self.send_files(changes, job)
+        return await self._change_job("service-update", job, request_id, changes=changes, **pace)
 
     async def add_instances(
         self,
@@ -537,6 +574,15 @@ class AsyncFleet(Requester):
 
         return typed(await self.call("checkup"), Checkup)
 
+    async def checkups(self, coordinators: Iterable[str] = ()) -> list[tuple[Checkup, float]]:
+        """Each coordinator's checkup, and how many seconds its clock is ahead of this machine's.
+
+        It waits 7 s for answers, or less once all the named `coordinators` have answered.
+        """
+        from gpufleet.client.connection.checkups import gather_checkups
+
+        return await gather_checkups(self, set(coordinators))
+
     async def help(self) -> views.HelpView:
         """The verbs that the leader knows."""
         return typed(await self.call("help"), views.HelpView)
@@ -576,10 +622,30 @@ class AsyncFleet(Requester):
     async def _change_job(
         self, verb: str, job: JobLike, request_id: str | None, /, **keys: object
     ) -> AsyncJob:
-        return self._job(await self._ask_checked(verb, AsyncJob, job=job, request_id=request_id, **keys))
+        request = checked_request(verb, {"job": job, "request_id": request_id} | keys)
+        while True:
+            try:
+                return self._job(await self.call(verb, request))
+            except FleetError as error:
+                if error.code != "busy" or not self.waits_when_busy:
+                    raise
+            self.notify(f"{request['job']} is busy with another update; waiting for its end")
+            async with contextlib.aclosing(self.watch(request["job"])) as changes:
+                async for view in changes:
+                    if not (view.service and any(update.under_way for update in view.service.updates)):
+                        break
+
+    async def _pages(
+        self, verb: str, kind: type[views.Page[T]], request: Document
+    ) -> AsyncGenerator[views.Page[T], None]:
+        while True:
+            yield (page := typed(await self.call(verb, request), kind))
+            if page.next is None:
+                return
+            request["cursor"] = page.next
 
     async def _list(self, verb: str, kind: type[T], /, **keys: object) -> list[T]:
-        return [typed(each, kind) for each in await self.items(verb, plain_value(keys))]
+        return [typed(each, kind) for each in await self.items(verb, plain_value(keys) | {"limit": MAX_PAGE})]
 
     def _job(self, document: Document | JobView) -> AsyncJob:
         job = (

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpufleet.bus.caller import new_request_id
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.fields import Duration
 from gpufleet.schemas.inputs.reader import InputError, Text, read
@@ -57,6 +56,11 @@ def given(keys: Mapping[str, Any]) -> Document:
 
 def seconds(duration: Seconds) -> float:
     return read(Duration, plain_value(duration))
+
+
+def new_request_id() -> str:
+    """The leader carries out a request with this id only once, however often it is repeated."""
+    return os.urandom(12).hex()
 
 
 def checked_request(verb: str, keys: Mapping[str, Any]) -> Document:

@@ -3,44 +3,58 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Iterable
 
 import msgspec
 from msgspec import Struct
 from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import Requester
-from gpufleet.bus.connection import subscribed
+from gpufleet.bus.connection import Unreachable, subscribed
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.messages.telemetry import Sample
-from gpufleet.schemas.messages.views import JobView, MachineView, StatusView, WarningView
+from gpufleet.schemas.messages.telemetry import GpuReading, Sample
+from gpufleet.schemas.messages.views import GpuView, JobView, MachineView, StatusView, WarningView
 
 INTERVAL_S = 2.0
-REST_PER_WORK = 10  # so that a view of a large fleet takes little of the leader's time
+PAUSE_FACTOR = 10  # it pauses this many times as long as a refresh took, to spare a large fleet's leader
 STALE_AFTER_S = 30.0
 MAX_JOBS = 5000
-PAGE = 1000
-
-T = TypeVar("T")
 
 
 class Picture(Struct, kw_only=True):
-    """With a `problem`, the lists are the last that could be had, from `listed_at`."""
+    """The fleet at one moment. If `problem` is set, the lists are old ones, from `listed_at`."""
 
     status: StatusView | None = None
     machines: list[MachineView] = []
     jobs: list[JobView] = []  # the live ones, oldest first
-    more_jobs: bool = False  # than MAX_JOBS
+    more_jobs: bool = False  # whether the list was cut short at MAX_JOBS
     warnings: list[WarningView] = []
     samples: dict[str, Sample] = {}  # by machine: the latest, unless it is stale
     listed_at: float | None = None
     problem: str | None = None
 
+    def gpus_of(self, machine: MachineView) -> list[tuple[GpuView, str, GpuReading | None]]:
+        """Each GPU with its state and latest reading. Those of a silent machine are `silent`, with none."""
+        if machine.state != "ready":
+            return [(gpu, "silent", None) for gpu in machine.gpus]
+        sample = self.samples.get(machine.name)
+        readings = {each.uuid: each for each in sample.gpus} if sample else {}
+        return [(gpu, gpu.state, readings.get(gpu.uuid)) for gpu in machine.gpus]
+
+
+def mean(readings: Iterable[float | None]) -> float | None:
+    known = [value for value in readings if value is not None]
+    return sum(known) / len(known) if known else None  # statistics.fmean would raise on an overflow
+
+
+def total(readings: Iterable[float | None]) -> float | None:
+    known = [value for value in readings if value is not None]
+    return sum(known) if known else None
+
 
 class Watcher:
-    def __init__(self, fleet: Requester, interval_s: float = INTERVAL_S) -> None:
+    def __init__(self, fleet: AsyncFleet, interval_s: float = INTERVAL_S) -> None:
         self._fleet = fleet
         self._interval_s = interval_s
         self._listed = Picture()
@@ -48,7 +62,7 @@ class Watcher:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Watcher"]:
-        """Raises if the caller may not list the fleet. That no coordinator leads is only a `problem`."""
+        """Raises if the caller may not list the fleet. A missing leader only sets `problem`."""
         async with subscribed(self._fleet.client, f"{subjects.TELEMETRY}.*", self._on_sample):
             await self._refresh(first=True)
             refreshing = asyncio.create_task(self._keep_refreshing())
@@ -69,13 +83,23 @@ class Watcher:
                     samples[sample.machine] = sample
         return msgspec.structs.replace(self._listed, samples=samples)
 
+    def check_connection(self) -> None:
+        """Raises if the connection is lost for good. Any other loss is repaired by reconnecting."""
+        client = self._fleet.client
+        if not client.is_connected and "authorization" in str(client.last_error).lower():
+            raise FleetError(
+                "forbidden", "NATS no longer takes the credentials; ask an admin for a new context"
+            )
+        if client.is_closed:
+            raise Unreachable(f"NATS closed the connection: {client.last_error or 'no reason given'}")
+
     async def _on_sample(self, message: Msg) -> None:
         self._heard[message.subject] = time.monotonic(), message.data
 
     async def _keep_refreshing(self) -> None:
         took_s = 0.0
         while True:
-            await asyncio.sleep(max(self._interval_s, REST_PER_WORK * took_s))
+            await asyncio.sleep(max(self._interval_s, PAUSE_FACTOR * took_s))
             began = time.monotonic()
             await self._refresh()
             took_s = 0.0 if self._listed.problem else min(time.monotonic() - began, 2.0)
@@ -83,12 +107,12 @@ class Watcher:
     async def _refresh(self, *, first: bool = False) -> None:
         status = None
         try:
-            status = _read(await self._fleet.call("status"), StatusView)
+            status = await self._fleet.status()
             if status.leader is None:
                 raise FleetError("unavailable", status.problem or "no coordinator leads the fleet")
-            machines, _ = await self._list("machines", MachineView)
-            jobs, more = await self._list("jobs", JobView, MAX_JOBS)
-            warnings, _ = await self._list("warnings", WarningView)
+            machines = await self._fleet.machines()
+            jobs, more = await self._oldest_jobs()
+            warnings = await self._fleet.warnings()
         except FleetError as error:
             if first and error.code != "unavailable":
                 raise
@@ -103,20 +127,11 @@ class Watcher:
             listed_at=time.time(),
         )
 
-    async def _list(self, verb: str, kind: type[T], most: int | None = None) -> tuple[list[T], bool]:
-        """Also gives whether more follow."""
-        items: list[T] = []
-        page: dict[str, Any] = {"next": None}
-        while True:
-            page = await self._fleet.call(verb, {"cursor": page["next"], "limit": PAGE})
-            items += [_read(item, kind) for item in page["items"]]
-            if page["next"] is None or (most is not None and len(items) >= most):
-                return items, page["next"] is not None
-
-
-def _read(document: object, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(document, kind)
-    except msgspec.ValidationError as error:
-        problem = f"this gpufleet cannot read the leader's answer, and may be too old: {error}"
-        raise FleetError("internal", problem) from None
+    async def _oldest_jobs(self) -> tuple[list[JobView], bool]:
+        """Also says whether more follow."""
+        jobs: list[JobView] = []
+        async for page in self._fleet.job_pages():
+            jobs += page.items
+            if len(jobs) >= MAX_JOBS:
+                return jobs, page.next is not None
+        return jobs, False

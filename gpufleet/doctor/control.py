@@ -1,4 +1,4 @@
-"""Judges what coordinators see of etcd and the streams, and every certificate that was found."""
+"""Checks etcd and the streams, from the coordinators' checkups, and when certificates expire."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from gpufleet.schemas.messages.checkup import Certificate, Checkup, EtcdEndpoint
 from gpufleet.schemas.units import format_size, plural
 
 ETCD_TIGHT = 0.6
-ETCD_REFUSING = 0.8  # from here on the leader takes no job
+ETCD_REFUSING = 0.8  # above this part of the quota, the leader refuses new jobs
 STREAM_TIGHT = 0.9
 RENEW_WITHIN_S = 30 * 86400
 
@@ -69,7 +69,7 @@ def check_streams(checkups: Sequence[Checkup]) -> Iterator[Finding]:
         yield failure("streams", f"missing or offline: {some(missing)}", remedy)
     for stream in state.streams:
         finding = _check_stream(stream, state.replicas)
-        if stream.name in STREAMS or finding.remedy:  # there is a bucket for each user
+        if stream.name in STREAMS or finding.remedy:  # users' buckets are many, so list only their problems
             yield finding
 
 

@@ -1,4 +1,4 @@
-"""Gathers what a fleet says of itself, from whichever of its parts answer."""
+"""Checks a whole fleet, with the answers of whichever of its parts are up."""
 
 import asyncio
 import contextlib
@@ -8,13 +8,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
-import nats.errors
-import orjson
 
-from gpufleet.bus import subjects
-from gpufleet.bus.caller import Requester, open_fleet
 from gpufleet.bus.connection import Unreachable
 from gpufleet.bus.context import Context
+from gpufleet.client.fleet import AsyncFleet, connect_async
 from gpufleet.coordinator import certificates
 from gpufleet.doctor import control, members
 from gpufleet.doctor.findings import Finding, failure, ok, warning
@@ -27,7 +24,6 @@ from gpufleet.schemas.messages.views import StatusView
 NATS_PORT = 4222
 GREETING_TIMEOUT_S = 3.0
 PATIENCE_S = 3.0  # long enough for an election after a leader's death
-CHECKUP_TIMEOUT_S = 7.0
 FIND_COORDINATORS = "start the coordinators, or read their log: `journalctl -u gpufleet-coordinator`"
 
 
@@ -41,7 +37,7 @@ async def check_fleet(context: Context, config: CoordinatorConfig | None) -> lis
     known += certificates.in_file("this context's own", context.cert)
     checkups: list[Checkup] = []
     try:
-        async with open_fleet(context) as fleet:
+        async with connect_async(context) as fleet:
             fleet.patience_s = PATIENCE_S
             found += await _ask_fleet(fleet, checkups)
     except Unreachable as error:
@@ -63,7 +59,7 @@ async def check_fleet(context: Context, config: CoordinatorConfig | None) -> lis
 
 
 async def _greet(url: str, context: Context) -> tuple[Finding, Certificate | None]:
-    """A server introduces itself before it asks for credentials."""
+    """Reads the INFO line, which a NATS server sends before it asks for credentials."""
     try:
         address = urlsplit(url if "://" in url else f"nats://{url}")
         host, port = address.hostname or "", address.port or NATS_PORT
@@ -85,14 +81,14 @@ async def _greet(url: str, context: Context) -> tuple[Finding, Certificate | Non
     return ok("NATS", f"{host}:{port} runs version {info.get('version')}"), certificate
 
 
-async def _ask_fleet(fleet: Requester, checkups: list[Checkup]) -> list[Finding]:
+async def _ask_fleet(fleet: AsyncFleet, checkups: list[Checkup]) -> list[Finding]:
     try:
-        status = msgspec.convert(await fleet.call("status"), StatusView)
+        status = await fleet.status()
     except Unreachable:
         status = StatusView(leader=None, epoch=None, coordinators=[], problem="no coordinator answers")
     found = list(_check_leader(status))
     offsets_s = {}
-    for checkup, offset_s in await _checkups(fleet, {each.name for each in status.coordinators}):
+    for checkup, offset_s in await fleet.checkups(each.name for each in status.coordinators):
         checkups.append(checkup)
         offsets_s[checkup.coordinator] = offset_s
     if mute := [each.name for each in status.coordinators if each.name not in offsets_s]:
@@ -100,7 +96,7 @@ async def _ask_fleet(fleet: Requester, checkups: list[Checkup]) -> list[Finding]
     machines = []
     if status.leader is not None:
         try:
-            machines = await fleet.items("machines")
+            machines = await fleet.machines()
         except Unreachable as error:
             found.append(failure("machines", f"they cannot be listed: {error.message}", FIND_COORDINATORS))
         else:
@@ -125,24 +121,3 @@ def _check_leader(status: StatusView) -> Iterator[Finding]:
         yield ok("standbys", some(standbys))
     else:
         yield warning("standbys", "there is none to take over", "run a coordinator on another host")
-
-
-async def _checkups(fleet: Requester, expected: set[str]) -> list[tuple[Checkup, float]]:
-    """Each coordinator's answer, with how far its clock is ahead of ours."""
-    answers: dict[str, tuple[Checkup, float]] = {}
-    inbox = fleet.client.new_inbox()
-    with contextlib.suppress(TimeoutError, nats.errors.Error):
-        subscription, sent_at = await fleet.client.subscribe(inbox), time.time()
-        await fleet.client.publish(subjects.api(fleet.user, "checkup"), b"{}", reply=inbox)
-        async with asyncio.timeout(CHECKUP_TIMEOUT_S):
-            while not expected or expected - answers.keys():
-                if not (body := (await subscription.next_msg(CHECKUP_TIMEOUT_S)).data):
-                    break  # NATS's word that nobody listens
-                if error := (reply := orjson.loads(body)).get("error"):
-                    if error["code"] == "invalid_request":  # a leader from before this verb
-                        continue
-                    raise FleetError(**error)
-                checkup = msgspec.convert(reply, Checkup)
-                offset_s = (checkup.asked_at - sent_at + checkup.answered_at - time.time()) / 2
-                answers[checkup.coordinator] = checkup, offset_s
-    return [answers[name] for name in sorted(answers)]

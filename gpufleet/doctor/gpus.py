@@ -1,4 +1,4 @@
-"""Checks this machine's driver and GPUs, from one look at NVML."""
+"""Checks this machine's driver and GPUs, from one poll of NVML."""
 
 import os
 import stat
@@ -18,20 +18,20 @@ _KERNEL_LOG = "read `dmesg | grep NVRM`"
 _RESET = "stop the agent and run `nvidia-smi --gpu-reset -i {}`, or reboot"
 
 
-def check_driver(look: NvmlPoll, sight: GpuSurvey) -> Finding:
-    if look.no_driver:
+def check_driver(poll: NvmlPoll, survey: GpuSurvey) -> Finding:
+    if poll.no_driver:
         remedy = "install NVIDIA's driver, and load it with `modprobe nvidia`"
-        if sight.known:
-            return failure("driver", f"{look.error}, though this machine had GPUs", remedy)
-        return warning("driver", f"{look.error}, so this is a CPU machine", f"if it has GPUs, {remedy}")
-    if look.error and "mismatch" in look.error:
-        return failure("driver", look.error, "reboot, so that the kernel loads the upgraded driver")
-    if look.error:
-        return failure("driver", look.error, f"run `nvidia-smi` and {_KERNEL_LOG}; a hang takes a reboot")
-    found = f"version {look.driver_version or 'unknown'}; NVML lists {plural(len(look.cards), 'GPU')}"
-    if not look.cards:
+        if survey.known:
+            return failure("driver", f"{poll.error}, though this machine had GPUs", remedy)
+        return warning("driver", f"{poll.error}, so this is a CPU machine", f"if it has GPUs, {remedy}")
+    if poll.error and "mismatch" in poll.error:
+        return failure("driver", poll.error, "reboot, so that the kernel loads the upgraded driver")
+    if poll.error:
+        return failure("driver", poll.error, f"run `nvidia-smi` and {_KERNEL_LOG}; a hang takes a reboot")
+    found = f"version {poll.driver_version or 'unknown'}; NVML lists {plural(len(poll.cards), 'GPU')}"
+    if not poll.cards:
         return warning("driver", found, f"if it has GPUs, {_KERNEL_LOG}")
-    if (unnamed := len(look.cards) - len(sight.known)) > 0:
+    if (unnamed := len(poll.cards) - len(survey.known)) > 0:
         return failure("driver", f"{found}, and {unnamed} cannot be read", f"{_KERNEL_LOG}, then reboot")
     return ok("driver", found)
 
@@ -77,9 +77,9 @@ def _outsiders(check: str, card: NvmlCard) -> Iterator[Finding]:
             )
 
 
-def check_device_nodes(sight: GpuSurvey, folder: Path = Path("/dev")) -> Iterator[Finding]:
+def check_device_nodes(survey: GpuSurvey, folder: Path = Path("/dev")) -> Iterator[Finding]:
     check, make = "device nodes", "run `nvidia-modprobe -u -c 0` and `nvidia-smi` as root at each boot"
-    minors = [card.minor for card in sight.cards.values() if card.minor is not None]
+    minors = [card.minor for card in survey.cards.values() if card.minor is not None]
     if not minors:
         return
     # The major of nvidia-uvm is chosen when its module loads.

@@ -21,20 +21,20 @@ AMPLE_ROOM = 10 * GIB
 
 
 async def check_host(config: AgentConfig) -> list[Finding]:
-    state_dir, sight = Path(config.state_dir).absolute(), GpuSurvey()
+    state_dir, survey = Path(config.state_dir).absolute(), GpuSurvey()
     if config.simulate:
         found = [ok("driver", "not checked, as this machine's GPUs are simulated")]
     else:
-        look = await driver.look_once(NVML_PATIENCE_S)
-        sight = judge(look, driver.remembered(state_dir / driver.MEMORY_FILE))
-        found = [gpus.check_driver(look, sight)]
-        for gpu in () if look.error else sight.known:
-            found += gpus.check_gpu(gpu, sight.cards[gpu.uuid])
+        poll = await driver.look_once(NVML_PATIENCE_S)
+        survey = judge(poll, driver.remembered(state_dir / driver.MEMORY_FILE))
+        found = [gpus.check_driver(poll, survey)]
+        for gpu in () if poll.error else survey.known:
+            found += gpus.check_gpu(gpu, survey.cards[gpu.uuid])
     return [
         *found,
-        *gpus.check_device_nodes(sight),
+        *gpus.check_device_nodes(survey),
         _isolation(config, state_dir),
-        *_containers(config, sight),
+        *_containers(config, survey),
         _state_dir(state_dir),
         *_accounts(config),
     ]
@@ -53,9 +53,9 @@ def _isolation(config: AgentConfig, state_dir: Path) -> Finding:
     return (failure if config.isolation == "required" else warning)("isolation", message, found.lacking)
 
 
-def _containers(config: AgentConfig, sight: GpuSurvey) -> Iterator[Finding]:
+def _containers(config: AgentConfig, survey: GpuSurvey) -> Iterator[Finding]:
     accounts = () if config.run_as_agent else filter(_uid_of, _account_names(config))
-    probe = containers.probe([gpu.uuid for gpu in sight.known], accounts)
+    probe = containers.probe([gpu.uuid for gpu in survey.known], accounts)
     if probe.podman:
         yield warning("podman", probe.podman.problem, probe.podman.remedy)
         return
@@ -64,7 +64,7 @@ def _containers(config: AgentConfig, sight: GpuSurvey) -> Iterator[Finding]:
         yield warning("podman", finding.problem, finding.remedy)
     if probe.cdi:
         yield warning("CDI", probe.cdi.problem, probe.cdi.remedy)
-    elif sight.known:
+    elif survey.known:
         yield ok("CDI", "containers can be given each GPU")
 
 

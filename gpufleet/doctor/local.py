@@ -10,7 +10,7 @@ from gpufleet.schemas.errors import FleetError
 
 
 def check_processes(path: Path) -> list[Finding]:
-    """Nothing is found in a directory that holds no fleet of ours, or one that was taken down."""
+    """Gives no findings if the directory holds no fleet, or one that was taken down."""
     directory, ended = Directory(path), []
     with contextlib.suppress(FleetError, OSError):
         if directory.holds_fleet():

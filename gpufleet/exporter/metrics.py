@@ -75,10 +75,10 @@ Point = tuple[str, Labels, float | None]  # a key of HELP; a value of None gives
 
 
 def exposition(picture: Picture, now: float) -> bytes:
-    return generate_latest(_Fixed(_points(picture, now)))
+    return generate_latest(_PointCollector(_points(picture, now)))
 
 
-class _Fixed(Collector):
+class _PointCollector(Collector):
     def __init__(self, points: Iterable[Point]) -> None:
         self._points = points
 
@@ -108,7 +108,7 @@ def _points(picture: Picture, now: float) -> Iterator[Point]:
         return
     users = {job.id: job.user for job in picture.jobs}
     for machine in picture.machines:
-        yield from _machine(machine, users)
+        yield from _machine(picture, machine, users)
     for warning in picture.warnings:
         on = _machine_labels(warning.machine, warning.simulated)
         labels = _instance_labels(on, warning.instance, warning.job, warning.user)
@@ -183,7 +183,7 @@ def _instance_reading(labels: Labels, instance: InstanceReading) -> Iterator[Poi
     yield "instance_gpu_device_wide", labels, instance.gpu_device_wide if instance.gpus else None
 
 
-def _machine(machine: MachineView, users: dict[str, str]) -> Iterator[Point]:
+def _machine(picture: Picture, machine: MachineView, users: dict[str, str]) -> Iterator[Point]:
     on = _machine_labels(machine.name, machine.simulated)
     is_ready = machine.state == "ready"
     yield "machine_info", on | {"pool": machine.pool, "version": machine.version}, 1
@@ -193,10 +193,10 @@ def _machine(machine: MachineView, users: dict[str, str]) -> Iterator[Point]:
     yield "machine_cpu_cores", on, machine.cpus
     yield "machine_cpu_booked_cores", on, machine.cpus_booked
     yield "machine_memory_booked_bytes", on, machine.memory_booked
-    for gpu in machine.gpus:
+    for gpu, current, _ in picture.gpus_of(machine):
         labels = _gpu_labels(on, gpu.index, gpu.uuid, gpu.model)
         for state in GPU_STATES:
-            yield "gpu_state", labels | {"state": state}, state == (gpu.state if is_ready else "silent")
+            yield "gpu_state", labels | {"state": state}, state == current
         yield "gpu_outside_processes", labels, len(gpu.outsiders) if is_ready else None
         for job in gpu.jobs:
             yield "gpu_holder_info", labels | {"job_id": job, "user": users.get(job, "")}, 1

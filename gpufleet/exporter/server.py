@@ -18,7 +18,7 @@ def application(picture: Callable[[], Picture], address: Address) -> web.Applica
     turn = asyncio.Lock()
 
     async def metrics(request: web.Request) -> web.Response:
-        # A web page can give its own name a loopback address, and then read what is served there.
+        # Against DNS rebinding, in which a web page points its own host name at a loopback address.
         if address.is_loopback and not _names_loopback(request.host):
             raise web.HTTPForbidden(text="this exporter answers only to localhost and loopback addresses\n")
         async with turn:  # in a thread, as a large fleet takes seconds, and telemetry keeps coming

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import nats.errors
 
-from gpufleet.bus.caller import Requester, open_fleet
 from gpufleet.bus.streams import TELEMETRY_STREAM
+from gpufleet.client.fleet import AsyncFleet, connect_async
 from gpufleet.console.terminal import say
 from gpufleet.daemon import variable_for
 from gpufleet.local import binaries, processes, servers
@@ -85,7 +85,7 @@ class _Startup:
         for name in self.record.machines:
             self._start_daemon("agent", name)
         roster = self.record.roster
-        async with open_fleet(roster.user_context(roster.admins()[0])) as fleet:
+        async with connect_async(roster.user_context(roster.admins()[0])) as fleet:
             fleet.patience_s = 0  # `_wait` asks again, and looks for dead processes in between
             await self._wait(lambda: self._unready_coordinator(fleet))
             await self._wait(lambda: self._unready_machine(fleet))
@@ -169,34 +169,34 @@ class _Startup:
             return NotReady("etcd", "etcd", "etcd does not answer")
         return None
 
-    async def _unready_coordinator(self, fleet: Requester) -> NotReady | None:
+    async def _unready_coordinator(self, fleet: AsyncFleet) -> NotReady | None:
         names = self.record.coordinator_names()
         try:
-            status = await fleet.call("status")
+            status = await fleet.status()
             await fleet.client.jetstream().stream_info(TELEMETRY_STREAM)
         except (FleetError, nats.errors.Error) as error:
             return NotReady("coordinator", names[0], f"no coordinator serves the fleet ({error})")
-        if status["leader"] is None:
-            return NotReady("coordinator", names[0], f"no coordinator leads ({status['problem']})")
-        listed = {coordinator["name"] for coordinator in status["coordinators"]}
+        if status.leader is None:
+            return NotReady("coordinator", names[0], f"no coordinator leads ({status.problem})")
+        listed = {coordinator.name for coordinator in status.coordinators}
         return next(
             (NotReady("coordinator", n, f"{n} has not joined") for n in names if n not in listed), None
         )
 
-    async def _unready_machine(self, fleet: Requester) -> NotReady | None:
+    async def _unready_machine(self, fleet: AsyncFleet) -> NotReady | None:
         name = next(iter(self.record.machines))
         try:
-            states = {machine["name"]: machine["state"] for machine in await fleet.items("machines")}
+            states = {machine.name: machine.state for machine in await fleet.machines()}
             ready = {name for name, state in states.items() if state == "ready"}
             # The leader calls a machine ready for a while after its agent died, so ask the new agent too.
             for name in sorted(self.record.machines, key=ready.__contains__):
-                status = await fleet.call_agent(name, "status")
-                if status.get("awaits_restore"):  # not an error: `restore` needs the fleet to be up
+                status = await fleet.agent(name).status()
+                if status.awaits_restore:  # not an error: `restore` needs the fleet to be up
                     self.awaiting_restore.add(name)
-                elif name not in ready or not status["registered"]:
-                    if name not in states and status["problems"]:
+                elif name not in ready or not status.registered:
+                    if name not in states and status.problems:
                         self._rejoin(name)
-                    return NotReady("agent", name, "; ".join([f"{name} is not ready", *status["problems"]]))
+                    return NotReady("agent", name, "; ".join([f"{name} is not ready", *status.problems]))
                 if not processes.find_keeper(name, self.directory.state_dir(name)):
                     return NotReady("keeper", name, f"{name} has no keeper")
         except FleetError as error:

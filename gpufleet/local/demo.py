@@ -11,15 +11,16 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from gpufleet.bus.caller import Requester, open_fleet
 from gpufleet.client.connection.local_fleet import birth
+from gpufleet.client.fleet import AsyncFleet, connect_async
 from gpufleet.local import bring_up, take_down
 from gpufleet.local.directory import Directory
 from gpufleet.local.processes import gpufleet_command
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import DeclaredGpus, DeclaredMachine
+from gpufleet.schemas.messages.views import StatusView
 from gpufleet.schemas.units import GIB, plural
 
 T = TypeVar("T")
@@ -55,7 +56,7 @@ async def run_demo() -> None:
             else:
                 print("NVML finds no GPU here, so the GPUs are simulated. All else is real.")
             record = await bring_up.start(directory, 2, () if real_gpus else SIMULATED)
-            async with open_fleet(record.roster.user_context("admin")) as fleet:
+            async with connect_async(record.roster.user_context("admin")) as fleet:
                 await _Tour(directory, fleet, real_gpus).run()
         finally:
             take_down.stop(directory)
@@ -73,7 +74,7 @@ async def _count_real_gpus() -> int:
 
 
 class _Tour:
-    def __init__(self, directory: Directory, fleet: Requester, real_gpus: int) -> None:
+    def __init__(self, directory: Directory, fleet: AsyncFleet, real_gpus: int) -> None:
         self.directory = directory
         self.fleet = fleet
         self.finish_file = directory.path / "finish"
@@ -106,21 +107,21 @@ class _Tour:
 
     async def _kill_leader(self, pids: dict[str, tuple[int, str | None]]) -> None:
         await _heading("Killing the leader under them")
-        before = await self.fleet.call("status")
+        before = await self.fleet.status()
         leader = next(
-            p for p in self.directory.processes() if (p.role, p.name) == ("coordinator", before["leader"])
+            p for p in self.directory.processes() if (p.role, p.name) == ("coordinator", before.leader)
         )
-        print(f"$ kill -9 {leader.pid}    # {leader.name}, the leader in epoch {before['epoch']}", flush=True)
+        print(f"$ kill -9 {leader.pid}    # {leader.name}, the leader in epoch {before.epoch}", flush=True)
         leader.send(signal.SIGKILL)
         killed_at = time.monotonic()
 
-        async def new_status() -> Any:
-            status = await self.fleet.call("status")
-            return status if status["leader"] not in (None, leader.name) else None
+        async def new_status() -> StatusView | None:
+            status = await self.fleet.status()
+            return status if status.leader not in (None, leader.name) else None
 
         after = await _until("a standby's takeover", new_status)
         took_s = time.monotonic() - killed_at
-        print(f"{after['leader']} took over after {took_s:.1f} s, in epoch {after['epoch']}.")
+        print(f"{after.leader} took over after {took_s:.1f} s, in epoch {after.epoch}.")
         for name, (pid, born) in pids.items():
             _require(born is not None and await self._pid_of(name) == (pid, born), f"{name} lost its process")
             print(f"{name} still runs as pid {pid}.")
@@ -129,10 +130,12 @@ class _Tour:
         await _heading("Letting the tasks finish")
         self.finish_file.touch()
         for name in [*self.tasks, "finetune"]:
-            request = {"job": name, "timeout": STEP_PATIENCE_S}
-            job = await self.fleet.call("wait", request, takes_s=STEP_PATIENCE_S)
-            _require(job["state"] == "succeeded", f"{name} is {job['state']} ({job['reason']})")
-            _require(job["instances"][0]["attempt"] == 1, f"{name} ran more than once")
+            try:
+                job = await self.fleet.wait(name, STEP_PATIENCE_S)
+            except TimeoutError:
+                job = await self.fleet.job(name)
+            _require(job.state == "succeeded", f"{name} is {job.state} ({job.reason})")
+            _require(job.instances[0].attempt == 1, f"{name} ran more than once")
         await self._show("logs", "train")
         await self._show("jobs", "--all")
 
@@ -146,29 +149,29 @@ class _Tour:
             "env": {key: os.environ[key] for key in ["LD_LIBRARY_PATH"] if key in os.environ},
             "request_id": name,
         }
-        job = await self.fleet.call("submit", request)
-        print(f"Submitted {name} with --gpus {gpus}: it is job {job['id']}.", flush=True)
+        job = await self.fleet.submit_request(request)
+        print(f"Submitted {name} with --gpus {gpus}: it is job {job.id}.", flush=True)
 
     async def _pid_of(self, name: str) -> tuple[int, str | None]:
         """The pid and the birth of a job's process, once the leader and the agent both say that it runs."""
 
         async def running() -> int | None:
-            job = await self.fleet.call("job", {"job": name})
-            if job["ended_at"] is not None:
+            job = await self.fleet.job(name)
+            if job.ended_at is not None:
                 await self._show("logs", name)
-                _require(False, f"{name} ended early: {job['state']} ({job['reason']})")
-            for instance in job["instances"]:
-                if instance["state"] == "running":
-                    attempts = (await self.fleet.call_agent(instance["machine"], "status"))["attempts"]
-                    return next((a["pid"] for a in attempts if a["instance"] == instance["id"]), None)
+                _require(False, f"{name} ended early: {job.state} ({job.reason})")
+            for instance in job.instances:
+                if instance.state == "running" and instance.machine:
+                    attempts = (await self.fleet.agent(instance.machine).status()).attempts
+                    return next((a.pid for a in attempts if a.instance == instance.id), None)
             return None
 
         pid = await _until(f"the start of {name}", running)
         return pid, birth(pid)
 
     async def _has_samples(self, count: int) -> bool:
-        instances = (await self.fleet.call("usage", {"job": "train"}))["instances"]
-        return any(len(instance["cpu_utilization"]) >= count for instance in instances)
+        instances = (await self.fleet.usage("train")).instances
+        return any(len(each.cpu_utilization) >= count for each in instances)
 
     async def _show(self, *args: str) -> None:
         """Runs the real command, so that the demo shows what a user would see."""

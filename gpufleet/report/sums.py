@@ -26,7 +26,7 @@ KEYS: dict[Grouping, tuple[str, ...]] = {
 }
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     start: float
     end: float
 
@@ -52,7 +52,7 @@ class Holding(Struct, kw_only=True):
     model: str | None
     simulated: bool
     share: float
-    spans: list[Span]
+    spans: list[TimeSpan]
     booked_s: float
     measured_s: float  # the part of `booked_s` that has a reading of utilization
     used_s: float
@@ -61,7 +61,7 @@ class Holding(Struct, kw_only=True):
 
 
 class Figures(Struct, kw_only=True):
-    """What has no reading at all is null. `utilization` is in percent of the time that has one."""
+    """A figure with no readings at all is null. `utilization` is a percentage of the measured time."""
 
     booked_gpu_hours: float
     used_gpu_hours: float | None
@@ -79,7 +79,7 @@ class Row(NamedTuple):
 
 
 def steps_of(series: Series, step_s: float) -> list[Step]:
-    """Steps count from the Unix epoch, though the first may be shown at the start of the range.
+    """Steps are aligned to the Unix epoch, though the first point may carry the range's start time.
 
     Where a full stream has dropped the samples, there is a point for each minute, whatever the step.
     """
@@ -91,7 +91,7 @@ def steps_of(series: Series, step_s: float) -> list[Step]:
     return steps
 
 
-def integrate(steps: Sequence[Step], spans: Iterable[Span]) -> tuple[float, float]:
+def integrate(steps: Sequence[Step], spans: Iterable[TimeSpan]) -> tuple[float, float]:
     """The seconds of the spans that have a reading, and the sum of reading times seconds."""
     seconds = total = 0.0
     for span in spans:
@@ -105,25 +105,25 @@ def integrate(steps: Sequence[Step], spans: Iterable[Span]) -> tuple[float, floa
     return seconds, total
 
 
-def within(period: Span, start: float | None, end: float | None) -> list[Span]:
+def within(period: TimeSpan, start: float | None, end: float | None) -> list[TimeSpan]:
     """The part of the period from `start` to `end`, if there is one. With no `end`, it still goes on."""
     if start is None:
         return []
-    span = Span(max(start, period.start), period.end if end is None else min(end, period.end))
+    span = TimeSpan(max(start, period.start), period.end if end is None else min(end, period.end))
     return [span] if span.start < span.end else []
 
 
-def earlier_spans(steps: Sequence[Step], period: Span, latest_start: float | None) -> list[Span]:
-    """When the attempts before the latest ran. The API keeps no times of theirs, so their samples tell."""
+def earlier_spans(steps: Sequence[Step], period: TimeSpan, latest_start: float | None) -> list[TimeSpan]:
+    """When the earlier attempts ran. The API lacks their times, so samples stand in."""
     before = period.end if latest_start is None else latest_start
-    spans: list[Span] = []
+    spans: list[TimeSpan] = []
     for start, end, _ in steps:
         if start >= before:
             break
         if spans and spans[-1].end == start:
-            spans[-1] = Span(spans[-1].start, min(end, before))
+            spans[-1] = TimeSpan(spans[-1].start, min(end, before))
         elif latest_start is None or end <= before:  # else the samples may all be the latest attempt's
-            spans.append(Span(start, end))
+            spans.append(TimeSpan(start, end))
     return [part for span in spans for part in within(period, *span)]
 
 
@@ -132,15 +132,15 @@ def holdings_of(
     instance: InstanceView,
     usage: InstanceUsage | None,
     machines: Mapping[str, MachineView],
-    period: Span,
+    period: TimeSpan,
 ) -> list[Holding]:
     steps = steps_of(usage.gpu_utilization, usage.step) if usage and usage.step else []
-    stays: list[tuple[str, Sequence[int | None], list[Span]]] = []
+    stays: list[tuple[str, Sequence[int | None], list[TimeSpan]]] = []
     if instance.machine is not None:
         ended_at = instance.ended_at if instance.state in ENDED else None
         stays.append((instance.machine, instance.gpus, within(period, instance.started_at, ended_at)))
     if instance.earlier:
-        end = Span(period.start, min(period.end, instance.ended_at or period.end))
+        end = TimeSpan(period.start, min(period.end, instance.ended_at or period.end))
         spans = earlier_spans(steps, end, instance.started_at)
         stays.append((instance.earlier[-1].machine, _earlier_gpus(job, instance), spans))
 
@@ -151,7 +151,7 @@ def holdings_of(
         measured_s, percent_s = integrate(steps, spans)
         for index in indexes if spans else ():
             model, share = _card(machine, index, job.request.vram)
-            # A sharer's own reading is already a part of the whole card, and may be more than it booked.
+            # A per-process reading is already relative to the whole card, so only a card's is scaled.
             weight = share if usage and usage.gpu_device_wide else 1.0
             holding = Holding(
                 job=job.id,
@@ -193,7 +193,7 @@ def _card(machine: MachineView | None, index: int | None, vram: int | None) -> t
 
 
 def meter(holding: Holding, power: Sequence[Step]) -> None:
-    """Charges it its share of what the card drew meanwhile."""
+    """Adds to the holding its share of the energy that the card drew while it was held."""
     seconds, joules = integrate(power, holding.spans)
     holding.metered_s, holding.joules = seconds * holding.share, joules * holding.share
 

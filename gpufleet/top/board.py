@@ -3,18 +3,18 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpufleet.client.watcher import STALE_AFTER_S, Picture
+from gpufleet.client.watcher import STALE_AFTER_S, Picture, mean
 from gpufleet.schemas.gpu_names import model_of
-from gpufleet.schemas.messages.telemetry import GpuReading, Sample
+from gpufleet.schemas.messages.telemetry import GpuReading
 from gpufleet.schemas.messages.views import GpuView, JobView, MachineView
 
 short_model = functools.lru_cache(maxsize=256)(model_of)
 
 
-class Holder(NamedTuple):
+class HoldingJob(NamedTuple):
     job: str
     name: str
     user: str
@@ -22,11 +22,11 @@ class Holder(NamedTuple):
 
 
 class Card(NamedTuple):
-    """A GPU. Beside a GPU's own states there is `silent`, and `draining` for one that would be free."""
+    """A GPU. `state` may also be `silent`, or `draining` for a free GPU on a draining machine."""
 
     view: GpuView
     state: str
-    holders: list[Holder]
+    holders: list[HoldingJob]
     utilization: float | None
     memory_used: int | None
     temperature: float | None
@@ -36,8 +36,7 @@ class Card(NamedTuple):
 class Host(NamedTuple):
     view: MachineView
     cards: list[Card]
-    holders: list[Holder]  # also those that hold no GPU
-    sample: Sample | None
+    holders: list[HoldingJob]  # also those that hold no GPU
 
     @property
     def state(self) -> str:
@@ -60,66 +59,48 @@ class Board(NamedTuple):
     stale: str | None  # why the lists are old
     hosts: list[Host]
     running: list[Work]
-    waiting: list[JobView]  # a job that runs in part is in both
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) / len(known) if known else None
-
-
-def total(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
+    waiting: list[JobView]  # a job with running and pending instances is in both lists
 
 
 def board_of(picture: Picture, now: float) -> Board:
     stale = picture.problem
     if not stale and picture.listed_at is not None and now - picture.listed_at > STALE_AFTER_S:
         stale = "the leader is slow to answer"
-    holders = {job.id: Holder(job.id, job.name, job.user, "") for job in picture.jobs}
+    holders = {job.id: HoldingJob(job.id, job.name, job.user, "") for job in picture.jobs}
     warned = {(each.machine, each.job, i): each.kind for each in picture.warnings for i in each.gpus}
-    hosts = [
-        _host(view, picture.samples.get(view.name), holders, warned, bool(stale)) for view in picture.machines
-    ]
+    hosts = [_host(picture, view, holders, warned, bool(stale)) for view in picture.machines]
     waiting = [job for job in picture.jobs if job.state == "pending" or job.counts.get("pending")]
     waiting.sort(key=lambda job: -job.priority)
     return Board(picture, now, stale, hosts, _running(picture, hosts), waiting)
 
 
 def _host(
+    picture: Picture,
     view: MachineView,
-    sample: Sample | None,
-    known: Mapping[str, Holder],
+    known: Mapping[str, HoldingJob],
     warned: Mapping[tuple[str, str, int], str],
     stale: bool,
 ) -> Host:
-    if view.state != "ready":
-        sample = None
-    readings = {each.uuid: each for each in sample.gpus} if sample else {}
+    sample = picture.samples.get(view.name) if view.state == "ready" else None
     users = {each.job: each.user for each in sample.instances} if sample else {}
     holders = {
-        job: known.get(job) or Holder(job, "", users.get(job, "?"), "")
+        job: known.get(job) or HoldingJob(job, "", users.get(job, "?"), "")
         for job in (*(job for gpu in view.gpus for job in gpu.jobs), *users)
     }
     cards = []
-    for gpu in view.gpus:
+    for gpu, state, reading in picture.gpus_of(view):
         held = [holders[job] for job in dict.fromkeys(gpu.jobs)]
         for place, each in enumerate(held):
             if warning := warned.get((view.name, each.job, gpu.index)):
                 held[place] = each._replace(warning=warning)
-        cards.append(_card(view, gpu, readings.get(gpu.uuid), held, stale))
-    return Host(view, cards, list(holders.values()), sample)
+        state = "draining" if view.draining and state == "free" else state
+        cards.append(_card(gpu, state, reading, held, stale))
+    return Host(view, cards, list(holders.values()))
 
 
 def _card(
-    machine: MachineView, gpu: GpuView, reading: GpuReading | None, holders: list[Holder], stale: bool
+    gpu: GpuView, state: str, reading: GpuReading | None, holders: list[HoldingJob], stale: bool
 ) -> Card:
-    state: str = gpu.state
-    if machine.state != "ready":
-        state = "silent"
-    elif machine.draining and state == "free":
-        state = "draining"
     if reading:
         load, heat, power = map(_finite, (reading.utilization, reading.temperature, reading.power))
         return Card(gpu, state, holders, load, reading.memory_used, heat, power)
@@ -133,7 +114,7 @@ def _finite(value: float | None) -> float | None:
 
 
 def _running(picture: Picture, hosts: list[Host]) -> list[Work]:
-    """From the machines, since a job lists only its first instances."""
+    """Finds each job's GPUs by going through the machines, since a job lists only its first instances."""
     loads: dict[str, list[float | None]] = defaultdict(list)
     machines: dict[str, dict[str, None]] = defaultdict(dict)
     for host in hosts:
@@ -153,7 +134,7 @@ def _running(picture: Picture, hosts: list[Host]) -> list[Work]:
 
 
 def filtered(board: Board, typed: str) -> Board:
-    """What has every word, in any case, as a part of one of its names or states."""
+    """Keeps the rows whose names and states contain every typed word, ignoring case."""
     if not (words := typed.casefold().split()):
         return board
 
@@ -188,7 +169,7 @@ def _card_names(card: Card) -> list[str]:
     return names + [name for holder in card.holders for name in _holder_names(holder)]
 
 
-def _holder_names(holder: Holder) -> list[str]:
+def _holder_names(holder: HoldingJob) -> list[str]:
     return [f"#{holder.job}", holder.name, holder.user, holder.warning]
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 VIEWS = ("gpus", "machines", "map", "jobs", "queue")
 ORDERS = ("name", "load", "free")
-END = 10**9  # a frame brings the offset back within its rows
+END = 10**9  # an offset past any row; `frame` clamps it
 
 KEYS = [
     ("1 to 5, Tab", "GPUs, a row for each machine, the map, jobs, the queue"),

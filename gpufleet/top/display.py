@@ -51,7 +51,7 @@ class Display:
         self._events: asyncio.Queue[str | signal.Signals | None] = asyncio.Queue()  # None is a tick
 
     async def run(self) -> int:
-        """Until the user leaves. Gives the exit status."""
+        """Runs until the user quits, and returns the exit status."""
         loop = asyncio.get_running_loop()
         for number in (*ENDING, signal.SIGWINCH, signal.SIGCONT, signal.SIGTSTP):
             loop.add_signal_handler(number, self._events.put_nowait, number)
@@ -71,7 +71,7 @@ class Display:
     async def _follow(self) -> signal.Signals | None:
         self._drawn = []
         while not self._controls.done:
-            if self._events.empty():  # keys that come faster than frames share one
+            if self._events.empty():  # draw once for a whole burst of keys
                 try:
                     self._draw()
                 except OSError:

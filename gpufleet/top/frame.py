@@ -3,8 +3,9 @@
 import re
 from typing import NamedTuple
 
+from gpufleet.client.watcher import mean
 from gpufleet.top import hardware, summary, work
-from gpufleet.top.board import Board, filtered, mean
+from gpufleet.top.board import Board, filtered
 from gpufleet.top.controls import KEYS, VIEWS, Controls
 from gpufleet.top.lines import FAINT, HELD, STRONG, WARNING, Line, ends, fit, joined, span
 from gpufleet.top.pane import Pane
@@ -21,7 +22,7 @@ class Frame(NamedTuple):
 
 
 def frame(board: Board, controls: Controls, width: int, height: int) -> Frame:
-    """Exactly `height` lines of `width` cells. On a low screen the totals and the queue give way."""
+    """Exactly `height` lines of `width` cells. A short screen omits the totals and the queue."""
     view = controls.view or _default_view(board)
     shown = _sorted(filtered(board, controls.filter), controls.order)
     above = summary.title(board, width)

@@ -5,10 +5,11 @@ from collections import Counter
 
 from rich.cells import cell_len
 
+from gpufleet.client.watcher import mean, total
 from gpufleet.console.tables import fit_name, percent, size
 from gpufleet.console.terminal import plain
 from gpufleet.schemas.messages.link import Outsider
-from gpufleet.top.board import Card, Holder, Host, mean, short_model, total
+from gpufleet.top.board import Card, HoldingJob, Host, short_model
 from gpufleet.top.lines import (
     FAINT,
     FAULT,
@@ -153,7 +154,7 @@ def memory_bar(used: float | None, whole: float | None, width: int, sizes: bool 
 
 
 def _brief(amount: float | None) -> str:
-    """In five cells."""
+    """A size in at most five characters."""
     text = size(amount)
     return text if len(text) <= 5 else f"{float(text[:-1]):.0f}{text[-1]}"
 
@@ -225,7 +226,7 @@ def _note_count(card: Card) -> int:
 
 
 def _notes(card: Card) -> list[Line]:
-    """Each takes a row."""
+    """The lines of the HELD BY column."""
     notes = [*map(_holder, card.holders), *map(_outsider, card.view.outsiders)]
     if _says_state(card):
         state = ": ".join(filter(None, [card.state, card.view.reason]))
@@ -233,7 +234,7 @@ def _notes(card: Card) -> list[Line]:
     return notes
 
 
-def _holder(holder: Holder) -> Line:
+def _holder(holder: HoldingJob) -> Line:
     warning = span(holder.warning, WARNING) if holder.warning else []
     name = span(holder.name) if holder.name else []
     return joined([warning, span(holder.user, STRONG), name, span(f"#{holder.job}", FAINT)], " ")

@@ -1,4 +1,4 @@
-"""Lines of styled text, cut to a width. All text passes through `span`, which spells out control codes."""
+"""Lines of styled text, cut to a width. All text passes through `span`, which escapes control codes."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from rich.cells import cell_len, set_cell_size
 
 from gpufleet.console.terminal import plain
 
-# Styles in rich's words. They keep to the 16 colours that the user's theme defines.
+# Styles in rich's syntax. They use only the 16 colours that the user's theme defines.
 FAINT, STRONG = "dim", "bold"
 HELD, FREE, MEMORY, OUTSIDE, WARNING, FAULT = "cyan", "green", "blue", "magenta", "yellow", "red"
 
@@ -25,7 +25,7 @@ Line = list[Span]
 
 
 class Column(NamedTuple):
-    """One of width 0 is left out."""
+    """A column of width 0 is hidden."""
 
     title: str
     width: int

@@ -7,10 +7,10 @@ from gpufleet.top.lines import Line
 
 
 class Pane(NamedTuple):
-    """Only the rows in sight are ever drawn."""
+    """`draw` is called only for the visible rows."""
 
     heading: Line
     rows: int
     draw: Callable[[int], Line]
     when_empty: str
-    draw_first: Callable[[int], Line] | None = None  # for the top row, if that shows its group instead
+    draw_first: Callable[[int], Line] | None = None  # when scrolled, draws the top row's machine title

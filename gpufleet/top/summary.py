@@ -2,9 +2,10 @@
 
 from collections import Counter
 
+from gpufleet.client.watcher import mean, total
 from gpufleet.console.tables import moment, percent, size
 from gpufleet.schemas.units import format_duration
-from gpufleet.top.board import Board, Card, mean, short_model, total
+from gpufleet.top.board import Board, Card, short_model
 from gpufleet.top.lines import (
     FAINT,
     FAULT,

@@ -1,7 +1,8 @@
 """Who may read through the dashboard, and what a browser may do with its answers.
 
 The token is never a cookie: a browser sends those to every port of a host, and so to other users' servers.
-Nor is it enough here: a click on the address puts it on the browser's command line, which all accounts read.
+Other accounts on this machine are refused even with the token, because a click on the address puts it on the
+browser's command line, which they can read.
 """
 
 import hmac
@@ -28,7 +29,7 @@ _HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_.-]+))(?::[0-
 
 
 def is_own_host(header: str, names: Collection[str]) -> bool:
-    """Another site can point its name at this machine, but not an address. A tunnel may change the port."""
+    """Against DNS rebinding: accepts any IP address, but only our names. A tunnel may change the port."""
     if not (found := _HOST.fullmatch(header.lower())):
         return False
     try:
@@ -63,7 +64,7 @@ def _is_from_another_account(request: web.Request) -> bool:
 
 
 def _token_in(request: web.Request) -> str:
-    """Data needs it in a header, which no link, form or image can set."""
+    """Requests for data must have the token in a header, which no link, form or image can set."""
     if request.path == "/":
         return request.query.get("token", "")
     return request.headers.get("Authorization", "").removeprefix("Bearer ")

@@ -1,23 +1,20 @@
-"""Turns a picture of the fleet into the one document that the page asks for again and again."""
+"""Turns a picture of the fleet into the one document that the page polls."""
 
 from collections import Counter
 
-import msgspec
-
-from gpufleet.client.watcher import Picture
+from gpufleet.client.watcher import Picture, mean, total
 from gpufleet.console import job_words, service_words
 from gpufleet.console.tables import Document
-from gpufleet.schemas.messages.telemetry import GpuReading, Sample
+from gpufleet.schemas.messages.telemetry import GpuReading
 from gpufleet.schemas.messages.views import GpuView, JobView, MachineView
 
 
 def overview(picture: Picture) -> Document:
     machines = machine_rows(picture)
-    loads: dict[str, list[float]] = {}
+    loads: dict[str, list[float | None]] = {}
     for sample in picture.samples.values():
         for instance in sample.instances:
-            if instance.gpu_utilization is not None:
-                loads.setdefault(instance.job, []).append(instance.gpu_utilization)
+            loads.setdefault(instance.job, []).append(instance.gpu_utilization)
     return {
         "status": picture.status,
         "problem": picture.problem,
@@ -25,26 +22,25 @@ def overview(picture: Picture) -> Document:
         "simulated": any(machine.simulated for machine in picture.machines),
         "totals": totals(machines),
         "machines": machines,
-        "jobs": [job_row(job) | {"load": _mean(loads.get(job.id, []))} for job in picture.jobs],
+        "jobs": [job_row(job) | {"load": mean(loads.get(job.id, []))} for job in picture.jobs],
         "more_jobs": picture.more_jobs,
         "warnings": picture.warnings,
     }
 
 
 def machine_rows(picture: Picture) -> list[Document]:
-    return [_machine_row(machine, picture.samples.get(machine.name)) for machine in picture.machines]
+    return [_machine_row(picture, machine) for machine in picture.machines]
 
 
 def totals(machines: list[Document]) -> Document:
     """The load is the mean over the GPUs that give one."""
     gpus = [gpu for machine in machines for gpu in machine["gpus"]]
-    watts = [gpu["power"] for gpu in gpus if gpu["power"] is not None]
     return {
         "gpus": len(gpus),
         "states": Counter(gpu["state"] for gpu in gpus),
         "booked": sum(bool(gpu["jobs"]) for gpu in gpus),
-        "load": _mean([gpu["load"] for gpu in gpus if gpu["load"] is not None]),
-        "power": sum(watts) if watts else None,
+        "load": mean(gpu["load"] for gpu in gpus),
+        "power": total(gpu["power"] for gpu in gpus),
     }
 
 
@@ -63,10 +59,10 @@ def job_row(job: JobView) -> Document:
         row["service"] = {
             "model_id": job.model_id,
             "version": service.version,
-            "readiness": service_words.readiness(msgspec.to_builtins(job)),
+            "readiness": service_words.readiness(job),
             "healthy": service.ready >= service.size and not service.paused,
-            "remarks": service_words.remarks(msgspec.to_builtins(job)),
-            "instances": msgspec.to_builtins(job.instances),
+            "remarks": service_words.remarks(job),
+            "instances": job.instances,
         }
     return row
 
@@ -77,7 +73,7 @@ def job_page(job: JobView) -> Document:
         ("asks for", job_words.resources(job.request)),
         ("priority", job.priority or None),
         ("exit code", job.exit_code),
-        *service_words.service_fields(msgspec.to_builtins(job)),
+        *service_words.service_fields(job),
     ]
     return job_row(job) | {
         "command": job.request.command,
@@ -87,18 +83,16 @@ def job_page(job: JobView) -> Document:
     }
 
 
-def _machine_row(machine: MachineView, sample: Sample | None) -> Document:
-    silent = machine.state != "ready"
-    readings = {gpu.uuid: gpu for gpu in sample.gpus} if sample else {}
+def _machine_row(picture: Picture, machine: MachineView) -> Document:
     keys = ("name", "pool", "labels", "simulated", "draining", "problems", "version")
     booked = ("cpus", "cpus_booked", "memory", "memory_booked")
     return {key: getattr(machine, key) for key in (*keys, *booked)} | {
-        "silent": silent,
-        "gpus": [_gpu_row(gpu, readings.get(gpu.uuid), silent) for gpu in machine.gpus],
+        "silent": machine.state != "ready",
+        "gpus": [_gpu_row(*each) for each in picture.gpus_of(machine)],
     }
 
 
-def _gpu_row(gpu: GpuView, reading: GpuReading | None, silent: bool) -> Document:
+def _gpu_row(gpu: GpuView, state: str, reading: GpuReading | None) -> Document:
     latest = reading or gpu  # telemetry goes on when there is no leader
     readings = {
         "load": latest.utilization,
@@ -106,16 +100,12 @@ def _gpu_row(gpu: GpuView, reading: GpuReading | None, silent: bool) -> Document
         "temperature": reading.temperature if reading else None,
         "power": reading.power if reading else None,
     }
-    return (dict.fromkeys(readings) if silent else readings) | {
+    return (dict.fromkeys(readings) if state == "silent" else readings) | {
         "index": gpu.index,
         "model": gpu.model.removeprefix("NVIDIA "),
-        "state": "silent" if silent else gpu.state,
+        "state": state,
         "reason": gpu.reason,
         "memory_total": gpu.memory_total,
         "jobs": gpu.jobs,
         "outsiders": gpu.outsiders,
     }
-
-
-def _mean(values: list[float]) -> float | None:
-    return sum(values) / len(values) if values else None  # fmean would raise at an absurd reading

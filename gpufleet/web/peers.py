@@ -6,8 +6,8 @@ import struct
 
 NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST = 4, 20, 1
 TCP_LISTEN = 10
-ANY = 0xFFFFFFFF  # state, or cookie
-LOOPBACK_INTERFACE = 1  # it finds the sockets that are bound to it, and those that are bound to none
+ANY = 0xFFFFFFFF  # the wildcard for a state or a cookie
+LOOPBACK_INTERFACE = 1  # matches sockets that are bound to this interface, or to none
 _HEADER = struct.Struct("=IHHII")  # nlmsghdr
 _FOUND = struct.Struct("=xB62xI")  # of inet_diag_msg: the state and the uid
 
@@ -36,5 +36,5 @@ def account_at(far: End, near: End) -> int | None:
     if _HEADER.unpack_from(reply)[1] != SOCK_DIAG_BY_FAMILY:
         return None
     state, uid = _FOUND.unpack_from(reply, _HEADER.size)
-    # For want of a connection, the kernel gives whoever listens here on that port.
+    # If it has no such connection, the kernel returns a local listener on that port instead.
     return None if state == TCP_LISTEN else int(uid)

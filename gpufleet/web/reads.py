@@ -1,19 +1,21 @@
-"""The only requests that the page can have sent to the fleet. All of them merely read."""
+"""The only requests that the dashboard passes from the page to the fleet. None changes anything."""
 
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
-from gpufleet.bus.caller import Requester
-from gpufleet.client.fleet import USAGE_QUERY_S
-from gpufleet.client.values import typed
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.console.tables import Document
 from gpufleet.schemas.errors import FleetError, suggest
 from gpufleet.schemas.fields import Name
 from gpufleet.schemas.inputs.reader import read
-from gpufleet.schemas.messages.views import JobView
+from gpufleet.schemas.messages.agent_api import ReadLog
+from gpufleet.schemas.messages.api import AskUsage, ListInstances, ShowJob
+from gpufleet.schemas.messages.tails import AskTail
 from gpufleet.web.overview import job_page
+
+VERBS = ("job", "instances", "why", "usage", "logs", "log-tail")
 
 
 class AskAgent(Struct, frozen=True, kw_only=True):
@@ -21,26 +23,25 @@ class AskAgent(Struct, frozen=True, kw_only=True):
     request: dict[str, Any]
 
 
-async def _job(fleet: Requester, request: Document) -> Document:
-    return job_page(typed(await fleet.call("job", request), JobView))
+async def answer(fleet: AsyncFleet, verb: str, request: Document) -> object:
+    match verb:
+        case "job":
+            return job_page(await fleet.job(_job_in(request)))
+        case "instances":
+            return await anext(fleet.instance_pages(**asdict(read(ListInstances, request))))
+        case "why":
+            return await fleet.why(_job_in(request))
+        case "usage":
+            return await anext(fleet.usage_pages(read(AskUsage, request)))
+        case "logs":
+            asked = read(AskAgent, request)
+            log = read(ReadLog, asked.request | {"wait": 0})
+            return await fleet.agent(asked.machine).logs(**{key: getattr(log, key) for key in asked.request})
+        case "log-tail":
+            return await fleet.log_tail(**asdict(read(AskTail, request)))
+    raise FleetError("forbidden", f"the dashboard does not pass on {verb!r}; {suggest(verb, VERBS)}")
 
 
-async def _logs(fleet: Requester, request: Document) -> Any:
-    asked = read(AskAgent, request)
-    return await fleet.call_agent(asked.machine, "logs", asked.request | {"wait": 0})
-
-
-READS: dict[str, Callable[[Requester, Document], Awaitable[Any]]] = {
-    "job": _job,
-    "instances": lambda fleet, request: fleet.call("instances", request),
-    "why": lambda fleet, request: fleet.call("why", request),
-    "usage": lambda fleet, request: fleet.call("usage", request, takes_s=USAGE_QUERY_S),
-    "logs": _logs,
-    "log-tail": lambda fleet, request: fleet.call("log-tail", request),
-}
-
-
-async def answer(fleet: Requester, verb: str, request: Document) -> Any:
-    if verb not in READS:
-        raise FleetError("forbidden", f"the dashboard does not pass on {verb!r}; {suggest(verb, READS)}")
-    return await READS[verb](fleet, request)
+def _job_in(request: Document) -> Any:
+    read(ShowJob, request)  # refuses a missing or unknown key
+    return request["job"]

@@ -1,11 +1,7 @@
 """What the dashboard has seen since it started: the fleet's load, and the jobs that ended."""
 
-import contextlib
 import math
 from collections import deque
-
-import msgspec
-from nats.aio.msg import Msg
 
 from gpufleet.client.watcher import Picture
 from gpufleet.console.tables import Document
@@ -31,16 +27,16 @@ class Recent:
         else:
             self._trend.append((now, 100 * total["booked"] / total["gpus"], total["load"]))
 
-    async def on_job_event(self, message: Msg) -> None:
-        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            event = msgspec.json.decode(message.data, type=Event)
-            if event.change in (*ENDED, "retried"):
-                self._ended.pop(event.id, None)
-            if event.change in ENDED:
-                said = {key: event.data.get(key) for key in ("name", "user", "reason")}
-                self._ended[event.id] = said | {"id": event.id, "state": event.change, "ended_at": event.time}
-            if len(self._ended) > MAX_ENDED:
-                del self._ended[next(iter(self._ended))]
+    def note_event(self, event: Event) -> None:
+        if event.kind != "job":
+            return
+        if event.change in (*ENDED, "retried"):
+            self._ended.pop(event.id, None)
+        if event.change in ENDED:
+            said = {key: event.data.get(key) for key in ("name", "user", "reason")}
+            self._ended[event.id] = said | {"id": event.id, "state": event.change, "ended_at": event.time}
+        if len(self._ended) > MAX_ENDED:
+            del self._ended[next(iter(self._ended))]
 
     def document(self) -> Document:
         stride = math.ceil(len(self._trend) / MAX_POINTS) or 1

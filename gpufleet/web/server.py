@@ -1,7 +1,6 @@
 """The dashboard's HTTP routes."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Collection
 from pathlib import Path
@@ -10,9 +9,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from gpufleet.bus import subjects
-from gpufleet.bus.caller import Requester
-from gpufleet.bus.connection import subscribed
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.watcher import Picture
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.reader import read_json
@@ -27,14 +24,14 @@ MAX_BODY_BYTES = 16 * 1024
 
 
 class Dashboard:
-    def __init__(self, fleet: Requester, picture: Callable[[], Picture]) -> None:
+    def __init__(self, fleet: AsyncFleet, picture: Callable[[], Picture]) -> None:
         self._fleet = fleet
         self._picture = picture
         self._recent = Recent()
         self._files = {path.name: path.read_bytes() for path in STATIC.iterdir() if path.suffix in TYPES}
 
     def application(self, token: str, names: Collection[str]) -> web.Application:
-        """`names` are those by which a browser may know this machine."""
+        """`names` are the host names that a browser may use for this machine."""
         app = web.Application(middlewares=[guards.guard(token, names)], client_max_size=MAX_BODY_BYTES)
         app.on_response_prepare.append(guards.add_headers)
         app.cleanup_ctx.append(self._remembering)
@@ -50,12 +47,16 @@ class Dashboard:
                 self._recent.note(self._picture(), time.time())
                 await asyncio.sleep(STEP_S)
 
-        async with subscribed(self._fleet.client, f"{subjects.EVENT}.job.>", self._recent.on_job_event):
-            noting = asyncio.create_task(keep_noting())
+        async def keep_listening() -> None:
+            async for event in events:
+                self._recent.note_event(event)
+
+        async with self._fleet.events() as events:
+            tasks = [asyncio.create_task(keep_noting()), asyncio.create_task(keep_listening())]
             yield
-            noting.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await noting
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _file(self, request: web.Request) -> web.Response:
         if (name := request.match_info.get("name", "index.html")) not in self._files:
@@ -63,7 +64,7 @@ class Dashboard:
         return web.Response(body=self._files[name], content_type=TYPES[Path(name).suffix], charset="utf-8")
 
     async def _overview(self, _request: web.Request) -> web.Response:
-        own = {"user": self._fleet.user, "linked": self._fleet.client.is_connected, "now": time.time()}
+        own = {"user": self._fleet.user, "linked": self._fleet.is_connected, "now": time.time()}
         response = _json(overview(self._picture()) | self._recent.document() | own)
         response.enable_compression()
         return response

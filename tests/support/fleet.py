@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from gpufleet.bus.caller import open_fleet
 from gpufleet.bus.context import load_context
+from gpufleet.client import connect_async
 from gpufleet.local import users
 from gpufleet.local.directory import Directory
 from gpufleet.local.disk import write_json
@@ -255,7 +255,7 @@ class _Connections:
     def ask(self, context, question):
         async def ask():
             if context not in self.fleets or self.fleets[context].client.is_closed:
-                self.fleets[context] = await self.stack.enter_async_context(open_fleet(context))
+                self.fleets[context] = await self.stack.enter_async_context(connect_async(context))
             return await question(self.fleets[context])
 
         return asyncio.run_coroutine_threadsafe(ask(), self.loop).result()

@@ -13,8 +13,8 @@ import msgspec
 import psutil
 
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import open_fleet
 from gpufleet.bus.connection import close, connect
+from gpufleet.client import connect_async
 from gpufleet.schemas.inputs.config import AgentConfig, DeclaredGpus, Hardware
 from gpufleet.schemas.messages.link import (
     Assignment,
@@ -161,7 +161,7 @@ class Leader:
         return await eventually(ended, what=f"{key} to end")
 
     async def ask(self, verb, request=None, user="alice", patience_s=8.0):
-        async with open_fleet(self.server.user(user)) as fleet:
+        async with connect_async(self.server.user(user)) as fleet:
             fleet.patience_s = patience_s
             return await fleet.call_agent(NAME, verb, request, takes_s=(request or {}).get("wait", 0))
 

@@ -4,15 +4,15 @@ import asyncio
 import os
 import signal
 from collections import Counter
+from collections.abc import Sequence
 
-from gpufleet.bus.caller import Requester
 from gpufleet.cli.connection import connected
-from gpufleet.console.tables import Document
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.gpu_names import model_of
+from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.wire import ENDED
 
-PAGE = {"limit": 1000}
 TIME_LIMIT_S = 1.5
 
 
@@ -34,37 +34,38 @@ async def _ask(source: str, context: str | None, current: str) -> list[str]:
     async with connected(context) as fleet:
         fleet.patience_s = 0
         if source == "live jobs":
-            return job_words(await fleet.items("jobs", PAGE), fleet.user, current)
+            return job_words(await fleet.jobs(), fleet.user, current)
         if source == "jobs":
             return job_words(await _jobs(fleet), fleet.user, current)
-        if source in ("services", "pools"):
-            verb = "service-list" if source == "services" else "pool-list"
-            return [each["name"] for each in await fleet.items(verb, PAGE)]
-        machines = await fleet.items("machines", PAGE)
+        if source == "services":
+            return [each.name for each in await fleet.services()]
+        if source == "pools":
+            return [each.name for each in await fleet.pools()]
+        machines = await fleet.machines()
     if source == "machines":
-        return [machine["name"] for machine in machines]
-    gpus = [gpu for machine in machines for gpu in machine["gpus"]]
+        return [machine.name for machine in machines]
+    gpus = [gpu for machine in machines for gpu in machine.gpus]
     if source == "gpus":
-        return [f"{gpu['machine']}:{gpu['index']}" for gpu in gpus]
-    return [model_of(model) for model in {gpu["model"] for gpu in gpus}]
+        return [f"{gpu.machine}:{gpu.index}" for gpu in gpus]
+    return [model_of(model) for model in {gpu.model for gpu in gpus}]
 
 
-async def _jobs(fleet: Requester) -> list[Document]:
+async def _jobs(fleet: AsyncFleet) -> list[JobView]:
     """Everyone's live jobs, and one page of the caller's own jobs, which includes ended ones."""
-    own = await fleet.call("jobs", PAGE | {"all": True, "user": fleet.user})
-    return list({job["id"]: job for job in own["items"] + await fleet.items("jobs", PAGE)}.values())
+    own = await anext(fleet.job_pages(all=True, user=fleet.user))
+    return list({job.id: job for job in [*own.items, *await fleet.jobs()]}.values())
 
 
-def job_words(jobs: list[Document], user: str, current: str) -> list[str]:
+def job_words(jobs: Sequence[JobView], user: str, current: str) -> list[str]:
     """Each job's name if a command would find the job by it, else its id. After a digit, all ids too."""
-    live = Counter(job["name"] for job in jobs if job["user"] == user and job["state"] not in ENDED)
-    words = [job["id"] for job in jobs] if current.isdigit() else []
+    live = Counter(job.name for job in jobs if job.user == user and job.state not in ENDED)
+    words = [job.id for job in jobs] if current.isdigit() else []
     for job in jobs:
-        name = job["name"]
-        findable = (job["user"] == user and live[name] <= 1) or job["kind"] == "service"
+        name = job.name
+        findable = (job.user == user and live[name] <= 1) or job.kind == "service"
         # A leading - would be read as a flag. Fish does not quote a leading ~, and would expand it.
         is_text = _can_be_offered(name) and not name.startswith(("-", "~"))
-        words.append(name if findable and is_text else job["id"])
+        words.append(name if findable and is_text else job.id)
     return words
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
-from gpufleet.bus.caller import new_request_id
 from gpufleet.bus.connection import Unreachable
 from gpufleet.client.agent import AsyncAgent
 from gpufleet.client.jobs.chunks import (
@@ -25,7 +24,7 @@ from gpufleet.client.jobs.chunks import (
 from gpufleet.client.jobs.targets import locate, no_instance
 from gpufleet.client.submission.keys import Command
 from gpufleet.client.submission.request import from_python
-from gpufleet.client.values import JobLike, Seconds
+from gpufleet.client.values import JobLike, Seconds, new_request_id
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import JobRequest

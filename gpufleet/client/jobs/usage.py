@@ -1,7 +1,5 @@
 """Builds the query for usage history."""
 
-import msgspec
-
 from gpufleet.client.values import Document, given
 from gpufleet.schemas.inputs.reader import InputError, read
 from gpufleet.schemas.messages.api import AskUsage
@@ -10,7 +8,7 @@ from gpufleet.schemas.messages.history import parse_moment
 STEPPED_PAGE = 8  # instances share a page's points, so a small page can keep a finer step
 
 
-def usage_query(keywords: Document) -> Document:
+def usage_query(keywords: Document) -> AskUsage:
     """A time without a zone is in the caller's zone, which the leader does not know."""
     keys = given(keywords)
     for key in ("since", "until"):
@@ -19,7 +17,4 @@ def usage_query(keywords: Document) -> Document:
                 keys[key] = parse_moment(keys[key], local=True)
         except ValueError as error:
             raise InputError((key,), str(error)) from None
-    query: Document = msgspec.to_builtins(
-        read(AskUsage, keys | {"limit": STEPPED_PAGE if "step" in keys else None})
-    )
-    return query
+    return read(AskUsage, keys | {"limit": STEPPED_PAGE if "step" in keys else None})

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from gpufleet.bus.caller import Requester, new_request_id
+from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable
 from gpufleet.client.submission import environment, launchers, scripts
 from gpufleet.client.submission.keys import NOT_GIVEN_BY_HAND, Command
 from gpufleet.client.submission.paths import absolute, current_directory, directory
 from gpufleet.client.submission.slips import likely_slips
-from gpufleet.client.values import Document, PathLike, given
+from gpufleet.client.values import Document, PathLike, given, new_request_id
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import JobRequest, check_combination

@@ -10,8 +10,8 @@ import msgspec
 import pytest
 
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import open_fleet
 from gpufleet.bus.connection import close, connect
+from gpufleet.client import connect_async
 from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.link import Inventory, Report
@@ -40,7 +40,7 @@ def start(tmp_path, nats_server, etcd_server):
 
 
 async def status(nats_server):
-    async with open_fleet(nats_server.user()) as fleet:
+    async with connect_async(nats_server.user()) as fleet:
         return await fleet.call("status")
 
 
@@ -114,7 +114,7 @@ async def test_it_does_not_lead_on_a_state_it_cannot_read(start, nats_server, et
 
 async def test_submissions_are_refused_before_etcd_is_full(start, nats_server):
     start(etcd_quota="1K")
-    async with open_fleet(nats_server.user()) as fleet:
+    async with connect_async(nats_server.user()) as fleet:
 
         async def refused():
             try:
@@ -159,7 +159,7 @@ async def test_a_set_that_is_too_large_for_nats_does_not_end_the_term(start, nat
     await agent.publish(subjects.report("gpu1"), msgspec.json.encode(report))
     await agent.flush()
     await close(agent)
-    async with open_fleet(nats_server.user()) as fleet:
+    async with connect_async(nats_server.user()) as fleet:
         for _ in range(12):
             await fleet.call("submit", {"command": ["true"], "array": 10})
     await eventually(lambda: coordinator.said("too large for NATS"))
@@ -195,7 +195,7 @@ async def test_a_bug_costs_a_call_or_a_term_and_a_repeated_one_leaves_the_fleet_
     await leader_is(nats_server, "one")
 
     async def refusal(verb, request=None):
-        async with open_fleet(admin) as fleet:
+        async with connect_async(admin) as fleet:
             with pytest.raises(FleetError) as caught:
                 await fleet.call(verb, request)
         return caught.value.code
@@ -218,7 +218,7 @@ async def test_a_bug_costs_a_call_or_a_term_and_a_repeated_one_leaves_the_fleet_
         return await refusal("pool-set", {"pool": "half", "settings": {}}) == "internal"
 
     await eventually(is_turned_away)
-    async with open_fleet(admin) as fleet:
+    async with connect_async(admin) as fleet:
 
         async def registered():
             await both_report_until_one_is_turned_away()

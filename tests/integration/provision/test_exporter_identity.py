@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import open_fleet
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.context import load_context
+from gpufleet.client import connect_async
 from gpufleet.client.watcher import Watcher
 from gpufleet.local import binaries, servers
 from gpufleet.schemas.errors import FleetError
@@ -55,7 +55,7 @@ async def test_it_may_watch_the_fleet_and_may_not_submit(tmp_path):
         agent = await connect(context("gpu1.lab/agent-context.json"), "agent")
         await leader.subscribe(f"{subjects.API}.>", cb=answer)
         async with (
-            open_fleet(context("c1/exporter-context.json")) as fleet,
+            connect_async(context("c1/exporter-context.json")) as fleet,
             Watcher(fleet).running() as watcher,
         ):
             assert watcher.picture().listed_at is not None

@@ -3,6 +3,7 @@
 import subprocess
 import time
 
+import msgspec
 import pytest
 
 from gpufleet.bus.streams import STREAMS
@@ -11,6 +12,7 @@ from gpufleet.coordinator import certificates
 from gpufleet.doctor import control, members
 from gpufleet.doctor.findings import ok, warning
 from gpufleet.schemas.messages.checkup import Checkup, EtcdEndpoint, EtcdState, JetStreamState, StreamState
+from tests.support.made_up_documents import picture
 from tests.support.tools import needs
 from tests.support.waiting import until
 
@@ -99,15 +101,8 @@ def test_a_lack_of_room_or_of_replicas_is_found(seen, levels):
 
 
 def test_silence_skew_and_mixed_versions_are_named():
-    ready = {
-        "name": "a",
-        "state": "ready",
-        "simulated": False,
-        "problems": [],
-        "gpus": [],
-        "version": "0.0.1",
-    }
-    silent = ready | {"name": "b", "state": "silent"}
+    ready = msgspec.structs.replace(picture(1).machines[0], name="a", simulated=False, version="0.0.1")
+    silent = msgspec.structs.replace(ready, name="b", state="silent")
     assert [f.level for f in members.check_machines([ready, silent])] == ["warning"]
     assert [f.level for f in members.check_machines([silent])] == ["failure"]
     assert [f.message for f in members.check_clocks({"c1": 0.1, "c2": -9.9}, "c1")] == [

@@ -7,7 +7,6 @@ import stat
 import pytest
 
 from gpufleet import connect_async
-from gpufleet.bus.caller import open_fleet
 from gpufleet.bus.context import load_context
 from gpufleet.client.jobs.watch import with_instances
 from gpufleet.schemas.errors import FleetError
@@ -171,7 +170,7 @@ def test_a_user_works_once_added_and_is_cut_off_once_removed(fleet, tmp_path):
     assert refusal(fleet, "user", "add", "bo b", "--output", file) == (1, "already_exists")
 
     async def removed_while_connected():
-        async with open_fleet(load_context(file)) as connection:
+        async with connect_async(load_context(file)) as connection:
             await asyncio.to_thread(fleet.cli, "user", "remove", "bo b")
             await eventually(lambda: not connection.client.is_connected)
 

@@ -12,10 +12,10 @@ import orjson
 import pytest
 
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import open_fleet
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.files import objects
 from gpufleet.bus.streams import STREAMS
+from gpufleet.client import connect_async
 from gpufleet.local.directory import Directory
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.uploads import CHUNK_BYTES
@@ -42,7 +42,7 @@ def name_of(data):
 
 async def send(context, data, name=None, end=True, size=None):
     request = {"name": name or name_of(data), "size": size or len(data)}
-    async with open_fleet(context) as user:
+    async with connect_async(context) as user:
         ticket = await user.call("upload-begin", request)
         for start in range(0, len(data), CHUNK_BYTES):
             ack = await user.client.jetstream().publish(ticket["subject"], data[start : start + CHUNK_BYTES])
@@ -190,7 +190,7 @@ def test_a_reply_carries_no_chosen_bytes_and_reaches_no_bucket(fleet):
         async def hear(message):
             heard.append(orjson.loads(message.data))
 
-        async with open_fleet(admin_context) as admin, open_fleet(bob_context) as bob:
+        async with connect_async(admin_context) as admin, connect_async(bob_context) as bob:
             await admin.client.subscribe(placement, cb=hear)
             await admin.client.flush()
             for reply in (stored_as, own_door.replace(".bob.", ".ana."), placement):

@@ -4,12 +4,12 @@ import csv
 import time
 from datetime import UTC, datetime
 
-import msgspec
 import pytest
 
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.report.ledger import FINE_STEP_S, Ledger
-from gpufleet.report.sums import Span
-from gpufleet.schemas.messages.views import ENDED, MachineView
+from gpufleet.report.sums import TimeSpan
+from gpufleet.schemas.messages.views import ENDED
 from tests.support.fleet import Fleet, machine
 from tests.support.waiting import until
 
@@ -80,14 +80,14 @@ def test_csv_cuts_an_attempt_at_the_start_of_the_range(fleet, ran):
 
 def test_each_query_has_words_for_how_far_it_has_come(fleet, ran):
     async def progress(link):
-        class Listening:
+        class Listening(AsyncFleet):
             async def call(self, *args, **options):
                 heard.append(ledger.progress)
                 return await link.call(*args, **options)
 
-        heard, machines = [], msgspec.convert(await link.items("machines"), list[MachineView])
-        ledger = Ledger(Listening(), machines, time.time())
-        await ledger.holdings(Span(time.time() - HOUR_S, time.time()), "ana")
+        heard, listening = [], Listening(fleet.context(), link.client)
+        ledger = Ledger(listening, await link.machines(), time.time())
+        await ledger.holdings(TimeSpan(time.time() - HOUR_S, time.time()), "ana")
         return list(dict.fromkeys(heard))
 
     assert fleet.ask("admin", progress) == [

@@ -10,6 +10,7 @@ import subprocess
 import psutil
 import pytest
 
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.watcher import Watcher
 from gpufleet.schemas.messages import agent_api, api
 from gpufleet.web.peers import account_at
@@ -149,9 +150,10 @@ def test_it_ends_when_its_user_is_removed(fleet):
 
 
 def test_an_answer_of_a_later_version_is_a_problem_and_the_watcher_goes_on(fleet):
-    class Upgraded:
+    class Upgraded(AsyncFleet):
         def __init__(self, link):
-            self.client, self.link, self.state = link.client, link, "ready"
+            super().__init__(fleet.context(), link.client)
+            self.link, self.state = link, "ready"
 
         async def call(self, verb, request=None):
             answer = await self.link.call(verb, request)

@@ -8,10 +8,10 @@ import nats.errors
 import pytest
 
 from gpufleet.bus import intake, subjects, throttle
-from gpufleet.bus.caller import open_fleet
 from gpufleet.bus.connection import Unreachable, close, connect
 from gpufleet.bus.replies import answer
 from gpufleet.bus.streams import TELEMETRY_STREAM
+from gpufleet.client import connect_async
 from tests.support.waiting import eventually
 
 
@@ -30,7 +30,7 @@ class Desk:
         await self.stack.enter_async_context(self.intake.open())
         await self.client.flush()
         for name in ("alice", "bob"):
-            self.users[name] = await self.stack.enter_async_context(open_fleet(self.server.user(name)))
+            self.users[name] = await self.stack.enter_async_context(connect_async(self.server.user(name)))
 
     async def _serve(self, message):
         self.served.append(name := message.subject.removeprefix(f"{subjects.API}."))

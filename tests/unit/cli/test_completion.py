@@ -1,5 +1,7 @@
 """What Tab offers at each place on a command line."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from gpufleet.cli.catalog import COMMANDS
@@ -101,6 +103,7 @@ def test_a_job_is_offered_by_its_name_only_where_that_finds_it():
         for number, (name, user) in enumerate(rows, 1)
     ]
     jobs.append(jobs[1] | {"id": "9", "name": "chat", "kind": "service"})
+    jobs = [SimpleNamespace(**job) for job in jobs]
     assert job_words(jobs, "me", "") == ["mine", "2", "3", "4", "5", "6", "7", "8", "chat"]
     assert "1" in job_words(jobs, "me", "1")
 

@@ -1,5 +1,7 @@
 """Which instance is named as the reason that a service is not ready."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from gpufleet.console.service_words import hindrance
@@ -29,7 +31,7 @@ def test_only_an_instance_that_is_needed_hinders(size, update, instances, said):
         "size": size,
         "ready": sum(each["ready"] for each in instances),
         "version": max(each["version"] for each in instances),
-        "updates": [{"state": update}] if update else [],
+        "updates": [SimpleNamespace(under_way=update == "running")] if update else [],
     }
-    numbered = [each | {"id": f"1-{index}"} for index, each in enumerate(instances)]
-    assert hindrance({"service": service, "instances": numbered}) == said
+    numbered = [SimpleNamespace(**each, id=f"1-{index}") for index, each in enumerate(instances)]
+    assert hindrance(SimpleNamespace(service=SimpleNamespace(**service), instances=numbered)) == said

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from gpufleet.cli.commands.fleet.report import print_csv, print_tables
 from gpufleet.coordinator.usage.series import SeriesPlan, shape
 from gpufleet.report.sums import (
-    Span,
+    TimeSpan,
     earlier_spans,
     figures_of,
     holdings_of,
@@ -24,7 +24,7 @@ from gpufleet.schemas.messages.views import EarlierAttempt, InstanceUsage
 from tests.support.made_up_picture import GIB, gpu, instance, job, machine
 
 H = 3600
-DAY = Span(0, 24 * H)
+DAY = TimeSpan(0, 24 * H)
 MACHINES = {
     "gpu1": machine(),
     "gpu2": machine("gpu2", pool="edge", gpus=[gpu(0, "T4"), gpu(1, "L4")], simulated=True),
@@ -96,12 +96,12 @@ def test_a_job_with_no_reading_is_no_idle_holder():
 )
 def test_only_the_part_within_the_range_counts(start, end, booked):
     ran = instance(start and start * H, end and end * H)
-    holdings = held(job(), ran, dict.fromkeys(range(9), 100), Span(2 * H, 5 * H))
+    holdings = held(job(), ran, dict.fromkeys(range(9), 100), TimeSpan(2 * H, 5 * H))
     assert hours(holdings)[:2] == (booked, booked or None)
 
 
 def test_a_first_step_shown_at_the_ranges_start_ends_on_the_hour():
-    holdings = held(job(), instance(0, None), {0.75: 100, 1: 0}, Span(0.75 * H, 2 * H))
+    holdings = held(job(), instance(0, None), {0.75: 100, 1: 0}, TimeSpan(0.75 * H, 2 * H))
     assert hours(holdings) == (1.25, 0.25, 1, 0)
 
 
@@ -112,7 +112,7 @@ def test_minutes_that_stand_in_for_dropped_samples_count_whole():
     samples = Table(list(range(180_000, 210_000, 2000)), {"power": [200] * 15})
     table, step_ms, _ = shape(plan, minutes, samples)
     series = [(at / 1000, watts) for at, watts in zip(table.times_ms, table.columns["power"], strict=True)]
-    assert integrate(steps_of(series, step_ms / 1000), [Span(0, 210)]) == (210, 180 * 100 + 30 * 200)
+    assert integrate(steps_of(series, step_ms / 1000), [TimeSpan(0, 210)]) == (210, 180 * 100 + 30 * 200)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_a_service_restarts_on_its_own_card():
 
 def test_earlier_attempts_are_cut_at_the_ranges_ends():
     steps = steps_of(hourly({0.5: 1, 1: None, 3: 1}), H)
-    assert earlier_spans(steps, Span(0.5 * H, 3.25 * H), 9 * H) == [(0.5 * H, 2 * H), (3 * H, 3.25 * H)]
+    assert earlier_spans(steps, TimeSpan(0.5 * H, 3.25 * H), 9 * H) == [(0.5 * H, 2 * H), (3 * H, 3.25 * H)]
 
 
 def test_each_card_goes_to_its_model_and_a_removed_machine_to_none():

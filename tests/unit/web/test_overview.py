@@ -1,7 +1,5 @@
 """What the page is told, and where `--listen` points."""
 
-import types
-
 import msgspec
 import pytest
 
@@ -76,11 +74,12 @@ def test_the_trend_is_bounded_ends_with_the_latest_and_has_gaps():
     assert (load[-2][1], load[-1]) == (overview(picture)["totals"]["load"], (2000, None))
 
 
-async def test_ended_jobs_are_bounded_and_a_retried_one_leaves_them():
+def test_ended_jobs_are_bounded_and_a_retried_one_leaves_them():
     seen = recent.Recent()
     for job, change in [*((job, "failed") for job in range(150)), (149, "retried"), (7, "running")]:
         event = Event(kind="job", id=str(job), change=change, time=0)
-        await seen.on_job_event(types.SimpleNamespace(data=msgspec.json.encode(event)))
+        seen.note_event(event)
+    seen.note_event(Event(kind="machine", id="148", change="retried", time=0))
     assert [int(job["id"]) for job in seen.document()["ended"]] == list(range(148, 49, -1))
 
 

@@ -6,8 +6,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
-
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JsonFlag
 from gpufleet.cli.parameters import Exit, Option
@@ -67,7 +65,7 @@ async def _check_fleet(context: str | None, config: Path | None) -> list[Finding
     try:
         path = find_context(context)
     except Unreachable:
-        # A local fleet whose NATS has died counts as no fleet, and is just what needs a doctor.
+        # `find_context` does not find a local fleet whose NATS has died, so look at its processes.
         if found := check_processes(local_fleet.latest_dir() or local_fleet.default_dir()):
             return found
         raise
@@ -78,7 +76,7 @@ def conclude(findings: list[Finding], as_json: bool) -> None:
     """Prints the findings, and ends the command with 1 if any is a failure."""
     levels = Counter(finding.level for finding in findings)
     if as_json:
-        print_json({"ok": not levels["failure"], "findings": msgspec.to_builtins(findings)})
+        print_json({"ok": not levels["failure"], "findings": findings})
     else:
         print(*finding_lines(findings, columns(sys.stdout)), sep="\n")
         print(f"\n{plural(levels['failure'], 'failure')}, {plural(levels['warning'], 'warning')}")

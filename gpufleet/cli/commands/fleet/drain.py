@@ -4,14 +4,15 @@ import asyncio
 import shlex
 from typing import Annotated
 
-from gpufleet.bus.caller import Requester
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
-from gpufleet.console.tables import Document, labelled, print_json, print_sentence
+from gpufleet.client.fleet import AsyncFleet
+from gpufleet.console.tables import labelled, print_json, print_sentence
 from gpufleet.console.terminal import say
 from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.views import MachineView
 from gpufleet.schemas.units import plural
 
 POLL_S = 0.25
@@ -35,16 +36,16 @@ async def machine_drain(
     """
     request = change("machine-drain", machine=name, deadline=deadline)
     async with connected(context) as fleet:
-        machine = await fleet.call("machine-drain", request)
-        if deadline is None and machine["instance_count"]:
-            await _tell_of_services(fleet, machine["name"])
+        machine = await fleet.drain_machine(**request)
+        if deadline is None and machine.instance_count:
+            await _tell_of_services(fleet, machine.name)
         if wait:
             try:
                 machine = await _until_empty(fleet, machine)
             except asyncio.CancelledError:
                 say(f"the drain goes on; to end it, use `gpufleet machine resume {shlex.quote(name)}`")
                 raise
-    left = machine["instance_count"]
+    left = machine.instance_count
     _report(machine, f"is draining, with {plural(left, 'instance')} left" if left else "is drained", as_json)
 
 
@@ -54,8 +55,8 @@ async def machine_resume(
     """End a drain, so that the machine takes work again."""
     request = change("machine-resume", machine=name)
     async with connected(context) as fleet:
-        machine = await fleet.call("machine-resume", request)
-    _report(machine, "takes work again" if machine["state"] == "ready" else "is resumed, but silent", as_json)
+        machine = await fleet.resume_machine(**request)
+    _report(machine, "takes work again" if machine.state == "ready" else "is resumed, but silent", as_json)
 
 
 async def machine_remove(
@@ -68,36 +69,36 @@ async def machine_remove(
     """
     request = change("machine-remove", machine=name)
     async with connected(context) as fleet:
-        machine = await fleet.call("machine-remove", request)
+        machine = await fleet.remove_machine(**request)
     _report(machine, "is removed; it joins again if its agent is restarted", as_json)
 
 
-async def _tell_of_services(fleet: Requester, machine: str) -> None:
-    """Unlike a task, a service's instance may never end, and nor would the drain."""
-    endpoints = await fleet.items("service-endpoints")
-    if here := [f"{each['id']} of {each['service']}" for each in endpoints if each["machine"] == machine]:
+async def _tell_of_services(fleet: AsyncFleet, machine: str) -> None:
+    """Warns that the drain may never finish, since a service's instance does not end by itself."""
+    endpoints = await fleet.endpoints()
+    if here := [f"{each.id} of {each.service}" for each in endpoints if each.machine == machine]:
         say(
             f"still serving there: {some(here)}. Each stays until another is ready elsewhere, which takes "
             "room, and for good if each, fill or --standing placed it; --deadline stops them"
         )
 
 
-async def _until_empty(fleet: Requester, machine: Document) -> Document:
-    name, told = machine["name"], None
-    while machine["instance_count"]:
-        if not machine["draining"]:
+async def _until_empty(fleet: AsyncFleet, machine: MachineView) -> MachineView:
+    name, told = machine.name, None
+    while machine.instance_count:
+        if not machine.draining:
             raise FleetError("invalid_request", f"{name} was resumed before it was empty; drain it again")
-        line = f"waiting for {plural(machine['instance_count'], 'instance')} on {name}"
-        line += ", which is silent" if machine["state"] == "silent" else ""
+        line = f"waiting for {plural(machine.instance_count, 'instance')} on {name}"
+        line += ", which is silent" if machine.state == "silent" else ""
         if line != told:
             say(told := line)
         await asyncio.sleep(POLL_S)
-        machine = await fleet.call("machine", {"machine": name})
+        machine = await fleet.machine(name)
     return machine
 
 
-def _report(machine: Document, news: str, as_json: bool) -> None:
+def _report(machine: MachineView, news: str, as_json: bool) -> None:
     if as_json:
         print_json(machine)
     else:
-        print_sentence(f"{labelled(machine['name'], machine['simulated'])} {news}")
+        print_sentence(f"{labelled(machine.name, machine.simulated)} {news}")

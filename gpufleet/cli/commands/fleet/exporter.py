@@ -36,4 +36,4 @@ async def exporter(
             print(f"http://{address}/metrics", flush=True)
             if not address.is_loopback:
                 say(f"whoever reaches {address} can read the metrics; it asks for no password")
-            await until_stopped(stopped, fleet.client)
+            await until_stopped(stopped, watcher.check_connection)

@@ -6,17 +6,9 @@ from typing import Annotated
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
-from gpufleet.console.tables import (
-    Document,
-    hardware,
-    labelled,
-    percent,
-    print_json,
-    print_sentence,
-    print_table,
-    size,
-)
+from gpufleet.console.tables import hardware, labelled, percent, print_json, print_sentence, print_table, size
 from gpufleet.schemas.errors import BadUsage
+from gpufleet.schemas.messages.views import GpuView
 
 GpuArgument = Annotated[str, Argument(metavar="NAME:INDEX", help="A machine and its GPU's index.")]
 
@@ -25,16 +17,14 @@ async def gpus(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
     """List the GPUs, their load, and the jobs and outsiders that hold them."""
     async with connected(context) as fleet:
         if as_json:
-            print_json(await fleet.items("gpus"))
+            print_json(await fleet.gpus())
             return
-        machines = await fleet.items("machines")
-    _print_gpus([gpu for machine in machines for gpu in machine["gpus"]])
+        machines = await fleet.machines()
+    _print_gpus([gpu for machine in machines for gpu in machine.gpus])
     for machine in machines:
-        if machine["gpus"] and (machine["state"] == "silent" or machine["draining"]):
-            how = "is silent" if machine["state"] == "silent" else "drains"
-            print_sentence(
-                f"{labelled(machine['name'], machine['simulated'])} {how}, so its GPUs take no work"
-            )
+        if machine.gpus and (machine.state == "silent" or machine.draining):
+            how = "is silent" if machine.state == "silent" else "drains"
+            print_sentence(f"{labelled(machine.name, machine.simulated)} {how}, so its GPUs take no work")
 
 
 async def gpu_quarantine(
@@ -47,7 +37,10 @@ async def gpu_quarantine(
 
     Its jobs are stopped, and go again elsewhere if they have retries left.
     """
-    await _change("gpu-quarantine", gpu, context, as_json, **({"reason": reason} if reason else {}))
+    request = change("gpu-quarantine", **_machine_and_index(gpu), reason=reason or None)
+    async with connected(context) as fleet:
+        view = await fleet.quarantine_gpu(**request)
+    _print_gpu(view, as_json)
 
 
 async def gpu_clear(gpu: GpuArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
@@ -55,68 +48,72 @@ async def gpu_clear(gpu: GpuArgument, context: ContextFlag = None, as_json: Json
 
     It is refused while the GPU is still lost.
     """
-    await _change("gpu-clear", gpu, context, as_json)
+    request = change("gpu-clear", **_machine_and_index(gpu))
+    async with connected(context) as fleet:
+        view = await fleet.clear_gpu(**request)
+    _print_gpu(view, as_json)
 
 
 async def warnings(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
     """List the jobs that leave GPUs idle, overdraw a share, or keep failing on one machine."""
     async with connected(context) as fleet:
-        listed = await fleet.items("warnings")
+        listed = await fleet.warnings()
     if as_json:
         print_json(listed)
         return
     rows = [
         [
-            each["instance"],
-            each["user"],
-            hardware(each["machine"], each["simulated"]),
-            ",".join(map(str, each["gpus"])),
-            each["kind"],
-            each["message"],
+            each.instance,
+            each.user,
+            hardware(each.machine, each.simulated),
+            ",".join(map(str, each.gpus)),
+            each.kind,
+            each.message,
         ]
         for each in listed
     ]
     print_table(["INSTANCE", "USER", "MACHINE", "GPUS", "KIND", "WARNING"], rows, prose=["WARNING"])
 
 
-async def _change(verb: str, gpu: str, context: str | None, as_json: bool, **more: str) -> None:
+def _machine_and_index(gpu: str) -> dict[str, str]:
     if not (found := re.fullmatch(r"(.+):([0-9]{1,6})", gpu)):
         raise BadUsage(f"{gpu!r} is not NAME:INDEX, such as gpu1:0; `gpufleet gpus` lists them")
-    request = change(verb, machine=found[1], index=found[2], **more)
-    async with connected(context) as fleet:
-        view = await fleet.call(verb, request)
+    return {"machine": found[1], "index": found[2]}
+
+
+def _print_gpu(view: GpuView, as_json: bool) -> None:
     if as_json:
         print_json(view)
     else:
         _print_gpus([view])
 
 
-def _print_gpus(listed: list[Document]) -> None:
+def _print_gpus(listed: list[GpuView]) -> None:
     """Notes go below the table, where a narrow terminal does not cut them."""
     rows = [
         [
-            hardware(gpu["machine"], gpu["simulated"]),
-            gpu["index"],
-            hardware(gpu["model"].removeprefix("NVIDIA "), gpu["simulated"]),
-            f"{size(gpu['memory_used'])}/{size(gpu['memory_total'])}",
-            percent(gpu["utilization"]),
-            gpu["state"] + (",mig" if gpu["mig"] else ""),
-            ",".join(gpu["jobs"]),
+            hardware(gpu.machine, gpu.simulated),
+            gpu.index,
+            hardware(gpu.model.removeprefix("NVIDIA "), gpu.simulated),
+            f"{size(gpu.memory_used)}/{size(gpu.memory_total)}",
+            percent(gpu.utilization),
+            gpu.state + (",mig" if gpu.mig else ""),
+            ",".join(gpu.jobs),
         ]
         for gpu in listed
     ]
     print_table(["MACHINE", "GPU", "MODEL", "MEMORY", "UTIL", "STATE", "JOBS"], rows)
     for gpu in listed:
         for note in _gpu_notes(gpu):
-            print_sentence(f"{labelled(gpu['machine'] + ':' + str(gpu['index']), gpu['simulated'])}: {note}")
+            print_sentence(f"{labelled(f'{gpu.machine}:{gpu.index}', gpu.simulated)}: {note}")
 
 
-def _gpu_notes(gpu: Document) -> list[str]:
-    reason_is_outsiders = gpu["state"] == "foreign" and not gpu["mig"]
-    notes = [gpu["reason"]] if gpu["reason"] and not reason_is_outsiders else []
-    for each in gpu["outsiders"]:
-        who = f"pid {each['pid']} of {each['user'] or 'an unknown user'}"
-        name = f" ({each['name']})" if each["name"] else ""
-        memory = f", holding {size(each['memory'])}" if each["memory"] else ""
+def _gpu_notes(gpu: GpuView) -> list[str]:
+    reason_is_outsiders = gpu.state == "foreign" and not gpu.mig
+    notes = [gpu.reason] if gpu.reason and not reason_is_outsiders else []
+    for each in gpu.outsiders:
+        who = f"pid {each.pid} of {each.user or 'an unknown user'}"
+        name = f" ({each.name})" if each.name else ""
+        memory = f", holding {size(each.memory)}" if each.memory else ""
         notes.append(f"in use outside the fleet by {who}{name}{memory}")
     return notes

@@ -3,21 +3,21 @@
 import collections
 from typing import Annotated
 
-import msgspec
-
-from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Exit, Option
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.console import exits
-from gpufleet.console.tables import Document, hardware, labelled, print_fields, print_json, print_table, size
+from gpufleet.console.tables import hardware, labelled, print_fields, print_json, print_table, size
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage, FleetError, suggest
 from gpufleet.schemas.gpu_names import model_of
-from gpufleet.schemas.messages.views import StatusView
+from gpufleet.schemas.messages.agent_api import AgentStatus
+from gpufleet.schemas.messages.link import Isolation
+from gpufleet.schemas.messages.views import GpuView, MachineView, StatusView
 from gpufleet.schemas.units import plural
 
-# These commands are for finding out what is wrong, so they do not sit out an election.
+# These commands are for finding out what is wrong, so they do not wait for an election to end.
 SHORT_PATIENCE_S = 2.0
 
 
@@ -26,20 +26,20 @@ async def status(context: ContextFlag = None, as_json: JsonFlag = False) -> None
     async with connected(context) as fleet:
         fleet.patience_s = SHORT_PATIENCE_S
         try:
-            view, exit_status = await fleet.call("status"), 0
+            view, exit_status = await fleet.status(), 0
         except Unreachable:
             problem = "NATS is up, but no coordinator answers; start one, or read their logs"
-            view = msgspec.to_builtins(StatusView(leader=None, epoch=None, coordinators=[], problem=problem))
+            view = StatusView(leader=None, epoch=None, coordinators=[], problem=problem)
             exit_status = exits.UNREACHABLE
     if as_json:
         print_json(view)
     else:
         print_fields(
             [
-                ("leader", view["leader"] or "none"),
-                ("epoch", view["epoch"]),
-                ("coordinators", ", ".join(each["name"] for each in view["coordinators"])),
-                ("problem", view.get("problem")),
+                ("leader", view.leader or "none"),
+                ("epoch", view.epoch),
+                ("coordinators", ", ".join(each.name for each in view.coordinators)),
+                ("problem", view.problem),
             ],
             prose=["coordinators", "problem"],
         )
@@ -67,107 +67,106 @@ async def machines(
             (print_json if as_json else _print_agent)(await _ask_agent(fleet, name))
         else:
             show = _print_labels if labels else _print_machines
-            (print_json if as_json else show)(await fleet.items("machines"))
+            (print_json if as_json else show)(await fleet.machines())
 
 
-async def _ask_agent(fleet: Requester, name: str) -> Document:
+async def _ask_agent(fleet: AsyncFleet, name: str) -> AgentStatus:
     if not name:
         raise BadUsage("the machine's name is empty; `gpufleet machines` lists the names")
     fleet.patience_s = SHORT_PATIENCE_S
     try:
-        view: Document = await fleet.call_agent(name, "status")
+        return await fleet.agent(name).status()
     except Unreachable as silence:
         try:
-            known = [machine["name"] for machine in await fleet.items("machines")]
+            known = [machine.name for machine in await fleet.machines()]
         except Unreachable:
             raise silence from None
         if name in known:
             raise
         raise FleetError("not_found", f"no machine is named {name!r}; {suggest(name, known)}") from None
-    return view
 
 
-def _print_machines(listed: list[Document]) -> None:
+def _print_machines(listed: list[MachineView]) -> None:
     rows = [
         [
-            hardware(machine["name"], machine["simulated"]),
-            machine["state"] + (",draining" if machine["draining"] else ""),
-            machine["pool"],
-            f"{machine['cpus_booked']:g}/{machine['cpus']}",
-            f"{size(machine['memory_booked'])}/{size(machine['memory'])}",
-            hardware(_gpu_summary(machine["gpus"]), machine["simulated"]) if machine["gpus"] else None,
-            _isolation_summary(machine["isolation"]),
+            hardware(machine.name, machine.simulated),
+            machine.state + (",draining" if machine.draining else ""),
+            machine.pool,
+            f"{machine.cpus_booked:g}/{machine.cpus}",
+            f"{size(machine.memory_booked)}/{size(machine.memory)}",
+            hardware(_gpu_summary(machine.gpus), machine.simulated) if machine.gpus else None,
+            _isolation_summary(machine.isolation),
         ]
         for machine in listed
     ]
     print_table(["NAME", "STATE", "POOL", "CPUS", "MEMORY", "GPUS", "ISOLATION"], rows)
     for machine in listed:
-        for problem in [*machine["problems"], *_withheld(machine["gpus"])]:
-            say(f"{labelled(machine['name'], machine['simulated'])}: {problem}")
+        for problem in [*machine.problems, *_withheld(machine.gpus)]:
+            say(f"{labelled(machine.name, machine.simulated)}: {problem}")
 
 
-def _withheld(cards: list[Document]) -> list[str]:
-    """Else a GPU that is neither booked nor to be had would pass for a free one."""
-    counts = collections.Counter(gpu["state"] for gpu in cards)
+def _withheld(cards: list[GpuView]) -> list[str]:
+    """Counts the GPUs that cannot be booked, which would look free in the table."""
+    counts = collections.Counter(gpu.state for gpu in cards)
     parts = [
         f"{plural(counts[state], 'GPU')} {state}" for state in ("quarantined", "foreign") if counts[state]
     ]
     return [f"{', '.join(parts)}; see `gpufleet gpus`"] if parts else []
 
 
-def _print_labels(listed: list[Document]) -> None:
+def _print_labels(listed: list[MachineView]) -> None:
     rows = [
         [
-            hardware(machine["name"], machine["simulated"]),
-            machine["address"],
-            " ".join(f"{key}={value}" for key, value in sorted(machine["labels"].items())),
+            hardware(machine.name, machine.simulated),
+            machine.address,
+            " ".join(f"{key}={value}" for key, value in sorted(machine.labels.items())),
         ]
         for machine in listed
     ]
     print_table(["NAME", "ADDRESS", "LABELS"], rows, prose=["LABELS"])
 
 
-def _isolation_summary(isolation: Document) -> str:
-    if not isolation["lacking"] and isolation["enforced"]:
+def _isolation_summary(isolation: Isolation) -> str:
+    if not isolation.lacking and isolation.enforced:
         return "full"
-    return "partial" if isolation["enforced"] else "none"
+    return "partial" if isolation.enforced else "none"
 
 
-def _isolation_fields(isolation: Document | None) -> list[tuple[str, str]]:
-    if isolation is None:  # an older agent does not say
+def _isolation_fields(isolation: Isolation) -> list[tuple[str, str]]:
+    if isolation == Isolation():  # the default, as an older agent does not send it
         return []
-    enforced = ", ".join(isolation["enforced"]) or "nothing"
-    fields = [("isolation", f"{isolation['mechanism']}; enforces {enforced}")]
-    reasons = (isolation["lacking"] or "").split("; ")
+    enforced = ", ".join(isolation.enforced) or "nothing"
+    fields = [("isolation", f"{isolation.mechanism}; enforces {enforced}")]
+    reasons = (isolation.lacking or "").split("; ")
     return fields + [("" if number else "lacking", reason) for number, reason in enumerate(reasons)]
 
 
-def _gpu_summary(cards: list[Document]) -> str:
-    total = collections.Counter(model_of(gpu["model"]) for gpu in cards)
-    booked = collections.Counter(model_of(gpu["model"]) for gpu in cards if gpu["job_count"])
+def _gpu_summary(cards: list[GpuView]) -> str:
+    total = collections.Counter(model_of(gpu.model) for gpu in cards)
+    booked = collections.Counter(model_of(gpu.model) for gpu in cards if gpu.job_count)
     return ", ".join(f"{booked[model]}/{count} {model}" for model, count in total.items())
 
 
-def _print_agent(view: Document) -> None:
+def _print_agent(view: AgentStatus) -> None:
     print_fields(
         [
-            ("machine", labelled(view["machine"], view["simulated"])),
-            ("version", view["version"]),
-            ("registered", "yes" if view["registered"] else "no"),
-            *_isolation_fields(view.get("isolation")),
-            *(("problem", problem) for problem in view["problems"]),
+            ("machine", labelled(view.machine, view.simulated)),
+            ("version", view.version),
+            ("registered", "yes" if view.registered else "no"),
+            *_isolation_fields(view.isolation),
+            *(("problem", problem) for problem in view.problems),
         ],
         prose=["isolation", "lacking", "", "problem"],
     )
     if cards := [
-        [gpu["index"], hardware(gpu["model"], view["simulated"]), size(gpu["memory_total"]), gpu["uuid"]]
-        for gpu in view["gpus"]
+        [gpu.index, hardware(gpu.model, view.simulated), size(gpu.memory_total), gpu.uuid]
+        for gpu in view.gpus
     ]:
         print()
         print_table(["GPU", "MODEL", "MEMORY", "UUID"], cards)
     if attempts := [
-        [*map(each.get, ("instance", "attempt", "user", "state", "pid")), ",".join(map(str, each["gpus"]))]
-        for each in view["attempts"]
+        [each.instance, each.attempt, each.user, each.state, each.pid, ",".join(map(str, each.gpus))]
+        for each in view.attempts
     ]:
         print()
         print_table(["INSTANCE", "ATTEMPT", "USER", "STATE", "PID", "GPUS"], attempts)

@@ -1,21 +1,21 @@
 """The commands that set and list what admins decide: pools' settings, quotas and names for GPU models."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.flags import pairs
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
-from gpufleet.client.values import typed
 from gpufleet.console.job_words import gpus_asked
-from gpufleet.console.tables import Document, print_json, print_sentence, print_table, size
+from gpufleet.console.tables import print_json, print_sentence, print_table, size
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage
-from gpufleet.schemas.messages.views import QuotaView
+from gpufleet.schemas.messages.views import AliasView, PoolView, QuotaView
 from gpufleet.schemas.units import format_duration
 
-Show = Callable[[list[Document]], None]
+T = TypeVar("T")
+
 AliasArgument = Annotated[str, Argument(metavar="NAME", help="The name, as --gpus will take it.")]
 
 
@@ -35,7 +35,9 @@ async def pool_set(
         values = {key: value or None for key, value in pairs(settings).items()}
     except ValueError as error:
         raise BadUsage(str(error)) from None
-    await _set("pool-set", change("pool-set", pool=pool, settings=values), _print_pools, context, as_json)
+    request = change("pool-set", pool=pool, settings=values)
+    async with connected(context) as fleet:
+        _print_one(await fleet.set_pool(**request), _print_pools, as_json)
 
 
 async def pool_list(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
@@ -43,7 +45,8 @@ async def pool_list(context: ContextFlag = None, as_json: JsonFlag = False) -> N
 
     JOBS/GPU is max_jobs_per_gpu, and MEMORY is default_memory.
     """
-    await _list("pool-list", _print_pools, context, as_json)
+    async with connected(context) as fleet:
+        (print_json if as_json else _print_pools)(await fleet.pools())
 
 
 async def quota_set(
@@ -62,12 +65,15 @@ async def quota_set(
     """
     if bool(gpus) == clear:
         raise BadUsage("give either --gpus MODEL:N or --clear")
-    await _set("quota-set", change("quota-set", user=user, gpus=gpus), _print_quotas, context, as_json)
+    request = change("quota-set", user=user, gpus=gpus)
+    async with connected(context) as fleet:
+        _print_one(await fleet.set_quota(**request), _print_quotas, as_json)
 
 
 async def quota_list(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
     """List the users' quotas and recent use."""
-    await _list("quota-list", _print_quotas, context, as_json)
+    async with connected(context) as fleet:
+        (print_json if as_json else _print_quotas)(await fleet.quotas())
 
 
 async def alias_set(
@@ -77,64 +83,52 @@ async def alias_set(
     as_json: JsonFlag = False,
 ) -> None:
     """Give a GPU model another name."""
-    await _set("alias-set", change("alias-set", name=name, model=model), _print_aliases, context, as_json)
+    request = change("alias-set", name=name, model=model)
+    async with connected(context) as fleet:
+        _print_one(await fleet.set_alias(**request), _print_aliases, as_json)
 
 
 async def alias_remove(name: AliasArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
     """Remove a GPU model's other name."""
     request = change("alias-set", name=name)
-    await _set(
-        "alias-set", request, lambda _: print_sentence(f"the alias {name} is removed"), context, as_json
-    )
+    async with connected(context) as fleet:
+        removed = await fleet.set_alias(model=None, **request)
+    _print_one(removed, lambda _: print_sentence(f"the alias {name} is removed"), as_json)
 
 
 async def alias_list(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
     """List the other names of GPU models."""
-    await _list("alias-list", _print_aliases, context, as_json)
-
-
-async def _set(verb: str, request: Document, show: Show, context: str | None, as_json: bool) -> None:
     async with connected(context) as fleet:
-        view = await fleet.call(verb, request)
+        (print_json if as_json else _print_aliases)(await fleet.aliases())
+
+
+def _print_one(view: T, show: Callable[[list[T]], None], as_json: bool) -> None:
     if as_json:
         print_json(view)
     else:
         show([view])
 
 
-async def _list(verb: str, show: Show, context: str | None, as_json: bool) -> None:
-    async with connected(context) as fleet:
-        (print_json if as_json else show)(await fleet.items(verb))
-
-
-def _print_pools(pools: list[Document]) -> None:
+def _print_pools(pools: list[PoolView]) -> None:
     rows = []
     for pool in pools:
-        settings = pool["settings"]
-        sharing = [settings["policy"], settings["max_jobs_per_gpu"]]
-        conduct = [
-            f"{settings['on_idle']} at {format_duration(settings['idle_after'])}",
-            settings["on_overdraft"],
-        ]
-        rows.append([pool["name"], pool["machines"], *sharing, size(settings["default_memory"]), *conduct])
+        settings = pool.settings
+        sharing = [settings.policy, settings.max_jobs_per_gpu]
+        conduct = [f"{settings.on_idle} at {format_duration(settings.idle_after)}", settings.on_overdraft]
+        rows.append([pool.name, pool.machines, *sharing, size(settings.default_memory), *conduct])
     print_table(["POOL", "MACHINES", "POLICY", "JOBS/GPU", "MEMORY", "IDLE", "OVERDRAFT"], rows)
     for pool in pools:
-        if not pool["machines"]:
-            say(f"no machine is in the pool {pool['name']!r}; an agent's `pool` setting puts one there")
+        if not pool.machines:
+            say(f"no machine is in the pool {pool.name!r}; an agent's `pool` setting puts one there")
 
 
-def _print_quotas(quotas: list[Document]) -> None:
+def _print_quotas(quotas: list[QuotaView]) -> None:
     rows = [
-        [
-            each["user"],
-            gpus_asked(typed(each, QuotaView)),
-            f"{round(each['gpus_held'], 2):g}",
-            f"{each['recent_gpu_hours']:.1f}",
-        ]
+        [each.user, gpus_asked(each), f"{round(each.gpus_held, 2):g}", f"{each.recent_gpu_hours:.1f}"]
         for each in quotas
     ]
     print_table(["USER", "QUOTA", "GPUS HELD", "RECENT GPU-HOURS"], rows)
 
 
-def _print_aliases(aliases: list[Document]) -> None:
-    print_table(["NAME", "MODEL"], [[each["name"], each["model"]] for each in aliases])
+def _print_aliases(aliases: list[AliasView]) -> None:
+    print_table(["NAME", "MODEL"], [[each.name, each.model] for each in aliases])

@@ -14,7 +14,7 @@ from gpufleet.cli.parameters import Option
 from gpufleet.console.tables import ABSENT, hardware, moment, percent, print_json, print_table
 from gpufleet.console.terminal import plain, say
 from gpufleet.report.ledger import Ledger
-from gpufleet.report.sums import KEYS, Figures, Grouping, Row, Span, figures_of, idle_holders, rows_of
+from gpufleet.report.sums import KEYS, Figures, Grouping, Row, TimeSpan, figures_of, idle_holders, rows_of
 from gpufleet.schemas.errors import BadUsage
 
 DEFAULT_RANGE_S = 7 * 86400
@@ -61,7 +61,7 @@ async def report(
     async with connected(context) as fleet:
         ledger = await Ledger.open(fleet)
         end = ledger.unix(end or 0.0)
-        period = Span(end - DEFAULT_RANGE_S if start is None else ledger.unix(start), end)
+        period = TimeSpan(end - DEFAULT_RANGE_S if start is None else ledger.unix(start), end)
         if period.start >= period.end:
             raise BadUsage("--since must be earlier than --until, and in the past")
         telling = asyncio.create_task(_tell_progress(ledger))
@@ -94,7 +94,7 @@ async def _tell_progress(ledger: Ledger) -> None:
         pause_s = min(2 * pause_s, MOST_QUIET_S)
 
 
-def _when(period: Span) -> str:
+def _when(period: TimeSpan) -> str:
     return f"from {moment(period.start)} to {moment(period.end)}"
 
 
@@ -116,7 +116,7 @@ def print_csv(by: Grouping, rows: Sequence[Row]) -> None:
 
 
 def print_tables(
-    period: Span, by: Grouping, rows: Sequence[Row], total: Figures, idle: Sequence[Row]
+    period: TimeSpan, by: Grouping, rows: Sequence[Row], total: Figures, idle: Sequence[Row]
 ) -> None:
     print(f"GPU-hours {_when(period)}\n")
     padding = [" "] * (len(KEYS[by]) - 1)

@@ -4,14 +4,12 @@ import contextlib
 import itertools
 from typing import Annotated
 
-import msgspec
-from nats.aio.subscription import Subscription
-
 from gpufleet.bus import subjects
-from gpufleet.bus.caller import Requester
 from gpufleet.cli.commands.fleet.decode import json_lines
 from gpufleet.cli.connection import ContextFlag, connected
 from gpufleet.cli.parameters import Option
+from gpufleet.client.connection.feed import AsyncFeed
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.console.tables import ABSENT, labelled, moment, percent, size
 from gpufleet.console.terminal import plain, say
 from gpufleet.schemas.errors import BadUsage, FleetError, suggest
@@ -29,36 +27,35 @@ async def telemetry(
     """Print live samples of machines, GPUs and instances."""
     if machine == "":
         raise BadUsage("--machine is empty; `gpufleet machines` lists the names")
-    async with connected(context) as fleet:
-        subject = subjects.telemetry(machine) if machine else f"{subjects.TELEMETRY}.*"
-        subscription = await fleet.client.subscribe(subject)
+    async with connected(context) as fleet, fleet.telemetry(machine) as samples:
         for _ in range(count) if count else itertools.count():
-            print(await _next_text(fleet, subscription, machine, as_json), flush=True)
+            print(await _next_text(fleet, samples, machine, as_json), flush=True)
 
 
-async def _next_text(fleet: Requester, subscription: Subscription, machine: str | None, as_json: bool) -> str:
+async def _next_text(
+    fleet: AsyncFleet, samples: AsyncFeed[Sample], machine: str | None, as_json: bool
+) -> str:
     timeout_s: float | None = QUIET_S
     while True:
         try:
-            message = await subscription.next_msg(timeout_s)
-            sample = msgspec.msgpack.decode(message.data, type=Sample)
-            if message.subject != subjects.telemetry(sample.machine):
-                raise FleetError("forbidden", "it names another machine")
-            # JSON comes from the message itself, which may have keys that this version does not know.
-            return next(json_lines(message.data)) if as_json else "\n".join(map(plain, _sample_lines(sample)))
+            sample = await samples.next(timeout_s)
         except TimeoutError:
             say(
                 f"waiting for a sample from {machine or 'any machine'}; {await _likely_cause(fleet, machine)}"
             )
             timeout_s = None
-        except (msgspec.DecodeError, UnicodeError, FleetError) as error:
-            say(f"skipping a message on {message.subject} that is not a sample: {error}")
+            continue
+        try:
+            # JSON comes from the message itself, which may have keys that this version does not know.
+            return next(json_lines(samples.raw)) if as_json else "\n".join(map(plain, _sample_lines(sample)))
+        except FleetError as error:
+            say(f"skipping a message on {subjects.telemetry(sample.machine)} that is not a sample: {error}")
 
 
-async def _likely_cause(fleet: Requester, machine: str | None) -> str:
+async def _likely_cause(fleet: AsyncFleet, machine: str | None) -> str:
     fleet.patience_s = 0
     with contextlib.suppress(FleetError):  # telemetry needs no leader, and a reader may not ask one
-        known = [each["name"] for each in await fleet.items("machines")]
+        known = [each.name for each in await fleet.machines()]
         if machine and machine not in known:
             return f"no machine has that name yet; {suggest(machine, known)}"
     return "see `gpufleet machines`"

@@ -14,7 +14,7 @@ from gpufleet.schemas.errors import BadUsage
 from gpufleet.top.board import board_of
 from gpufleet.top.controls import ORDERS, VIEWS, Controls
 
-PATIENCE_S = 2.0  # an election is something to show, not to sit out
+PATIENCE_S = 2.0  # short, so that the screen shows an election instead of freezing during it
 PIPE_WIDTH = 132
 
 

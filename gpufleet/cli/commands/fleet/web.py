@@ -38,4 +38,4 @@ async def web(
                 if not address.is_loopback:
                     say("this is plain HTTP, so the network can read the token; an ssh tunnel is safer")
                 say(f"this address shows what {fleet.user} can read, so keep it private; Ctrl-C ends it")
-                await until_stopped(stopped, fleet.client)
+                await until_stopped(stopped, watcher.check_connection)

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from gpufleet.bus.caller import new_request_id
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.client.connection import local_fleet
@@ -94,13 +93,12 @@ async def release(
     """Let jobs go on that a restore has held."""
     if every == (reference is not None):
         raise BadUsage("give either a job or --all")
-    which = {"all": True} if every else {"job": reference}
     async with connected(context) as fleet:
-        reply = await fleet.call("release", {**which, "request_id": new_request_id()})
+        reply = await fleet.release(reference, all=every)
     if as_json:
         print_json(reply)
     else:
-        ids = [str(each) for each in reply["released"]]
+        ids = reply.released
         print_sentence(f"released {plural(len(ids), 'job')}: {some(ids)}" if ids else "nothing was held")
 
 

@@ -131,11 +131,11 @@ def _announce(directory: Directory, record: FleetRecord, detach: bool) -> None:
 
 async def _watch(directory: Directory) -> None:
     """Says which processes end, and restarts none. Returns after a `down` from elsewhere."""
-    mourned = set()
+    reported = set()
     while listed := directory.processes():
         for process in listed:
-            if process not in mourned and not process.alive():
-                mourned.add(process)
+            if process not in reported and not process.alive():
+                reported.add(process)
                 processes.reap(process)
                 say(f"{process.title} has ended; `{directory.command('up --detach')}` starts it again")
         await asyncio.sleep(WATCH_S)

@@ -4,7 +4,6 @@ import asyncio
 import signal
 from typing import Annotated
 
-from gpufleet.bus.caller import new_request_id
 from gpufleet.cli.connection import ContextFlag, InstanceFlag, JobOrInstance, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.cli.running import attachment
@@ -12,6 +11,7 @@ from gpufleet.cli.running.attachment import TerminalFlag
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.jobs.exec import ExecOutcome, ExecRound, exec_targets, outcome_of, refusal_for
 from gpufleet.client.jobs.targets import locate
+from gpufleet.client.values import new_request_id
 from gpufleet.console import exits, keyboard
 from gpufleet.console.outlet import Outlet
 from gpufleet.console.tables import Document, print_json

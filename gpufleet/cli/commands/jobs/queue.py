@@ -3,8 +3,6 @@
 import time
 from typing import Annotated
 
-import msgspec
-
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Option
 from gpufleet.console.job_words import (
@@ -43,7 +41,7 @@ def _job_row(job: JobView, now: float) -> list[object]:
     machines = list(dict.fromkeys(each.machine for each in job.instances if each.machine))
     where = job.reason
     if job.kind == "service" and job.state not in ENDED:
-        where = hardware(condition(msgspec.to_builtins(job)), any(each.simulated for each in job.instances))
+        where = hardware(condition(job), any(each.simulated for each in job.instances))
     elif is_array(job) and machines:
         where = hardware(tally(job), any(each.simulated for each in job.instances))
     elif machines and job.state != "failed":

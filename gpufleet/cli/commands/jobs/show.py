@@ -4,8 +4,6 @@ import shlex
 import time
 from typing import Annotated
 
-import msgspec
-
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.parameters import Option
 from gpufleet.cli.running.results import describe_results, print_with_results
@@ -49,7 +47,7 @@ async def job(reference: JobArgument, context: ContextFlag = None, as_json: Json
             ("resources", resources(request)),
             ("in all", totals(found) if found.size > 1 else None),
             ("progress", tally(found) if is_array(found) else None),
-            *service_fields(msgspec.to_builtins(found)),
+            *service_fields(found),
             ("priority", found.priority or None),
             ("submitted", moment(found.submitted_at)),
             ("ended", found.ended_at and moment(found.ended_at)),

@@ -78,7 +78,7 @@ async def usage(
         raise BadUsage("give exactly one of JOB, --model-id, --machine and --gpu")
     query: Document = whose | {"since": since, "until": until, "step": step, "max": maxima}
     try:
-        step_s = usage_query(query)["step"]  # checked before connecting
+        step_s = usage_query(query).step  # checked before connecting
     except InputError as error:
         flag = "".join(f"--{key}: ".replace("_", "-").replace("--job", "JOB") for key in error.path[:1])
         raise BadUsage(flag + error.problem) from None

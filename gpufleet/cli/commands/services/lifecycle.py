@@ -1,24 +1,23 @@
 """The commands that create a service, size it, pause it and delete it."""
 
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
-from gpufleet.cli.commands.services.outcome import call_in_turn, until_ready
+from gpufleet.cli.commands.services.outcome import until_ready
 from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, connected
 from gpufleet.cli.flags import with_flags, with_service_flags
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import CommandArgument, FileFlag, build_service, change, changes
-from gpufleet.client.values import typed
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.console.job_words import skipped
-from gpufleet.console.service_words import autoscaling, condition
-from gpufleet.console.tables import Document, print_json, print_sentence
+from gpufleet.console.service_words import autoscaling, condition, service_of
+from gpufleet.console.tables import print_json, print_sentence
 from gpufleet.console.terminal import say
 from gpufleet.name_lists import some
 from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.units import plural
 from gpufleet.schemas.wire import ENDED
-
-RESIZING = ("service-add", "service-scale", "service-remove-instance")
 
 WaitFlag = Annotated[bool, Option("--wait", help="Return only once every instance is ready.")]
 
@@ -38,8 +37,9 @@ async def service_create(
 
     It gets neither your environment nor your directory. It is refused if it does not fit now.
     """
-    job = await _send(context, "service-create", build_service(command, flags | {"name": name}, file), wait)
-    _report(job, f"is job {job['id']}: {condition(job)}", as_json)
+    request = build_service(command, flags | {"name": name}, file)
+    job = await _send(context, lambda fleet: fleet.create_service_request(request), wait)
+    _report(job, f"is job {job.id}: {condition(job)}", as_json)
 
 
 @with_flags(["count", "strategy", "max_machines", "max_per_machine", "env", "dataset", "request_id"])
@@ -55,8 +55,9 @@ async def service_add(
 
     --env adds to the service's environment, and --dataset replaces its dataset, for these instances only.
     """
-    job = await _send(context, "service-add", change("service-add", job=name) | changes(flags), wait)
-    _report(job, f"has gained {some(job['added'])}: {condition(job)}", as_json)
+    request = change("service-add", job=name) | changes(flags)
+    job = await _send(context, lambda fleet: fleet.add_instances(**request), wait, resizes=True)
+    _report(job, f"has gained {some(job.added)}: {condition(job)}", as_json)
 
 
 async def service_scale(
@@ -70,8 +71,9 @@ async def service_scale(
 
     Those that are least ready go first.
     """
-    job = await _send(context, "service-scale", change("service-scale", job=name, count=count), wait)
-    _report(job, f"has {plural(job['service']['size'], 'instance')}: {condition(job)}", as_json)
+    request = change("service-scale", job=name, count=count)
+    job = await _send(context, lambda fleet: fleet.scale_service(**request), wait, resizes=True)
+    _report(job, f"has {plural(service_of(job).size, 'instance')}: {condition(job)}", as_json)
 
 
 async def service_remove_instance(
@@ -82,7 +84,7 @@ async def service_remove_instance(
 ) -> None:
     """Remove these instances."""
     request = change("service-remove-instance", job=name, instances=ids)
-    job = await _send(context, "service-remove-instance", request)
+    job = await _send(context, lambda fleet: fleet.remove_instances(**request), resizes=True)
     _report(job, f"is giving up {some(ids)}: {condition(job)}", as_json)
 
 
@@ -105,23 +107,26 @@ async def service_autoscale(
     policy = {key: value for key, value in typed.items() if value is not None}
     if bool(policy) if off else None in (fewest, most):
         raise BadUsage("give both --min and --max, or else --off alone")
-    request = change("service-autoscale", job=name, autoscale=policy or None)
-    job = await _send(context, "service-autoscale", request)
-    _report(job, "is not autoscaled" if off else f"has {autoscaling(job['service']['autoscale'])}", as_json)
+    checked = change("service-autoscale", job=name, autoscale=policy or None).get("autoscale", {})
+    job = await _send(context, lambda fleet: fleet.autoscale_service(name, **checked))
+    in_force = service_of(job).autoscale
+    _report(job, f"has {autoscaling(in_force)}" if in_force else "is not autoscaled", as_json)
 
 
 async def service_pause(
     name: ServiceArgument, context: ContextFlag = None, as_json: JsonFlag = False
 ) -> None:
     """Stop the instances and free their room, until `resume`."""
-    _report(await _send(context, "service-pause", change("service-pause", job=name)), "is paused", as_json)
+    request = change("service-pause", job=name)
+    _report(await _send(context, lambda fleet: fleet.pause_service(**request)), "is paused", as_json)
 
 
 async def service_resume(
     name: ServiceArgument, wait: WaitFlag = False, context: ContextFlag = None, as_json: JsonFlag = False
 ) -> None:
     """Start a paused service's instances again."""
-    job = await _send(context, "service-resume", change("service-resume", job=name), wait)
+    request = change("service-resume", job=name)
+    job = await _send(context, lambda fleet: fleet.resume_service(**request), wait)
     _report(job, f"is resumed: {condition(job)}", as_json)
 
 
@@ -132,23 +137,29 @@ async def service_delete(
 
     It returns once the request is recorded. `gpufleet wait` waits for the end.
     """
-    job = await _send(context, "service-delete", change("service-delete", job=name))
-    _report(job, "is deleted" + ("" if job["state"] in ENDED else "; its instances are stopping"), as_json)
+    request = change("service-delete", job=name)
+    job = await _send(context, lambda fleet: fleet.delete_service(**request))
+    _report(job, "is deleted" + ("" if job.state in ENDED else "; its instances are stopping"), as_json)
 
 
-async def _send(context: str | None, verb: str, request: Document, wait: bool = False) -> Document:
+async def _send(
+    context: str | None,
+    send: Callable[[AsyncFleet], Awaitable[JobView]],
+    wait: bool = False,
+    resizes: bool = False,
+) -> JobView:
     async with connected(context) as fleet:
-        request = await fleet.send_files(request, request.get("job"))
-        job = await call_in_turn(fleet, verb, request)
-        for line in skipped(typed(job, JobView)):
+        fleet.waits_when_busy = True
+        job = await send(fleet)
+        for line in skipped(job):
             say(line)
-        if verb in RESIZING and job["service"]["autoscale"]:
-            say(f"autoscaling may undo this; `gpufleet service autoscale {job['id']} --off` ends it")
+        if resizes and service_of(job).autoscale:
+            say(f"autoscaling may undo this; `gpufleet service autoscale {job.id} --off` ends it")
         return await until_ready(fleet, job) if wait else job
 
 
-def _report(job: Document, news: str, as_json: bool) -> None:
+def _report(job: JobView, news: str, as_json: bool) -> None:
     if as_json:
         print_json(job)
     else:
-        print_sentence(f"{job['name']} {news}")
+        print_sentence(f"{job.name} {news}")

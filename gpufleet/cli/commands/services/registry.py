@@ -3,16 +3,15 @@
 import sys
 from typing import Annotated
 
-from gpufleet.bus.caller import Requester
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
-from gpufleet.client.values import typed
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.console.job_words import gpus_asked
-from gpufleet.console.service_words import readiness, remarks
-from gpufleet.console.tables import Document, hardware, print_json, print_sentence, print_table, table
+from gpufleet.console.service_words import readiness, remarks, service_of
+from gpufleet.console.tables import hardware, print_json, print_sentence, print_table, table
 from gpufleet.console.terminal import columns
 from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.messages.views import JobView
+from gpufleet.schemas.messages.views import Endpoint
 
 ENDPOINT_HEADINGS = ["ID", "SERVICE", "MODEL", "ADDRESS", "READY", "STATE", "VERSION", "MACHINE"]
 
@@ -24,28 +23,26 @@ async def service_list(
 ) -> None:
     """List the services, and what is amiss with any."""
     async with connected(context) as fleet:
-        listed = await fleet.items("service-list", {"model_id": model_id})
+        listed = await fleet.services(model_id=model_id)
     if as_json:
         print_json(listed)
         return
     rows = [
         [
-            job["id"],
-            job["name"],
-            job["user"],
-            job["model_id"],
+            job.id,
+            job.name,
+            job.user,
+            job.model_id,
             readiness(job),
-            job["service"]["version"],
-            hardware(
-                gpus_asked(typed(job, JobView).request), any(each["simulated"] for each in job["instances"])
-            ),
+            service_of(job).version,
+            hardware(gpus_asked(job.request), any(each.simulated for each in job.instances)),
         ]
         for job in listed
     ]
     print_table(["ID", "NAME", "USER", "MODEL", "READY", "VERSION", "GPUS"], rows)
     for job in listed:
         if found := remarks(job):
-            print_sentence(f"{job['name']}: {', '.join(found)}")
+            print_sentence(f"{job.name}: {', '.join(found)}")
 
 
 async def service_endpoints(
@@ -60,23 +57,23 @@ async def service_endpoints(
         if name is not None and model_id is None:
             listed = await _of_service_or_model(fleet, name)
         else:
-            listed = await fleet.items("service-endpoints", {"job": name, "model_id": model_id})
-    listed = [each for each in listed if each["ready"] or not ready]
+            listed = await fleet.endpoints(name, model_id=model_id)
+    listed = [each for each in listed if each.ready or not ready]
     (print_json if as_json else _print_endpoints)(listed)
 
 
-def _print_endpoints(listed: list[Document]) -> None:
-    """An address is of no use unless it is whole, so a narrow terminal gets service and model as titles."""
+def _print_endpoints(listed: list[Endpoint]) -> None:
+    """An address must not be cut, so in a narrow terminal the service and model move into titles."""
     rows = [
         [
-            each["id"],
-            each["service"],
-            each["model_id"],
-            each["address"],
-            "yes" if each["ready"] else "no",
-            each["state"],
-            each["version"],
-            each["machine"] and hardware(each["machine"], each["simulated"]),
+            each.id,
+            each.service,
+            each.model_id,
+            each.address,
+            "yes" if each.ready else "no",
+            each.state,
+            each.version,
+            each.machine and hardware(each.machine, each.simulated),
         ]
         for each in listed
     ]
@@ -87,7 +84,9 @@ def _print_endpoints(listed: list[Document]) -> None:
         return
     titled: dict[str, list[list[object]]] = {}
     for instance, service, model, *rest in rows:
-        titled.setdefault(f"{service} serves {model}" if model else service, []).append([instance, *rest])
+        titled.setdefault(f"{service} serves {model}" if model else str(service), []).append(
+            [instance, *rest]
+        )
     for number, (title, its_rows) in enumerate(titled.items()):
         if number:
             print()
@@ -95,16 +94,16 @@ def _print_endpoints(listed: list[Document]) -> None:
         print_table(["ID", *ENDPOINT_HEADINGS[3:]], its_rows, prose=["ADDRESS"])
 
 
-async def _of_service_or_model(fleet: Requester, name: str) -> list[Document]:
-    """A task or a deleted service of that name does not hide a model."""
+async def _of_service_or_model(fleet: AsyncFleet, name: str) -> list[Endpoint]:
+    """Tries the name as a model id if it is no live service's, even if a task has it."""
     refusal = None
     try:
-        if listed := await fleet.items("service-endpoints", {"job": name}):
+        if listed := await fleet.endpoints(name):
             return listed
     except FleetError as error:
         if error.code not in ("not_found", "invalid_request", "ambiguous"):
             raise
         refusal = FleetError("not_found", f"{name!r} is no service and no model; see `gpufleet service list`")
-    if refusal and not await fleet.items("service-list", {"model_id": name}):
+    if refusal and not await fleet.services(model_id=name):
         raise refusal
-    return await fleet.items("service-endpoints", {"model_id": name})
+    return await fleet.endpoints(model_id=name)

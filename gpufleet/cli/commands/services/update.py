@@ -1,16 +1,19 @@
 """`gpufleet service update`, `rollback` and `restart`."""
 
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
-from gpufleet.cli.commands.services.outcome import call_in_turn, until_updated
+from gpufleet.cli.commands.services.outcome import until_updated
 from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, connected
 from gpufleet.cli.flags import with_service_flags
 from gpufleet.cli.parameters import Option
 from gpufleet.cli.requests import CommandArgument, FileFlag, change, changes
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.submission.request import check_uploaded_script
-from gpufleet.console.service_words import condition, update_line
-from gpufleet.console.tables import Document, print_json, print_sentence
+from gpufleet.console.service_words import condition, service_of, update_line
+from gpufleet.console.tables import print_json, print_sentence
 from gpufleet.schemas.errors import BadUsage
+from gpufleet.schemas.messages.views import JobView
 
 NoWaitFlag = Annotated[bool, Option("--no-wait", help="Return once it has begun.")]
 
@@ -50,13 +53,15 @@ async def service_update(
         "canary": canary,
         "canary_time": canary_time,
     }
-    request = change("service-update", job=name, **{k: v for k, v in pace.items() if v is not None})
+    request = change("service-update", job=name, **pace)
     keys = changes(flags, file) | ({"command": command} if command else {})
     request["request_id"] = keys.pop("request_id", request["request_id"])
     check_uploaded_script(keys)
     if not keys:
         raise BadUsage("there is nothing to change; give flags or `-- CMD`, or use `service restart`")
-    await _begin(context, "service-update", request | {"changes": keys}, no_wait, as_json)
+    await _begin(
+        context, lambda fleet: fleet.update_service_request(changes=keys, **request), no_wait, as_json
+    )
 
 
 async def service_rollback(
@@ -67,25 +72,28 @@ async def service_rollback(
     It cancels an update that is under way. An update that failed has gone back by itself, so a rollback
     after it goes one version further. A second rollback undoes the first.
     """
-    await _begin(context, "service-rollback", change("service-rollback", job=name), no_wait, as_json)
+    request = change("service-rollback", job=name)
+    await _begin(context, lambda fleet: fleet.rollback_service(**request), no_wait, as_json)
 
 
 async def service_restart(
     name: ServiceArgument, no_wait: NoWaitFlag = False, context: ContextFlag = None, as_json: JsonFlag = False
 ) -> None:
     """Restart the instances, one at a time."""
-    await _begin(context, "service-restart", change("service-restart", job=name), no_wait, as_json)
+    request = change("service-restart", job=name)
+    await _begin(context, lambda fleet: fleet.restart_service(**request), no_wait, as_json)
 
 
-async def _begin(context: str | None, verb: str, request: Document, no_wait: bool, as_json: bool) -> None:
+async def _begin(
+    context: str | None, send: Callable[[AsyncFleet], Awaitable[JobView]], no_wait: bool, as_json: bool
+) -> None:
     async with connected(context) as fleet:
-        if "changes" in request:
-            request["changes"] = await fleet.send_files(request["changes"], request["job"])
-        job = await call_in_turn(fleet, verb, request)
-        update = job["service"]["updates"][-1]
+        fleet.waits_when_busy = True
+        job = await send(fleet)
+        update = service_of(job).updates[-1]
         if not no_wait:
             job, update = await until_updated(fleet, job)
     if as_json:
         print_json(job)
     else:
-        print_sentence(f"{update_line(update)}; {job['name']} has {condition(job)}")
+        print_sentence(f"{update_line(update)}; {job.name} has {condition(job)}")
