@@ -21,6 +21,10 @@ WALK_S = 20.0  # an agent may have to look through a large directory
 DELETE_S = 300.0
 
 
+def _on_wire(value: object) -> Any:
+    return msgspec.to_builtins(value) if isinstance(value, bytes) else plain_value(value)  # bytes as base64
+
+
 def _verb(
     verb: str, request: Callable[P, msgspec.Struct], reply: type[R], takes_s: float = 0
 ) -> Callable[Concatenate["AsyncAgent", P], Coroutine[Any, Any, R]]:
@@ -28,8 +32,8 @@ def _verb(
 
     async def method(self: "AsyncAgent", /, *args: P.args, **keys: P.kwargs) -> R:
         asked = request(*args, **keys)
-        body = {key: plain_value(getattr(asked, key)) for key in keys}
-        longest_s = takes_s + seconds(body.get("wait", 0))
+        body = {key: _on_wire(getattr(asked, key)) for key in keys}
+        longest_s = takes_s + seconds("wait", body.get("wait", 0))
         return typed(await self._fleet.call_agent(self.machine, verb, body, takes_s=longest_s), reply)
 
     method.__name__ = verb.replace("-", "_")

@@ -169,7 +169,7 @@ class AsyncFleet(Requester):
         self, *, all: bool = False, user: str | None = None, limit: int | None = None
     ) -> list[AsyncJob]:
         """Everyone's jobs that wait or run, oldest first. With `all`, ended ones too."""
-        page = {"limit": MAX_PAGE if limit is None else min(limit, MAX_PAGE)}
+        page = {"limit": min(limit, MAX_PAGE) if isinstance(limit, int) else limit or MAX_PAGE}
         listed = await self.items("jobs", {"all": all, "user": user} | page, limit)
         return [self._job(each) for each in each_once(listed)]
 
@@ -196,7 +196,9 @@ class AsyncFleet(Requester):
 
     async def wait(self, job: JobLike, timeout: Seconds | None = None) -> AsyncJob:
         """The job once it has ended, through any outage. After `timeout` it raises TimeoutError."""
-        return self._job(await watch.until_ended(self, job, None if timeout is None else seconds(timeout)))
+        return self._job(
+            await watch.until_ended(self, job, None if timeout is None else seconds("timeout", timeout))
+        )
 
     async def watch(self, job: JobLike) -> AsyncGenerator[AsyncJob, None]:
         """The job as given, then after each event or second, and last as it ended, through any outage."""
@@ -290,7 +292,7 @@ class AsyncFleet(Requester):
     async def fetch(
         self,
         job: JobLike,
-        *paths: PathLike,
+        *paths: PathLike | Iterable[PathLike],
         into: PathLike | None = None,
         force: bool = False,
         attempt: int | None = None,
@@ -305,7 +307,11 @@ class AsyncFleet(Requester):
         return fetch.checked(await fetch.fetch(self, job, paths, into, force, attempt), check)
 
     async def files(
-        self, job: JobLike, *paths: PathLike, attempt: int | None = None, check: bool = True
+        self,
+        job: JobLike,
+        *paths: PathLike | Iterable[PathLike],
+        attempt: int | None = None,
+        check: bool = True,
     ) -> FileList:
         """Lists what `fetch` would copy."""
         from gpufleet.client.jobs import fetch

@@ -31,9 +31,9 @@ def plain_value(value: Any) -> Any:
             return value
         case JobView():
             return value.id
-        case msgspec.Struct() | bytes():
+        case msgspec.Struct():
             return msgspec.to_builtins(value)
-        case os.PathLike():
+        case os.PathLike() | bytes():
             return plain_value(os.fsdecode(value))
         case datetime.timedelta():
             return value.total_seconds()
@@ -54,8 +54,11 @@ def given(keys: Mapping[str, Any]) -> Document:
     return {key: Text(value) if isinstance(value, str) else value for key, value in values.items()}
 
 
-def seconds(duration: Seconds) -> float:
-    return read(Duration, plain_value(duration))
+def seconds(key: str, duration: Seconds) -> float:
+    try:
+        return read(Duration, plain_value(duration))
+    except InputError as error:
+        raise BadUsage(f"{key}: {error.problem}") from None
 
 
 def new_request_id() -> str:

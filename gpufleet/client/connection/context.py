@@ -12,6 +12,8 @@ from gpufleet.schemas.errors import FleetError, suggest
 
 def callers_context(given: str | os.PathLike[str] | None) -> Context:
     """Inside a task, the default is that of the user who submitted it, whichever its account finds."""
+    if not isinstance(given, str | os.PathLike | None):
+        raise FleetError("invalid_request", f"a context is a file or a name, not {type(given).__name__}")
     found = load_context(
         path := Path(given).expanduser() if isinstance(given, os.PathLike) else find_context(given)
     )

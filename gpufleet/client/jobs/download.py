@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import os
 import posixpath
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -28,8 +29,8 @@ PATIENCE_S = 600.0  # for a link that is lost in the middle of a copy
 class PathFilter:
     """The paths that the caller named. Each is a file, a folder or a pattern."""
 
-    def __init__(self, typed: Iterable[PathLike]) -> None:
-        self._patterns = [posixpath.normpath(each) for each in typed]
+    def __init__(self, typed: Iterable[PathLike | Iterable[PathLike]]) -> None:
+        self._patterns = [posixpath.normpath(path) for each in typed for path in _listed(each)]
         self.unmatched = list(self._patterns)
 
     @property
@@ -57,6 +58,10 @@ class PathFilter:
         listing = f"see `gpufleet fetch {job.id if isinstance(reference, JobView) else reference} --list`"
         problem = f"job {job.id} has no {some(self.unmatched)}; {listing}"
         return [FleetError("not_found", problem)] if self.unmatched else []
+
+
+def _listed(paths: PathLike | Iterable[PathLike]) -> Iterable[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else paths
 
 
 def asker_for(fleet: AsyncFleet, source: ResultsView) -> Ask:

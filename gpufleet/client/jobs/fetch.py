@@ -65,7 +65,7 @@ def checked(result: T, check: bool) -> T:
 async def fetch(
     fleet: AsyncFleet,
     reference: JobLike,
-    paths: Iterable[PathLike],
+    paths: Iterable[PathLike | Iterable[PathLike]],
     into: PathLike | None,
     force: bool,
     attempt: int | None,
@@ -82,7 +82,7 @@ async def fetch(
 
 
 async def list_files(
-    fleet: AsyncFleet, reference: JobLike, paths: Iterable[PathLike], attempt: int | None
+    fleet: AsyncFleet, reference: JobLike, paths: Iterable[PathLike | Iterable[PathLike]], attempt: int | None
 ) -> FileList:
     job, instance = await locate(fleet, reference)
     sources, errors = await _find_sources(fleet, job, instance, attempt)

@@ -77,9 +77,11 @@ def test_the_client_and_the_command_send_the_same_request(fleet, local, tmp_path
         (lambda fleet: fleet.job(object()), "invalid_request", "cannot be sent"),
         (lambda fleet: fleet.jobs(limit=0), "invalid_request", "limit"),
         (lambda fleet: fleet.usage(), "invalid_request", "exactly one"),
-        (lambda fleet: fleet.wait("1", timeout="soon"), "invalid_request", "soon"),
+        (lambda fleet: fleet.wait("1", timeout="soon"), "invalid_request", "timeout: .*soon"),
         (lambda fleet: fleet.logs("1", stream="both"), "invalid_request", "stdout, stderr"),
         (lambda fleet: fleet.scale_service("chat", -1), "invalid_request", "count"),
+        (lambda fleet: gpufleet.connect(5), "invalid_request", "a file or a name"),
+        (lambda fleet: fleet.jobs(limit="2"), "invalid_request", "limit"),
         (lambda fleet: gpufleet.connect("nowhere"), "not_found", "no context named"),
     ],
 )
@@ -110,7 +112,7 @@ def test_a_sweep_is_followed_as_it_runs_and_its_files_come_back(fleet, tmp_path,
     assert job.fetch(into=tmp_path / "got").files == 2
     assert (tmp_path / "got" / f"{job.id}-1/out").read_text() == "1\n"
     with pytest.raises(gpufleet.Error, match="has no absent"):
-        job.fetch("absent")
+        job.fetch(["out", "absent"])
     assert job.clean().files == 2
     assert [error.code for error in job.fetch(check=False).errors] == ["not_found"]
 
