@@ -2,6 +2,7 @@
 
 Any release may change those names, so pyproject.toml has an upper bound. Before you raise it, run
 tests/unit/bus/test_nats_internals.py, which checks that each name here still exists.
+`nats_import.py` also depends on nats-py's layout. It is separate because it runs before nats is imported.
 """
 
 import asyncio
