@@ -13,6 +13,9 @@ def test_a_listing_loads_none_of_the_slow_modules(tmp_path):
         "pydantic",
         "yaml",
         "rich",
-        "gpufleet.schemas.inputs.request",
-        "gpufleet.schemas.messages.views",
+        "aiohttp",
+        "grpc",
+        "cryptography",
+        "pathspec",
+        "structlog",
     }
