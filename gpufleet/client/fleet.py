@@ -29,6 +29,7 @@ from gpufleet.client.values import (
     When,
     checked_request,
     given,
+    new_request_id,
     plain_value,
     seconds,
     typed,
@@ -157,7 +158,8 @@ class AsyncFleet(Requester):
         self, job: JobLike | None = None, *, all: bool = False, request_id: str | None = None
     ) -> views.ReleasedView:
         """Lets one job, or all, go on after a restore held them."""
-        return await self._ask_checked("release", views.ReleasedView, job=job, all=all, request_id=request_id)
+        request = given({"job": job, "all": all, "request_id": request_id or new_request_id()})
+        return typed(await self.call("release", request), views.ReleasedView)
 
     # Looking at jobs
 

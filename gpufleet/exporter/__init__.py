@@ -1,4 +1,4 @@
 """`gpufleet exporter`: the fleet's metrics, and the server that Prometheus scrapes.
 
-It may import `client`.
+It may import `client` and `http_server`.
 """

@@ -116,6 +116,15 @@ def test_a_jobs_environment_never_reaches_the_browser(fleet, web, job):
     assert "s3cret" not in str([web.read("job", {"job": job}), web.overview()])
 
 
+def test_the_page_reads_instances_and_usage_one_page_at_a_time(fleet, web):
+    fleet.wait(array := fleet.submit("true", array=3))
+    first = web.read("instances", {"job": array, "limit": 2})
+    last = web.read("instances", {"job": array, "limit": 2, "cursor": first["next"]})
+    assert [len(first["items"]), last["items"][0]["id"], last["next"]] == [2, f"{array}-2", None]
+    usage = web.read("usage", {"job": array, "limit": 2})
+    assert len(usage["instances"]) == 2 and usage["next"] is not None
+
+
 @pytest.mark.parametrize("body", ["{", "[]", "{}", '{"machine": 1}', '{"machine": "gpu1", "request": {}}'])
 def test_a_bad_request_is_told_so(web, body):
     response = web.ask("/api/read/logs", web.bearer, body)

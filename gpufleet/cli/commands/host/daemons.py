@@ -1,4 +1,4 @@
-"""The daemons' commands. Each imports only its own daemon, which then keeps no other in memory."""
+"""The daemons' commands. Each imports only its own daemon, to save memory."""
 
 import os
 import sys

@@ -130,7 +130,7 @@ def _announce(directory: Directory, record: FleetRecord, detach: bool) -> None:
 
 
 async def _watch(directory: Directory) -> None:
-    """Says which processes end, and restarts none. Returns after a `down` from elsewhere."""
+    """Reports each process that ends, without restarting it. Returns once `gpufleet down` has run."""
     reported = set()
     while listed := directory.processes():
         for process in listed:

@@ -1,4 +1,4 @@
-"""The commands that create a service, size it, pause it and delete it."""
+"""The commands that create, scale, pause and delete a service."""
 
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any

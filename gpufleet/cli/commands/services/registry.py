@@ -21,7 +21,7 @@ ModelFlag = Annotated[str | None, Option("--model-id", metavar="ID", help="Only 
 async def service_list(
     model_id: ModelFlag = None, context: ContextFlag = None, as_json: JsonFlag = False
 ) -> None:
-    """List the services, and what is amiss with any."""
+    """List the services and their problems."""
     async with connected(context) as fleet:
         listed = await fleet.services(model_id=model_id)
     if as_json:
