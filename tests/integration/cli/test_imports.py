@@ -13,7 +13,7 @@ def test_a_listing_loads_none_of_the_slow_modules(tmp_path):
         "pydantic",
         "yaml",
         "rich",
-        "aiohttp",
+        "aiohttp.client",  # the refused attempt to import aiohttp itself is listed too
         "grpc",
         "cryptography",
         "pathspec",
