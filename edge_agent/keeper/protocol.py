@@ -49,7 +49,7 @@ class Launch(TypedDict):
     handed_over: NotRequired[list[str]]
     # The keeper adds the rest.
     input_fd: NotRequired[int]  # the command's end of the terminal or the pipe
-    cgroup_doors: NotRequired[list[str]]  # see `cgroups.join_files`
+    cgroup_doors: NotRequired[list[str]]  # the files that a process writes to in order to join its cgroups
     temporary: NotRequired[str]  # a private folder, used if TMPDIR or the script's folder is not writable
     oom_score_adj: NotRequired[int]
 
@@ -64,8 +64,8 @@ class UnixAccount(TypedDict):
 class ParentOrder(Launch):
     """What the keeper gives a task's parent."""
 
-    mark: int
-    marks: list[tuple[int, str, int]]  # (resource, `ulimit` flag, mark); see `processes/trees.py`
+    mark: int  # the random number that identifies the attempt's processes; see `processes/trees.py`
+    marks: list[tuple[int, str, int]]  # the unused limits to write marks into: (resource, its flag, mark)
     cores: list[int]
     own_account: UnixAccount  # used if `account` is None
 

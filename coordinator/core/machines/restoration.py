@@ -178,6 +178,7 @@ def _job_for(fleet: LiveFleet, held: Held) -> Job:
 
 
 def request_of(held: Held) -> JobRequest:
+    """Enough to show an adopted job and to book it. It lacks the environment, so the job is never retried."""
     spec, booking = held.spec, held.assignment.booking
     return JobRequest(
         command=spec.command,
