@@ -18,7 +18,7 @@ from gpufleet.bus import subjects
 from gpufleet.bus.connection import Unreachable
 from gpufleet.bus.context import Context
 from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.wire import MAX_REQUEST_BYTES
+from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 
 # Longer than an election after a leader's death, with one of etcd's own on top.
 PATIENCE_S = 8.0

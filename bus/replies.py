@@ -10,9 +10,9 @@ from nats.aio.msg import Msg
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import publish
 from gpufleet.schemas.errors import FleetError, suggest
+from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 from gpufleet.schemas.inputs.reader import read_json
 from gpufleet.schemas.messages.api import Verb
-from gpufleet.schemas.wire import MAX_REQUEST_BYTES
 
 
 class Caller(NamedTuple):

@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 import msgspec
 import orjson
 
-from gpufleet.schemas.errors import FleetError, suggest
+from gpufleet.schemas.errors import FleetError, is_utf8, suggest
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.config import LogLevel
 from gpufleet.schemas.inputs.reader import InputError, Text
-from gpufleet.schemas.wire import is_utf8
 
 T = TypeVar("T", bound=msgspec.Struct)
 

@@ -1,4 +1,4 @@
-"""The one kind of error that users see, and its shape on the wire."""
+"""The one kind of error that users see, its shape on the wire, and aids for refusing bad input."""
 
 import difflib
 from collections.abc import Iterable
@@ -55,3 +55,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if not choices:
         return "there are none"
     return "known: " + ", ".join(choices[:40]) + (", ..." if len(choices) > 40 else "")
+
+
+def is_utf8(text: str) -> bool:
+    """Python holds the other bytes of an argument or variable as lone surrogates, which JSON cannot."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

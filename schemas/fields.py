@@ -1,4 +1,4 @@
-"""Field types that several messages share. `reader.read` applies their parsers."""
+"""Limits and field types that several messages share. `reader.read` applies their parsers."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from gpufleet.schemas.units import parse_duration, parse_size
 
+MAX_REQUEST_BYTES = 256 * 1024
 MAX_NAME_CHARS = 128
 MAX_DURATION_S = 100 * 365 * 86400
 

@@ -12,8 +12,7 @@ from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.link import Booking, Cause, Inventory, Rendezvous, attempt_key
 from gpufleet.schemas.messages.policy import GpuLimit, PoolSettings
 from gpufleet.schemas.messages.services import Autoscale, Update
-from gpufleet.schemas.messages.views import EarlierAttempt, JobState
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.messages.views import ENDED, EarlierAttempt, JobState
 
 FORMAT = 1
 

@@ -1,6 +1,7 @@
-"""Sizes and durations, as people type and read them."""
+"""Sizes, durations, counts and lists of names, as people type and read them."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 
 GIB = 2**30
@@ -73,3 +74,8 @@ def format_duration(seconds: float) -> str:
 
 def plural(count: float, noun: str) -> str:
     return f"{count:.15g} {noun}" + ("" if count == 1 else "s")
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, and how many follow."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

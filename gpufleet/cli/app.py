@@ -15,9 +15,8 @@ from gpufleet.cli.catalog import COMMANDS, Subcommand
 from gpufleet.cli.parameters import Exit
 from gpufleet.console import exits
 from gpufleet.console.terminal import say
-from gpufleet.schemas.errors import BadUsage, FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError, is_utf8
 from gpufleet.schemas.version import __version__
-from gpufleet.schemas.wire import is_utf8
 
 # For each of our commands, what other schedulers and tools call it. These become suggestions.
 ELSEWHERE = {

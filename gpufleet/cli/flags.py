@@ -8,11 +8,10 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from gpufleet.cli.parameters import Option
 from gpufleet.client.submission.paths import absolute, directory
-from gpufleet.schemas.errors import BadUsage
+from gpufleet.schemas.errors import BadUsage, is_utf8
 from gpufleet.schemas.inputs.reader import InputError, Text, read
 from gpufleet.schemas.inputs.request import SERVICE_KEYS, TASK_KEYS, JobRequest
 from gpufleet.schemas.messages.uploads import FILE_KEYS
-from gpufleet.schemas.wire import is_utf8
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpufleet.schemas.errors import BadUsage, FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError, is_utf8
 from gpufleet.schemas.fields import Duration
 from gpufleet.schemas.inputs.reader import InputError, Text, read
 from gpufleet.schemas.messages.views import JobView
-from gpufleet.schemas.wire import is_utf8
 
 T = TypeVar("T")
 

@@ -5,9 +5,8 @@ import time
 from gpufleet.console import exits
 from gpufleet.console.tables import labelled, moment
 from gpufleet.schemas.inputs.request import JobRequest
-from gpufleet.schemas.messages.views import EarlierAttempt, InstanceView, JobView, PlanView, QuotaView
+from gpufleet.schemas.messages.views import ENDED, EarlierAttempt, InstanceView, JobView, PlanView, QuotaView
 from gpufleet.schemas.units import format_duration, format_size, plural
-from gpufleet.schemas.wire import ENDED
 
 MAX_NAMED_PLACES = 4
 RETELL_S = 30.0  # a reason for waiting may change with every job that starts or ends

@@ -1,10 +1,8 @@
 """Services and their updates in words."""
 
-from gpufleet.name_lists import some
 from gpufleet.schemas.messages.services import Autoscale, Update
-from gpufleet.schemas.messages.views import JobView, ServiceView
-from gpufleet.schemas.units import format_duration, plural
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.messages.views import ENDED, JobView, ServiceView
+from gpufleet.schemas.units import format_duration, plural, some
 
 
 def service_of(job: JobView) -> ServiceView:

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from gpufleet.bus.streams import STREAMS
 from gpufleet.doctor.findings import Finding, failure, ok, warning
-from gpufleet.name_lists import some
 from gpufleet.schemas.messages.checkup import Certificate, Checkup, EtcdEndpoint, StreamState
-from gpufleet.schemas.units import format_size, plural
+from gpufleet.schemas.units import format_size, plural, some
 
 ETCD_TIGHT = 0.6
 ETCD_REFUSING = 0.8  # above this part of the quota, the leader refuses new jobs

@@ -15,11 +15,11 @@ from gpufleet.client.fleet import AsyncFleet, connect_async
 from gpufleet.coordinator import certificates
 from gpufleet.doctor import control, members
 from gpufleet.doctor.findings import Finding, failure, ok, warning
-from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.messages.checkup import Certificate, Checkup
 from gpufleet.schemas.messages.views import StatusView
+from gpufleet.schemas.units import some
 
 NATS_PORT = 4222
 GREETING_TIMEOUT_S = 3.0

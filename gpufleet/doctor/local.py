@@ -5,8 +5,8 @@ from pathlib import Path
 
 from gpufleet.doctor.findings import Finding, failure, warning
 from gpufleet.local.directory import Directory
-from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.units import some
 
 
 def check_processes(path: Path) -> list[Finding]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gpufleet.console.tables import labelled
 from gpufleet.doctor.findings import Finding, failure, ok, warning
-from gpufleet.name_lists import some
 from gpufleet.schemas.messages.views import MachineView
+from gpufleet.schemas.units import some
 from gpufleet.schemas.version import __version__
 
 MAX_SKEW_S = 2.0

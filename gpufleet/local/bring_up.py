@@ -16,9 +16,9 @@ from gpufleet.daemon import variable_for
 from gpufleet.local import binaries, processes, servers
 from gpufleet.local.directory import Directory, FleetRecord
 from gpufleet.local.processes import LocalProcess, Role
-from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import DeclaredMachine
+from gpufleet.schemas.units import some
 
 PATIENCE_S = 60.0
 PATIENCE_PER_MACHINE_S = 2.0

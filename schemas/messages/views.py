@@ -8,11 +8,11 @@ from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.link import Isolation, Outsider
 from gpufleet.schemas.messages.policy import GpuLimit, PoolSettings
 from gpufleet.schemas.messages.services import Autoscale, Update
-from gpufleet.schemas.wire import ENDED as ENDED
 
 T = TypeVar("T")
 
 JobState = Literal["pending", "running", "succeeded", "failed", "stopped", "skipped"]
+ENDED = frozenset({"succeeded", "failed", "stopped", "skipped"})  # the final states of a job
 InstanceState = Literal[
     "pending", "starting", "running", "stopping", "unknown", "succeeded", "failed", "stopped"
 ]

@@ -5,6 +5,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.machines.restoration import request_of
+from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 from gpufleet.schemas.inputs.request import MAX_ELEMENTS, JobRequest
 from gpufleet.schemas.messages.link import (
     MAX_CORES,
@@ -20,7 +21,6 @@ from gpufleet.schemas.messages.link import (
     Inventory,
     Report,
 )
-from gpufleet.schemas.wire import MAX_REQUEST_BYTES
 
 MAX_NUMBER = 2**60
 

@@ -7,9 +7,9 @@ that were never placed. It rises only when a retry includes them, or includes ev
 import msgspec
 
 from gpufleet.coordinator.core.model.state import StoredState
+from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.records import Instance, Job, Template
-from gpufleet.schemas.wire import MAX_REQUEST_BYTES
 
 
 def next_version(job: Job, instance: Instance) -> int:

@@ -1,7 +1,7 @@
 """Turns jobs and their instances into the documents that users see."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 
 from msgspec.structs import replace
@@ -17,10 +17,9 @@ from gpufleet.coordinator.core.scheduling.explain import describe
 from gpufleet.coordinator.core.services.endpoints import shown_state
 from gpufleet.coordinator.core.services.roster import roster_of, serves
 from gpufleet.schemas.inputs.request import grid_values
-from gpufleet.schemas.messages.views import InstanceView, JobView, ServiceView, Totals
+from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView, ServiceView, Totals
 from gpufleet.schemas.records import BOOKED, Instance, Job, Phase, Service
-from gpufleet.schemas.units import format_duration, plural
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.units import format_duration, plural, some
 
 INSTANCES_IN_A_JOB = 100
 MAX_SHORT_MACHINES = 100
@@ -88,7 +87,7 @@ def _pause(fleet: LiveFleet, dossier: Dossier) -> str:
 
 def avoidance(want: Want) -> list[str]:
     names = want.demand.avoided
-    return [f"it avoids {_some(names)}, where its elements failed"] if names else []
+    return [f"it avoids {some(names, 3)}, where its elements failed"] if names else []
 
 
 def _full_disks(fleet: LiveFleet, want: Want) -> list[str]:
@@ -97,11 +96,7 @@ def _full_disks(fleet: LiveFleet, want: Want) -> list[str]:
     names = sorted(
         fleet.closed.short_of_disk.intersection(candidates(fleet.offers.empty, want.demand, want.shape))
     )
-    return [f"{_some(names)} {'is' if len(names) == 1 else 'are'} short of disk"] if names else []
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return [f"{some(names, 3)} {'is' if len(names) == 1 else 'are'} short of disk"] if names else []
 
 
 def _totals(dossier: Dossier) -> Totals:

@@ -10,8 +10,7 @@ from gpufleet.cli.connection import connected
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.gpu_names import model_of
-from gpufleet.schemas.messages.views import JobView
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.messages.views import ENDED, JobView
 
 TIME_LIMIT_S = 1.5
 

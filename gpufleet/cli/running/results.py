@@ -5,11 +5,10 @@ import msgspec
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.jobs.results import find_results
 from gpufleet.console.tables import moment, print_json
-from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.results import ResultsView
 from gpufleet.schemas.messages.views import JobView
-from gpufleet.schemas.units import format_size, plural
+from gpufleet.schemas.units import format_size, plural, some
 
 MAX_INSTANCES_SUMMED = 20_000  # reading more of them would hold up `job` and `wait`
 

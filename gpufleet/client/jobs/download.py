@@ -15,10 +15,10 @@ from gpufleet.bus.files.folder import Folder, stays_inside
 from gpufleet.bus.files.transfer import Ask, Copied, Transfer, entries_of
 from gpufleet.client.agent import READ_S, WALK_S
 from gpufleet.client.values import Document, JobLike, PathLike
-from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.results import FileEntry, ResultsView, from_wire
 from gpufleet.schemas.messages.views import JobView
+from gpufleet.schemas.units import some
 
 if TYPE_CHECKING:
     from gpufleet.client.fleet import AsyncFleet

@@ -29,8 +29,7 @@ from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.agent_api import DEFAULT_EXEC_TIME_S, ExecResult
-from gpufleet.schemas.messages.views import InstanceView, JobView
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView
 
 if TYPE_CHECKING:
     from gpufleet.client.fleet import AsyncFleet

@@ -12,11 +12,10 @@ from gpufleet.client.jobs.download import Download, PathFilter, asker_for
 from gpufleet.client.jobs.results import FoundResults, find_results
 from gpufleet.client.jobs.targets import locate
 from gpufleet.client.values import JobLike, PathLike
-from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.results import MAX_INSTANCES_CLEANED, ResultsView, from_wire
-from gpufleet.schemas.messages.views import JobView
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.messages.views import ENDED, JobView
+from gpufleet.schemas.units import some
 
 if TYPE_CHECKING:
     from gpufleet.client.fleet import AsyncFleet

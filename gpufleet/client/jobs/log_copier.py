@@ -26,8 +26,7 @@ from gpufleet.client.jobs.chunks import (
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.agent_api import LogChunk
 from gpufleet.schemas.messages.tails import LogTail
-from gpufleet.schemas.messages.views import InstanceView
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.messages.views import ENDED, InstanceView
 
 if TYPE_CHECKING:
     from gpufleet.client.fleet import AsyncFleet

@@ -19,8 +19,7 @@ from gpufleet.client.jobs.log_copier import LogCopier, LogSource, sources_of, up
 from gpufleet.client.jobs.targets import locate, no_instance
 from gpufleet.client.values import JobLike
 from gpufleet.schemas.errors import BadUsage, FleetError
-from gpufleet.schemas.messages.views import InstanceView, JobView
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView
 
 if TYPE_CHECKING:
     from gpufleet.client.fleet import AsyncFleet

@@ -14,8 +14,7 @@ from gpufleet.bus import subjects
 from gpufleet.bus.connection import Unreachable, subscribed
 from gpufleet.client.values import JobLike, typed
 from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.messages.views import InstanceView, JobView, Page
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView, Page
 
 if TYPE_CHECKING:
     from gpufleet.client.fleet import AsyncFleet

@@ -17,12 +17,12 @@ from gpufleet.client.submission.keys import NOT_GIVEN_BY_HAND, Command
 from gpufleet.client.submission.paths import absolute, current_directory, directory
 from gpufleet.client.submission.slips import likely_slips
 from gpufleet.client.values import Document, PathLike, given, new_request_id
-from gpufleet.schemas.errors import BadUsage, FleetError
+from gpufleet.schemas.errors import BadUsage, FleetError, is_utf8
+from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import JobRequest, check_combination
 from gpufleet.schemas.messages.link import Script
 from gpufleet.schemas.messages.uploads import FILE_KEYS
-from gpufleet.schemas.wire import MAX_REQUEST_BYTES, is_utf8
 
 if TYPE_CHECKING:
     from gpufleet.schemas.inputs import files

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.units import some
 
 OWN_RULES = ".gpufleetignore"
 _MAX_KEY_BYTES = 32 * 1024

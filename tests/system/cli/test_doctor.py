@@ -12,7 +12,7 @@ from gpufleet.coordinator import certificates
 from gpufleet.doctor import control, members
 from gpufleet.doctor.findings import ok, warning
 from gpufleet.schemas.messages.checkup import Checkup, EtcdEndpoint, EtcdState, JetStreamState, StreamState
-from tests.support.made_up_documents import picture
+from tests.support.made_up_picture import picture
 from tests.support.tools import needs
 from tests.support.waiting import until
 

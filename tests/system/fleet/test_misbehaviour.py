@@ -3,7 +3,7 @@
 import pytest
 
 from gpufleet.bus import subjects
-from gpufleet.schemas.wire import MAX_REQUEST_BYTES
+from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 from tests.support.misbehaving import Wire, as_machine, bob_is_served, same_leader, small_fleet
 from tests.support.waiting import until
 

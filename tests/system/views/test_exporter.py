@@ -15,7 +15,7 @@ from gpufleet.client.watcher import Picture
 from gpufleet.exporter.metrics import HELP, PREFIX, exposition
 from gpufleet.schemas.messages.telemetry import GpuReading, InstanceReading, Sample
 from gpufleet.schemas.messages.views import CoordinatorView, ServiceView, StatusView, WarningView
-from tests.support import made_up_picture
+from tests.support import made_up_documents
 from tests.support.checkout import CHECKOUT
 from tests.support.fleet import machine
 from tests.support.tools import needs
@@ -70,15 +70,15 @@ def full_picture():
     return Picture(
         status=StatusView(leader="c1", epoch=7, coordinators=[CoordinatorView(name="c1", version="1")]),
         machines=[
-            made_up_picture.machine(
-                gpus=[made_up_picture.gpu(0, state="busy", jobs=["1"]), made_up_picture.gpu(1)]
+            made_up_documents.machine(
+                gpus=[made_up_documents.gpu(0, state="busy", jobs=["1"]), made_up_documents.gpu(1)]
             )
         ],
         jobs=[
-            made_up_picture.job("1", name=ODD, user=ODD),
-            made_up_picture.job("2", gpus=2, size=5, counts={"pending": 3, "succeeded": 1, "running": 1}),
-            made_up_picture.job("3", gpus=4, counts={"pending": 1}, state="pending", submitted_at=NOW - 60),
-            made_up_picture.job(
+            made_up_documents.job("1", name=ODD, user=ODD),
+            made_up_documents.job("2", gpus=2, size=5, counts={"pending": 3, "succeeded": 1, "running": 1}),
+            made_up_documents.job("3", gpus=4, counts={"pending": 1}, state="pending", submitted_at=NOW - 60),
+            made_up_documents.job(
                 "4", size=2, counts={"pending": 2}, kind="service", state="pending", service=paused
             ),
         ],
@@ -117,7 +117,7 @@ def test_an_old_listing_is_not_given_as_new(problem, age_s):
 
 
 def test_the_gpus_of_a_silent_machine_are_not_free():
-    machines = [made_up_picture.machine(), made_up_picture.machine("gpu2", state="silent")]
+    machines = [made_up_documents.machine(), made_up_documents.machine("gpu2", state="silent")]
     text = text_of(replace(full_picture(), machines=machines))
     assert values(text, "gpu_state", state="free") == [1, 1, 0, 0]
     assert values(text, "gpu_state", state="silent") == [0, 0, 1, 1]

@@ -15,7 +15,7 @@ from gpufleet.console.tables import Simulated, print_json, table
 from gpufleet.console.terminal import wrapped
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.history import parse_moment
-from tests.support import made_up_picture as made_up
+from tests.support import made_up_documents as made_up
 
 
 def test_a_table_is_aligned_and_marks_what_is_simulated():

@@ -21,7 +21,7 @@ from gpufleet.report.sums import (
 )
 from gpufleet.schemas.messages.history import Table
 from gpufleet.schemas.messages.views import EarlierAttempt, InstanceUsage
-from tests.support.made_up_picture import GIB, gpu, instance, job, machine
+from tests.support.made_up_documents import GIB, gpu, instance, job, machine
 
 H = 3600
 DAY = TimeSpan(0, 24 * H)

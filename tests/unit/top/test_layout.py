@@ -13,7 +13,7 @@ from gpufleet.top import hardware
 from gpufleet.top.board import board_of
 from gpufleet.top.controls import VIEWS, Controls, keys_in, pressed
 from gpufleet.top.lines import text_of
-from tests.support.made_up_documents import NOW, picture
+from tests.support.made_up_picture import NOW, picture
 
 
 def seen(made, typed="", width=80, height=24, now=NOW, **chosen):

@@ -10,10 +10,9 @@ from gpufleet.cli.requests import change
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.console.tables import labelled, print_json, print_sentence
 from gpufleet.console.terminal import say
-from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.views import MachineView
-from gpufleet.schemas.units import plural
+from gpufleet.schemas.units import plural, some
 
 POLL_S = 0.25
 

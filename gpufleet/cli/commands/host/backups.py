@@ -8,10 +8,9 @@ from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.client.connection import local_fleet
 from gpufleet.console.tables import moment, print_json, print_sentence, print_table, size
-from gpufleet.name_lists import some
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
-from gpufleet.schemas.units import plural
+from gpufleet.schemas.units import plural, some
 
 USUAL_CONFIG = Path("/etc/gpufleet/coordinator.yaml")
 

@@ -16,11 +16,10 @@ from gpufleet.local import bring_up, processes, take_down
 from gpufleet.local.demo import run_demo
 from gpufleet.local.directory import Directory, FleetRecord
 from gpufleet.local.disk import locked
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import FleetError, is_utf8
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.config import FleetFile
 from gpufleet.schemas.units import plural
-from gpufleet.schemas.wire import is_utf8
 
 WATCH_S = 0.25
 

@@ -18,9 +18,8 @@ from gpufleet.console.tables import Document, print_json
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.messages.agent_api import DEFAULT_EXEC_TIME_S, Window
-from gpufleet.schemas.messages.views import InstanceView
+from gpufleet.schemas.messages.views import ENDED, InstanceView
 from gpufleet.schemas.units import parse_duration
-from gpufleet.schemas.wire import ENDED
 
 TERMINAL_TIME_S = 365 * 86400.0  # a shell needs no limit, as it is hung up when its caller is gone
 

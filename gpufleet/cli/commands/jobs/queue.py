@@ -16,9 +16,8 @@ from gpufleet.console.tables import (
     print_json,
     print_table,
 )
-from gpufleet.schemas.messages.views import JobView
+from gpufleet.schemas.messages.views import ENDED, JobView
 from gpufleet.schemas.units import format_duration
-from gpufleet.schemas.wire import ENDED
 
 
 async def jobs(

@@ -19,7 +19,7 @@ from gpufleet.console.tables import (
 )
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage, FleetError
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.messages.views import ENDED
 
 
 async def wait(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:

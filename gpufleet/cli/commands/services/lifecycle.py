@@ -13,11 +13,9 @@ from gpufleet.console.job_words import skipped
 from gpufleet.console.service_words import autoscaling, condition, service_of
 from gpufleet.console.tables import print_json, print_sentence
 from gpufleet.console.terminal import say
-from gpufleet.name_lists import some
 from gpufleet.schemas.errors import BadUsage
-from gpufleet.schemas.messages.views import JobView
-from gpufleet.schemas.units import plural
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.messages.views import ENDED, JobView
+from gpufleet.schemas.units import plural, some
 
 WaitFlag = Annotated[bool, Option("--wait", help="Return only once every instance is ready.")]
 

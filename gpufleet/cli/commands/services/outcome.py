@@ -9,12 +9,10 @@ from msgspec.structs import replace
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.console.service_words import condition, service_of, update_line, update_news
 from gpufleet.console.terminal import say
-from gpufleet.name_lists import some
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.services import Update
-from gpufleet.schemas.messages.views import InstanceView, JobView
-from gpufleet.schemas.units import format_duration
-from gpufleet.schemas.wire import ENDED
+from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView
+from gpufleet.schemas.units import format_duration, some
 
 MAX_RESTARTS_AWAITED = 3
 
