@@ -7,7 +7,7 @@ from gpufleet.edge_agent.keeper import podman
 from gpufleet.edge_agent.keeper.isolation import cgroups
 from gpufleet.edge_agent.keeper.parent.failure import StartFailed
 from gpufleet.edge_agent.keeper.protocol import ProcessEnd, Task
-from gpufleet.schemas.units import format_duration, format_size
+from gpufleet.schemas.units import MIB, format_duration, format_size
 
 UNSEEN = ProcessEnd(
     cause="unknown", exit_code=None, reason="its parent process was gone, so nobody saw how it ended"
@@ -46,7 +46,7 @@ def explained(task: Task, outcome: ProcessEnd, *, shut_down: bool, stopped: bool
 def out_of_memory(failure: ProcessEnd, limit: int, peak: int | None) -> ProcessEnd:
     """The outcome of an attempt that failed after the kernel's OOM killer ended one of its processes."""
     at_peak = "" if peak is None else f", with a peak of {format_size(peak)}"
-    if limit and (peak is None or peak >= 0.9 * limit):
+    if limit and (peak is None or peak >= 0.9 * limit - MIB):
         reason = f"out of memory: it reached its limit of {format_size(limit)}{at_peak}"
     else:
         own = f"it was under its limit of {format_size(limit)}" if limit else "it had no limit"

@@ -57,11 +57,13 @@ def parse_gpus(value: Any) -> list[Any]:
     items = value if isinstance(value, list | tuple) else [value]
     if len(items) > MAX_GPU_ASKS:
         raise ValueError(f"it has {len(items)} entries, and the limit is {MAX_GPU_ASKS}; write MODEL:COUNT")
+    if re.fullmatch(r"[0-9]+(, ?[0-9]+)+", ",".join(map(str, items))):
+        raise ValueError("gpufleet chooses the cards, so give how many you need, such as 2, and not which")
     return [ask for ask in map(_parse_gpu_ask, items) if ask is not None]
 
 
 def _parse_gpu_ask(value: Any) -> Any:
-    if type(value) is not int and not isinstance(value, str):
+    if type(value) not in (int, float) and not isinstance(value, str):
         return value
     text = str(value).strip()
     if re.fullmatch(r"-?[0-9]{1,9}", text):
@@ -74,7 +76,7 @@ def _parse_gpu_ask(value: Any) -> Any:
         or re.fullmatch(r"[0-9]*\.[0-9]+", text)
         or (colon and not re.fullmatch(r"[0-9]{1,9}", count))
     ):
-        raise ValueError(f"{text!r} is not MODEL:COUNT with a whole count, such as a100:2")
+        raise ValueError(f"{text!r} is not MODEL:COUNT with a whole count, such as a100:2; vram shares a GPU")
     return {"model": model, "count": int(count or 1)}
 
 

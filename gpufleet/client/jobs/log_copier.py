@@ -17,6 +17,7 @@ from gpufleet.client.jobs.chunks import (
     WAIT_S,
     Position,
     Stream,
+    WholeLines,
     Write,
     both_streams,
     in_order,
@@ -112,6 +113,7 @@ class LogCopier:
     async def _copy(self, attempt: LogSource) -> None:
         position = FROM_THE_START
         ends = None
+        lines = WholeLines()
         while True:
             try:
                 async with self._turns:
@@ -122,9 +124,13 @@ class LogCopier:
                         self._refuse_if_given_up(attempt.machine)
                     chunk = await self._ask(attempt, position, 0 if last_read or polls else WAIT_S)
                     tell_losses(chunk, attempt.instance, self._fleet.notify)
-                    await self._write(attempt.label, in_order(chunk))
+                    pieces = in_order(chunk)
+                    await self._write(
+                        attempt.label, lines.take(pieces, time.monotonic()) if attempt.label else pieces
+                    )
             except FleetError as error:
                 if last_read or error.code not in ("unavailable", "not_found"):
+                    await self._write(attempt.label, lines.held)
                     await self._fall_back(attempt, position, error)
                     return
                 self._note_silence(attempt, error)
@@ -139,6 +145,7 @@ class LogCopier:
             caught_up = all(part.next >= part.size for part in parts)
             at_ends = ends and all(part.next >= end for part, end in zip(parts, ends, strict=True))
             if all(part.ended for part in parts) or at_ends or (ends and caught_up):
+                await self._write(attempt.label, lines.held)
                 return
             if polls and caught_up:
                 await self._pause(attempt)

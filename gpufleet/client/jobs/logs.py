@@ -28,10 +28,7 @@ _LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\n])", re.DOTALL)
 
 
 def labelled_lines(data: bytes, label: bytes, open_line: bytes | None) -> bytes:
-    """`data` with `label` before each line. `open_line` is the label of a line that was left unfinished.
-
-    Nothing is held back for its newline, since a progress bar has none.
-    """
+    """`data` with `label` before each line. `open_line` is the label of a line that was left unfinished."""
     start = b"" if open_line == label else label if open_line is None else b"\n" + label
     return start + _LINE_START.sub(lambda _: label, data)
 

@@ -16,6 +16,7 @@ _LOCAL = {
     "GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK ROLE_WORLD_SIZE PET_* TORCHELASTIC_*",
     "login": "HOME USER LOGNAME SHELL MAIL HOSTNAME PWD OLDPWD SHLVL _ DISPLAY WAYLAND_DISPLAY XAUTHORITY "
     "DBUS_SESSION_BUS_ADDRESS KRB5CCNAME TMUX TMUX_PANE STY XDG_RUNTIME_DIR XDG_SESSION_* SSH_* SUDO_*",
+    "notebook": "JPY_*",
     "gpufleet": "GPUFLEET_* NATS_CONTEXT",
 }
 _NAMES = frozenset(" ".join(_LOCAL.values()).split())
@@ -33,6 +34,8 @@ def inherited(environment: Mapping[str, str]) -> dict[str, str]:
     for name in ("TMPDIR", "TMP", "TEMP"):
         if is_callers_own(environment.get(name, ""), environment):
             added[name] = environment[name]
+    if "JPY_PARENT_PID" in environment:  # Jupyter set these to draw in its page, and they break other Pythons
+        added |= {name: environment.get(name) for name in ("MPLBACKEND", "FORCE_COLOR", "CLICOLOR_FORCE")}
     return {
         name: value
         for name, value in environment.items()

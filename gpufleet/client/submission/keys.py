@@ -7,7 +7,7 @@ from gpufleet.client.values import JobLike, PathLike, Seconds
 from gpufleet.schemas.inputs.request import CpuMode, Strategy
 
 Command = Sequence[PathLike | float]
-Bytes = int | str  # text is a size such as "16G"
+Bytes = float | str  # text is a size such as "16G"
 
 NOT_GIVEN_BY_HAND = ("inherited", "script")  # keys of the wire that the client works out itself
 

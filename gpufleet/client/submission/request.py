@@ -1,5 +1,6 @@
 """From keywords or flags, a job file and the caller's surroundings to the request that goes on the wire."""
 
+import math
 import os
 import re
 import shutil
@@ -23,6 +24,7 @@ from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import JobRequest, check_combination
 from gpufleet.schemas.messages.link import Script
 from gpufleet.schemas.messages.uploads import FILE_KEYS
+from gpufleet.schemas.units import MIB
 
 if TYPE_CHECKING:
     from gpufleet.schemas.inputs import files
@@ -40,6 +42,7 @@ def from_python(command: Command, keywords: Mapping[str, Any]) -> Document:
         if "memory" in keys:
             raise BadUsage("mem is short for memory, which is also given")
         keys["memory"] = keys.pop("mem")
+    keys |= {key: _as_size(key, keys[key]) for key in ("memory", "vram") if key in keys}
     if isinstance(words := keys.pop("command", []), list):
         words = [_as_word(word) for word in words]
     for key in ("env", "selector"):
@@ -52,6 +55,12 @@ def from_python(command: Command, keywords: Mapping[str, Any]) -> Document:
         except (ValueError, FleetError) as error:
             raise BadUsage(f"{key}: {error}") from None
     return keys | ({"command": words} if words else {})
+
+
+def _as_size(key: str, value: object) -> object:
+    if isinstance(value, int | float) and not MIB <= value < math.inf:
+        raise BadUsage(f'{key}: a number counts bytes; for another unit, write "{value}G" or "{value}M"')
+    return int(value) if isinstance(value, float) else value
 
 
 def _as_word(value: object) -> object:

@@ -29,3 +29,10 @@ def test_exec_keeps_the_order(fleet, start):
     job = fleet.submit("sleep", 600)
     until(lambda: fleet.job(job)["instances"][0]["state"] == "running")
     assert merged(start, "exec", job, "--", "sh", "-c", SCRIPT) == LINES
+
+
+def test_a_sweeps_lines_stay_whole_though_they_are_written_in_parts(fleet):
+    script = "for n in 1 2 3 4 5; do printf 'epoch %s' $n; sleep 0.05; echo ' done'; done; printf end"
+    lines = fleet.cli("run", "--array", 3, "--", "sh", "-c", script).stdout.splitlines()
+    expected = [*(f"epoch {n} done" for n in range(1, 6)), "end"] * 3
+    assert sorted(line.partition("] ")[2] for line in lines) == sorted(expected)

@@ -39,7 +39,7 @@ class Array:
     [
         ({"gpus": 2}, {"gpus": ({"model": "any", "count": 2},)}),
         ({"gpus": ["a100:2", 1]}, {"gpus": ({"model": "a100", "count": 2}, {"model": "any", "count": 1})}),
-        ({"mem": "1K", "vram": 2048, "cpus": "2"}, {"memory": 1024, "vram": 2048, "cpus": 2}),
+        ({"mem": "1K", "vram": 2**31, "cpus": "2"}, {"memory": 1024, "vram": 2**31, "cpus": 2}),
         ({"time": datetime.timedelta(minutes=1), "stop_grace": 3}, {"time": 60, "stop_grace": 3}),
         ({"command": [Path("bin/x"), 1, 0.5, b"b"]}, {"command": ("bin/x", "1", "0.5", "b")}),
         ({"env": {"A": 1, "B": True, "C": Path("/c")}}, {"env": {"A": "1", "B": "true", "C": "/c"}}),

@@ -124,6 +124,7 @@ async def test_passing_the_memory_limit_gives_the_cause_the_limit_and_the_peak(l
 def test_a_kill_far_below_the_limit_is_blamed_on_the_machine():
     killed = {"cause": "signalled", "exit_code": 137, "reason": "killed by SIGKILL"}
     assert "the machine ran short" in out_of_memory(killed, 64 * MIB, 8 * MIB)["reason"]
+    assert "it reached its limit of 16B" in out_of_memory(killed, 16, 0)["reason"]
 
 
 @confined
