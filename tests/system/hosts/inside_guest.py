@@ -1,5 +1,6 @@
 """Run by test_cgroup_v2.py inside its virtual machine, whose accounts, units and devices they change."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -113,7 +114,13 @@ async def test_an_attempt_ends_with_its_whole_tree(leader):
 async def test_a_rootless_container_stays_in_its_attempts_cgroup(leader, tmp_path):
     """The account has a systemd of its own here, to which podman would like to move."""
     sudo = ["sudo", "-u", ACCOUNT, "-i"]
-    subprocess.run([*sudo, *PODMAN, "import", "-q", "-", IMAGE], input=image_tar(tmp_path), check=True)
+    command, image = (
+        [*sudo, *PODMAN, "import", "-q", "-", IMAGE],
+        await asyncio.to_thread(image_tar, tmp_path),
+    )
+    await asyncio.to_thread(
+        subprocess.run, command, input=image, check=True
+    )  # or NATS would drop us meanwhile
     key = await leader.shell("echo up; sleep 600", image=IMAGE, booking={"memory": 300 * MIB})
     assert await waiting.eventually(lambda: first_line(leader, key)) == "up\n"
     below = psutil.Process(leader.keeper_pid()).children(recursive=True)
