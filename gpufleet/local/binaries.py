@@ -88,8 +88,8 @@ def _download(server: ServerBinary, cached: Path) -> None:
             except (OSError, http.client.HTTPException, subprocess.TimeoutExpired, tarfile.TarError) as error:
                 failures.append(str(error))
                 continue
-            for program in Path(work).rglob(server.program):
-                if _is_new_enough(server, program):
+            for folder in (".", "root/usr/bin", "root/usr/sbin"):  # a release's place, and Debian's
+                if _is_new_enough(server, program := Path(work, folder, server.program)):
                     program.replace(cached)
                     return
             failures.append("the program that was fetched does not run here")

@@ -107,3 +107,15 @@ http://mirror.example/debian/ bookworm-updates main
 """
     assert binaries.choose_mirror(listing, "bookworm") == "http://mirror.example/debian/"
     assert binaries.choose_mirror("http://vendor.example/ nodistro main", "bookworm") is None
+
+
+def test_the_init_script_in_a_debian_package_is_not_run(releases, tmp_path, monkeypatch):
+    def unpack(_mirror, _packages, work):
+        (script := work / "root/etc/init.d/some-server").parent.mkdir(parents=True)
+        script.write_text(f"#!/bin/sh\n: > {tmp_path}/ran\n")
+        script.chmod(0o755)
+
+    monkeypatch.setattr(binaries, "debian_mirror", lambda: "unused")
+    monkeypatch.setattr(binaries, "unpack_debian_packages", unpack)
+    assert releases.find().read_bytes() == program("2.10.27")
+    assert not (tmp_path / "ran").exists()
