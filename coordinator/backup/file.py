@@ -2,8 +2,6 @@
 
 import contextlib
 import hashlib
-import os
-import tempfile
 import zipfile
 import zlib
 from collections.abc import AsyncIterator, Iterator
@@ -13,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from gpufleet.atomic_file import replacing
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.records import FORMAT, Identity, Record
 
@@ -83,21 +82,8 @@ class Draft:
 def writing(path: Path) -> Iterator[Draft]:
     """The file gets its name once it is whole and on disk. Only its owner can ever read it."""
     try:
-        descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".gpufleet-backup.")
-        try:
-            with open(descriptor, "wb") as file:
-                with zipfile.ZipFile(file, "w") as archive:
-                    yield Draft(archive)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            yield Draft(archive)
     except OSError as error:
         if error.errno is None:  # a timeout on the bus, which is an OSError too
             raise

@@ -19,8 +19,9 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
+from gpufleet.atomic_file import sync
 from gpufleet.edge_agent.files.archive import Owner, Unusable, unpack
-from gpufleet.edge_agent.storage.disk import remove_tree, sync
+from gpufleet.edge_agent.storage.disk import remove_tree
 from gpufleet.schemas.inputs.config import AgentConfig
 
 CACHE, WORK, RESULTS, DRAFTS = "cache", "work", "results", "drafts"

@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from gpufleet.atomic_file import write_atomically
 from gpufleet.edge_agent.gpus.cards import GpuSurvey, NvmlPoll, judge
-from gpufleet.edge_agent.storage.disk import write_atomically
 from gpufleet.schemas.messages.link import Gpu
 
 PATIENCE_S = 2.5

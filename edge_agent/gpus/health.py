@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 import structlog
 
+from gpufleet.atomic_file import write_atomically
 from gpufleet.edge_agent.gpus.cards import GpuSurvey
 from gpufleet.edge_agent.gpus.faults import HealthRecord, review
-from gpufleet.edge_agent.storage.disk import write_atomically
 from gpufleet.schemas.messages.link import GpuFault
 
 FILE = "gpu-health.json"

@@ -14,10 +14,10 @@ from pathlib import Path
 import msgspec
 import structlog
 
+from gpufleet.atomic_file import write_atomically
 from gpufleet.bus import subjects
 from gpufleet.edge_agent.history import chunks
 from gpufleet.edge_agent.history.spool import Message, Spool
-from gpufleet.edge_agent.storage.disk import write_atomically
 from gpufleet.schemas.messages.history import MINUTES, SAMPLES, SeriesName, chunk_of, milliseconds
 from gpufleet.schemas.messages.telemetry import Sample
 from gpufleet.schemas.units import MIB

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from gpufleet.edge_agent.storage.disk import write_atomically
+from gpufleet.atomic_file import write_atomically
 from gpufleet.schemas.messages.history import MINUTES, SAMPLES, Tier
 from gpufleet.schemas.units import MIB
 

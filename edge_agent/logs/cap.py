@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from gpufleet.atomic_file import write_atomically
 from gpufleet.edge_agent.logs import stream_file
 from gpufleet.edge_agent.logs.log_order import ORDER
 from gpufleet.edge_agent.storage.allocation import reserve
-from gpufleet.edge_agent.storage.disk import shortfall_bytes, write_atomically
+from gpufleet.edge_agent.storage.disk import shortfall_bytes
 from gpufleet.edge_agent.storage.state_dir import LOG_LIMITS, STREAMS, log_file, log_name
 
 FILES = (*STREAMS, ORDER)  # the order file has the same limits as a stream

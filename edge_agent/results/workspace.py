@@ -21,9 +21,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from gpufleet.atomic_file import write_atomically
 from gpufleet.bus.files.folder import Folder, digest_of, look_at, open_file
 from gpufleet.edge_agent.core.places import WORK
-from gpufleet.edge_agent.storage.disk import write_atomically
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.results import (
     MAX_PATH_BYTES,

@@ -1,31 +1,8 @@
-"""Small file operations: atomic writes, cheap reads, removing a tree, and measuring free space."""
+"""Small file operations: cheap reads, removing a tree, and measuring free space."""
 
 import contextlib
 import os
 from pathlib import Path
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """A crash leaves the old content or the new, never a mix. The file is synced, and has mode 0600."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    except OSError:
-        draft.unlink(missing_ok=True)
-        raise
-    sync(path.parent)
-
-
-def sync(path: str | Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def read_small(path: str) -> bytes:

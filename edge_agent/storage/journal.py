@@ -15,8 +15,8 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from gpufleet.atomic_file import write_atomically
 from gpufleet.edge_agent.storage.allocation import reserve
-from gpufleet.edge_agent.storage.disk import write_atomically
 
 SYNC_DELAY_S = 0.2
 MIN_COMPACT_BYTES = 2**20

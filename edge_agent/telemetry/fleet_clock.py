@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
+from gpufleet.atomic_file import write_atomically
 from gpufleet.edge_agent.boot_clock import since_boot_s
-from gpufleet.edge_agent.storage.disk import write_atomically
 
 AGREEMENT_S = 1.0
 CONFIRM_AFTER_S = 30.0

@@ -4,25 +4,19 @@ import contextlib
 import fcntl
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from gpufleet.atomic_file import replacing
+
 
 def write_json(path: Path, document: Any) -> None:
     """Replaces the file atomically. At no moment can anyone but the owner read it."""
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
 
 
 @contextlib.contextmanager

@@ -17,8 +17,8 @@ from typing import Any
 
 import msgspec
 
+from gpufleet.atomic_file import write_atomically
 from gpufleet.bus.access import accounts, identities
-from gpufleet.edge_agent.storage.disk import write_atomically
 from gpufleet.provision import certificates
 from gpufleet.provision.certificates import CLIENT, PEER, SERVER, Authority
 from gpufleet.provision.plan import DeploymentPlan, exporter_user
