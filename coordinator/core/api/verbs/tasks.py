@@ -15,6 +15,7 @@ from gpufleet.coordinator.core.model.wants import first_want
 from gpufleet.coordinator.core.scheduling import admission
 from gpufleet.coordinator.core.views.job_views import job_view
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import SERVICE_KEYS, JobRequest, check_absent
 from gpufleet.schemas.messages.api import SetPriority, StopJob
@@ -90,7 +91,14 @@ def changed_request(fleet: LiveFleet, call: Call, old: JobRequest, changes: dict
     checked = admission.admit(fleet, call, new if "priority" in changes else replace(new, priority=0))
     inherited = [name for name in old.inherited if name not in new.env]
     inherited += [name for name in new.inherited if name in new.env]
-    return replace(checked, priority=new.priority, env=old.env | new.env, inherited=tuple(inherited))
+    new = replace(checked, priority=new.priority, env=old.env | new.env, inherited=tuple(inherited))
+    # Changes add up, and a record that etcd refuses would end the leader's term. A grid cannot change.
+    before, size = (len(msgspec.json.encode(replace(each, grid={}))) for each in (old, new))
+    if size > max(before, MAX_REQUEST_BYTES):
+        raise FleetError(
+            "too_large", f"the changed request has {size} bytes; the limit is {MAX_REQUEST_BYTES}"
+        )
+    return new
 
 
 def settled_view(fleet: LiveFleet, job: Job) -> JobView:

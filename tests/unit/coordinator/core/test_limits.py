@@ -160,6 +160,26 @@ def test_a_job_is_taken_up_to_each_limit(rig, limit, code, request_of):
     assert rig.refusal("submit", **TRAIN, **request_of(limit + 1)).code == code
 
 
+@pytest.mark.parametrize("verb", ["retry", "service-update"])
+@pytest.mark.parametrize("more", [{"env": {"B": "x" * 150_000}}, {"command": ["x" * 150_000]}])
+def test_changes_cannot_add_up_to_a_request_that_is_too_large(rig, verb, more):
+    rig.add()
+    first = {"name": "big", "command": ["train"], "env": {"A": "x" * 150_000}}
+    if verb == "retry":
+        rig.exit(rig.submit(**first), 1)
+    else:
+        rig.call("service-create", **first)
+    assert rig.refusal(verb, job="big", changes=more).code == "too_large"
+    rig.call(verb, job="big", changes={"env": {"A": "y" * 250_000}})
+
+
+def test_a_grid_that_its_ranges_made_large_can_be_retried_with_changes(rig):
+    rig.add()
+    job = rig.submit(grid={"a": f"{10**17}..{10**17 + 9999}"}, env={"A": "x" * 150_000}, max_parallel=1)
+    rig.call("stop", job=job)
+    assert rig.call("retry", job=job, changes={"memory": "1G"})["state"] == "running"
+
+
 def test_ten_thousand_instances_are_planned_together_and_no_more():
     rig = Rig(checked=False)
     for number in range(11):
