@@ -166,6 +166,7 @@ async def test_only_the_booked_cards_open_whatever_their_minors(nats_server, tmp
     script = try_opening(tmp_path, [0, 1, 2, 40, 255]) + '; echo "[$CUDA_VISIBLE_DEVICES]"'
     async with Leader(nats_server, tmp_path, simulate=None, run_as_agent=True) as leader:
         await eventually(lambda: len(leader.inventory.gpus) == 3)
+        await eventually(lambda: leader.inventory.isolation.enforced)  # empty until the keeper has started
         assert leader.inventory.isolation.enforced == FEATURES
         assert await leader.run(script, gpus=[0]) == "2 255 [0]\n"
         assert await leader.run(script, gpus=[1, 2]) == "0 40 255 [0,1]\n"
