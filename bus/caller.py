@@ -1,9 +1,7 @@
 """The calling side of request and reply, which repeats a request through a change of leader."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator
 from typing import Any
 
 import gpufleet.bus.nats_import  # noqa: F401
@@ -12,7 +10,6 @@ import gpufleet.bus.nats_import  # noqa: F401
 import nats.errors
 import orjson
 from nats.aio.client import Client
-from nats.aio.subscription import Subscription
 
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import Unreachable
@@ -56,18 +53,6 @@ class Requester:
             items += page["items"]
             if (cursor := page["next"]) is None or (limit and len(items) >= limit):
                 return items[:limit]
-
-    @contextlib.asynccontextmanager
-    async def subscription(self, subject: str) -> AsyncIterator[Subscription]:
-        try:
-            subscription = await self.client.subscribe(subject)
-        except nats.errors.Error:
-            raise Unreachable("lost the connection to NATS") from None
-        try:
-            yield subscription
-        finally:
-            with contextlib.suppress(nats.errors.Error):
-                await subscription.unsubscribe()
 
     async def _ask(self, subject: str, request: dict[str, Any] | None, takes_s: float, silence: str) -> Any:
         try:

@@ -96,12 +96,13 @@ async def publish(client: Client, subject: str, body: bytes) -> bool:
 
 @contextlib.asynccontextmanager
 async def subscribed(
-    client: Client, subject: str, handle: Callable[[Msg], Awaitable[None]]
+    client: Client, subject: str, handle: Callable[[Msg], Awaitable[None]] | None = None
 ) -> AsyncIterator[Subscription]:
-    async def call(message: Msg) -> None:  # nats-py refuses a lambda
-        await handle(message)
-
-    subscription = await client.subscribe(subject, cb=call)
+    """Without `handle`, read the messages with the subscription's `next_msg`."""
+    try:
+        subscription = await client.subscribe(subject, cb=handle)
+    except nats.errors.Error:
+        raise Unreachable("lost the connection to NATS") from None
     try:
         yield subscription
     finally:

@@ -20,6 +20,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
+from gpufleet.bus.background import in_background
 from gpufleet.bus.replies import answer, caller_of
 from gpufleet.bus.throttle import Throttle, size_of
 from gpufleet.schemas.errors import FleetError
@@ -80,13 +81,8 @@ class Intake:
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator["Intake"]:
-        async with self._throttle.open():
-            turns = asyncio.create_task(self._take_turns())
-            try:
-                yield self
-            finally:
-                turns.cancel()
-                await asyncio.gather(turns, return_exceptions=True)
+        async with self._throttle.open(), in_background(self._take_turns()):
+            yield self
 
     async def drain(self) -> None:
         """Stops listening, and returns once every message that has arrived is served."""

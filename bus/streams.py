@@ -28,9 +28,9 @@ async def ensure_streams(client: Client, limits: StreamLimits) -> None:
     telemetry, *others = _configs(limits)
     # The readers' copy sends no acknowledgements: a machine could aim them at any subject in that account.
     copy = telemetry.evolve(no_ack=True, max_consumers=MAX_READERS_CONSUMERS)
-    await _ensure(client.jetstream(prefix=subjects.REPLAY_API), copy)
+    await ensure_stream(client.jetstream(prefix=subjects.REPLAY_API), copy)
     for config in (*others, telemetry):  # telemetry last: once it exists, all of them do
-        await _ensure(client.jetstream(), config)
+        await ensure_stream(client.jetstream(), config)
 
 
 def _configs(limits: StreamLimits) -> list[StreamConfig]:
@@ -58,7 +58,7 @@ def _configs(limits: StreamLimits) -> list[StreamConfig]:
     ]
 
 
-async def _ensure(jetstream: JetStreamContext, config: StreamConfig) -> None:
+async def ensure_stream(jetstream: JetStreamContext, config: StreamConfig) -> None:
     try:
         await jetstream.update_stream(config)
     except NotFoundError:

@@ -1,24 +1,21 @@
-"""Reads `--listen`, and serves an aiohttp application there until it is stopped."""
+"""Reads `--listen`, and serves an aiohttp application there."""
 
-import asyncio
 import contextlib
 import errno
 import ipaddress
 import logging
 import re
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from gpufleet.daemon import STOP_SIGNALS
 from gpufleet.schemas.errors import BadUsage, FleetError
 
 LOOPBACK = "127.0.0.1"
 SHUTDOWN_S = 0.5
-CHECK_S = 0.5
 MAX_HEADER_BYTES = 256 * 1024  # a browser sends us the cookies of every other server on this host
 _FORM = re.compile(r"(?:(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[A-Za-z0-9_.-]*)):)?(?P<port>[0-9]{1,5})")
 _REMEDIES = {
@@ -76,27 +73,6 @@ async def serving(app: web.Application, address: Address) -> AsyncIterator[Addre
 def _is_our_fault(record: logging.LogRecord) -> bool:
     """aiohttp would print a traceback for whatever is not HTTP, such as an address typed with https."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
-
-
-@contextlib.contextmanager
-def stop_signals() -> Iterator[asyncio.Event]:
-    """An event that SIGTERM or Ctrl-C sets. Enter this before printing the address, so none is missed."""
-    stopped, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in STOP_SIGNALS:
-        loop.add_signal_handler(number, stopped.set)
-    try:
-        yield stopped
-    finally:
-        for number in STOP_SIGNALS:
-            loop.remove_signal_handler(number)
-
-
-async def until_stopped(stopped: asyncio.Event, check: Callable[[], None]) -> None:
-    """Calls `check` regularly meanwhile, which ends the server by raising."""
-    while not stopped.is_set():
-        check()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stopped.wait(), CHECK_S)
 
 
 def _bind(address: Address) -> socket.socket:

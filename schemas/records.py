@@ -175,8 +175,17 @@ class Instance(Stored, frozen=True, kw_only=True):
         return attempt_key(self.job, self.index, self.attempt)
 
 
-class Machine(Stored, frozen=True, kw_only=True):
+class Named(Stored, frozen=True, kw_only=True):
+    """A record whose key is its tag and its name, such as `machine/gpu1`."""
+
     name: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.__struct_config__.tag}/{self.name}"
+
+
+class Machine(Named, frozen=True, kw_only=True):
     incarnation: str
     inventory: Inventory
     generation: int = 1  # the last generation in which its attempts were checked against the records
@@ -185,53 +194,29 @@ class Machine(Stored, frozen=True, kw_only=True):
     quarantined: dict[str, str] = field(default_factory=dict)  # the reason, by GPU UUID
     faults_seen: dict[str, float] = field(default_factory=dict)  # the last handled fault's time, by UUID
 
-    @property
-    def key(self) -> str:
-        return f"machine/{self.name}"
 
-
-class Removal(Stored, frozen=True, kw_only=True):
+class Removal(Named, frozen=True, kw_only=True):
     """Keeps a removed machine out for as long as the same agent process runs there."""
 
-    name: str
     process: str
 
-    @property
-    def key(self) -> str:
-        return f"removal/{self.name}"
 
-
-class Pool(Stored, frozen=True, kw_only=True):
-    name: str
+class Pool(Named, frozen=True, kw_only=True):
     settings: PoolSettings
 
-    @property
-    def key(self) -> str:
-        return f"pool/{self.name}"
 
-
-class Alias(Stored, frozen=True, kw_only=True):
+class Alias(Named, frozen=True, kw_only=True):
     """Another name for a GPU model."""
 
-    name: str
     model: str
 
-    @property
-    def key(self) -> str:
-        return f"alias/{self.name}"
 
-
-class Account(Stored, frozen=True, kw_only=True):
+class Account(Named, frozen=True, kw_only=True):
     """A user's quota, and their recent use for fair share."""
 
-    name: str
     quota: tuple[GpuLimit, ...] = ()
     gpu_hours: float = 0.0  # decayed up to `as_of`
     as_of: float = 0.0
-
-    @property
-    def key(self) -> str:
-        return f"account/{self.name}"
 
 
 class Receipt(Stored, frozen=True, kw_only=True):

@@ -15,8 +15,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpufleet.bus import subjects
-from gpufleet.bus.access.identities import BusIdentity
-from gpufleet.bus.access.permissions import READERS_CALLS
+from gpufleet.bus.access.identities import READERS_CALLS, BusIdentity
 from gpufleet.bus.streams import TELEMETRY_STREAM
 
 FLEET = "GPUFLEET"

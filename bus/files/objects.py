@@ -17,6 +17,7 @@ from nats.js.api import DiscardPolicy, StreamConfig, SubjectTransform
 from nats.js.errors import APIError, NotFoundError
 
 from gpufleet.bus import subjects
+from gpufleet.bus.streams import ensure_stream
 from gpufleet.schemas.inputs.config import StreamLimits
 from gpufleet.schemas.messages.uploads import CHUNK_BYTES, NAME_PREFIX, bucket_of, secret_of
 
@@ -85,10 +86,7 @@ async def ensure_bucket(client: Client, bucket: Bucket, limits: StreamLimits) ->
         num_replicas=limits.replicas,
         allow_direct=False,
     )
-    try:
-        await client.jetstream().update_stream(config)
-    except NotFoundError:
-        await client.jetstream().add_stream(config)
+    await ensure_stream(client.jetstream(), config)
 
 
 async def bucket_names(client: Client) -> list[str]:

@@ -181,12 +181,9 @@ class Transfer:
         """Whether the agent's file now begins with the first `size` bytes of ours."""
         for offset in range(0, size, MAX_DIGEST_BYTES):
             length = min(size - offset, MAX_DIGEST_BYTES)
-            answer = await self._ask(
-                "results-digest", {"path": entry.path, "offset": offset, "length": length}
-            )
-            if msgspec.convert(answer, FilePart).data != await asyncio.to_thread(
-                digest_of, fd, offset, length
-            ):
+            part = {"path": entry.path, "offset": offset, "length": length}
+            theirs = msgspec.convert(await self._ask("results-digest", part), FilePart).data
+            if theirs != await asyncio.to_thread(digest_of, fd, offset, length):
                 return False
         return True
 

@@ -621,7 +621,7 @@ class AsyncFleet(Requester):
 
     @contextlib.asynccontextmanager
     async def _feed(self, subject: str, decode: Callable[[Msg], T], what: str) -> AsyncIterator[AsyncFeed[T]]:
-        async with self.subscription(subject) as subscription:
+        async with connection.subscribed(self.client, subject) as subscription:
             yield AsyncFeed(subscription, decode, what, self.notify)
 
     async def _ask_checked(self, verb: str, kind: type[T], /, **keys: object) -> T:

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterable
+from typing import NoReturn
 
 import msgspec
 from msgspec import Struct
 from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
+from gpufleet.bus.background import in_background
 from gpufleet.bus.connection import Unreachable, subscribed
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.schemas.errors import FleetError
@@ -18,6 +20,7 @@ from gpufleet.schemas.messages.views import GpuView, JobView, MachineView, Statu
 
 INTERVAL_S = 2.0
 PAUSE_FACTOR = 10  # it pauses this many times as long as a refresh took, to spare a large fleet's leader
+CHECK_S = 0.5
 STALE_AFTER_S = 30.0
 MAX_JOBS = 5000
 
@@ -65,12 +68,8 @@ class Watcher:
         """Raises if the caller may not list the fleet. A missing leader only sets `problem`."""
         async with subscribed(self._fleet.client, f"{subjects.TELEMETRY}.*", self._on_sample):
             await self._refresh(first=True)
-            refreshing = asyncio.create_task(self._keep_refreshing())
-            try:
+            async with in_background(self._keep_refreshing()):
                 yield self
-            finally:
-                refreshing.cancel()
-                await asyncio.gather(refreshing, return_exceptions=True)
 
     def picture(self) -> Picture:
         since = time.monotonic() - STALE_AFTER_S
@@ -83,15 +82,14 @@ class Watcher:
                     samples[sample.machine] = sample
         return msgspec.structs.replace(self._listed, samples=samples)
 
-    def check_connection(self) -> None:
-        """Raises if the connection is lost for good. Any other loss is repaired by reconnecting."""
+    async def until_disconnected(self) -> NoReturn:
+        """Raises once the connection is lost for good. Any other loss is repaired by reconnecting."""
         client = self._fleet.client
-        if not client.is_connected and "authorization" in str(client.last_error).lower():
-            raise FleetError(
-                "forbidden", "NATS no longer takes the credentials; ask an admin for a new context"
-            )
-        if client.is_closed:
-            raise Unreachable(f"NATS closed the connection: {client.last_error or 'no reason given'}")
+        while client.is_connected or "authorization" not in str(client.last_error).lower():
+            if client.is_closed:
+                raise Unreachable(f"NATS closed the connection: {client.last_error or 'no reason given'}")
+            await asyncio.sleep(CHECK_S)
+        raise FleetError("forbidden", "NATS no longer takes the credentials; ask an admin for a new context")
 
     async def _on_sample(self, message: Msg) -> None:
         self._heard[message.subject] = time.monotonic(), message.data

@@ -58,6 +58,14 @@ def print_sentence(text: str) -> None:
     print(*wrapped(plain(text), columns(sys.stdout), GAP), sep="\n")
 
 
+def print_result(document: object, sentence: str, as_json: bool) -> None:
+    """What a command has done: the document for a program, or the sentence for a person."""
+    if as_json:
+        print_json(document)
+    else:
+        print_sentence(sentence)
+
+
 def print_fields(fields: Iterable[tuple[str, object]], prose: Collection[str] = ()) -> None:
     """A label and a value on each line. Empty values are left out, and those labelled in `prose` wrap."""
     shown = [(label, value) for label, value in fields if value not in (None, "")]

@@ -4,17 +4,21 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 
 from gpufleet.bus.connection import Unreachable
-from gpufleet.bus.context import Context
+from gpufleet.bus.context import Context, load_context
+from gpufleet.client.connection import local_fleet
+from gpufleet.client.connection.context import find_context
 from gpufleet.client.fleet import AsyncFleet, connect_async
 from gpufleet.coordinator import certificates
 from gpufleet.doctor import control, members
 from gpufleet.doctor.findings import Finding, failure, ok, warning
+from gpufleet.local.directory import Directory
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.messages.checkup import Certificate, Checkup
@@ -27,8 +31,33 @@ PATIENCE_S = 3.0  # long enough for an election after a leader's death
 FIND_COORDINATORS = "start the coordinators, or read their log: `journalctl -u gpufleet-coordinator`"
 
 
-async def check_fleet(context: Context, config: CoordinatorConfig | None) -> list[Finding]:
+async def check_fleet(context: str | None, config: CoordinatorConfig | None) -> list[Finding]:
     """With a coordinator's settings, it looks at etcd by itself if no coordinator answers."""
+    try:
+        path = find_context(context)
+    except Unreachable:
+        # `find_context` does not find a local fleet whose NATS has died, so look at its processes.
+        if found := check_processes(local_fleet.latest_dir() or local_fleet.default_dir()):
+            return found
+        raise
+    return check_processes(path.parent) + await _check_servers(load_context(path), config)
+
+
+def check_processes(path: Path) -> list[Finding]:
+    """Finds a local fleet's dead processes, which nothing restarts. A fleet that is down has none."""
+    directory, ended = Directory(path), []
+    with contextlib.suppress(FleetError, OSError):
+        if directory.holds_fleet():
+            # An agent starts its keeper again by itself.
+            ended = [each for each in directory.processes() if each.role != "keeper" and not each.alive()]
+    if not ended:
+        return []
+    level = failure if any(process.role in ("nats", "etcd") for process in ended) else warning
+    remedy = f"run `{directory.command('up --detach')}`; the logs are in {directory.path}"
+    return [level("local fleet", f"ended: {some([process.title for process in ended])}", remedy)]
+
+
+async def _check_servers(context: Context, config: CoordinatorConfig | None) -> list[Finding]:
     context.fleet_user()
     greetings = await asyncio.gather(*(_greet(url.strip(), context) for url in context.url.split(",")))
     found = [finding for finding, _ in greetings]

@@ -5,16 +5,17 @@ import contextlib
 import os
 import shlex
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import TypeVar
 
 from gpufleet.client.connection.local_fleet import birth
 from gpufleet.client.fleet import AsyncFleet, connect_async
+from gpufleet.edge_agent.gpus.driver import look_once
 from gpufleet.local import bring_up, take_down
 from gpufleet.local.directory import Directory
 from gpufleet.local.processes import gpufleet_command
@@ -46,7 +47,7 @@ SIMULATED = [
 
 
 async def run_demo() -> None:
-    real_gpus = await _count_real_gpus()
+    real_gpus = len((await look_once(NVML_PATIENCE_S)).cards)
     with tempfile.TemporaryDirectory(prefix="gpufleet-demo-") as path:
         directory = Directory(Path(path))
         try:
@@ -61,16 +62,6 @@ async def run_demo() -> None:
         finally:
             take_down.stop(directory)
     print("\nThe fleet is down and its files are gone. To start one of your own: gpufleet up")
-
-
-async def _count_real_gpus() -> int:
-    """Asks NVML from a child process, because it can hang."""
-    probe = "import pynvml; pynvml.nvmlInit(); print(pynvml.nvmlDeviceGetCount())"
-    try:
-        status, output = await _run([sys.executable, "-P", "-c", probe], NVML_PATIENCE_S, capture=True)
-    except TimeoutError:
-        return 0
-    return int(output.split()[-1]) if status == 0 else 0
 
 
 class _Tour:
@@ -177,10 +168,16 @@ class _Tour:
         """Runs the real command, so that the demo shows what a user would see."""
         typed = shlex.join(["gpufleet", *args])
         print(f"\n$ {typed}", flush=True)
+        command = gpufleet_command("--context", str(self.directory.context), *args)
+        # In its own session, so that Ctrl-C reaches only the demo.
+        child = await asyncio.create_subprocess_exec(*command, stdin=DEVNULL, start_new_session=True)
         try:
-            status, _ = await _run(gpufleet_command("--context", str(self.directory.context), *args))
-        except TimeoutError:
-            status = None
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(child.wait(), STEP_PATIENCE_S)
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # it has ended
+                child.kill()
+            status = await child.wait()
         _require(status == 0, f"`{typed}` failed")
 
 
@@ -202,24 +199,3 @@ async def _heading(text: str) -> None:
         await asyncio.sleep(READING_PAUSE_S)
     bold = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     print(f"\n\033[1m== {text}\033[0m" if bold else f"\n== {text}", flush=True)
-
-
-async def _run(
-    command: list[str], patience_s: float = STEP_PATIENCE_S, capture: bool = False
-) -> tuple[int, bytes]:
-    """Runs a command in its own session, so that Ctrl-C reaches only the demo."""
-    child = await asyncio.create_subprocess_exec(
-        *command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE if capture else None,
-        stderr=subprocess.DEVNULL if capture else None,
-        start_new_session=True,
-    )
-    try:
-        output, _ = await asyncio.wait_for(child.communicate(), patience_s)
-        return await child.wait(), output
-    finally:
-        if child.returncode is None:
-            with contextlib.suppress(ProcessLookupError, TimeoutError):
-                child.kill()
-                await asyncio.wait_for(child.wait(), 1)  # a process that is stuck in the driver never ends

@@ -133,9 +133,8 @@ class Directory:
 
     def save(self, record: FleetRecord) -> None:
         """Writes the record and the settings derived from it. A running nats-server then needs a SIGHUP."""
-        write_json(
-            self.path / local_fleet.RECORD, record
-        )  # first, or after a crash `up` would refuse the directory
+        # The record goes first, or after a crash `up` would refuse the directory.
+        write_json(self.path / local_fleet.RECORD, record)
         for name in ("nats", "etcd", "coordinators", "machines"):
             (self.path / name).mkdir(mode=0o700, exist_ok=True)
         servers.write_nats_config(self.nats, record.roster)

@@ -2,15 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
 
+from gpufleet.bus.background import in_background
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.report.sums import Holding, TimeSpan, holdings_of, meter, steps_of, within
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.api import AskUsage
 from gpufleet.schemas.messages.history import UNIX_FROM
-from gpufleet.schemas.messages.views import InstanceUsage, JobView, MachineView
+from gpufleet.schemas.messages.views import JobView, MachineView
 
 AT_ONCE = 4  # as many usage queries as the leader serves together
 QUERY_S = 30.0  # reading the archive or old history can take this long
@@ -78,21 +79,19 @@ class Ledger:
         if not lives:
             return []
         holdings = []
-        async for usage in self._usage(job, [life for _, life in lives.values()]):
-            if found := lives.pop(usage.id, None):
-                holdings += holdings_of(job, found[0], usage, self._machines, period)
+        async for page in self._fleet.usage_pages(self._query(job, [life for _, life in lives.values()])):
+            for usage in page.instances:
+                if found := lives.pop(usage.id, None):
+                    holdings += holdings_of(job, found[0], usage, self._machines, period)
         for instance, _ in lives.values():
             holdings += holdings_of(job, instance, None, self._machines, period)
         return holdings
 
-    async def _usage(self, job: JobView, lives: list[TimeSpan]) -> AsyncIterator[InstanceUsage]:
+    def _query(self, job: JobView, lives: list[TimeSpan]) -> AskUsage:
         since, until, step_s = self._covering(lives)
         points = max(end - start for start, end in lives) / step_s + 1
         limit = max(FEWEST_PER_ANSWER, min(int(POINTS_PER_ANSWER / points), MOST_PER_ANSWER))
-        query = AskUsage(job=job.id, since=since, until=until, step=step_s, limit=limit)
-        async for page in self._fleet.usage_pages(query):
-            for usage in page.instances:
-                yield usage
+        return AskUsage(job=job.id, since=since, until=until, step=step_s, limit=limit)
 
     async def _meter(self, card: str, holdings: list[Holding]) -> None:
         since, until, step_s = self._covering([span for each in holdings for span in each.spans])
@@ -120,10 +119,5 @@ class Ledger:
                     if error.code != "not_found":
                         raise
 
-        workers = [asyncio.create_task(worker()) for _ in range(AT_ONCE)]
-        try:
+        async with in_background(*(worker() for _ in range(AT_ONCE))) as workers:
             await asyncio.gather(*workers)
-        finally:
-            for task in workers:
-                task.cancel()
-            await asyncio.gather(*workers, return_exceptions=True)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from rich.color import ColorSystem
 from rich.style import Style
 
+from gpufleet.bus.background import in_background
 from gpufleet.client.watcher import Picture
 from gpufleet.console import exits
 from gpufleet.console.keyboard import raw_mode, read_keys, window
@@ -55,18 +56,13 @@ class Display:
         loop = asyncio.get_running_loop()
         for number in (*ENDING, signal.SIGWINCH, signal.SIGCONT, signal.SIGTSTP):
             loop.add_signal_handler(number, self._events.put_nowait, number)
-        feeds = [asyncio.create_task(self._read()), asyncio.create_task(self._tick())]
-        try:
+        async with in_background(self._read(), self._tick()):
             while True:
                 with _taken_over():
                     end = await self._follow()
                 if end != signal.SIGTSTP:
                     return exits.SIGNALLED + end if end else 0
                 os.kill(os.getpid(), signal.SIGSTOP)
-        finally:
-            for feed in feeds:
-                feed.cancel()
-            await asyncio.gather(*feeds, return_exceptions=True)
 
     async def _follow(self) -> signal.Signals | None:
         self._drawn = []

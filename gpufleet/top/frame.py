@@ -7,8 +7,8 @@ from gpufleet.client.watcher import mean
 from gpufleet.top import hardware, summary, work
 from gpufleet.top.board import Board, filtered
 from gpufleet.top.controls import KEYS, VIEWS, Controls
-from gpufleet.top.lines import FAINT, HELD, STRONG, WARNING, Line, ends, fit, joined, span
-from gpufleet.top.pane import Pane
+from gpufleet.top.lines import Line, Pane, ends, fit, joined, span
+from gpufleet.top.styles import FAINT, HELD, STRONG, WARNING
 
 MOST_GPUS_IN_DETAIL = 64
 OF_MACHINES = VIEWS[:3]

@@ -10,36 +10,10 @@ from gpufleet.console.tables import fit_name, percent, size
 from gpufleet.console.terminal import plain
 from gpufleet.schemas.messages.link import Outsider
 from gpufleet.top.board import Card, HoldingJob, Host, short_model
-from gpufleet.top.lines import (
-    FAINT,
-    FAULT,
-    FREE,
-    HELD,
-    LEVELS,
-    MEMORY,
-    OUTSIDE,
-    STRONG,
-    WARNING,
-    Column,
-    Line,
-    bar,
-    filling,
-    fit,
-    headings,
-    joined,
-    row,
-    span,
-)
-from gpufleet.top.pane import Pane
+from gpufleet.top.lines import LEVELS, Column, Line, Pane, bar, filling, fit, headings, joined, row, span
+from gpufleet.top.styles import FAINT, FAULT, HELD, MARKS, MEMORY, OUTSIDE, STRONG, WARNING
 
 NO_MACHINES = "No machines."
-MARKS = {
-    "free": ("○", FREE),
-    "foreign": ("x", OUTSIDE),
-    "quarantined": ("!", FAULT),
-    "draining": ("-", WARNING),
-    "silent": ("?", FAULT),
-}
 STATE_STYLES = {"ready": "", "draining": WARNING}
 MOST_MARKS = 16
 NEARLY_FULL = 0.95
@@ -171,9 +145,8 @@ def _mark_width(hosts: list[Host]) -> int:
 
 def _name(host: Host, width: int, style: str = "") -> Line:
     name = fit_name(plain(host.view.name), max(width - host.view.simulated, 1)).rstrip()
-    return span(name, f"{style} {STATE_STYLES.get(host.state, FAULT)}") + span(
-        "*" * host.view.simulated, FAINT
-    )
+    star = span("*" * host.view.simulated, FAINT)
+    return span(name, f"{style} {STATE_STYLES.get(host.state, FAULT)}") + star
 
 
 def _conditions(host: Host) -> list[Line]:

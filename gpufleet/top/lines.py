@@ -1,15 +1,12 @@
 """Lines of styled text, cut to a width. All text passes through `span`, which escapes control codes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 
 from gpufleet.console.terminal import plain
-
-# Styles in rich's syntax. They use only the 16 colours that the user's theme defines.
-FAINT, STRONG = "dim", "bold"
-HELD, FREE, MEMORY, OUTSIDE, WARNING, FAULT = "cyan", "green", "blue", "magenta", "yellow", "red"
+from gpufleet.top.styles import FAINT
 
 FULL, EMPTY = "■", "·"
 LEVELS = "▁▂▃▄▅"
@@ -30,6 +27,16 @@ class Column(NamedTuple):
     title: str
     width: int
     right: bool = False
+
+
+class Pane(NamedTuple):
+    """The part of the screen that scrolls. `draw` is called only for the visible rows."""
+
+    heading: Line
+    rows: int
+    draw: Callable[[int], Line]
+    when_empty: str
+    draw_first: Callable[[int], Line] | None = None  # when scrolled, draws the top row's machine title
 
 
 def span(text: object, style: str = "") -> Line:

@@ -6,31 +6,11 @@ from gpufleet.client.watcher import mean, total
 from gpufleet.console.tables import moment, percent, size
 from gpufleet.schemas.units import format_duration
 from gpufleet.top.board import Board, Card, short_model
-from gpufleet.top.lines import (
-    FAINT,
-    FAULT,
-    FREE,
-    HELD,
-    MEMORY,
-    OUTSIDE,
-    STRONG,
-    WARNING,
-    Line,
-    bar,
-    ends,
-    fit,
-    joined,
-    span,
-)
+from gpufleet.top.lines import Line, bar, ends, fit, joined, span
+from gpufleet.top.styles import FAINT, FAULT, FREE, HELD, MARKS, MEMORY, STRONG, WARNING
 
 ALARM = "bold bright_white on red"
-GPU_STATES = [
-    ("free", "free", FREE),
-    ("foreign", "outside", OUTSIDE),
-    ("quarantined", "quarantined", FAULT),
-    ("silent", "silent", FAULT),
-    ("draining", "draining", WARNING),
-]
+GPU_STATES = ("free", "foreign", "quarantined", "silent", "draining")
 
 
 def title(board: Board, width: int) -> list[Line]:
@@ -76,7 +56,7 @@ def totals(board: Board, width: int) -> list[Line]:
         (warned, "idle", WARNING),
     )
     jobs += span("  and more" * board.picture.more_jobs, WARNING)
-    gpus = [(states[state], word, style) for state, word, style in GPU_STATES]
+    gpus = [(states[state], state.replace("foreign", "outside"), MARKS[state][1]) for state in GPU_STATES]
     return [
         gauge("Held", bar(held, len(cards), bars, HELD), str(held), f"/{len(cards)}")
         + listing("Machines", *((machines[state], state, style) for state, style in machine_states)),
@@ -98,10 +78,6 @@ def _free_by_model(cards: list[Card]) -> Line:
     models = Counter(short_model(card.view.model) for card in cards)
     free = Counter(short_model(card.view.model) for card in cards if card.state == "free")
     return joined(
-        (
-            span(f"{model} ")
-            + span(free[model], f"bold {FREE}" if free[model] else "")
-            + span(f"/{count}", FAINT)
-            for model, count in models.most_common()
-        ),
+        span(f"{model} ") + span(free[model], f"bold {FREE}" if free[model] else "") + span(f"/{of}", FAINT)
+        for model, of in models.most_common()
     )

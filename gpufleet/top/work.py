@@ -5,8 +5,8 @@ from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.units import format_duration
 from gpufleet.top.board import Work
 from gpufleet.top.hardware import load_bar
-from gpufleet.top.lines import FAINT, STRONG, WARNING, Column, Line, filling, headings, joined, row, span
-from gpufleet.top.pane import Pane
+from gpufleet.top.lines import Column, Line, Pane, filling, headings, joined, row, span
+from gpufleet.top.styles import FAINT, STRONG, WARNING
 
 MOST_NAMED = 20
 

@@ -10,7 +10,7 @@ from gpufleet.schemas.messages.views import GpuView, JobView, MachineView
 
 
 def overview(picture: Picture) -> Document:
-    machines = machine_rows(picture)
+    machines = [machine_row(picture, machine) for machine in picture.machines]
     loads: dict[str, list[float | None]] = {}
     for sample in picture.samples.values():
         for instance in sample.instances:
@@ -26,10 +26,6 @@ def overview(picture: Picture) -> Document:
         "more_jobs": picture.more_jobs,
         "warnings": picture.warnings,
     }
-
-
-def machine_rows(picture: Picture) -> list[Document]:
-    return [_machine_row(picture, machine) for machine in picture.machines]
 
 
 def totals(machines: list[Document]) -> Document:
@@ -83,7 +79,7 @@ def job_page(job: JobView) -> Document:
     }
 
 
-def _machine_row(picture: Picture, machine: MachineView) -> Document:
+def machine_row(picture: Picture, machine: MachineView) -> Document:
     keys = ("name", "pool", "labels", "simulated", "draining", "problems", "version")
     booked = ("cpus", "cpus_booked", "memory", "memory_booked")
     return {key: getattr(machine, key) for key in (*keys, *booked)} | {

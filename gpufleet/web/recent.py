@@ -6,7 +6,7 @@ from collections import deque
 from gpufleet.client.watcher import Picture
 from gpufleet.console.tables import Document
 from gpufleet.schemas.messages.views import ENDED, Event
-from gpufleet.web.overview import machine_rows, totals
+from gpufleet.web.overview import machine_row, totals
 
 STEP_S = 2.0
 KEPT_S = 3600
@@ -21,7 +21,7 @@ class Recent:
 
     def note(self, picture: Picture, now: float) -> None:
         """Call it every STEP_S. While the picture is out of date, the trend has a gap."""
-        total = totals(machine_rows(picture))
+        total = totals([machine_row(picture, machine) for machine in picture.machines])
         if picture.problem or not total["gpus"]:
             self._trend.append((now, None, None))
         else:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from gpufleet.bus.background import in_background
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.watcher import Picture
 from gpufleet.schemas.errors import FleetError
@@ -51,12 +52,8 @@ class Dashboard:
             async for event in events:
                 self._recent.note_event(event)
 
-        async with self._fleet.events() as events:
-            tasks = [asyncio.create_task(keep_noting()), asyncio.create_task(keep_listening())]
+        async with self._fleet.events() as events, in_background(keep_noting(), keep_listening()):
             yield
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _file(self, request: web.Request) -> web.Response:
         if (name := request.match_info.get("name", "index.html")) not in self._files:

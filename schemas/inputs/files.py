@@ -109,17 +109,14 @@ def parse(raw: bytes, name: str) -> Document:
 
 def _hint(lines: list[str], problem: str) -> str:
     """The likely cause of a syntax error, which the parser may notice only on the line after."""
-    for found, hint in [
-        ("'\\t'" in problem, "indent with spaces, not tabs"),
-        (
-            any("\xa0" in line for line in lines),
-            "this line or the one before has a no-break space; retype it",
-        ),
-        (any(line.startswith("```") for line in lines), "remove the ``` lines of Markdown"),
-        (any(line.lstrip().startswith("//") for line in lines), "a comment starts with #, not //"),
-    ]:
-        if found:
-            return f"; {hint}"
+    if "'\\t'" in problem:
+        return "; indent with spaces, not tabs"
+    if any("\xa0" in line for line in lines):
+        return "; this line or the one before has a no-break space; retype it"
+    if any(line.startswith("```") for line in lines):
+        return "; remove the ``` lines of Markdown"
+    if any(line.lstrip().startswith("//") for line in lines):
+        return "; a comment starts with #, not //"
     return ""
 
 

@@ -111,6 +111,7 @@ Grid = Annotated[
         patternProperties={".": {"type": ["array", "string"], "minItems": 1}},
     ),
 ]
+Umask = Annotated[int, Meta(ge=0, le=0o777), parsed(_parse_umask, type=["integer", "string"])]
 Port = Annotated[int, Meta(ge=0, le=65535), parsed(_parse_port, type=["integer", "string"])]
 
 
@@ -168,9 +169,7 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     env: dict[str, str] = {}
     # The next four describe the caller's shell, and the command line fills them in.
     inherited: tuple[str, ...] = ()  # names in `env` from the shell; placeholders in those are not filled in
-    umask: Annotated[int, Meta(ge=0, le=0o777), parsed(_parse_umask, type=["integer", "string"])] | None = (
-        None
-    )
+    umask: Umask | None = None
     ulimits: dict[Ulimit, Annotated[int, Meta(ge=UNLIMITED, lt=2**62)]] = {}
     script: Script | None = None
     workdir: str | None = None

@@ -14,6 +14,7 @@ from gpufleet.schemas.messages.policy import GpuLimits
 from gpufleet.schemas.messages.services import Autoscale, InstanceCount, Pace
 from gpufleet.schemas.messages.tails import AskTail, LogTail
 from gpufleet.schemas.messages.uploads import BeginUpload, EndUpload, UploadView
+from gpufleet.schemas.messages.views import JobView, Page
 
 
 class Nothing(Struct, frozen=True):
@@ -215,69 +216,62 @@ _MACHINE = {"machine": "gpu1"}
 _ARCHIVE = {"name": "sha256-" + "0" * 64, "size": 2048}
 
 VERBS = {
-    "submit": Verb(JobRequest, views.JobView, "Submit a task", {"command": ["nvidia-smi"], "gpus": "a100:2"}),
-    "stop": Verb(StopJob, views.JobView, "Stop a job, or declare it finished", _JOB),
-    "retry": Verb(RetryJob, views.JobView, "Run again what failed", _JOB | {"changes": {"memory": "32G"}}),
-    "priority": Verb(SetPriority, views.JobView, "Move a job in the queue", _JOB | {"priority": -1}),
+    "submit": Verb(JobRequest, JobView, "Submit a task", {"command": ["nvidia-smi"], "gpus": "a100:2"}),
+    "stop": Verb(StopJob, JobView, "Stop a job, or declare it finished", _JOB),
+    "retry": Verb(RetryJob, JobView, "Run again what failed", _JOB | {"changes": {"memory": "32G"}}),
+    "priority": Verb(SetPriority, JobView, "Move a job in the queue", _JOB | {"priority": -1}),
     "release": Verb(ReleaseJobs, views.ReleasedView, "Let go of jobs held by a restore", {"all": True}),
     "plan": Verb(JobRequest, views.PlanView, "Show where a job would go now", {"gpus": "a100:2"}),
     "why": Verb(ShowJob, views.WhyView, "Say what a job waits for", _JOB),
-    "job": Verb(ShowJob, views.JobView, "Show a job, by id or name", _JOB),
-    "wait": Verb(WaitForJob, views.JobView, "Answer when a job has ended", _JOB | {"timeout": "1m"}),
-    "jobs": Verb(ListJobs, views.Page[views.JobView], "List jobs", {"all": True}),
-    "instances": Verb(ListInstances, views.Page[views.InstanceView], "List a job's instances", _JOB),
+    "job": Verb(ShowJob, JobView, "Show a job, by id or name", _JOB),
+    "wait": Verb(WaitForJob, JobView, "Answer when a job has ended", _JOB | {"timeout": "1m"}),
+    "jobs": Verb(ListJobs, Page[JobView], "List jobs", {"all": True}),
+    "instances": Verb(ListInstances, Page[views.InstanceView], "List a job's instances", _JOB),
     "usage": Verb(
         AskUsage, views.UsageView, "Usage history of a job, model, machine or GPU", _JOB | {"since": "1h"}
     ),
     "log-tail": Verb(AskTail, LogTail, "The stored end of some output", {"instance": "12-0", "attempt": 1}),
     "upload-begin": Verb(BeginUpload, UploadView, "Ask where to send an archive", _ARCHIVE),
     "upload-end": Verb(EndUpload, UploadView, "Declare an archive sent", _ARCHIVE | {"draft": "0" * 16}),
-    "service-create": Verb(JobRequest, views.JobView, "Create a service", _SERVICE_REQUEST),
-    "service-add": Verb(AddInstances, views.JobView, "Add instances", _SERVICE | {"count": 1}),
-    "service-scale": Verb(
-        ScaleService, views.JobView, "Set the number of instances", _SERVICE | {"count": 2}
-    ),
+    "service-create": Verb(JobRequest, JobView, "Create a service", _SERVICE_REQUEST),
+    "service-add": Verb(AddInstances, JobView, "Add instances", _SERVICE | {"count": 1}),
+    "service-scale": Verb(ScaleService, JobView, "Set the number of instances", _SERVICE | {"count": 2}),
     "service-remove-instance": Verb(
-        RemoveInstances, views.JobView, "Remove instances", _SERVICE | {"instances": ["12-0"]}
+        RemoveInstances, JobView, "Remove instances", _SERVICE | {"instances": ["12-0"]}
     ),
     "service-update": Verb(
-        UpdateService, views.JobView, "Start an update", _SERVICE | {"changes": {"memory": "8G"}}
+        UpdateService, JobView, "Start an update", _SERVICE | {"changes": {"memory": "8G"}}
     ),
-    "service-rollback": Verb(ChangeService, views.JobView, "Return to the version before", _SERVICE),
-    "service-restart": Verb(ChangeService, views.JobView, "Restart the instances in turn", _SERVICE),
-    "service-pause": Verb(ChangeService, views.JobView, "Stop the instances and free their room", _SERVICE),
-    "service-resume": Verb(ChangeService, views.JobView, "Start them again", _SERVICE),
+    "service-rollback": Verb(ChangeService, JobView, "Return to the version before", _SERVICE),
+    "service-restart": Verb(ChangeService, JobView, "Restart the instances in turn", _SERVICE),
+    "service-pause": Verb(ChangeService, JobView, "Stop the instances and free their room", _SERVICE),
+    "service-resume": Verb(ChangeService, JobView, "Start them again", _SERVICE),
     "service-autoscale": Verb(
-        SetAutoscale,
-        views.JobView,
-        "Scale on GPU utilization",
-        _SERVICE | {"autoscale": {"min": 1, "max": 4}},
+        SetAutoscale, JobView, "Scale on GPU utilization", _SERVICE | {"autoscale": {"min": 1, "max": 4}}
     ),
-    "service-list": Verb(ListServices, views.Page[views.JobView], "List services", {}),
-    "service-endpoints": Verb(
-        ListEndpoints, views.Page[views.Endpoint], "List instances' addresses", _SERVICE
-    ),
-    "service-delete": Verb(ChangeService, views.JobView, "Stop a service for good", _SERVICE),
-    "machines": Verb(Listing, views.Page[views.MachineView], "List machines", {}),
+    "service-list": Verb(ListServices, Page[JobView], "List services", {}),
+    "service-endpoints": Verb(ListEndpoints, Page[views.Endpoint], "List instances' addresses", _SERVICE),
+    "service-delete": Verb(ChangeService, JobView, "Stop a service for good", _SERVICE),
+    "machines": Verb(Listing, Page[views.MachineView], "List machines", {}),
     "machine": Verb(ShowMachine, views.MachineView, "Show a machine", _MACHINE),
     "machine-drain": Verb(DrainMachine, views.MachineView, "Give a machine no new work", _MACHINE),
     "machine-resume": Verb(ChangeMachine, views.MachineView, "End a drain", _MACHINE),
     "machine-remove": Verb(ChangeMachine, views.MachineView, "Forget a machine", _MACHINE),
     "gpu-quarantine": Verb(QuarantineGpu, views.GpuView, "Take a GPU out of use", _MACHINE | {"index": 3}),
     "gpu-clear": Verb(ChangeGpu, views.GpuView, "Put a GPU back into use", _MACHINE | {"index": 3}),
-    "warnings": Verb(Listing, views.Page[views.WarningView], "List idle holders and overdrawn shares", {}),
+    "warnings": Verb(Listing, Page[views.WarningView], "List idle holders and overdrawn shares", {}),
     "pool-set": Verb(
         SetPool,
         views.PoolView,
         "Change a pool's settings",
         {"pool": "default", "settings": {"policy": "fewest-jobs"}},
     ),
-    "pool-list": Verb(Listing, views.Page[views.PoolView], "List pools", {}),
+    "pool-list": Verb(Listing, Page[views.PoolView], "List pools", {}),
     "quota-set": Verb(SetQuota, views.QuotaView, "Limit a user's GPUs", {"user": "ana", "gpus": "a100:4"}),
-    "quota-list": Verb(Listing, views.Page[views.QuotaView], "List quotas and recent use", {}),
+    "quota-list": Verb(Listing, Page[views.QuotaView], "List quotas and recent use", {}),
     "alias-set": Verb(SetAlias, views.AliasView, "Name a GPU model", {"name": "big", "model": "a100|h100"}),
-    "alias-list": Verb(Listing, views.Page[views.AliasView], "List GPU aliases", {}),
-    "gpus": Verb(Listing, views.Page[views.GpuView], "List GPUs", {}),
+    "alias-list": Verb(Listing, Page[views.AliasView], "List GPU aliases", {}),
+    "gpus": Verb(Listing, Page[views.GpuView], "List GPUs", {}),
     "status": Verb(Nothing, views.StatusView, "Show the leader and the coordinators", {}),
     "checkup": Verb(Nothing, Checkup, "Ask each coordinator what it sees of etcd and the streams", {}),
     "help": Verb(Nothing, views.HelpView, "List the verbs", {}),

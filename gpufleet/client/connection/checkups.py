@@ -9,7 +9,7 @@ import orjson
 
 from gpufleet.bus import subjects
 from gpufleet.bus.caller import Requester
-from gpufleet.bus.connection import Unreachable
+from gpufleet.bus.connection import Unreachable, subscribed
 from gpufleet.client.values import typed
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.checkup import Checkup
@@ -21,7 +21,7 @@ async def gather_checkups(fleet: Requester, expected: set[str]) -> list[tuple[Ch
     answers: dict[str, tuple[Checkup, float]] = {}
     inbox = fleet.client.new_inbox()
     with contextlib.suppress(TimeoutError, nats.errors.Error, Unreachable):
-        async with fleet.subscription(inbox) as subscription, asyncio.timeout(TIMEOUT_S):
+        async with subscribed(fleet.client, inbox) as subscription, asyncio.timeout(TIMEOUT_S):
             sent_at = time.time()
             await fleet.client.publish(subjects.api(fleet.user, "checkup"), b"{}", reply=inbox)
             while not expected or expected - answers.keys():

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpufleet.doctor.local import check_processes
+from gpufleet.doctor.fleet import check_processes
 from gpufleet.local import binaries
 from gpufleet.local.directory import Directory
 from tests.support.checkout import CHECKOUT

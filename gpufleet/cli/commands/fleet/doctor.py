@@ -6,16 +6,15 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
-from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.connection import ContextFlag, JsonFlag
 from gpufleet.cli.parameters import Exit, Option
-from gpufleet.client.connection import local_fleet
-from gpufleet.client.connection.context import find_context
 from gpufleet.console import exits
 from gpufleet.console.tables import GAP, print_json
 from gpufleet.console.terminal import columns, plain, wrapped
+from gpufleet.daemon import read_settings
 from gpufleet.doctor.findings import Finding
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import AgentConfig, CoordinatorConfig
 from gpufleet.schemas.units import plural
 
 USUAL_CONFIG = Path("/etc/gpufleet/agent.yaml")
@@ -39,37 +38,20 @@ async def doctor(
     The fleet takes an admin's context; run --local as the agent's account. It ends with 1 if a check
     fails; warnings leave it 0.
     """
-    if not local:
-        conclude(await _check_fleet(context, config), as_json)
+    if local:
+        from gpufleet.doctor.host import check_host
+
+        path = config or (USUAL_CONFIG if os.path.exists(USUAL_CONFIG) else None)
+        conclude(await check_host(read_settings(AgentConfig, "agent", path, os.environ)), as_json)
         return
-    from gpufleet.daemon import read_settings
-    from gpufleet.doctor.host import check_host
-    from gpufleet.schemas.inputs.config import AgentConfig
-
-    path = config or (USUAL_CONFIG if os.path.exists(USUAL_CONFIG) else None)
-    conclude(await check_host(read_settings(AgentConfig, "agent", path, os.environ)), as_json)
-
-
-async def _check_fleet(context: str | None, config: Path | None) -> list[Finding]:
-    from gpufleet.bus.context import load_context
-    from gpufleet.daemon import read_settings
     from gpufleet.doctor.fleet import check_fleet
-    from gpufleet.doctor.local import check_processes
-    from gpufleet.schemas.inputs.config import CoordinatorConfig
 
     try:
         settings = read_settings(CoordinatorConfig, "coordinator", config, os.environ) if config else None
     except FleetError as error:
         hint = "--config takes a coordinator's settings; for an agent's, add --local"
         raise FleetError(error.code, f"{error.message}\n{hint}") from None
-    try:
-        path = find_context(context)
-    except Unreachable:
-        # `find_context` does not find a local fleet whose NATS has died, so look at its processes.
-        if found := check_processes(local_fleet.latest_dir() or local_fleet.default_dir()):
-            return found
-        raise
-    return check_processes(path.parent) + await check_fleet(load_context(path), settings)
+    conclude(await check_fleet(context, settings), as_json)
 
 
 def conclude(findings: list[Finding], as_json: bool) -> None:

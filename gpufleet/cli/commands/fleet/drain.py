@@ -8,7 +8,7 @@ from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
 from gpufleet.client.fleet import AsyncFleet
-from gpufleet.console.tables import labelled, print_json, print_sentence
+from gpufleet.console.tables import labelled, print_result
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.views import MachineView
@@ -97,7 +97,4 @@ async def _until_empty(fleet: AsyncFleet, machine: MachineView) -> MachineView:
 
 
 def _report(machine: MachineView, news: str, as_json: bool) -> None:
-    if as_json:
-        print_json(machine)
-    else:
-        print_sentence(f"{labelled(machine.name, machine.simulated)} {news}")
+    print_result(machine, f"{labelled(machine.name, machine.simulated)} {news}", as_json)

@@ -8,7 +8,7 @@ from gpufleet.cli.flags import pairs
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.cli.requests import change
 from gpufleet.console.job_words import gpus_asked
-from gpufleet.console.tables import print_json, print_sentence, print_table, size
+from gpufleet.console.tables import print_json, print_result, print_table, size
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.messages.views import AliasView, PoolView, QuotaView
@@ -93,7 +93,7 @@ async def alias_remove(name: AliasArgument, context: ContextFlag = None, as_json
     request = change("alias-set", name=name)
     async with connected(context) as fleet:
         removed = await fleet.set_alias(model=None, **request)
-    _print_one(removed, lambda _: print_sentence(f"the alias {name} is removed"), as_json)
+    print_result(removed, f"the alias {name} is removed", as_json)
 
 
 async def alias_list(context: ContextFlag = None, as_json: JsonFlag = False) -> None:

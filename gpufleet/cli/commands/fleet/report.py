@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec.structs import asdict
 
+from gpufleet.bus.background import in_background
 from gpufleet.cli.commands.jobs.usage import as_text, read_moment
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Option
@@ -64,17 +65,11 @@ async def report(
         period = TimeSpan(end - DEFAULT_RANGE_S if start is None else ledger.unix(start), end)
         if period.start >= period.end:
             raise BadUsage("--since must be earlier than --until, and in the past")
-        telling = asyncio.create_task(_tell_progress(ledger))
-        try:
+        async with in_background(_tell_progress(ledger)):
             holdings = await ledger.holdings(period, user)
-        finally:
-            telling.cancel()
 
-    rows, total, idle = (
-        rows_of(holdings, by, SORTS[sort]),
-        figures_of(holdings),
-        idle_holders(holdings, worst),
-    )
+    rows, total = rows_of(holdings, by, SORTS[sort]), figures_of(holdings)
+    idle = idle_holders(holdings, worst)
     if as_json:
         document = {"since": period.start, "until": period.end, "by": by, "rows": _documents(rows)}
         print_json(document | {"total": asdict(total), "idle_holders": _documents(idle)})

@@ -7,7 +7,9 @@ from typing import Annotated
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.client.connection import local_fleet
-from gpufleet.console.tables import moment, print_json, print_sentence, print_table, size
+from gpufleet.console.tables import moment, print_json, print_result, print_table, size
+from gpufleet.daemon import read_settings
+from gpufleet.local.directory import Directory
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.units import plural, some
@@ -46,12 +48,10 @@ async def backup(
     manifest = await back_up(_settings(config, directory), path, force)
     streams = [{"stream": saved.name, "messages": saved.state["messages"]} for saved in manifest.streams]
     written = path.stat().st_size
-    if as_json:
-        about = {"fleet": manifest.fleet, "taken_at": manifest.taken_at, "jobs": manifest.jobs}
-        print_json({"file": os.path.abspath(path), "size": written, **about, "streams": streams})
-    else:
-        held = f"{plural(manifest.jobs, 'job')} and {plural(len(streams), 'stream')}"
-        print_sentence(f"wrote {path} ({size(written)}): {held}")
+    about = {"fleet": manifest.fleet, "taken_at": manifest.taken_at, "jobs": manifest.jobs}
+    document = {"file": os.path.abspath(path), "size": written, **about, "streams": streams}
+    held = f"{plural(manifest.jobs, 'job')} and {plural(len(streams), 'stream')}"
+    print_result(document, f"wrote {path} ({size(written)}): {held}", as_json)
 
 
 async def restore(
@@ -94,17 +94,11 @@ async def release(
         raise BadUsage("give either a job or --all")
     async with connected(context) as fleet:
         reply = await fleet.release(reference, all=every)
-    if as_json:
-        print_json(reply)
-    else:
-        ids = reply.released
-        print_sentence(f"released {plural(len(ids), 'job')}: {some(ids)}" if ids else "nothing was held")
+    news = f"released {plural(len(reply.released), 'job')}: {some(reply.released)}"
+    print_result(reply, news if reply.released else "nothing was held", as_json)
 
 
 def _settings(config: Path | None, directory: Path | None) -> CoordinatorConfig:
-    from gpufleet.daemon import read_settings
-    from gpufleet.local.directory import Directory
-
     if config and directory:
         raise BadUsage("give --config or --dir, not both")
     if not config and (directory := directory or local_fleet.running_dir()):

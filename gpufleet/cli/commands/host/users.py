@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpufleet.cli.connection import JsonFlag
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.client.connection import local_fleet
-from gpufleet.console.tables import print_json, print_sentence
+from gpufleet.console.tables import print_result
 from gpufleet.local import users
 from gpufleet.local.directory import Directory
 from gpufleet.schemas.errors import BadUsage
@@ -45,10 +45,8 @@ async def user_add(
     except InputError as error:
         raise BadUsage(error.message) from None
     await users.add(_directory(path), new.name, new.role, output)
-    if as_json:
-        print_json({"name": name, "role": role, "context": os.path.abspath(output)})
-    else:
-        print_sentence(f"added {name} as {role}; their context is {output}")
+    added = {"name": name, "role": role, "context": os.path.abspath(output)}
+    print_result(added, f"added {name} as {role}; their context is {output}", as_json)
 
 
 async def user_remove(name: NameArgument, path: DirFlag = None, as_json: JsonFlag = False) -> None:
@@ -57,10 +55,7 @@ async def user_remove(name: NameArgument, path: DirFlag = None, as_json: JsonFla
     Their jobs run on.
     """
     await users.remove(_directory(path), name)
-    if as_json:
-        print_json({"name": name})
-    else:
-        print_sentence(f"removed {name}")
+    print_result({"name": name}, f"removed {name}", as_json)
 
 
 def _directory(path: Path | None) -> Directory:

@@ -77,16 +77,14 @@ def _print_endpoints(listed: list[Endpoint]) -> None:
         ]
         for each in listed
     ]
-    if not rows or table(ENDPOINT_HEADINGS, rows, columns(sys.stdout)) == table(
-        ENDPOINT_HEADINGS, rows, None
-    ):
+    whole = table(ENDPOINT_HEADINGS, rows, None)
+    if not rows or table(ENDPOINT_HEADINGS, rows, columns(sys.stdout)) == whole:
         print_table(ENDPOINT_HEADINGS, rows)
         return
     titled: dict[str, list[list[object]]] = {}
     for instance, service, model, *rest in rows:
-        titled.setdefault(f"{service} serves {model}" if model else str(service), []).append(
-            [instance, *rest]
-        )
+        title = f"{service} serves {model}" if model else str(service)
+        titled.setdefault(title, []).append([instance, *rest])
     for number, (title, its_rows) in enumerate(titled.items()):
         if number:
             print()

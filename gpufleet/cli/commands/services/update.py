@@ -1,19 +1,23 @@
 """`gpufleet service update`, `rollback` and `restart`."""
 
+import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
-from gpufleet.cli.commands.services.outcome import until_updated
 from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, connected
 from gpufleet.cli.flags import with_service_flags
 from gpufleet.cli.parameters import Option
 from gpufleet.cli.requests import CommandArgument, FileFlag, change, changes
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.submission.request import check_uploaded_script
-from gpufleet.console.service_words import condition, service_of, update_line
-from gpufleet.console.tables import print_json, print_sentence
-from gpufleet.schemas.errors import BadUsage
-from gpufleet.schemas.messages.views import JobView
+from gpufleet.console.service_words import condition, service_of, update_line, update_news
+from gpufleet.console.tables import print_result
+from gpufleet.console.terminal import say
+from gpufleet.schemas.errors import BadUsage, FleetError
+from gpufleet.schemas.messages.services import Update
+from gpufleet.schemas.messages.views import ENDED, JobView
+from gpufleet.schemas.units import some
 
 NoWaitFlag = Annotated[bool, Option("--no-wait", help="Return once it has begun.")]
 
@@ -92,8 +96,37 @@ async def _begin(
         job = await send(fleet)
         update = service_of(job).updates[-1]
         if not no_wait:
-            job, update = await until_updated(fleet, job)
-    if as_json:
-        print_json(job)
-    else:
-        print_sentence(f"{update_line(update)}; {job.name} has {condition(job)}")
+            job, update = await _until_updated(fleet, job)
+    print_result(job, f"{update_line(update)}; {job.name} has {condition(job)}", as_json)
+
+
+async def _until_updated(fleet: AsyncFleet, job: JobView) -> tuple[JobView, Update]:
+    """The service, and its latest update once that has succeeded. Any other outcome is `update_failed`."""
+    number, before = service_of(job).updates[-1].number, None
+    try:
+        async with contextlib.aclosing(fleet.watch(job)) as views:
+            async for view in views:
+                update = next((each for each in service_of(view).updates if each.number == number), None)
+                if update is None:
+                    problem = f"later updates have hidden this one's outcome; see `gpufleet job {job.id}`"
+                    raise FleetError("update_failed", problem, failed=[])
+                for line in update_news(before, update):
+                    say(line)
+                before = update
+                if update.state == "succeeded":
+                    return view, update
+                if not update.under_way:
+                    raise _failure(view, update)
+    except asyncio.CancelledError:
+        say(f"the update goes on; to end it, use `gpufleet service rollback {job.id}`")
+        raise
+    raise FleetError("update_failed", f"{job.name} was deleted meanwhile", failed=[])
+
+
+def _failure(job: JobView, update: Update) -> FleetError:
+    lines, failed = [update_line(update)], update.failed
+    if job.state not in ENDED and update.state == "failed":
+        lines.append(f"{job.name} is on version {service_of(job).version}: {condition(job)}")
+    if failed:
+        lines.append(f"failed: {some(failed)}; see `gpufleet logs {job.id} --instance {failed[0]}`")
+    return FleetError("update_failed", "\n".join(lines), failed=failed)
