@@ -18,6 +18,7 @@ InstanceState = Literal[
 ]
 GpuState = Literal["free", "busy", "shared", "foreign", "quarantined"]
 Series = list[tuple[float, float | None]]
+ByteSeries = list[tuple[float, int | None]]
 
 
 class EarlierAttempt(Struct, frozen=True, kw_only=True):
@@ -273,7 +274,7 @@ class InstanceUsage(Struct, kw_only=True):
     cpu_utilization: Series
     memory_utilization: Series
     gpu_utilization: Series
-    gpu_memory_used: Series
+    gpu_memory_used: ByteSeries
 
 
 class MachineUsage(Struct, kw_only=True):
@@ -283,7 +284,7 @@ class MachineUsage(Struct, kw_only=True):
     simulated: bool
     step: float | None
     cpu_utilization: Series
-    memory_used: Series
+    memory_used: ByteSeries
 
 
 class GpuUsage(Struct, kw_only=True):
@@ -296,7 +297,7 @@ class GpuUsage(Struct, kw_only=True):
     simulated: bool
     step: float | None
     utilization: Series
-    memory_used: Series
+    memory_used: ByteSeries
     temperature: Series
     power: Series
 

@@ -92,6 +92,7 @@ def test_usage_is_a_chart_or_the_series(fleet, start):
     until(lambda: any(each["gpu_utilization"] for each in fleet.call("usage", {"job": job})["instances"]))
     (instance,) = check(fleet.json("usage", job, "--since", "5m"), "api.usage.reply")["instances"]
     assert instance["gpu_utilization"]
+    assert {type(value) for _, value in instance["gpu_memory_used"] if value is not None} == {int}
     text = narrow(fleet.cli("usage", job).stdout)
     assert "gpu1.lab (simulated)" in text and "GPU memory" in text and "▁" in text
 
