@@ -8,7 +8,8 @@ from typing import Annotated
 
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.client.connection.context import callers_context
-from gpufleet.client.fleet import AsyncFleet, connect_async
+from gpufleet.client.connector import connect_async
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.console.progress import byte_progress
 from gpufleet.console.terminal import say
 

@@ -1,19 +1,30 @@
-"""The resource flags, defined once for every command that asks for resources."""
+"""The resource flags, defined once for every command, and how typed words become the keys of a request."""
 
 import inspect
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from gpufleet.cli.parameters import Option
-from gpufleet.client.submission.paths import absolute, directory
+from gpufleet.cli.parameters import Argument, Option
+from gpufleet.client.submission.environment import absolute, directory
+from gpufleet.client.values import Document, checked_request
 from gpufleet.schemas.errors import BadUsage, is_utf8
 from gpufleet.schemas.inputs.reader import InputError, Text, read
 from gpufleet.schemas.inputs.request import SERVICE_KEYS, TASK_KEYS, JobRequest
 from gpufleet.schemas.messages.uploads import FILE_KEYS
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+CommandArgument = Annotated[
+    list[str] | None,
+    Argument(metavar="-- CMD", help="The program and its arguments. No shell reads them."),
+]
+FileFlag = Annotated[
+    Path | None,
+    Option("--file", "-f", metavar="JOB.yaml", help="A job file, YAML or JSON. Flags override it."),
+]
 
 
 class Flag(NamedTuple):
@@ -148,9 +159,9 @@ def _parameter(flag: Flag) -> inspect.Parameter:
     )
 
 
-def given_keys(flags: Mapping[str, Any]) -> dict[str, Any]:
+def given_keys(flags: Mapping[str, Any], command: list[str] | None = None) -> Document:
     """The keys of the flags that were given, each checked by itself so that an error can name its flag."""
-    keys = {}
+    keys: Document = {}
     for flag in FLAGS:
         if (typed := flags.get(flag.key)) is None or typed is False:
             continue
@@ -162,7 +173,12 @@ def given_keys(flags: Mapping[str, Any]) -> dict[str, Any]:
             raise BadUsage(f"{flag.name}: {error.problem.removeprefix(f'{flag.key}: ')}") from None
         except ValueError as error:
             raise BadUsage(f"{flag.name}: {error}") from None
-    return keys
+    return keys | ({"command": command} if command else {})
+
+
+def change(verb: str, **keys: Any) -> Document:
+    """The request of a verb that changes something, from words as they were typed."""
+    return checked_request(verb, as_text(keys))
 
 
 def as_text(value: Any) -> Any:

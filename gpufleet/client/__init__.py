@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 __all__ = ["AsyncFleet", "AsyncJob", "Error", "Fleet", "SyncJob", "connect", "connect_async"]
 
 if TYPE_CHECKING:
-    from gpufleet.client.blocking import Fleet, SyncJob, connect
-    from gpufleet.client.fleet import AsyncFleet, AsyncJob, Error, connect_async
+    from gpufleet.client.blocking import Error, Fleet, SyncJob, connect
+    from gpufleet.client.connector import connect_async
+    from gpufleet.client.fleet import AsyncFleet
+    from gpufleet.client.job import AsyncJob
 else:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'gpufleet.client' has no attribute {name!r}")
-        module = "blocking" if name in ("Fleet", "SyncJob", "connect") else "fleet"
-        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        return getattr(importlib.import_module(f"{__name__}.blocking"), name)

@@ -12,13 +12,18 @@ from gpufleet.bus.context import Context
 from gpufleet.client.agent import AsyncAgent
 from gpufleet.client.connection.feed import AsyncFeed
 from gpufleet.client.connection.loop_thread import LoopThread
-from gpufleet.client.fleet import AsyncFleet, AsyncJob, Notify, Progress, connect_async, job_repr, on_job
+from gpufleet.client.connector import connect_async
+from gpufleet.client.fleet import AsyncFleet, Notify, Progress
+from gpufleet.client.job import AsyncJob, job_repr, on_job
 from gpufleet.client.values import PathLike
+from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.views import JobView
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _Method = Callable[Concatenate[Any, P], T]
+
+Error = FleetError
 
 
 @overload

@@ -5,20 +5,17 @@ Methods import the larger parts of the client as they need them, so that `gpufle
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import functools
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Literal, Self, TypeVar, Unpack
 
 import msgspec
 
 from gpufleet.bus import connection, subjects
 from gpufleet.bus.caller import Requester
 from gpufleet.bus.context import Context
-from gpufleet.client.connection.context import callers_context
 from gpufleet.client.connection.feed import AsyncFeed
 from gpufleet.client.jobs import watch
 from gpufleet.client.values import (
@@ -29,10 +26,10 @@ from gpufleet.client.values import (
     When,
     checked_request,
     given,
-    new_request_id,
     plain_value,
     seconds,
     typed,
+    with_request_id,
 )
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages import views
@@ -43,6 +40,7 @@ if TYPE_CHECKING:
     from nats.aio.msg import Msg
 
     from gpufleet.client.agent import AsyncAgent
+    from gpufleet.client.job import AsyncJob
     from gpufleet.client.jobs.chunks import Stream
     from gpufleet.client.jobs.exec import ExecOutcome
     from gpufleet.client.jobs.fetch import Deleted, Fetched, FileList
@@ -54,10 +52,8 @@ if TYPE_CHECKING:
     from gpufleet.schemas.messages.telemetry import Sample
     from gpufleet.schemas.messages.uploads import UploadView
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
-Error = FleetError
 Notify = Callable[[str], None]
 # Given what is being done and to how many bytes. It gives a function that is told of each piece done.
 Progress = Callable[[str, int], contextlib.AbstractContextManager[Callable[[int], None]]]
@@ -119,9 +115,17 @@ class AsyncFleet(Requester):
 
     async def submit_request(self, request: Document) -> AsyncJob:
         """Submits a request of the wire's form, and adds nothing of this process to it."""
-        from gpufleet.client.submission.request import send_task
-
-        return self._job(await send_task(self, await self.send_files(request)))
+        request = with_request_id(await self.send_files(request))
+        try:
+            return self._job(await self.call("submit", request))
+        except connection.Unreachable as error:
+            remedy = f"to try again with no risk of a second job, add --request-id {request['request_id']}"
+            raise connection.Unreachable(f"{error.message}\n{remedy}") from None
+        except FleetError as error:
+            if error.code != "too_large":
+                raise
+            remedy = "the environment counts too, unless you add --no-inherit-env"
+            raise FleetError("too_large", f"{error.message}; {remedy}") from None
 
     async def plan(
         self, command: Command = (), *, file: PathLike | None = None, **keys: Unpack[JobKeys]
@@ -136,7 +140,8 @@ class AsyncFleet(Requester):
         self, job: JobLike, *, succeeded: bool = False, hung_up: bool = False, request_id: str | None = None
     ) -> AsyncJob:
         """Returns once the request is recorded; `wait` waits for the end."""
-        return await self._change_job("stop", job, request_id, succeeded=succeeded, hung_up=hung_up or None)
+        keys = {"job": job, "succeeded": succeeded, "hung_up": hung_up or None, "request_id": request_id}
+        return self._job(await self.call("stop", with_request_id(given(keys))))
 
     async def retry(self, job: JobLike, command: Command = (), **keys: Unpack[JobKeys]) -> AsyncJob:
         """Runs again what failed or was stopped. Keys that are left out keep their values, and `env` adds."""
@@ -158,7 +163,7 @@ class AsyncFleet(Requester):
         self, job: JobLike | None = None, *, all: bool = False, request_id: str | None = None
     ) -> views.ReleasedView:
         """Lets one job, or all, go on after a restore held them."""
-        request = given({"job": job, "all": all, "request_id": request_id or new_request_id()})
+        request = with_request_id(given({"job": job, "all": all, "request_id": request_id}))
         return typed(await self.call("release", request), views.ReleasedView)
 
     # Looking at jobs
@@ -367,7 +372,7 @@ class AsyncFleet(Requester):
 
     async def create_service_request(self, request: Document) -> AsyncJob:
         """Creates a service from a request of the wire's form."""
-        return self._job(await self.call("service-create", await self.send_files(request)))
+        return self._job(await self.call("service-create", with_request_id(await self.send_files(request))))
 
     async def update_service(
         self,
@@ -656,11 +661,12 @@ class AsyncFleet(Requester):
         return [typed(each, kind) for each in await self.items(verb, plain_value(keys) | {"limit": MAX_PAGE})]
 
     def _job(self, document: Document | JobView) -> AsyncJob:
-        job = (
-            AsyncJob(**msgspec.structs.asdict(document))
-            if isinstance(document, JobView)
-            else typed(document, AsyncJob)
-        )
+        from gpufleet.client.job import AsyncJob  # here, because its methods are made from this class's
+
+        if isinstance(document, JobView):
+            job = AsyncJob(**msgspec.structs.asdict(document))
+        else:
+            job = typed(document, AsyncJob)
         vars(job)["fleet"] = self
         return job
 
@@ -668,73 +674,3 @@ class AsyncFleet(Requester):
 def each_once(listed: Iterable[Document]) -> list[Document]:
     """A job that moves to the archive between two pages is on both."""
     return sorted({job["id"]: job for job in listed}.values(), key=lambda job: int(job["id"]))
-
-
-def on_job(method: Callable[Concatenate[Any, JobLike, P], T]) -> Callable[Concatenate[JobView, P], T]:
-    """Turns `fleet.method(job, ...)` into `job.method(...)`."""
-
-    def call(job: JobView, /, *args: P.args, **keys: P.kwargs) -> T:
-        if "fleet" not in vars(job):
-            raise FleetError(
-                "invalid_request", f"a copy of a job has no connection; use fleet.job({job.id!r})"
-            )
-        return method(vars(job)["fleet"], job, *args, **keys)
-
-    call.__name__, call.__doc__ = method.__name__, method.__doc__
-    vars(call)["__wrapped__"] = functools.partial(method, None)  # the signature that `help` shows
-    return call
-
-
-def job_repr(job: JobView) -> str:
-    machines = sorted({each.machine for each in job.instances if each.machine})
-    where = f" on {machines[0] if len(machines) == 1 else f'{len(machines)} machines'}" if machines else ""
-    return f"<{job.kind} {job.id} {job.name!r}: {job.state}{where}{f', {job.reason}' if job.reason else ''}>"
-
-
-class AsyncJob(JobView, kw_only=True, dict=True):
-    """A job as it was when it was read. Its methods are the fleet's, and return a newer one."""
-
-    __repr__ = job_repr
-    refresh = on_job(AsyncFleet.job)
-    wait = on_job(AsyncFleet.wait)
-    why = on_job(AsyncFleet.why)
-    stop = on_job(AsyncFleet.stop)
-    retry = on_job(AsyncFleet.retry)
-    logs = on_job(AsyncFleet.logs)
-    follow_logs = on_job(AsyncFleet.follow_logs)
-    usage = on_job(AsyncFleet.usage)
-    exec = on_job(AsyncFleet.exec)
-    fetch = on_job(AsyncFleet.fetch)
-    files = on_job(AsyncFleet.files)
-    clean = on_job(AsyncFleet.clean)
-
-
-class connect_async:  # named as a function, as contextlib's classes are
-    """Connects to a fleet, with `async with` or with `await`. The arguments are those of `connect`."""
-
-    def __init__(
-        self,
-        context: PathLike | Context | None = None,
-        *,
-        on_notice: Notify | None = None,
-        on_progress: Progress | None = None,
-    ) -> None:
-        self._context = context if isinstance(context, Context) else callers_context(context)
-        self._callbacks = on_notice, on_progress
-
-    def __await__(self) -> Generator[Any, None, AsyncFleet]:
-        return self.__aenter__().__await__()
-
-    async def __aenter__(self) -> AsyncFleet:
-        self._context.fleet_user()  # a context of some other system is refused before anything is sent to it
-        # In a task of its own, because nats-py can swallow a cancellation while it connects.
-        opening = asyncio.create_task(connection.connect(self._context, "gpufleet"))
-        try:
-            await asyncio.wait([opening])
-        finally:
-            opening.cancel()
-        self._fleet = AsyncFleet(self._context, opening.result(), *self._callbacks)
-        return self._fleet
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._fleet.close()

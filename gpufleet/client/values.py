@@ -65,13 +65,17 @@ def new_request_id() -> str:
     return os.urandom(12).hex()
 
 
+def with_request_id(request: Document) -> Document:
+    return request if request.get("request_id") is not None else request | {"request_id": new_request_id()}
+
+
 def checked_request(verb: str, keys: Mapping[str, Any]) -> Document:
     """A request for the leader, checked as the leader would. A change gets a request id if it has none."""
     from gpufleet.schemas.messages.api import VERBS  # here, because listing jobs does not need it
 
     kind, values = VERBS[verb].request, given(keys)
     if "request_id" in kind.__struct_fields__:
-        values.setdefault("request_id", new_request_id())
+        values = with_request_id(values)
     try:
         request = read(kind, values)
     except InputError as error:

@@ -1,15 +1,13 @@
 """The caller's own terminal and standard input, while a remote command has them."""
 
-import asyncio
-import concurrent.futures
 import contextlib
 import os
 import select
 import termios
-import threading
 import tty
 from collections.abc import Iterator
 
+from gpufleet.console.outlet import in_daemon_thread, readable
 from gpufleet.console.tables import Document
 from gpufleet.schemas.messages.agent_api import MAX_WINDOW
 
@@ -62,12 +60,7 @@ def window() -> Document:
 
 async def read_keys() -> bytes:
     """Empty once the terminal has closed. If it is cancelled, the next program still gets every key."""
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(0, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(0)
+    await readable(0)
     try:
         return os.read(0, READ_BYTES)
     except OSError:
@@ -75,16 +68,10 @@ async def read_keys() -> bytes:
 
 
 async def read_input() -> bytes:
-    """Empty at the end. A file cannot be polled, and an executor's thread would block our exit."""
-    result: concurrent.futures.Future[bytes] = concurrent.futures.Future()
-    result.set_running_or_notify_cancel()
+    """Empty at the end. It uses a thread, because the event loop cannot poll a file."""
 
-    def read() -> None:
-        try:
-            select.select([0], [], [])
-            result.set_result(os.read(0, READ_BYTES))
-        except OSError as error:
-            result.set_exception(error)
+    def read() -> bytes:
+        select.select([0], [], [])
+        return os.read(0, READ_BYTES)
 
-    threading.Thread(target=read, daemon=True).start()
-    return await asyncio.wrap_future(result)
+    return await in_daemon_thread(read)

@@ -8,10 +8,11 @@ import os
 import select
 import stat
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from gpufleet.client.jobs.logs import labelled_lines
+from gpufleet.client.waits import unless
 
 T = TypeVar("T")
 
@@ -20,23 +21,36 @@ async def while_read(work: Coroutine[Any, Any, T]) -> T:
     """Ends the work as soon as our output's pipe loses its reader, and not only at the next write."""
     if not stat.S_ISFIFO(os.fstat(1).st_mode) or fcntl.fcntl(1, fcntl.F_GETFL) & os.O_RDWR:
         return await work
-    loop, working, closed = asyncio.get_running_loop(), asyncio.create_task(work), False
+    return await unless(work, _pipe_closed())
 
-    def on_closed() -> None:
-        nonlocal closed
-        closed = True
-        loop.remove_reader(1)
-        working.cancel()
 
-    loop.add_reader(1, on_closed)  # a pipe's writing end turns readable only when its reader is gone
+async def _pipe_closed() -> BrokenPipeError:
+    await readable(1)  # a pipe's writing end turns readable only when its reader is gone
+    return BrokenPipeError()
+
+
+async def readable(descriptor: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
     try:
-        return await working
-    except asyncio.CancelledError:
-        if closed:
-            raise BrokenPipeError from None
-        raise
+        await ready.wait()
     finally:
-        loop.remove_reader(1)
+        loop.remove_reader(descriptor)
+
+
+async def in_daemon_thread(call: Callable[[], T]) -> T:
+    """For a call that may block for ever, as a write to `less` can. An executor would then block our exit."""
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except OSError as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 class Outlet:
@@ -53,11 +67,7 @@ class Outlet:
         async with self._turn:
             if label:
                 writes = [(fd, self._labelled(fd, data, label)) for fd, data in writes]
-            # `less` can stall a write for ever, and an executor's thread would then block our exit.
-            written: concurrent.futures.Future[None] = concurrent.futures.Future()
-            written.set_running_or_notify_cancel()
-            threading.Thread(target=_write_all, args=(writes, written), daemon=True).start()
-            await asyncio.wrap_future(written)
+            await in_daemon_thread(lambda: _write_all(writes))
 
     def _labelled(self, descriptor: int, data: bytes, label: bytes) -> bytes:
         open_line = self._open_lines.get(descriptor)
@@ -65,7 +75,7 @@ class Outlet:
         return labelled_lines(data, label, open_line)
 
 
-def _write_all(writes: list[tuple[int, bytes]], written: concurrent.futures.Future[None]) -> None:
+def _write_all(writes: list[tuple[int, bytes]]) -> None:
     for descriptor, data in writes:
         rest = memoryview(data)
         while rest:
@@ -73,7 +83,3 @@ def _write_all(writes: list[tuple[int, bytes]], written: concurrent.futures.Futu
                 rest = rest[os.write(descriptor, rest) :]
             except BlockingIOError:
                 select.select([], [descriptor], [])
-            except OSError as error:
-                written.set_exception(error)
-                return
-    written.set_result(None)

@@ -14,7 +14,8 @@ from gpufleet.bus.connection import Unreachable
 from gpufleet.bus.context import Context, load_context
 from gpufleet.client.connection import local_fleet
 from gpufleet.client.connection.context import find_context
-from gpufleet.client.fleet import AsyncFleet, connect_async
+from gpufleet.client.connector import connect_async
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.coordinator import certificates
 from gpufleet.doctor import control, members
 from gpufleet.doctor.findings import Finding, failure, ok, warning

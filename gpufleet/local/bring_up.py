@@ -10,7 +10,8 @@ from typing import NamedTuple
 import nats.errors
 
 from gpufleet.bus.streams import TELEMETRY_STREAM
-from gpufleet.client.fleet import AsyncFleet, connect_async
+from gpufleet.client.connector import connect_async
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.console.terminal import say
 from gpufleet.daemon import variable_for
 from gpufleet.local import binaries, processes, servers

@@ -14,7 +14,8 @@ from subprocess import DEVNULL
 from typing import TypeVar
 
 from gpufleet.client.connection.local_fleet import birth
-from gpufleet.client.fleet import AsyncFleet, connect_async
+from gpufleet.client.connector import connect_async
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.edge_agent.gpus.driver import look_once
 from gpufleet.local import bring_up, take_down
 from gpufleet.local.directory import Directory

@@ -3,13 +3,13 @@
 import asyncio
 import signal
 import time
-from typing import Any
 
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.parameters import Exit
 from gpufleet.cli.running.attachment import LEAVING_SIGNALS, follow_terminal
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.jobs.logs import follow_output
+from gpufleet.client.waits import unless
 from gpufleet.console import exits
 from gpufleet.console.job_words import Narrator, receipt
 from gpufleet.console.outlet import Outlet
@@ -27,26 +27,22 @@ class Foreground:
         self._narrator = Narrator()
         self._interrupted = asyncio.Event()
         self._hung_up = False
-        self._leaving: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._leaving: asyncio.Queue[Exit] = asyncio.Queue()
 
     async def run(self, request: Document) -> JobView:
         # Set before the request leaves, so that no moment exists at which Ctrl-C would orphan the job.
         for number in LEAVING_SIGNALS if request.get("terminal") else (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        staying = asyncio.create_task(self._stay(request))
-        either: list[asyncio.Future[Any]] = [staying, self._leaving]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if not staying.done():
-            staying.cancel()
-            await asyncio.gather(staying, return_exceptions=True)
+        try:
+            await unless(self._stay(request), self._leaving.get())
+        except Exit:
             say("leaving before the job has ended; see `gpufleet jobs`")
-            raise Exit(exits.SIGNALLED + self._leaving.result())
-        staying.result()
+            raise
         return self._job
 
     def _on_signal(self, number: int) -> None:
-        if self._interrupted.is_set() and not self._leaving.done():
-            self._leaving.set_result(number)
+        if self._interrupted.is_set():
+            self._leaving.put_nowait(Exit(exits.SIGNALLED + number))
         self._hung_up |= number == signal.SIGHUP
         self._interrupted.set()
 

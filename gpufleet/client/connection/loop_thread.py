@@ -12,6 +12,7 @@ from gpufleet.schemas.errors import BadUsage, FleetError
 
 T = TypeVar("T")
 
+CLEAN_UP_S = 3.0  # for cancelled work to end its commands or abandon its upload
 CLOSED = "the connection is closed; call gpufleet.connect() again"
 
 
@@ -29,9 +30,13 @@ class LoopThread:
 
     def run(self, work: Awaitable[T]) -> T:
         """Blocks until the work is done. Ctrl-C cancels the work, and leaves the loop running."""
+        finished = threading.Event()
 
         async def awaited() -> T:
-            return await work
+            try:
+                return await work
+            finally:
+                finished.set()
 
         with self._lock:
             if refusal := self._refusal():
@@ -44,8 +49,8 @@ class LoopThread:
         except concurrent.futures.CancelledError:
             raise Unreachable(CLOSED) from None
         finally:
-            if not self.stopped:
-                future.cancel()
+            if not self.stopped and future.cancel():
+                finished.wait(CLEAN_UP_S)  # the caller may be about to close the connection, or to exit
 
     def stop(self, *, wait: bool = False) -> None:
         """Calls that still run in other threads fail."""

@@ -4,27 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from msgspec import Struct
 
 from gpufleet.bus.connection import Unreachable
 from gpufleet.client.agent import AsyncAgent
-from gpufleet.client.jobs.chunks import (
-    FROM_THE_START,
-    MAX_OPEN_REQUESTS,
-    WAIT_S,
-    Write,
-    both_streams,
-    in_order,
-    position_after,
-    tell_losses,
-)
+from gpufleet.client.jobs import chunks
+from gpufleet.client.jobs.chunks import WAIT_S, Write
 from gpufleet.client.jobs.targets import locate, no_instance
 from gpufleet.client.submission.keys import Command
 from gpufleet.client.submission.request import from_python
-from gpufleet.client.values import JobLike, Seconds, new_request_id
+from gpufleet.client.values import Document, JobLike, Seconds, new_request_id
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import JobRequest
@@ -34,6 +26,7 @@ from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView
 if TYPE_CHECKING:
     from gpufleet.client.fleet import AsyncFleet
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_TURN_S = 0.25
@@ -59,11 +52,13 @@ async def run_in_job(
     asked = read(JobRequest, from_python(command, {"time": time}))
     instances = await exec_targets(fleet, *await locate(fleet, reference, instance))
     round_ = ExecRound(fleet, asked.command, asked.time or DEFAULT_EXEC_TIME_S)
-    running = asyncio.ensure_future(round_.run(instances))
+    running = asyncio.create_task(round_.run(instances))
     try:
         return await asyncio.shield(running)
-    finally:
-        round_.interrupted.set()  # if the caller was cancelled, this ends the commands
+    except asyncio.CancelledError:
+        round_.interrupted.set()
+        await asyncio.wait([running], timeout=WAIT_S)  # the caller may be about to close the connection
+        raise
 
 
 async def exec_targets(fleet: AsyncFleet, job: JobView, wanted: str | None) -> list[InstanceView]:
@@ -117,7 +112,7 @@ class ExecRound:
         self._write = write
         self._read_input = read_input
         self._request_id = new_request_id()
-        self._turns = asyncio.Semaphore(MAX_OPEN_REQUESTS)
+        self._turns = asyncio.Semaphore(chunks.MAX_OPEN_REQUESTS)
         self._write_error: OSError | None = None
 
     async def run(self, instances: list[InstanceView]) -> list[ExecOutcome]:
@@ -130,15 +125,15 @@ class ExecRound:
         if refusal := refusal_for(instance):
             return refusal
         agent, output = self._fleet.agent(str(instance.machine)), _KeptOutput()
-        name: dict[str, Any] = {"instance": instance.id, "request_id": self._request_id}
+        name: Document = {"instance": instance.id, "request_id": self._request_id}
         helpers = [asyncio.create_task(self._stop_when_interrupted(agent, name))]
         try:
             has_input = self._read_input is not None
-            await self._in_turn(agent.exec(**name, command=self._command, time=self._time_s, stdin=has_input))
+            await self._in_turn(agent.exec, **name, command=self._command, time=self._time_s, stdin=has_input)
             helpers.append(asyncio.create_task(self._feed(agent, name)))
             await self._copy(agent, name, f"[{instance.id}] ".encode() if labelled else b"", output)
             helpers[-1].cancel()
-            outcome = outcome_of(instance, await self._in_turn(agent.exec_stop(**name, discard=True)))
+            outcome = outcome_of(instance, await self._in_turn(agent.exec_stop, **name, discard=True))
         except Unreachable as error:
             outcome = _not_run(instance, "unreachable", f"{error.message}; the command may have started")
         except FleetError as error:
@@ -152,12 +147,12 @@ class ExecRound:
         outcome.truncated = output.truncated
         return outcome
 
-    async def _stop_when_interrupted(self, agent: AsyncAgent, name: dict[str, Any]) -> None:
+    async def _stop_when_interrupted(self, agent: AsyncAgent, name: Document) -> None:
         await self.interrupted.wait()
         with contextlib.suppress(FleetError):  # `_run_in` meets the same trouble, and reports it
-            await self._in_turn(agent.exec_stop(**name))
+            await self._in_turn(agent.exec_stop, **name)
 
-    async def _feed(self, agent: AsyncAgent, name: dict[str, Any]) -> None:
+    async def _feed(self, agent: AsyncAgent, name: Document) -> None:
         """Sends the input and then its end, unless the command ends first."""
         offset, last = 0, False
         try:
@@ -177,18 +172,18 @@ class ExecRound:
             self._fleet.notify(f"cannot pass the input on ({error}); ending the command")
             self.interrupted.set()
 
-    async def _copy(self, agent: AsyncAgent, name: dict[str, Any], label: bytes, output: _KeptOutput) -> None:
-        position = FROM_THE_START
+    async def _copy(self, agent: AsyncAgent, name: Document, label: bytes, output: _KeptOutput) -> None:
+        position = chunks.FROM_THE_START
         while True:
-            chunk = await self._in_turn(agent.exec_output(**name, **position, wait=WAIT_S))
-            position, parts = position_after(chunk), both_streams(chunk)
-            tell_losses(chunk, name["instance"], self._fleet.notify)
+            chunk = await self._in_turn(agent.exec_output, **name, **position, wait=WAIT_S)
+            position, parts = chunks.position_after(chunk), chunks.both_streams(chunk)
+            chunks.tell_losses(chunk, name["instance"], self._fleet.notify)
             output.truncated |= any(part.dropped for part in parts)
             if self._write is None:
                 output.add([part.data for part in parts])
             elif self._write_error is None:
                 try:
-                    await self._write(label, in_order(chunk))
+                    await self._write(label, chunks.in_order(chunk))
                 except OSError as error:
                     # As for a local program whose pipe has closed: nobody is left to read it or to stop it.
                     self._write_error = error
@@ -196,22 +191,15 @@ class ExecRound:
             if all(part.ended for part in parts):
                 return
 
-    async def _in_turn(self, request: Coroutine[Any, Any, T]) -> T:
+    async def _in_turn(self, verb: Callable[P, Awaitable[T]], /, *args: P.args, **keys: P.kwargs) -> T:
         """Limits the open requests. A slow one stops counting, so a silent machine holds up no other."""
+        await self._turns.acquire()
+        turn = asyncio.create_task(asyncio.sleep(MAX_TURN_S))
+        turn.add_done_callback(lambda _: self._turns.release())
         try:
-            await self._turns.acquire()
-        except asyncio.CancelledError:
-            request.close()
-            raise
-        asking = asyncio.create_task(request)
-        try:
-            try:
-                await asyncio.wait([asking], timeout=MAX_TURN_S)
-            finally:
-                self._turns.release()
-            return await asking
+            return await verb(*args, **keys)
         finally:
-            asking.cancel()
+            turn.cancel()
 
 
 class _KeptOutput:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gpufleet.bus.connection import Unreachable
-from gpufleet.client.jobs.download import Download, PathFilter, asker_for
+from gpufleet.client.jobs.download import PathFilter, asker_for, download
 from gpufleet.client.jobs.results import FoundResults, find_results
 from gpufleet.client.jobs.targets import locate
 from gpufleet.client.values import JobLike, PathLike
@@ -74,9 +74,15 @@ async def fetch(
     if not sources:
         return Fetched(None, 0, 0, 0, errors or [FleetError("not_found", _why_none(job, attempt))])
     selection, folder = PathFilter(paths), Path(os.path.expanduser(into or f"gpufleet-{job.id}"))
-    copy = Download(fleet, selection, folder, apart=instance is None and job.size > 1, force=force)
-    copied = await copy.run(sources)
-    errors += copy.errors() + selection.errors(job, reference)
+    copied = await download(fleet, selection, sources, folder, instance is None and job.size > 1, force)
+    if copied.failed:
+        reasons = some([f"{path} ({why})" for path, why in copied.failed.items()])
+        errors.append(FleetError("forbidden", f"could not copy {reasons}"))
+    if copied.in_the_way:
+        remedy = "a folder is never replaced" if force else "add --force to replace, or use --into"
+        problem = f"{folder} has something else at {some(sorted(copied.in_the_way))}, which stays as it is"
+        errors.append(FleetError("already_exists", f"{problem}; {remedy}"))
+    errors += selection.errors(job, reference)
     return Fetched(folder, copied.files, copied.bytes, copied.unchanged, errors)
 
 
@@ -125,33 +131,30 @@ async def _find_sources(
     fleet: AsyncFleet, job: JobView, instance: str | None, attempt: int | None
 ) -> tuple[list[ResultsView], list[FleetError]]:
     """The attempts that have files, and why others cannot be reached."""
-    sources, errors = _sources(await find_results(fleet, job, instance), attempt)
-    # An agent counts the files when the attempt ends, and says 0 if it could not look. So ask again.
-    return [
-        each
-        for each in sources
-        if each.files
-        or each.kept_until is None
-        or (await asker_for(fleet, each)("results-list", {}))["items"]
-    ], errors
+    results = await find_results(fleet, job, instance)
+    if attempt is None:
+        # An instance whose newest files cannot be reached gives an error, and not its older files.
+        hidden = results.out_of_reach()
+        sources = [each for each in results.latest() if each.instance not in hidden]
+        errors = [_out_of_reach(results, hidden, machine) for machine in sorted(set(hidden.values()))]
+    else:
+        sources = [each for each in results.kept if each.attempt == attempt]
+        errors = [] if sources else list(results.silent.values())
+    return [each for each in sources if await _may_have_files(fleet, each)], errors
 
 
-def _sources(results: FoundResults, attempt: int | None) -> tuple[list[ResultsView], list[FleetError]]:
-    """An instance whose newest files cannot be reached gives an error, and not its older files."""
-    if attempt is not None:
-        found = [each for each in results.kept if each.attempt == attempt]
-        return found, [] if found else list(results.silent.values())
-    hidden, errors = results.out_of_reach(), list[FleetError]()
-    for machine in sorted(set(hidden.values())):
-        ids = [instance for instance, where in hidden.items() if where == machine]
-        lines = [f"cannot get the files of {some(ids)}: {results.silent[machine].message}"]
-        lines += [
-            f"older ones can be had with `gpufleet fetch {each.instance} --attempt {each.attempt}`"
-            for each in results.latest()
-            if each.instance == ids[0]
-        ]
-        errors.append(Unreachable("\n".join(lines)))
-    return [each for each in results.latest() if each.instance not in hidden], errors
+async def _may_have_files(fleet: AsyncFleet, source: ResultsView) -> bool:
+    """An agent counts the files when the attempt ends, and says 0 if it could not look. So ask again."""
+    ask = asker_for(fleet, source)
+    return bool(source.files or source.kept_until is None or (await ask("results-list", {}))["items"])
+
+
+def _out_of_reach(results: FoundResults, hidden: dict[str, str], machine: str) -> FleetError:
+    ids = [instance for instance, where in hidden.items() if where == machine]
+    message = f"cannot get the files of {some(ids)}: {results.silent[machine].message}"
+    if older := next((each for each in results.latest() if each.instance == ids[0]), None):
+        message += f"\nolder ones can be had with `gpufleet fetch {older.instance} --attempt {older.attempt}`"
+    return Unreachable(message)
 
 
 def _why_none(job: JobView, attempt: int | None) -> str:

@@ -4,26 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import io
 import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gpufleet.bus.connection import Unreachable
-from gpufleet.client.jobs.chunks import (
-    FROM_THE_START,
-    MAX_OPEN_REQUESTS,
-    STREAMS,
-    WAIT_S,
-    Position,
-    Stream,
-    WholeLines,
-    Write,
-    both_streams,
-    in_order,
-    position_after,
-    tell_losses,
-)
+from gpufleet.client.jobs import chunks
+from gpufleet.client.jobs.chunks import DOUBT_AFTER_S, STREAMS, WAIT_S, Position, Stream, Write
+from gpufleet.client.values import Document
+from gpufleet.client.waits import unless
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.agent_api import LogChunk
 from gpufleet.schemas.messages.tails import LogTail
@@ -37,7 +28,6 @@ MAX_OPEN_TAIL_REQUESTS = 8
 # Up to this many attempts each keep a request open until output comes. More than that poll in turn.
 MAX_WAITING_ATTEMPTS = 64
 POLLS_PER_S = 200
-DOUBT_AFTER_S = 1.0  # how long an agent has to answer before the leader is asked about its machine
 
 
 @dataclass
@@ -57,17 +47,15 @@ class LogSource:
 
 def sources_of(instance: InstanceView, labelled: bool, tail: int | None) -> list[LogSource]:
     """The attempts that may have output, oldest first. With `tail`, from the last one that started."""
-    found = [LogSource(instance.id, each.attempt, each.machine, True) for each in instance.earlier]
-    for attempt in found:
-        attempt.earlier = True
-        attempt.over.set()
+    label = f"[{instance.id}] ".encode() if labelled else b""
+    source = functools.partial(LogSource, instance.id, label=label, tail=tail)
+    found = [source(each.attempt, each.machine, started=True, earlier=True) for each in instance.earlier]
     started, ended = instance.started_at is not None, instance.state in ENDED
     if instance.machine is not None and (started or not ended):
-        found.append(LogSource(instance.id, instance.attempt, instance.machine, started))
-        if ended:
-            found[-1].over.set()
+        found.append(source(instance.attempt, instance.machine, started))
     for attempt in found:
-        attempt.label, attempt.tail = f"[{instance.id}] ".encode() if labelled else b"", tail
+        if attempt.earlier or ended:
+            attempt.over.set()
     last_started = max((at for at, attempt in enumerate(found) if attempt.started), default=0)
     return found if tail is None else found[last_started:]
 
@@ -93,7 +81,7 @@ class LogCopier:
         self.gaps: dict[str, FleetError] = {}  # why output is missing, by instance
         self._fleet = fleet
         self._write = write
-        self._turns = asyncio.Semaphore(MAX_OPEN_REQUESTS)
+        self._turns = asyncio.Semaphore(chunks.MAX_OPEN_REQUESTS)
         self._tail_turns = asyncio.Semaphore(MAX_OPEN_TAIL_REQUESTS)
         self._no_tails_until = 0.0  # after a timeout, so that each stream does not wait for one too
         self._silent: set[str] = set()
@@ -111,9 +99,9 @@ class LogCopier:
             self._followed -= live
 
     async def _copy(self, attempt: LogSource) -> None:
-        position = FROM_THE_START
+        position = chunks.FROM_THE_START
         ends = None
-        lines = WholeLines()
+        lines = chunks.WholeLines()
         while True:
             try:
                 async with self._turns:
@@ -123,8 +111,8 @@ class LogCopier:
                     if last_read:
                         self._refuse_if_given_up(attempt.machine)
                     chunk = await self._ask(attempt, position, 0 if last_read or polls else WAIT_S)
-                    tell_losses(chunk, attempt.instance, self._fleet.notify)
-                    pieces = in_order(chunk)
+                    chunks.tell_losses(chunk, attempt.instance, self._fleet.notify)
+                    pieces = chunks.in_order(chunk)
                     await self._write(
                         attempt.label, lines.take(pieces, time.monotonic()) if attempt.label else pieces
                     )
@@ -138,7 +126,7 @@ class LogCopier:
                 continue
             self._silent.discard(attempt.machine)
             self._given_up.pop(attempt.machine, None)
-            position, parts = position_after(chunk), both_streams(chunk)
+            position, parts = chunks.position_after(chunk), chunks.both_streams(chunk)
             attempt.tail = None  # it applies to the first request only
             if last_read and ends is None:
                 ends = [part.size for part in parts]
@@ -159,34 +147,22 @@ class LogCopier:
 
     async def _ask(self, attempt: LogSource, position: Position, wait_s: float) -> LogChunk:
         agent = self._fleet.agent(attempt.machine)
-        asking = asyncio.create_task(
-            agent.logs(
-                instance=attempt.instance, attempt=attempt.number, tail=attempt.tail, wait=wait_s, **position
-            )
-        )
-        doubting = asyncio.create_task(self._until_gone(attempt))
-        try:
-            await asyncio.wait([asking, doubting], return_when=asyncio.FIRST_COMPLETED)
-            if not asking.done():
-                raise Unreachable(doubting.result())
-            return asking.result()
-        finally:
-            asking.cancel()
-            doubting.cancel()
+        name: Document = {"instance": attempt.instance, "attempt": attempt.number}
+        asking = agent.logs(**name, **position, tail=attempt.tail, wait=wait_s)
+        return await unless(asking, self._until_gone(attempt))
 
-    async def _until_gone(self, attempt: LogSource) -> str:
+    async def _until_gone(self, attempt: LogSource) -> Unreachable:
         """Returns the reason, once the attempt is over and the leader says that its machine is gone."""
+        machine = attempt.machine
         await attempt.over.wait()
         while True:
             await asyncio.sleep(DOUBT_AFTER_S)
             try:
-                state: str | None = (await self._fleet.machine(attempt.machine)).state
+                if (await self._fleet.machine(machine)).state == "silent":
+                    return Unreachable(f"the agent on {machine} does not answer; see `gpufleet machines`")
             except FleetError as error:
-                state = "removed" if error.code == "not_found" else None
-            if state == "silent":
-                return f"the agent on {attempt.machine} does not answer; see `gpufleet machines`"
-            if state == "removed":
-                return f"{attempt.machine} was removed from the fleet"
+                if error.code == "not_found":
+                    return Unreachable(f"{machine} was removed from the fleet")
 
     async def _copy_tail(self, attempt: LogSource, stream: Stream, offset: int, error: FleetError) -> bool:
         """Copies what the stored tail has after `offset`. Returns whether the tail stands in for the rest."""

@@ -103,33 +103,29 @@ async def output_text(
     if stream not in (None, *STREAMS):
         raise BadUsage(f"stream: {stream!r} is not one of stdout, stderr")
     job, wanted = await locate(fleet, reference, instance)
-    ready: asyncio.Queue[str] = asyncio.Queue(1)
+    ready: asyncio.Queue[str] = asyncio.Queue()  # an empty text marks the end
     decoder = _Decoder(stream)
 
     async def write(label: bytes, pieces: list[bytes]) -> None:
         if text := decoder.text(label, pieces):
-            await ready.put(text)
+            ready.put_nowait(text)
+            await ready.join()
 
     copying = asyncio.create_task(
         follow_output(fleet, job, write, wanted, tail)
         if follow
         else copy_output(fleet, job, write, wanted, tail, previous=previous)
     )
-    taking = asyncio.create_task(ready.get())
+    copying.add_done_callback(lambda _: ready.put_nowait(""))
     try:
-        while not copying.done() or taking.done() or not ready.empty():
-            await asyncio.wait(
-                [taking, copying] if ready.empty() else [taking], return_when=asyncio.FIRST_COMPLETED
-            )
-            if taking.done():
-                yield taking.result()
-                taking = asyncio.create_task(ready.get())
+        while text := await ready.get():
+            ready.task_done()
+            yield text
         if rest := decoder.rest():
             yield rest
         if gaps := copying.result()[1]:
             raise gaps[-1]
     finally:
-        taking.cancel()
         copying.cancel()
 
 

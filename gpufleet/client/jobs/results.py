@@ -6,7 +6,9 @@ import asyncio
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpufleet.bus.connection import Unreachable
+from gpufleet.client.jobs.chunks import DOUBT_AFTER_S
 from gpufleet.client.jobs.watch import with_instances
+from gpufleet.client.waits import unless
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.results import ResultsView
 from gpufleet.schemas.messages.views import EarlierAttempt, InstanceView, JobView
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
     from gpufleet.client.fleet import AsyncFleet
 
 MAX_MACHINES_AT_ONCE = 64
-DOUBT_AFTER_S = 1.0  # how long an agent has to answer before the leader is asked about its machine
 
 
 class FoundResults(NamedTuple):
@@ -46,8 +47,9 @@ async def find_results(fleet: AsyncFleet, job: JobView, instance: str | None = N
 
     async def ask(machine: str) -> None:
         async with turns:
+            asking = _kept_on(fleet, machine, job.id, instance)
             try:
-                found.kept.extend(await _unless_silent(fleet, machine, job.id, instance))
+                found.kept.extend(await unless(asking, _silence(fleet, machine)))
             except FleetError as error:
                 found.silent[machine] = error
 
@@ -72,15 +74,9 @@ async def _kept_on(fleet: AsyncFleet, machine: str, job: str, instance: str | No
             return kept
 
 
-async def _unless_silent(
-    fleet: AsyncFleet, machine: str, job: str, instance: str | None
-) -> list[ResultsView]:
-    """Waits for an agent only as long as the leader hears from it."""
-    asking = asyncio.create_task(_kept_on(fleet, machine, job, instance))
-    try:
-        while not (await asyncio.wait([asking], timeout=DOUBT_AFTER_S))[0]:
-            if (await fleet.machine(machine)).state != "ready":
-                raise Unreachable(f"the agent on {machine} does not answer; see `gpufleet machines`")
-        return asking.result()
-    finally:
-        asking.cancel()
+async def _silence(fleet: AsyncFleet, machine: str) -> Unreachable:
+    """Returns once the leader no longer hears from the machine."""
+    while True:
+        await asyncio.sleep(DOUBT_AFTER_S)
+        if (await fleet.machine(machine)).state != "ready":
+            return Unreachable(f"the agent on {machine} does not answer; see `gpufleet machines`")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from nats.aio.msg import Msg
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import Unreachable, subscribed
 from gpufleet.client.values import JobLike, typed
+from gpufleet.client.waits import through_outages
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView, Page
 
@@ -43,7 +45,7 @@ async def changes(
     async with subscribed(fleet.client, subjects.event("job", job.id, "*"), on_event):
         changed.set()  # for whatever happened before the subscription
         while True:
-            yield await _through_outages(fleet, pages.read, job) if all_instances else job
+            yield await _patiently(fleet, partial(pages.read, fleet), job) if all_instances else job
             if job.state in ENDED:
                 return
             await asyncio.sleep(min(job.size * PAUSE_S_PER_INSTANCE, MAX_PAUSE_S))
@@ -51,19 +53,20 @@ async def changes(
                 async with asyncio.timeout(POLL_S):
                     await changed.wait()
             changed.clear()
-            job = await _through_outages(fleet, _read, job)
+            job = await _patiently(fleet, fleet.job, job)
 
 
 async def until_ended(fleet: AsyncFleet, job: JobLike, timeout_s: float | None) -> JobView:
-    view: JobView
-    if isinstance(job, JobView) and timeout_s is None:
-        view = await _through_outages(fleet, _read, job)
-    else:
-        view = await fleet.job(job)
+    view = job if isinstance(job, JobView) else await fleet.job(job)
+    # The first read gets some time of its own, so that `timeout=0` still finds a job that has ended.
+    deadline = None if timeout_s is None else asyncio.get_running_loop().time() + timeout_s
     try:
-        async with asyncio.timeout(timeout_s):
+        async with asyncio.timeout_at(deadline and deadline + WAIT_S) as limit:
+            if view is job:
+                view = await _patiently(fleet, fleet.job, view)
+            limit.reschedule(deadline)
             while view.state not in ENDED:
-                view = await _through_outages(fleet, _wait, view)
+                view = await _patiently(fleet, partial(_wait, fleet), view)
     except TimeoutError:
         raise TimeoutError(f"job {view.id} has not ended within {timeout_s:g} s") from None
     return view
@@ -111,28 +114,18 @@ def _never_placed(instance: InstanceView) -> bool:
     return instance.machine is None and instance.attempt <= 1 and not instance.earlier
 
 
-def _read(fleet: AsyncFleet, job: JobView) -> Awaitable[JobView]:
-    return fleet.job(job)
-
-
 async def _wait(fleet: AsyncFleet, job: JobView) -> JobView:
     return typed(await fleet.call("wait", {"job": job.id, "timeout": WAIT_S}, takes_s=WAIT_S), JobView)
 
 
-async def _through_outages(
-    fleet: AsyncFleet, ask: Callable[[AsyncFleet, JobView], Awaitable[JobView]], job: JobView
+async def _patiently(
+    fleet: AsyncFleet, ask: Callable[[JobView], Awaitable[JobView]], job: JobView
 ) -> JobView:
     """Asks for as long as it takes: a task outlives any outage, so its caller must too."""
-    told = False
-    while True:
-        try:
-            return await ask(fleet, job)
-        except Unreachable as error:
-            if fleet.client.is_closed:
-                raise _closed(job) from None
-            if not told:
-                fleet.notify(f"{error.message}; still waiting for job {job.id}")
-            told = True
+    try:
+        return await through_outages(fleet, lambda: ask(job), f"still waiting for job {job.id}")
+    except Unreachable:
+        raise _closed(job) from None
 
 
 def _closed(job: JobView) -> FleetError:

@@ -1,11 +1,13 @@
-"""What a task inherits from the caller's shell: variables, umask and limits."""
+"""What a task inherits from the caller's shell: variables, umask, limits and the current directory."""
 
 import json
 import os
 import re
 import resource
 from collections.abc import Mapping
+from pathlib import Path
 
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.messages.link import UNLIMITED, Ulimit
 
 # Each describes the caller's own machine, job or login, and would mislead a task elsewhere.
@@ -63,3 +65,23 @@ def umask() -> int:
 def soft_limits() -> dict[Ulimit, int]:
     limits = {name: resource.getrlimit(kind)[0] for name, kind in _LIMITS.items()}
     return {name: limit if 0 <= limit < 2**62 else UNLIMITED for name, limit in limits.items()}
+
+
+def absolute(path: str) -> str:
+    return path if path.startswith("/") else os.path.normpath(os.path.join(current_directory(), path))
+
+
+def directory(path: str) -> Path:
+    if not os.path.isdir(path):
+        raise ValueError(f"{path!r} is not a directory")
+    return Path(path)
+
+
+def current_directory() -> str:
+    try:
+        return os.getcwdb().decode()
+    except FileNotFoundError:
+        problem = "no longer exists"
+    except UnicodeDecodeError:
+        problem = "has a name that is not UTF-8"
+    raise BadUsage(f"the current directory {problem}; leave it, or give an absolute --workdir")

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from gpufleet.client.submission.environment import current_directory, directory
 from gpufleet.client.submission.keys import NOT_GIVEN_BY_HAND
-from gpufleet.client.submission.paths import current_directory, directory
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.reader import Null, Text
 from gpufleet.schemas.messages.uploads import FILE_KEYS

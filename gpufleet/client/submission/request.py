@@ -11,11 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from gpufleet.bus.caller import Requester
-from gpufleet.bus.connection import Unreachable
 from gpufleet.client.submission import environment, launchers, scripts
+from gpufleet.client.submission.environment import absolute, current_directory, directory
 from gpufleet.client.submission.keys import NOT_GIVEN_BY_HAND, Command
-from gpufleet.client.submission.paths import absolute, current_directory, directory
 from gpufleet.client.submission.slips import likely_slips
 from gpufleet.client.values import Document, PathLike, given, new_request_id
 from gpufleet.schemas.errors import BadUsage, FleetError, is_utf8
@@ -51,7 +49,8 @@ def from_python(command: Command, keywords: Mapping[str, Any]) -> Document:
     for key, convert in (("workdir", absolute), ("upload", directory), ("dataset", directory)):
         try:
             if key in keys:
-                keys[key] = convert(os.path.expanduser(str(read(str, keys[key]))))
+                path = str(read(str, keys[key]))
+                keys[key] = convert(path if os.path.isdir(path) else os.path.expanduser(path))
         except (ValueError, FleetError) as error:
             raise BadUsage(f"{key}: {error}") from None
     return keys | ({"command": words} if words else {})
@@ -204,18 +203,3 @@ def _inheritance(request: JobRequest, notify: Callable[[str], None]) -> dict[str
     if dropped := sorted(variables.keys() - kept.keys()):
         notify(f"not sending variables that are not UTF-8: {', '.join(dropped)}")
     return kept
-
-
-async def send_task(fleet: Requester, request: Document) -> Document:
-    request = {"request_id": new_request_id()} | request
-    try:
-        job: Document = await fleet.call("submit", request)
-    except Unreachable as error:
-        remedy = f"to try again with no risk of a second job, add --request-id {request['request_id']}"
-        raise Unreachable(f"{error.message}\n{remedy}") from None
-    except FleetError as error:
-        if error.code != "too_large":
-            raise
-        remedy = "the environment counts too, unless you add --no-inherit-env"
-        raise FleetError("too_large", f"{error.message}; {remedy}") from None
-    return job

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import hashlib
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -60,19 +61,13 @@ async def _send(fleet: AsyncFleet, owner: str, directory: Path, whole: bool) -> 
         )
     size = archive.packed_size(entries)
     await fleet.begin_upload(size, user=owner)  # so that too large a folder is refused before it is read
-    digest = hashlib.sha256()
-    with fleet.progress("reading", size) as advance:
-        for chunk in archive.chunks(directory, entries):
-            digest.update(chunk)
-            advance(len(chunk))
-            await asyncio.sleep(0)  # lets the loop answer NATS's pings, and notice Ctrl-C
-    name = NAME_PREFIX + digest.hexdigest()
+    name = await _name_of(fleet, archive.chunks(directory, entries), size)
     ticket = await fleet.begin_upload(size, name, user=owner)
     if ticket.stored:
         return name
     draft = str(ticket.draft)
     try:
-        if await _publish_all(fleet, ticket, directory, entries, size) != name:
+        if await _name_of(fleet, archive.chunks(directory, entries, ticket.chunk_size), size, ticket) != name:
             raise archive.changed("a file")
         await fleet.end_upload(size, name, draft, user=owner)
     except BaseException:
@@ -83,16 +78,18 @@ async def _send(fleet: AsyncFleet, owner: str, directory: Path, whole: bool) -> 
     return name
 
 
-async def _publish_all(
-    fleet: AsyncFleet, ticket: UploadView, directory: Path, entries: list[archive.Entry], size: int
+async def _name_of(
+    fleet: AsyncFleet, chunks: Iterator[bytes], size: int, ticket: UploadView | None = None
 ) -> str:
-    """Returns the name that the sent bytes hash to. It differs if a file has changed meanwhile."""
+    """The name that an archive's bytes hash to. With a `ticket`, they are also sent."""
     digest = hashlib.sha256()
-    with fleet.progress("sending", size) as advance:
-        for number, chunk in enumerate(archive.chunks(directory, entries, ticket.chunk_size)):
-            await _publish(fleet, str(ticket.subject), chunk, f"{ticket.draft}.{number}")
+    with fleet.progress("sending" if ticket else "reading", size) as advance:
+        for number, chunk in enumerate(chunks):
+            if ticket:
+                await _publish(fleet, str(ticket.subject), chunk, f"{ticket.draft}.{number}")
             digest.update(chunk)
             advance(len(chunk))
+            await asyncio.sleep(0)  # lets the loop answer NATS's pings, and notice Ctrl-C
     return NAME_PREFIX + digest.hexdigest()
 
 

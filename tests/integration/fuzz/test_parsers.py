@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from gpufleet import daemon
 from gpufleet.bus.context import Context, load_context
 from gpufleet.cli import flags
-from gpufleet.cli.requests import asked
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.config import AgentConfig, CoordinatorConfig, FleetFile, UsersFile
@@ -24,6 +23,7 @@ from gpufleet.schemas.units import format_duration, format_size, parse_duration,
 from tests.integration.fuzz.effort import for_all
 from tests.integration.fuzz.values import KNOWN, ODD_TEXT, documents, encoded, spoilt
 from tests.support.checkout import CHECKOUT
+from tests.support.requests import asked
 
 EXAMPLES = CHECKOUT / "examples"
 SPACE = st.sampled_from(["", " "])

@@ -19,6 +19,7 @@ import pytest
 import gpufleet
 from gpufleet.bus.caller import Requester
 from gpufleet.schemas.messages import agent_api, api
+from tests.support.fleet import running
 from tests.support.waiting import eventually, until
 
 
@@ -300,6 +301,45 @@ except KeyboardInterrupt:
     assert process.returncode == 0
 
 
+@pytest.mark.parametrize("ending", ["", "finally: fleet.close()"])
+def test_ctrl_c_ends_the_commands_of_exec_before_the_script_leaves(fleet, tmp_path, ending):
+    job = started(fleet.submit(["sleep", 600]))
+    script = f"""
+import gpufleet
+fleet = gpufleet.connect()
+try: fleet.exec({job.id}, ["sh", "-c", "echo $$ > pid.new; mv pid.new pid; exec sleep 600"])
+except KeyboardInterrupt: pass
+{ending}
+"""
+    with python(script) as process:
+        try:
+            until((tmp_path / "pid").exists)
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=60) == ("", "")
+        finally:
+            process.kill()
+    until(lambda: not running(int((tmp_path / "pid").read_text())))
+
+
+def test_a_request_of_the_wires_form_acts_once_when_its_answer_is_lost(fleet, monkeypatch):
+    ask = Requester._ask_once
+
+    async def twice(*args):
+        await ask(*args)
+        return await ask(*args)
+
+    monkeypatch.setattr(Requester, "_ask_once", twice)
+    service = fleet.create_service_request({"name": "once", "command": ["sleep", "600"]})
+    task = fleet.submit_request({"command": ["sleep", "600"], "request_id": None})
+    assert [each.id for each in fleet.jobs()] == [service.id, task.id]
+
+
+def test_commands_leave_to_the_leader_what_python_calls_check_themselves(fleet, local, tmp_path):
+    assert local.cli("stop", "", check=False).returncode == 1
+    (tmp_path / "job.yaml").write_text("command: [program.json]")
+    assert local.json("plan", "-f", tmp_path / "job.yaml")["placements"]
+
+
 def test_a_wait_outlasts_an_outage_of_the_bus(fleet, local, tmp_path, notices):
     job = started(fleet.submit(sh("until [ -e go ]; do sleep 0.02; done")))
     fleet._async.patience_s = 0.1
@@ -308,6 +348,8 @@ def test_a_wait_outlasts_an_outage_of_the_bus(fleet, local, tmp_path, notices):
         waiting = pool.submit(job.wait)
         try:
             until(lambda: any(f"still waiting for job {job.id}" in each for each in notices))
+            with pytest.raises(TimeoutError):
+                job.wait(timeout=0.5)
         finally:
             (tmp_path / "go").touch()
             local.up()

@@ -7,11 +7,11 @@ import pytest
 import yaml
 from jsonschema import validate
 
-from gpufleet.cli.requests import build_request
 from gpufleet.client.submission.environment import soft_limits, umask
 from gpufleet.schemas import publish
 from gpufleet.schemas.errors import BadUsage, FleetError
 from tests.support.checkout import CHECKOUT
+from tests.support.requests import build_request
 
 EXAMPLES = CHECKOUT / "examples"
 JOB = """\

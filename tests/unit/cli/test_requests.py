@@ -5,10 +5,10 @@ import os
 import pytest
 
 from gpufleet.cli.flags import FLAGS, given_keys
-from gpufleet.cli.requests import build_request, changes
 from gpufleet.client.submission.environment import inherited, soft_limits, umask
 from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.inputs.request import JobRequest
+from tests.support.requests import build_request, changes
 
 NOT_UTF8 = os.fsdecode(b"caf\xe9")
 

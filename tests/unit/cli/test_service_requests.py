@@ -3,8 +3,8 @@
 import pytest
 
 from gpufleet.cli.app import Invocation
-from gpufleet.cli.requests import build_request, build_service, changes
 from tests.support.checkout import CHECKOUT
+from tests.support.requests import build_request, build_service, changes
 
 VLLM = CHECKOUT / "examples" / "vllm.yaml"
 

@@ -60,6 +60,8 @@ def test_paths_are_relative_to_the_callers_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert request(workdir=Path("sub"))["workdir"] == str(tmp_path / "sub")
     assert request(dataset="~")["dataset"] == tmp_path
+    (tmp_path / "~").mkdir()
+    assert request(dataset=Path("~"))["dataset"] == Path("~")  # as `retry --dataset ./~` passes it on
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ import shlex
 import msgspec
 import pytest
 
-from gpufleet.cli.requests import build_request, build_service
 from gpufleet.client.submission.retry import script_change
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 from gpufleet.schemas.messages.views import JobView
+from tests.support.requests import build_request, build_service
 from tests.support.rig import Rig
 
 TEXT = b"#!/bin/sh\necho one\n"

@@ -6,10 +6,10 @@ import tarfile
 
 import pytest
 
-from gpufleet.cli.requests import build_request, changes
 from gpufleet.client.submission import archive
 from gpufleet.client.submission.selection import Selection
 from gpufleet.schemas.errors import BadUsage, FleetError
+from tests.support.requests import build_request, changes
 
 
 def tree(folder, files):

@@ -5,8 +5,8 @@ import shlex
 from typing import Annotated
 
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.flags import change
 from gpufleet.cli.parameters import Argument, Option
-from gpufleet.cli.requests import change
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.console.tables import labelled, print_result
 from gpufleet.console.terminal import say

@@ -4,8 +4,8 @@ import re
 from typing import Annotated
 
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.flags import change
 from gpufleet.cli.parameters import Argument, Option
-from gpufleet.cli.requests import change
 from gpufleet.console.tables import hardware, labelled, percent, print_json, print_sentence, print_table, size
 from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.messages.views import GpuView

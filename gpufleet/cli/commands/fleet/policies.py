@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
-from gpufleet.cli.flags import pairs
+from gpufleet.cli.flags import change, pairs
 from gpufleet.cli.parameters import Argument, Option
-from gpufleet.cli.requests import change
 from gpufleet.console.job_words import gpus_asked
 from gpufleet.console.tables import print_json, print_result, print_table, size
 from gpufleet.console.terminal import say

@@ -12,6 +12,7 @@ from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.jobs.exec import ExecOutcome, ExecRound, exec_targets, outcome_of, refusal_for
 from gpufleet.client.jobs.targets import locate
 from gpufleet.client.values import new_request_id
+from gpufleet.client.waits import unless
 from gpufleet.console import exits, keyboard
 from gpufleet.console.outlet import Outlet
 from gpufleet.console.tables import Document, print_json
@@ -54,10 +55,8 @@ async def exec(
         if tty:
             results = [await _in_terminal(fleet, targets[0], tuple(command), time_s)]
         else:
-            write, read = (
-                None if as_json else Outlet(1, 2).write,
-                keyboard.read_input if interactive else None,
-            )
+            write = None if as_json else Outlet(1, 2).write
+            read = keyboard.read_input if interactive else None
             results = await _until_done(ExecRound(fleet, tuple(command), time_s, write, read), targets)
     status = exit_status(results)
     if as_json:
@@ -119,22 +118,15 @@ async def _in_terminal(
 
 async def _until_done(commands: ExecRound, instances: list[InstanceView]) -> list[ExecOutcome]:
     """The first signal ends the commands, and the second leaves without waiting for that."""
-    running, left_by = asyncio.create_task(commands.run(instances)), None
+    leaving: asyncio.Queue[Exit] = asyncio.Queue()
 
     def on_signal(number: int) -> None:
-        nonlocal left_by
         if commands.interrupted.is_set():
-            left_by = number
-            running.cancel()
+            leaving.put_nowait(Exit(exits.SIGNALLED + number))
         else:
             say("ending the commands; interrupt again to leave without waiting")
             commands.interrupted.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-    try:
-        return await running
-    except asyncio.CancelledError:
-        if left_by is None:
-            raise
-        raise Exit(exits.SIGNALLED + left_by) from None
+    return await unless(commands.run(instances), leaving.get())

@@ -49,14 +49,8 @@ async def fetch(
         already = f"; {plural(got.unchanged, 'file')} there already" if got.unchanged else ""
         say(f"fetched {amount(got.files, got.bytes)} into {got.folder}{already}")
     elif got.folder and not got.errors:
-        print_json(
-            {
-                "folder": _as_utf8(got.folder),
-                "files": got.files,
-                "bytes": got.bytes,
-                "unchanged": got.unchanged,
-            }
-        )
+        counts = {"files": got.files, "bytes": got.bytes, "unchanged": got.unchanged}
+        print_json({"folder": _as_utf8(got.folder)} | counts)
     raise_last(got.errors)
 
 

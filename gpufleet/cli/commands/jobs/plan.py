@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import msgspec
 
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
-from gpufleet.cli.flags import with_resource_flags
+from gpufleet.cli.flags import CommandArgument, FileFlag, given_keys, with_resource_flags
 from gpufleet.cli.parameters import Option
-from gpufleet.cli.requests import CommandArgument, FileFlag, asked
+from gpufleet.client.submission.request import asked
+from gpufleet.client.values import typed
 from gpufleet.console.job_words import clock, skipped, where_to_look
 from gpufleet.console.tables import hardware, print_json, print_sentence, print_table
 from gpufleet.schemas.inputs import files
@@ -36,16 +37,14 @@ async def plan(
 
     It needs no command. A job that would have to wait is refused, as with --no-queue.
     """
-    request = asked(command, flags, file).request
+    request = asked(given_keys(flags, command), file).request
     if fleet_file:
-        from gpufleet.coordinator.core.api.offline import (
-            plan_offline,  # here, because no other command needs the core
-        )
+        from gpufleet.coordinator.core.api.offline import plan_offline  # no other command needs the core
 
         view = plan_offline(files.load(fleet_file).read(FleetFile), request)
     else:
         async with connected(context) as fleet:
-            view = await fleet.plan(**msgspec.to_builtins(request))
+            view = typed(await fleet.call("plan", msgspec.to_builtins(request)), PlanView)
     (print_json if as_json else _print_plan)(view)
 
 
@@ -88,12 +87,7 @@ def _print_why(view: WhyView) -> None:
     if view.holders:
         print()
         rows = [
-            [
-                each.machine,
-                each.job,
-                each.user,
-                clock(each.until) if each.until else "no limit",
-            ]
+            [each.machine, each.job, each.user, clock(each.until) if each.until else "no limit"]
             for each in view.holders
         ]
         print_table(["MACHINE", "HELD BY JOB", "USER", "UNTIL"], rows)

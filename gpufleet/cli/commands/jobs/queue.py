@@ -5,17 +5,9 @@ from typing import Annotated
 
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Option
-from gpufleet.console.job_words import (
-    gpus_asked,
-    is_array,
-    tally,
-)
+from gpufleet.console.job_words import gpus_asked, is_array, tally
 from gpufleet.console.service_words import condition
-from gpufleet.console.tables import (
-    hardware,
-    print_json,
-    print_table,
-)
+from gpufleet.console.tables import hardware, print_json, print_table
 from gpufleet.schemas.messages.views import ENDED, JobView
 from gpufleet.schemas.units import format_duration
 

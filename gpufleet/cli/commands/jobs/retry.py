@@ -3,9 +3,9 @@
 from typing import Annotated, Any
 
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
-from gpufleet.cli.flags import with_resource_flags
+from gpufleet.cli.flags import CommandArgument, change, given_keys, with_resource_flags
 from gpufleet.cli.parameters import Argument
-from gpufleet.cli.requests import CommandArgument, change, changes
+from gpufleet.client.submission.request import changes
 from gpufleet.console.job_words import progress
 from gpufleet.console.tables import print_json, print_sentence
 from gpufleet.schemas.inputs.request import KEYS_FIXED_IN_RETRY
@@ -25,7 +25,7 @@ async def retry(
     Flags and a command that are left out keep their values. --env adds to the job's environment.
     A script keeps the text that it was submitted with, unless `-- CMD` names it again.
     """
-    keys = changes(flags)
+    keys = changes(given_keys(flags))
     async with connected(context) as fleet:
         job = await fleet.retry(reference, command or (), **keys)
     if as_json:

@@ -7,20 +7,9 @@ from typing import Annotated
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.parameters import Option
 from gpufleet.cli.running.results import describe_results, print_with_results
-from gpufleet.console.job_words import (
-    is_array,
-    resources,
-    tally,
-    totals,
-)
+from gpufleet.console.job_words import is_array, resources, tally, totals
 from gpufleet.console.service_words import service_fields
-from gpufleet.console.tables import (
-    hardware,
-    moment,
-    print_fields,
-    print_json,
-    print_table,
-)
+from gpufleet.console.tables import hardware, moment, print_fields, print_json, print_table
 from gpufleet.schemas.messages.views import InstanceView
 from gpufleet.schemas.units import format_duration
 

@@ -7,16 +7,8 @@ from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connecte
 from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.cli.running.results import describe_results, print_with_results
 from gpufleet.console.exits import raise_last
-from gpufleet.console.job_words import (
-    exit_status,
-    outcome,
-    progress,
-    waits,
-)
-from gpufleet.console.tables import (
-    print_json,
-    print_sentence,
-)
+from gpufleet.console.job_words import exit_status, outcome, progress, waits
+from gpufleet.console.tables import print_json, print_sentence
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.views import ENDED

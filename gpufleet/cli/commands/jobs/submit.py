@@ -3,12 +3,12 @@
 from typing import Annotated, Any
 
 from gpufleet.cli.connection import ContextFlag, JsonErrorsFlag, JsonFlag, connected
-from gpufleet.cli.flags import with_resource_flags
+from gpufleet.cli.flags import CommandArgument, FileFlag, given_keys, with_resource_flags
 from gpufleet.cli.parameters import Exit, Option
-from gpufleet.cli.requests import CommandArgument, FileFlag, build_request
 from gpufleet.cli.running.attachment import TerminalFlag, with_terminal
 from gpufleet.cli.running.foreground import Foreground
 from gpufleet.cli.running.results import describe_results
+from gpufleet.client.submission.request import task_request
 from gpufleet.console.job_words import ending, exit_status, progress, receipt
 from gpufleet.console.tables import print_json
 from gpufleet.console.terminal import say
@@ -24,7 +24,7 @@ async def submit(
     **flags: Any,
 ) -> None:
     """Submit a task, and print its id."""
-    request = build_request(command, flags, file)
+    request = task_request(given_keys(flags, command), file, say)
     async with connected(context) as fleet:
         job = await fleet.submit_request(request)
         if as_json:
@@ -51,7 +51,7 @@ async def run(
     Ctrl-C stops the job and waits for it to end; a second one leaves at once.
     With -it the command gets every key, and Enter ~ . hangs it up.
     """
-    request = with_terminal(build_request(command, flags, file), interactive, tty)
+    request = with_terminal(task_request(given_keys(flags, command), file, say), interactive, tty)
     async with connected(context) as fleet:
         request = await fleet.send_files(request)  # first, while Ctrl-C still just leaves
         job = await Foreground(fleet).run(request)

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from msgspec.structs import replace
 
 from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, connected
-from gpufleet.cli.flags import with_flags, with_service_flags
+from gpufleet.cli.flags import CommandArgument, FileFlag, change, given_keys, with_flags, with_service_flags
 from gpufleet.cli.parameters import Argument, Option
-from gpufleet.cli.requests import CommandArgument, FileFlag, build_service, change, changes
 from gpufleet.client.fleet import AsyncFleet
+from gpufleet.client.submission.request import changes, service_request
 from gpufleet.console.job_words import skipped
 from gpufleet.console.service_words import autoscaling, condition, service_of
 from gpufleet.console.tables import print_result
@@ -40,7 +40,7 @@ async def service_create(
 
     It gets neither your environment nor your directory. It is refused if it does not fit now.
     """
-    request = build_service(command, flags | {"name": name}, file)
+    request = service_request(given_keys(flags | {"name": name}, command), file)
     job = await _send(context, lambda fleet: fleet.create_service_request(request), wait)
     _report(job, f"is job {job.id}: {condition(job)}", as_json)
 
@@ -58,7 +58,7 @@ async def service_add(
 
     --env adds to the service's environment, and --dataset replaces its dataset, for these instances only.
     """
-    request = change("service-add", job=name) | changes(flags)
+    request = change("service-add", job=name) | changes(given_keys(flags))
     job = await _send(context, lambda fleet: fleet.add_instances(**request), wait, resizes=True)
     _report(job, f"has gained {some(job.added)}: {condition(job)}", as_json)
 

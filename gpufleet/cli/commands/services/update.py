@@ -6,11 +6,10 @@ from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 from gpufleet.cli.connection import ContextFlag, JsonFlag, ServiceArgument, connected
-from gpufleet.cli.flags import with_service_flags
+from gpufleet.cli.flags import CommandArgument, FileFlag, change, given_keys, with_service_flags
 from gpufleet.cli.parameters import Option
-from gpufleet.cli.requests import CommandArgument, FileFlag, change, changes
 from gpufleet.client.fleet import AsyncFleet
-from gpufleet.client.submission.request import check_uploaded_script
+from gpufleet.client.submission.request import changes, check_uploaded_script
 from gpufleet.console.service_words import condition, service_of, update_line, update_news
 from gpufleet.console.tables import print_result
 from gpufleet.console.terminal import say
@@ -58,7 +57,7 @@ async def service_update(
         "canary_time": canary_time,
     }
     request = change("service-update", job=name, **pace)
-    keys = changes(flags, file) | ({"command": command} if command else {})
+    keys = changes(given_keys(flags), file) | ({"command": command} if command else {})
     request["request_id"] = keys.pop("request_id", request["request_id"])
     check_uploaded_script(keys)
     if not keys:
