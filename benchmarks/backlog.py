@@ -75,7 +75,7 @@ class Simple:
 
 class RealCore:
     def __init__(self, with_limits):
-        self.with_limits, self.rig = with_limits, Rig(silent_after_s=math.inf, checked=False)
+        self.with_limits, self.rig = with_limits, Rig(silent_after=math.inf, checked=False)
         for machine in range(MACHINES):
             self.rig.add(f"gpu{machine:02}", [A100] * GPUS_EACH)
 

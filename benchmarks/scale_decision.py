@@ -18,8 +18,9 @@ from benchmarks.common import summary
 from benchmarks.scale_machines import GPUS_EACH, Machine
 from gpufleet.coordinator.core.api.core import Core
 from gpufleet.coordinator.core.model.effects import Call, Tell
-from gpufleet.coordinator.core.model.fleet import Now, Settings
+from gpufleet.coordinator.core.model.fleet import Now
 from gpufleet.coordinator.core.model.state import StoredState
+from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.link import DesiredSet, Ending
@@ -39,7 +40,7 @@ class Model:
 
     def __init__(self, machines):
         self.rng, self.now = random.Random(1), Now(START, 0.0)
-        settings, identity = Settings(silent_after_s=1e9), Identity(fleet="bench", archive_key="key")
+        settings, identity = CoordinatorConfig(silent_after=1e9), Identity(fleet="bench", archive_key="key")
         self.core = Core(StoredState(), 1, settings, self.now, identity)
         models = list(MODELS.values())
         crowd = (Machine(number, models[number % len(models)]) for number in range(machines))

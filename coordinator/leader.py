@@ -34,7 +34,7 @@ from gpufleet.coordinator.core.model.effects import (
     Recall,
     Tell,
 )
-from gpufleet.coordinator.core.model.fleet import Now, Settings
+from gpufleet.coordinator.core.model.fleet import Now
 from gpufleet.coordinator.core.model.fuse import CoreBroken
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.culprits import Barred, Culprits
@@ -79,11 +79,8 @@ def reading_pause_s(machines: int) -> float:
 
 async def load_core(config: CoordinatorConfig, state: StoredState, epoch: int) -> Core:
     """Builds the core in a thread: a long queue takes seconds, and the lease must be renewed meanwhile."""
-    settings = Settings(
-        config.silent_after, config.replace_after, config.leave_delay, config.request_id_age, config.limits
-    )
     fresh = Identity(fleet=secrets.token_hex(6), archive_key=secrets.token_hex(12))
-    core = await asyncio.to_thread(Core, state, epoch, settings, now(), fresh)
+    core = await asyncio.to_thread(Core, state, epoch, config, now(), fresh)
     core.begin(now())
     return core
 

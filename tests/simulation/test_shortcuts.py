@@ -137,7 +137,7 @@ def assert_nothing_was_missed(rig):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_working_everything_out_again_finds_nothing_new(seed):
-    rng, rig = random.Random(seed), Rig(replace_after_s=5)
+    rng, rig = random.Random(seed), Rig(replace_after=5)
     for number, cards in enumerate([[A100] * 4, [A100] * 4, [T4] * 2, [A100, A100, T4, T4]]):
         rig.add(f"gpu{number}", cards)
     for event in rng.choices(list(EVENTS), list(EVENTS.values()), k=STEPS):

@@ -4,8 +4,8 @@ import itertools
 import random
 from unittest import mock
 
-from gpufleet.coordinator.core.model.fleet import Settings
 from gpufleet.coordinator.etcd import lease, store
+from gpufleet.schemas.inputs.config import CoordinatorConfig
 from tests.simulation import convergence
 from tests.simulation.bus import MAX_DELAY_S, Bus, Weather
 from tests.simulation.checker import Checker
@@ -27,7 +27,9 @@ class World:
         self.chance = chance = random.Random(seed)
         self.clock, self.serials = Clock(), itertools.count(1)
         self.story = Story(self.clock)
-        self.settings = Settings(chance.choice((2.5, 5.0)), chance.choice((1.0, 4.0)), 0.5)
+        self.settings = CoordinatorConfig(
+            silent_after=chance.choice((2.5, 5.0)), replace_after=chance.choice((1.0, 4.0)), leave_delay=0.5
+        )
         self.commit_s = chance.choice((0.002, 0.02, 0.1))
         self.stormy, self.weather, self.crashes = False, Weather(), 0.0
         self.archive = {}

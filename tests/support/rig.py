@@ -10,10 +10,11 @@ import pytest
 
 from gpufleet.coordinator.core.api.core import Core
 from gpufleet.coordinator.core.model.effects import Answer, Call, Tell
-from gpufleet.coordinator.core.model.fleet import Now, Settings
+from gpufleet.coordinator.core.model.fleet import Now
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.etcd.keyspace import decode_record, encode_record
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.messages.api import VERBS
 from gpufleet.schemas.messages.link import (
@@ -120,7 +121,7 @@ class Agent:
 class Rig:
     def __init__(self, checked=True, fleet="f1", **settings):
         self.identity = Identity(fleet=fleet, archive_key="k")
-        self.checked, self.settings = checked, Settings(**settings)
+        self.checked, self.settings = checked, CoordinatorConfig(**settings)
         self.now = Now(EPOCH_TIME, 0.0)
         self.sequence = itertools.count(1)
         self.stored, self.agents, self.answers, self.events, self.other_effects = {}, [], {}, [], []

@@ -25,7 +25,7 @@ from gpufleet.coordinator.core.model.effects import (
     ReadUsage,
     Recall,
 )
-from gpufleet.coordinator.core.model.fleet import LiveFleet, Now, Outbox, Settings
+from gpufleet.coordinator.core.model.fleet import LiveFleet, Now, Outbox
 from gpufleet.coordinator.core.model.lookup import NotInStore, dossier_of, find_job
 from gpufleet.coordinator.core.model.state import Changes, StoredState
 from gpufleet.coordinator.core.scheduling import accounts, admission
@@ -33,7 +33,7 @@ from gpufleet.coordinator.core.scheduling.capacity import derive_machines
 from gpufleet.coordinator.core.views import job_views
 from gpufleet.coordinator.core.views.machine_views import capacity_view
 from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.inputs.config import Role
+from gpufleet.schemas.inputs.config import CoordinatorConfig, Role
 from gpufleet.schemas.messages.api import WaitForJob
 from gpufleet.schemas.messages.link import Report
 from gpufleet.schemas.messages.views import JobView
@@ -98,7 +98,9 @@ class Batch(NamedTuple):
 
 
 class Core:
-    def __init__(self, state: StoredState, epoch: int, settings: Settings, now: Now, fresh: Identity) -> None:
+    def __init__(
+        self, state: StoredState, epoch: int, settings: CoordinatorConfig, now: Now, fresh: Identity
+    ) -> None:
         """`fresh` becomes the fleet's identity if the store has none."""
         self.fleet = LiveFleet(state, epoch, settings, now)
         if fresh.key not in state.records:

@@ -2,11 +2,11 @@
 
 from gpufleet.coordinator.core.api.core import Core
 from gpufleet.coordinator.core.api.settle import settle
-from gpufleet.coordinator.core.model.fleet import Now, Settings
+from gpufleet.coordinator.core.model.fleet import Now
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.core.scheduling import admission
-from gpufleet.schemas.inputs.config import DeclaredMachine, FleetFile
+from gpufleet.schemas.inputs.config import CoordinatorConfig, DeclaredMachine, FleetFile
 from gpufleet.schemas.inputs.request import JobRequest, check_combination
 from gpufleet.schemas.messages.link import Gpu, Inventory, Report
 from gpufleet.schemas.messages.views import PlanView
@@ -26,7 +26,7 @@ def plan_offline(fleet_file: FleetFile, request: JobRequest) -> PlanView:
 def declared_core(fleet_file: FleetFile) -> Core:
     """A core, at time 0, to which each machine has reported once."""
     now = Now(0.0, 0.0)
-    core = Core(StoredState(), 1, Settings(), now, Identity(fleet="offline", archive_key=""))
+    core = Core(StoredState(), 1, CoordinatorConfig(), now, Identity(fleet="offline", archive_key=""))
     for machine in fleet_file.machines:
         report = Report(incarnation=machine.name, process="", seq=0, time=0.0, inventory=_inventory(machine))
         core.report(machine.name, report, now)

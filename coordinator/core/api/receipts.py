@@ -42,7 +42,7 @@ class Receipts:
             self._forget_oldest(user)
 
     def expire(self) -> None:
-        before = self._fleet.now.wall - self._fleet.settings.request_id_age_s
+        before = self._fleet.now.wall - self._fleet.settings.request_id_age
         left = MAX_EXPIRED_PER_TICK
         for user, receipts in self._by_user.items():
             while left and receipts and receipts[0].at <= before:

@@ -73,7 +73,7 @@ def fill_gaps(fleet: LiveFleet, report: Report) -> bool:
             else:
                 fleet.put(gap)
         if (left := left - len(gaps)) < 0:
-            fleet.attendance.adopting_until = fleet.now.mono + fleet.settings.silent_after_s
+            fleet.attendance.adopting_until = fleet.now.mono + fleet.settings.silent_after
             return False
     return True
 

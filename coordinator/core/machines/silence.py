@@ -11,7 +11,7 @@ DISTRUST_S = 600.0
 
 def notice_silence(fleet: LiveFleet) -> None:
     now, settings = fleet.now.mono, fleet.settings
-    if expired := fleet.attendance.expire(now - settings.silent_after_s):
+    if expired := fleet.attendance.expire(now - settings.silent_after):
         for name in expired:
             fleet.attendance.fell_silent[name] = now
             fleet.touch_with_jobs(name)
@@ -20,7 +20,7 @@ def notice_silence(fleet: LiveFleet) -> None:
             fleet.attendance.distrust_bus_until = now + DISTRUST_S
     while fleet.attendance.fell_silent and now >= fleet.attendance.distrust_bus_until:
         name, since = next(iter(fleet.attendance.fell_silent.items()))
-        if now - since < settings.replace_after_s:
+        if now - since < settings.replace_after:
             break
         del fleet.attendance.fell_silent[name]
         _replace_tasks(fleet, name)

@@ -16,7 +16,7 @@ from gpufleet.coordinator.core.model.presence import Attendance
 from gpufleet.coordinator.core.model.queue import Queue
 from gpufleet.coordinator.core.model.state import Changes, StoredState
 from gpufleet.coordinator.core.placement.model import Room
-from gpufleet.schemas.inputs.config import Limits, Role
+from gpufleet.schemas.inputs.config import CoordinatorConfig, Role
 from gpufleet.schemas.messages.link import Spec
 from gpufleet.schemas.messages.views import Endpoint, Event, WarningView
 from gpufleet.schemas.records import Instance, Job, Machine, Record, Stored
@@ -25,15 +25,6 @@ from gpufleet.schemas.records import Instance, Job, Machine, Record, Stored
 class Now(NamedTuple):
     wall: float  # Unix seconds, for what is stored and shown
     mono: float  # for judging silence and timeouts
-
-
-@dataclass(frozen=True)
-class Settings:
-    silent_after_s: float = 5.0
-    replace_after_s: float = 60.0
-    leave_delay_s: float = 2.0
-    request_id_age_s: float = 86400.0
-    limits: Limits = field(default_factory=Limits)
 
 
 class Load(NamedTuple):
@@ -115,7 +106,7 @@ class LiveFleet:
     `settle` then updates the queue, free capacity and desired sets, so no handler has to.
     """
 
-    def __init__(self, state: StoredState, epoch: int, settings: Settings, now: Now) -> None:
+    def __init__(self, state: StoredState, epoch: int, settings: CoordinatorConfig, now: Now) -> None:
         self.state = state
         self.epoch = epoch
         self.settings = settings

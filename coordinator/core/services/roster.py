@@ -54,7 +54,7 @@ def retire(fleet: LiveFleet, instance: Instance, reason: str, *, come_back: bool
     """Stops an instance. One that serves is taken out of the endpoints first, and stopped after a delay."""
     stop_as: Literal["pending", "stopped"] = "pending" if come_back else "stopped"
     if serves(fleet, instance) or (instance.leaves_at is not None and instance.phase != "stopping"):
-        leaves_at = instance.leaves_at or fleet.now.wall + fleet.settings.leave_delay_s
+        leaves_at = instance.leaves_at or fleet.now.wall + fleet.settings.leave_delay
         fleet.put(replace(instance, stop_as=stop_as, leaves_at=leaves_at, reason=reason))
     else:
         stop_instance(fleet, instance, "retired", stop_as, reason)

@@ -23,7 +23,7 @@ from gpufleet.bus.context import load_context
 from gpufleet.coordinator.core.api import retirement
 from gpufleet.coordinator.core.api.core import Core
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.fleet import Now, Settings
+from gpufleet.coordinator.core.model.fleet import Now
 from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.coordinator.etcd.keyspace import Keyspace
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
@@ -32,6 +32,7 @@ from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.coordinator.jetstream import archive
 from gpufleet.edge_agent.keeper_link import sightings_on_disk
 from gpufleet.local import servers
+from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.inputs.request import JobRequest
 from tests.support.fleet import Fleet, machine
 from tests.support.waiting import finish, until
@@ -143,7 +144,7 @@ async def save_control_state(fleet, folder):
     async for page in etcd.pages(KEYS.root):
         mirror.apply(*page)
     state = mirror.state
-    core = Core(state, store.epoch, Settings(), now, state.identity)
+    core = Core(state, store.epoch, CoordinatorConfig(), now, state.identity)
 
     archive.INSTANCES_PER_MESSAGE = 2
     await archive.Archive(client.jetstream(), state.identity).file(

@@ -122,7 +122,7 @@ def test_a_repeated_request_gets_the_first_answer_for_a_day(rig):
 
 
 def test_answers_are_kept_for_as_long_as_the_settings_say():
-    rig = Rig(request_id_age_s=60)
+    rig = Rig(request_id_age=60)
     rig.add()
     rig.submit(request_id="r")
     rig.advance(59)
