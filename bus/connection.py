@@ -16,6 +16,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from gpufleet.bus.background import in_background
 from gpufleet.bus.context import Context
 from gpufleet.bus.nats_internals import PatchedClient
 from gpufleet.schemas.errors import FleetError
@@ -153,17 +154,14 @@ async def stay_connected(
 async def _serve_until(
     closed: asyncio.Event, client: Client, serve: Callable[[Client], Coroutine[Any, Any, None]]
 ) -> bool:
-    serving, closing = asyncio.create_task(serve(client)), asyncio.create_task(closed.wait())
     try:
-        done, _ = await asyncio.wait([serving, closing], return_when=asyncio.FIRST_COMPLETED)
-        if serving not in done or client.is_closed:
-            return False
-        serving.result()
-        return True
+        async with in_background(serve(client), closed.wait()) as (serving, closing):
+            done, _ = await asyncio.wait([serving, closing], return_when=asyncio.FIRST_COMPLETED)
+            if serving not in done or client.is_closed:
+                return False
+            serving.result()
+            return True
     finally:
-        serving.cancel()
-        closing.cancel()
-        await asyncio.gather(serving, closing, return_exceptions=True)
         await close(client)
 
 

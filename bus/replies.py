@@ -1,9 +1,11 @@
 """The serving side of request and reply: identifies the caller, decodes the request, sends the answer."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
+import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
@@ -57,10 +59,11 @@ def read_request(verbs: Mapping[str, Verb], verb: str, body: bytes) -> Any:
 
 
 async def answer(client: Client, reply: str, document: Any) -> None:
-    """Sends a document, or a FleetError as one."""
+    """Sends a document, or a FleetError as one. If the link fails, the caller asks again."""
     body = msgspec.json.encode(document.document() if isinstance(document, FleetError) else document)
     if len(body) > client.max_payload:
         size = f"the answer has {len(body)} bytes, too many for NATS"
         error = FleetError("too_large", f"{size}; ask for less. If you asked for a change, it has been made")
         body = msgspec.json.encode(error.document())
-    await publish(client, reply, body)
+    with contextlib.suppress(OSError, nats.errors.Error):
+        await publish(client, reply, body)

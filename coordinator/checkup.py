@@ -47,8 +47,7 @@ async def serving(config: CoordinatorConfig, client: Client) -> AsyncIterator[No
     roles, under_way = Roles(config.users_file), BoundedTasks(in_all=MAX_AT_ONCE)
 
     async def reply_to(reply: str) -> None:
-        with contextlib.suppress(nats.errors.Error):
-            await answer(client, reply, await examine(config, client))
+        await answer(client, reply, await examine(config, client))
 
     async def on_request(message: Msg) -> None:
         if (caller := caller_of(message, subjects.API)) is None:

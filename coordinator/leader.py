@@ -14,6 +14,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
+from gpufleet.bus.background import in_background
 from gpufleet.bus.connection import publish
 from gpufleet.bus.intake import MAX_BUSY_S, Intake
 from gpufleet.bus.nats_internals import pace
@@ -132,8 +133,8 @@ class Leader:
             ).open() as requests,
             Intake(client, f"{subjects.REPORT}.*", self._on_report, MAX_REPORTS_PER_S, machines).open(),
             Intake(client, "$SRV.>", self._on_discovery, MAX_DISCOVERIES_PER_S).open(),
+            in_background(self._run_loops()) as (loops,),
         ):
-            loops = asyncio.create_task(self._run_loops())
             try:
                 await asyncio.shield(loops)
             except asyncio.CancelledError:
@@ -143,8 +144,6 @@ class Leader:
                 pace(client, 0.0)
                 self._buckets.close()
                 self._archive_reads.cancel()
-                loops.cancel()
-                await asyncio.gather(loops, return_exceptions=True)
 
     async def _run_loops(self) -> None:
         fleet = self._core.fleet

@@ -17,6 +17,7 @@ from nats.aio.subscription import Subscription
 from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 
 from gpufleet.bus import subjects
+from gpufleet.bus.connection import unsubscribe
 from gpufleet.bus.files.objects import STREAM_PREFIX
 from gpufleet.coordinator.backup.file import CHUNK_BYTES, Backup, SavedStream
 from gpufleet.schemas.errors import FleetError
@@ -50,8 +51,7 @@ async def snapshot(client: Client, name: str) -> AsyncIterator[tuple[SavedStream
         reply = await _request(client, f"$JS.API.STREAM.SNAPSHOT.{name}", request, CHUNK_TIMEOUT_S)
         yield SavedStream(config=reply["config"], state=reply["state"]), _chunks(client, subscription, name)
     finally:
-        with contextlib.suppress(nats.errors.Error):
-            await subscription.unsubscribe()
+        await unsubscribe(subscription)
 
 
 async def _chunks(client: Client, subscription: Subscription, name: str) -> AsyncIterator[bytes]:

@@ -4,7 +4,6 @@ An object counts as unused from when this leader first saw it, so an election ca
 """
 
 import asyncio
-import contextlib
 import secrets
 import time
 from collections import Counter
@@ -72,8 +71,7 @@ class Buckets:
         except (nats.errors.Error, TimeoutError) as error:
             cause = error.description if isinstance(error, APIError) else repr(error)
             result = FleetError("unavailable", f"JetStream cannot store files: {cause}; tell an admin")
-        with contextlib.suppress(nats.errors.Error):
-            await answer(self._client, caller.reply, result)
+        await answer(self._client, caller.reply, result)
 
     async def _begin(self, bucket: Bucket, request: BeginUpload) -> UploadView:
         self._check_size(request.size)

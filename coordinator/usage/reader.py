@@ -81,7 +81,7 @@ class UsageReader:
                         backlog.start(user, _serve_one(client, stored, turns, query, reply))
                     else:
                         busy = "too many usage queries are waiting; try again shortly"
-                        await _reply(client, reply, FleetError("unavailable", busy))
+                        await answer(client, reply, FleetError("unavailable", busy))
                 await self._submitted.wait()
         finally:
             backlog.cancel()
@@ -105,9 +105,4 @@ async def _serve_one(
     except Exception:
         log.exception("a usage query failed")
         document = FleetError("internal", "the usage query failed; the leader's log says why")
-    await _reply(client, reply, document)
-
-
-async def _reply(client: Client, reply: str, document: UsageView | LogTail | FleetError) -> None:
-    with contextlib.suppress(OSError, nats.errors.Error):  # the caller asks again
-        await answer(client, reply, document)
+    await answer(client, reply, document)

@@ -17,6 +17,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
+from gpufleet.bus.connection import subscribed
 from gpufleet.bus.streams import MINUTES_STREAM, SAMPLES_STREAM, TELEMETRY_STREAM
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.formats import refuse_newer
@@ -177,14 +178,10 @@ class StoredUsage:
                 done.set()
 
         inbox = self._client.new_inbox()
-        subscription = await self._client.subscribe(inbox, cb=receive)
-        try:
+        async with subscribed(self._client, inbox, receive):
             ask = msgspec.json.encode({"batch": count, "no_wait": True})
             await self._client.publish(f"$JS.API.CONSUMER.MSG.NEXT.{consumer}", ask, reply=inbox)
             await asyncio.wait_for(done.wait(), TIMEOUT_S)
-        finally:
-            if not self._client.is_closed:
-                await subscription.unsubscribe()
         return messages
 
     async def _ask(self, call: str, request: dict[str, Any] | None, timeout_s: float = TIMEOUT_S) -> _Reply:
