@@ -133,18 +133,7 @@ class Coordinator:
         if obstacle := mirror.obstacle():
             raise Deposed(obstacle)
         core = await load_core(self.config, mirror.state, epoch)
-        leader = Leader(
-            self.config,
-            client,
-            self.etcd,
-            lease,
-            store,
-            mirror,
-            self._roles,
-            self.usage,
-            core,
-            self._culprits,
-        )
+        leader = Leader(self.config, client, store, mirror, self._roles, self.usage, core, self._culprits)
         log.info("leading", epoch=epoch, jobs=len(mirror.state.jobs), machines=len(mirror.state.machines))
         self.hooks.start("on_elected", self.config.on_elected, epoch)
         try:

@@ -40,8 +40,7 @@ from gpufleet.coordinator.core.model.fuse import CoreBroken
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.culprits import Barred, Culprits
 from gpufleet.coordinator.discovery import Discovery
-from gpufleet.coordinator.etcd.client import Etcd
-from gpufleet.coordinator.etcd.lease import Deposed, Lease
+from gpufleet.coordinator.etcd.lease import Deposed
 from gpufleet.coordinator.etcd.mirror import Mirror
 from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.coordinator.jetstream.archive import Archive
@@ -91,8 +90,6 @@ class Leader:
         self,
         config: CoordinatorConfig,
         client: Client,
-        etcd: Etcd,
-        lease: Lease,
         store: EtcdStore,
         mirror: Mirror,
         roles: Roles,
@@ -102,8 +99,7 @@ class Leader:
     ) -> None:
         self._config = config
         self._client = client
-        self._etcd = etcd
-        self._lease = lease
+        self._lease = store.lease
         self._store = store
         self._mirror = mirror
         self._roles = roles
@@ -148,6 +144,7 @@ class Leader:
     async def _run_loops(self) -> None:
         fleet = self._core.fleet
         archiver = upkeep.Archiver(fleet, self._archive, self._config, self._committed)
+        maintenance = upkeep.EtcdMaintenance(fleet, self._store.etcd, self._config)
         sweep_interval_s = min(SWEEP_INTERVAL_S, self._config.streams.upload_age / 2)
         await until_first_ends(
             self._commit_loop(),
@@ -155,7 +152,7 @@ class Leader:
             upkeep.repeat("set up streams", lambda: ensure_streams(self._client, self._config.streams), 60),
             upkeep.repeat("archive ended jobs", archiver.step, 1),
             upkeep.repeat("collect unused files", self._buckets.sweep, sweep_interval_s),
-            upkeep.repeat("look after etcd", upkeep.EtcdMaintenance(fleet, self._etcd, self._config).step, 5),
+            upkeep.repeat("look after etcd", maintenance.step, 5),
         )
 
     async def _answer_the_last(self, requests: Intake) -> None:
@@ -243,8 +240,12 @@ class Leader:
             if not isinstance(error, Barred):
                 log.exception("a bug in the coordinator")
             refusal = FleetError("internal", "a bug; see the leader's log")
-            self._core.fleet.outbox.effects.append(Answer(call.reply, refusal))
+            self._answer_in_batch(call, refusal)
             return refusal
+
+    def _answer_in_batch(self, call: Call, document: object) -> None:
+        self._core.fleet.outbox.effects.append(Answer(call.reply, document))
+        self._work.set()
 
     async def _on_report(self, message: Msg) -> None:
         prefix, _, token = message.subject.rpartition(".")
@@ -320,11 +321,6 @@ class Leader:
             else:
                 limit = min(call.request.limit, MAX_ARCHIVE_PAGE)
                 jobs, more_from = await self._archive.scan(call.request.user, effect.sequence, limit)
-                fleet.outbox.effects.append(
-                    Answer(call.reply, queries.archived_jobs(fleet, call.request, jobs, more_from))
-                )
+                self._answer_in_batch(call, queries.archived_jobs(fleet, call.request, jobs, more_from))
         except (nats.errors.Error, TimeoutError, msgspec.DecodeError) as error:
-            fleet.outbox.effects.append(
-                Answer(call.reply, FleetError("unavailable", f"cannot read the archive: {error}"))
-            )
-        self._work.set()
+            self._answer_in_batch(call, FleetError("unavailable", f"cannot read the archive: {error}"))

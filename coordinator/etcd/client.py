@@ -65,6 +65,9 @@ class _Member:
             self.cluster = rpc.ClusterStub(self.channel)
         return self
 
+    async def keep_alive_once(self, request: Any, **options: Any) -> list[Any]:
+        return [reply async for reply in self.lease.LeaseKeepAlive(iter([request]), **options)]
+
     async def close(self) -> None:
         if self.channel is not None:
             await self.channel.close()
@@ -101,14 +104,9 @@ class Etcd:
 
     async def renew(self, lease: int, timeout_s: float) -> int:
         """The lease's new TTL; 0 if it has expired."""
-
-        def stream(member: _Member) -> Callable[..., Awaitable[Any]]:
-            async def once(request: Any, **options: Any) -> Any:
-                return [reply async for reply in member.lease.LeaseKeepAlive(iter([request]), **options)]
-
-            return once
-
-        replies = await self._call(stream, rpc.LeaseKeepAliveRequest(ID=lease), timeout_s)
+        replies = await self._call(
+            lambda m: m.keep_alive_once, rpc.LeaseKeepAliveRequest(ID=lease), timeout_s
+        )
         if not replies:
             raise EtcdError("etcd did not answer a renewal")
         return max(int(replies[0].TTL), 0)

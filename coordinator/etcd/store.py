@@ -28,9 +28,9 @@ class EtcdStore:
     """Commits the core's changes. The caller must let one commit finish before it starts another."""
 
     def __init__(self, etcd: Etcd, keys: Keyspace, lease: Lease, epoch: int) -> None:
-        self._etcd = etcd
+        self.etcd = etcd
         self._keys = keys
-        self._lease = lease
+        self.lease = lease
         self.epoch = epoch
         self._count = 0
         self._last_mark: bytes | None = None
@@ -38,11 +38,11 @@ class EtcdStore:
     async def open(self) -> list[Write]:
         """Finishes or discards a large commit that an earlier leader left. Gives the writes it finished."""
         keys = self._keys
-        self._last_mark = await self._etcd.get(keys.commit)
+        self._last_mark = await self.etcd.get(keys.commit)
         await self._transact([(keys.format, b"%d" % FORMAT)])
-        parts = [entry async for _, page in self._etcd.pages(keys.staged) for entry in page]
+        parts = [entry async for _, page in self.etcd.pages(keys.staged) for entry in page]
         writes: list[Write] = []
-        if await self._etcd.get(keys.sealed) is not None:
+        if await self.etcd.get(keys.sealed) is not None:
             for part in parts:
                 writes += msgspec.msgpack.decode(part.value or b"", type=list[Write])
         if parts:
@@ -83,10 +83,10 @@ class EtcdStore:
         fence, previous = (keys.leader, self.epoch), (keys.commit, self._last_mark)
         give_up_at = time.monotonic() + PATIENCE_S
         while True:
-            self._lease.check()
+            self.lease.check()
             try:
-                landed = await self._etcd.write_if(fence, previous, [*writes, (keys.commit, mark)])
-                if not landed and await self._etcd.get(keys.commit) != mark:
+                landed = await self.etcd.write_if(fence, previous, [*writes, (keys.commit, mark)])
+                if not landed and await self.etcd.get(keys.commit) != mark:
                     raise Deposed("another coordinator has been elected")
                 self._last_mark = mark
                 return
