@@ -226,10 +226,8 @@ class Core:
         fleet, request_id = self.fleet, call.request.request_id
         if request_id is None:
             return _CHANGES[call.verb](fleet, call, call.request)
-        receipt, asked = (
-            fleet.state.records.get(receipt_key(call.user, request_id)),
-            fingerprint(call.request),
-        )
+        receipt = fleet.state.records.get(receipt_key(call.user, request_id))
+        asked = fingerprint(call.request)
         if not isinstance(receipt, Receipt):
             answer = msgspec.Raw(msgspec.json.encode(_CHANGES[call.verb](fleet, call, call.request)))
             receipt = Receipt(

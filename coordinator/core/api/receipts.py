@@ -3,7 +3,7 @@
 They are deleted when they are old, or when a user has too many.
 """
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
 import msgspec
 
@@ -28,7 +28,7 @@ def reuse_of(receipt: Receipt) -> FleetError:
 class Receipts:
     def __init__(self, fleet: LiveFleet) -> None:
         self._fleet = fleet
-        self._by_user: dict[str, deque[Receipt]] = {}  # oldest first
+        self._by_user: dict[str, deque[Receipt]] = defaultdict(deque)  # oldest first
         self._bytes: Counter[str] = Counter()
         stored = (record for record in fleet.state.records.values() if isinstance(record, Receipt))
         for receipt in sorted(stored, key=lambda receipt: receipt.at):
@@ -50,8 +50,6 @@ class Receipts:
                 left -= 1
 
     def _note(self, receipt: Receipt) -> None:
-        if receipt.user not in self._by_user:
-            self._by_user[receipt.user] = deque()
         self._by_user[receipt.user].append(receipt)
         self._bytes[receipt.user] += len(receipt.answer) + OVERHEAD_BYTES
 

@@ -1,7 +1,7 @@
 """Each machine's free room, and the GPUs that each user holds. `scheduling/capacity.py` fills both."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
@@ -103,15 +103,13 @@ class Holdings:
     """The GPUs that each user holds, as the sum of what was last derived for each machine."""
 
     def __init__(self) -> None:
-        self.by_user: dict[str, Counter[Card]] = {}
+        self.by_user: dict[str, Counter[Card]] = defaultdict(Counter)
         self._by_machine: dict[str, Mapping[tuple[str, Card], int]] = {}
 
     def set(self, machine: str, held: Mapping[tuple[str, Card], int]) -> None:
         for (user, card), amount in self._by_machine.pop(machine, {}).items():
             self.by_user[user][card] -= amount
         for (user, card), amount in held.items():
-            if user not in self.by_user:
-                self.by_user[user] = Counter()
             self.by_user[user][card] += amount
         if held:
             self._by_machine[machine] = held

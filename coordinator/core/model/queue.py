@@ -5,6 +5,7 @@ does not fit, none does, so the scheduler tries only the heads. A job whose inst
 may wait in a lane for each.
 """
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -45,7 +46,7 @@ class Queue:
         self.reservations: dict[int, Reservation] = {}  # by job, the oldest reservation first
         self.dependents: dict[int, dict[int, None]] = {}  # the jobs that wait for each job to end
         self.overdue_turn_at = now  # when the oldest job may next go ahead of fair share
-        self.lanes: dict[Lane, SortedList[int]] = {}
+        self.lanes: dict[Lane, SortedList[int]] = defaultdict(SortedList)
         self.lanes_of: dict[int, dict[Lane, int]] = {}  # by job: the version in each lane, newest first
         self.lane_of: dict[int, Lane] = {}  # by job: the lane of its newest version
         self._heads: dict[Lane, Contender] = {}
@@ -61,8 +62,6 @@ class Queue:
         for lane in left:
             self.lanes[lane].remove(job)
         for lane in joined:
-            if lane not in self.lanes:
-                self.lanes[lane] = SortedList()
             self.lanes[lane].add(job)
         return True in [self._find_head(lane) for lane in (*left, *joined)]
 

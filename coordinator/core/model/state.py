@@ -6,7 +6,7 @@ No index depends on the order in which records arrive.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -107,7 +107,7 @@ class StoredState:
         self._services: set[int] = set()
         self._named: SortedList[tuple[str, str, float, int]] = SortedList()
         self._templates: dict[int, dict[int, Template]] = {}
-        self._members: dict[int, Members] = {}
+        self._members: dict[int, Members] = defaultdict(Members)
         self._booked: dict[str, dict[str, Instance]] = {}
 
     def put(self, record: Record) -> None:
@@ -120,8 +120,6 @@ class StoredState:
         self.records[key] = record
         match record:
             case Instance():
-                if record.job not in self._members:
-                    self._members[record.job] = Members()
                 self._members[record.job].add(record)
                 if record.not_before is not None:
                     self.paused.add((record.not_before, record.job, record.index))

@@ -7,7 +7,7 @@ always finds an assignment if one exists, and a search of bounded length then tr
 
 import bisect
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations_with_replacement, islice
 
@@ -35,7 +35,7 @@ class SpanOffers:
         self.demand = demand
         self.seen = 0  # the number of the last change in `Rooms` that this reflects
         self.by_machine: dict[str, Offer] = {}
-        self.machines: dict[Offer, SortedList[str]] = {}
+        self.machines: dict[Offer, SortedList[str]] = defaultdict(SortedList)
 
     def update(self, machine: str, room: Room | None) -> None:
         if old := self.by_machine.pop(machine, None):
@@ -45,8 +45,6 @@ class SpanOffers:
         if room is not None and (options := _options(room, self.demand)):
             offer = tuple(sorted(Counter(option.asks for option in options).items()))
             self.by_machine[machine] = offer
-            if offer not in self.machines:
-                self.machines[offer] = SortedList()
             self.machines[offer].add(machine)
 
 

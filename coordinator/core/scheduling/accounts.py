@@ -23,19 +23,16 @@ def account_of(fleet: LiveFleet, user: str) -> Account:
 
 
 def recent_gpu_hours(fleet: LiveFleet, user: str) -> float:
-    account = fleet.state.accounts.get(user)
-    saved = (
-        account.gpu_hours * 0.5 ** (max(fleet.now.wall - account.as_of, 0) / HALF_LIFE_S) if account else 0
-    )
-    return float(saved + fleet.unsaved_use.gpu_hours.get(user, 0.0))
+    hours = fleet.unsaved_use.gpu_hours.get(user, 0.0)
+    if account := fleet.state.accounts.get(user):
+        hours += account.gpu_hours * 0.5 ** (max(fleet.now.wall - account.as_of, 0) / HALF_LIFE_S)
+    return hours
 
 
 def accrue(fleet: LiveFleet) -> None:
     """Charges each user for what they have held since the last call."""
-    hours, fleet.unsaved_use.accrued_at = (
-        (fleet.now.mono - fleet.unsaved_use.accrued_at) / 3600,
-        fleet.now.mono,
-    )
+    hours = (fleet.now.mono - fleet.unsaved_use.accrued_at) / 3600
+    fleet.unsaved_use.accrued_at = fleet.now.mono
     unsaved = fleet.unsaved_use.gpu_hours
     for user in fleet.holdings.by_user:
         if gpus := fleet.holdings.gpus(user):
