@@ -7,8 +7,8 @@ import termios
 import tty
 from collections.abc import Iterator
 
+from gpufleet.client.values import Document
 from gpufleet.console.outlet import in_daemon_thread, readable
-from gpufleet.console.tables import Document
 from gpufleet.schemas.messages.agent_api import MAX_WINDOW
 
 READ_BYTES = 2**16

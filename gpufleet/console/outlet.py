@@ -67,7 +67,7 @@ class Outlet:
         async with self._turn:
             if label:
                 writes = [(fd, self._labelled(fd, data, label)) for fd, data in writes]
-            await in_daemon_thread(lambda: _write_all(writes))
+            await in_daemon_thread(lambda: write_all(writes))
 
     def _labelled(self, descriptor: int, data: bytes, label: bytes) -> bytes:
         open_line = self._open_lines.get(descriptor)
@@ -75,7 +75,8 @@ class Outlet:
         return labelled_lines(data, label, open_line)
 
 
-def _write_all(writes: list[tuple[int, bytes]]) -> None:
+def write_all(writes: list[tuple[int, bytes]]) -> None:
+    """Writes each piece to its descriptor, whole and unbuffered."""
     for descriptor, data in writes:
         rest = memoryview(data)
         while rest:

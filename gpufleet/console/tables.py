@@ -4,15 +4,12 @@ import itertools
 import sys
 import time
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import msgspec
 import orjson
 
 from gpufleet.console.terminal import cells, columns, plain, wrapped
 from gpufleet.schemas.units import format_size
-
-Document = dict[str, Any]
 
 ABSENT = "-"
 GAP = "  "

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import termios
 from typing import TextIO
 
 _WORD = re.compile(r"( *)((?:`[^`]*`|[^ ])+)")  # a `quoted command` is one, so that it can be copied
@@ -64,8 +65,6 @@ def say(message: str) -> None:
 
 def _is_raw(terminal: TextIO) -> bool:
     """As under -it, where a newline alone does not return to the margin."""
-    import termios
-
     try:
         return not termios.tcgetattr(terminal)[1] & termios.OPOST
     except (termios.error, OSError):

@@ -16,6 +16,7 @@ from gpufleet.bus.background import in_background
 from gpufleet.client.watcher import Picture
 from gpufleet.console import exits
 from gpufleet.console.keyboard import raw_mode, read_keys, window
+from gpufleet.console.outlet import write_all
 from gpufleet.top.board import board_of
 from gpufleet.top.controls import Controls, keys_in, pressed
 from gpufleet.top.frame import frame
@@ -121,6 +122,4 @@ def _taken_over() -> Iterator[None]:
 
 def _write(text: str) -> None:
     """Unbuffered, so that nothing is left to fail again at the exit if the terminal has closed."""
-    data = text.encode(sys.stdout.encoding)
-    while data:
-        data = data[os.write(1, data) :]
+    write_all([(1, text.encode(sys.stdout.encoding))])

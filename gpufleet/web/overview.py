@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from gpufleet.client.values import Document
 from gpufleet.client.watcher import Picture, mean, total
 from gpufleet.console import job_words, service_words
-from gpufleet.console.tables import Document
 from gpufleet.schemas.messages.telemetry import GpuReading
 from gpufleet.schemas.messages.views import GpuView, JobView, MachineView
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from gpufleet.client.fleet import AsyncFleet
-from gpufleet.console.tables import Document
+from gpufleet.client.values import Document
 from gpufleet.schemas.errors import FleetError, suggest
 from gpufleet.schemas.fields import Name
 from gpufleet.schemas.inputs.reader import read

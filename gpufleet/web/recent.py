@@ -3,8 +3,8 @@
 import math
 from collections import deque
 
+from gpufleet.client.values import Document
 from gpufleet.client.watcher import Picture
-from gpufleet.console.tables import Document
 from gpufleet.schemas.messages.views import ENDED, Event
 from gpufleet.web.overview import machine_row, totals
 

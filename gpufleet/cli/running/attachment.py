@@ -7,13 +7,14 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import Annotated, TypeVar
 
+from gpufleet.bus.background import in_background
 from gpufleet.bus.connection import Unreachable
 from gpufleet.cli.parameters import Option
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.jobs.chunks import WAIT_S
+from gpufleet.client.values import Document
 from gpufleet.console import keyboard
 from gpufleet.console.outlet import Outlet
-from gpufleet.console.tables import Document
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.agent_api import TERMINAL_PATIENCE_S, WINDOW_VARIABLE
@@ -83,15 +84,10 @@ async def attach(fleet: AsyncFleet, machine: str, name: Document, leave: asyncio
     session, loop = _TerminalLink(fleet, machine, name), asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGWINCH, session.unsent.set)
     with keyboard.raw_mode():
-        showing = asyncio.create_task(session.show())
-        others = [asyncio.create_task(each) for each in (session.listen(), session.send(), leave.wait())]
-        try:
-            done, _ = await asyncio.wait([showing, *others], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            loop.remove_signal_handler(signal.SIGWINCH)
-            for task in (showing, *others):
-                task.cancel()
-            await asyncio.gather(showing, *others, return_exceptions=True)
+        async with in_background(session.show(), session.listen(), session.send(), leave.wait()) as tasks:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    loop.remove_signal_handler(signal.SIGWINCH)
+    showing = tasks[0]
     if showing in done and not showing.exception():
         return
     outcome = "the command was hung up"

@@ -9,11 +9,11 @@ from gpufleet.cli.parameters import Exit
 from gpufleet.cli.running.attachment import LEAVING_SIGNALS, follow_terminal
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.jobs.logs import follow_output
+from gpufleet.client.values import Document
 from gpufleet.client.waits import unless
 from gpufleet.console import exits
 from gpufleet.console.job_words import Narrator, receipt
 from gpufleet.console.outlet import Outlet
-from gpufleet.console.tables import Document
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.views import JobView

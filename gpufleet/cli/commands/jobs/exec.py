@@ -11,11 +11,11 @@ from gpufleet.cli.running.attachment import TerminalFlag
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.jobs.exec import ExecOutcome, ExecRound, exec_targets, outcome_of, refusal_for
 from gpufleet.client.jobs.targets import locate
-from gpufleet.client.values import new_request_id
+from gpufleet.client.values import Document, new_request_id
 from gpufleet.client.waits import unless
 from gpufleet.console import exits, keyboard
 from gpufleet.console.outlet import Outlet
-from gpufleet.console.tables import Document, print_json
+from gpufleet.console.tables import print_json
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.messages.agent_api import DEFAULT_EXEC_TIME_S, Window

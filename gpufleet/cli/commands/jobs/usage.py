@@ -12,17 +12,9 @@ from typing import Annotated, Any
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.client.jobs.usage import usage_query
+from gpufleet.client.values import Document
 from gpufleet.console.job_words import outcome, progress
-from gpufleet.console.tables import (
-    Document,
-    labelled,
-    moment,
-    percent,
-    print_json,
-    print_sentence,
-    print_table,
-    size,
-)
+from gpufleet.console.tables import labelled, moment, percent, print_json, print_sentence, print_table, size
 from gpufleet.console.terminal import plain, say
 from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.inputs.reader import InputError
