@@ -133,8 +133,6 @@ def _isolation_summary(isolation: Isolation) -> str:
 
 
 def _isolation_fields(isolation: Isolation) -> list[tuple[str, str]]:
-    if isolation == Isolation():  # the default, as an older agent does not send it
-        return []
     enforced = ", ".join(isolation.enforced) or "nothing"
     fields = [("isolation", f"{isolation.mechanism}; enforces {enforced}")]
     reasons = (isolation.lacking or "").split("; ")

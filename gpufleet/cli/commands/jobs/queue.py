@@ -30,14 +30,15 @@ async def jobs(
 
 def _job_row(job: JobView, now: float) -> list[object]:
     machines = list(dict.fromkeys(each.machine for each in job.instances if each.machine))
+    simulated = any(each.simulated for each in job.instances)
     where = job.reason
     if job.kind == "service" and job.state not in ENDED:
-        where = hardware(condition(job), any(each.simulated for each in job.instances))
+        where = hardware(condition(job), simulated)
     elif is_array(job) and machines:
-        where = hardware(tally(job), any(each.simulated for each in job.instances))
+        where = hardware(tally(job), simulated)
     elif machines and job.state != "failed":
         names = machines[0] if len(machines) == 1 else f"{len(machines)} machines"
-        where = hardware(names, any(each.simulated for each in job.instances))
+        where = hardware(names, simulated)
     starts = [each.started_at for each in job.instances if each.started_at is not None]
     # The leader may hear of an end long after it, as when the fleet was down.
     ends = [each.ended_at or now for each in job.instances if each.started_at is not None]

@@ -7,7 +7,7 @@ from gpufleet.cli.flags import CommandArgument, change, given_keys, with_resourc
 from gpufleet.cli.parameters import Argument
 from gpufleet.client.submission.request import changes
 from gpufleet.console.job_words import progress
-from gpufleet.console.tables import print_json, print_sentence
+from gpufleet.console.tables import print_result
 from gpufleet.schemas.inputs.request import KEYS_FIXED_IN_RETRY
 
 
@@ -28,10 +28,7 @@ async def retry(
     keys = changes(given_keys(flags))
     async with connected(context) as fleet:
         job = await fleet.retry(reference, command or (), **keys)
-    if as_json:
-        print_json(job)
-    else:
-        print_sentence(progress(job))
+    print_result(job, progress(job), as_json)
 
 
 async def priority(
@@ -44,7 +41,4 @@ async def priority(
     request = change("priority", job=reference, priority=number)
     async with connected(context) as fleet:
         job = await fleet.set_priority(**request)
-    if as_json:
-        print_json(job)
-    else:
-        print(f"job {job.id} has priority {job.priority}")
+    print_result(job, f"job {job.id} has priority {job.priority}", as_json)

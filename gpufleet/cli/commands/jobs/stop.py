@@ -8,7 +8,7 @@ from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.cli.running.results import describe_results, print_with_results
 from gpufleet.console.exits import raise_last
 from gpufleet.console.job_words import exit_status, outcome, progress, waits
-from gpufleet.console.tables import print_json, print_sentence
+from gpufleet.console.tables import print_result
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.views import ENDED
@@ -55,8 +55,5 @@ async def stop(
                 if isinstance(error, Unreachable):
                     break
     for each in stopped:
-        if as_json:
-            print_json(each)
-        else:
-            print_sentence(outcome(each) if each.state in ENDED else f"job {each.id} is stopping")
+        print_result(each, outcome(each) if each.state in ENDED else f"job {each.id} is stopping", as_json)
     raise_last(refusals)
