@@ -88,8 +88,8 @@ def _for_click(parameter: inspect.Parameter, complete: Completer | None) -> clic
     if parameter.default not in (parameter.empty, None):
         settings["default"] = parameter.default
     if isinstance(declaration, Argument):
-        metavar = declaration.metavar.strip("[].")  # `_in_usage` adds these as needed
-        return click.Argument([parameter.name], metavar=metavar, nargs=-1 if is_list else 1, **settings)
+        settings["nargs"] = -1 if is_list else 1
+        return click.Argument([parameter.name], metavar=declaration.metavar, **settings)
     names = declaration.names or ["--" + parameter.name.replace("_", "-")]
     settings |= {"is_flag": True} if kind is bool else {"multiple": is_list}
     return click.Option(

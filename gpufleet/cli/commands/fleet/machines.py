@@ -48,7 +48,7 @@ async def status(context: ContextFlag = None, as_json: JsonFlag = False) -> None
 
 async def machines(
     name: Annotated[
-        str | None, Argument(metavar="[NAME]", help="Ask this machine's agent, which needs no leader.")
+        str | None, Argument(metavar="NAME", help="Ask this machine's agent, which needs no leader.")
     ] = None,
     labels: Annotated[
         bool, Option("--labels", help="List their addresses and labels, which -l selects by.")

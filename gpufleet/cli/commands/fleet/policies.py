@@ -20,7 +20,7 @@ AliasArgument = Annotated[str, Argument(metavar="NAME", help="The name, as --gpu
 
 async def pool_set(
     pool: Annotated[str, Argument(metavar="POOL", help="As `gpufleet machines` shows it.")],
-    settings: Annotated[list[str], Argument(metavar="KEY=VALUE...", help="`KEY=` restores the default.")],
+    settings: Annotated[list[str], Argument(metavar="KEY=VALUE", help="`KEY=` restores the default.")],
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:

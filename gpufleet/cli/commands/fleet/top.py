@@ -21,7 +21,7 @@ PIPE_WIDTH = 132
 async def top(
     words: Annotated[
         list[str] | None,
-        Argument(metavar="[WORD]...", help="Show only what matches: a machine, model, user, job or state."),
+        Argument(metavar="WORD", help="Show only what matches: a machine, model, user, job or state."),
     ] = None,
     view: Annotated[
         str | None,

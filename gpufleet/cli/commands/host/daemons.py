@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Annotated
 
 from gpufleet.cli.parameters import Option
+from gpufleet.daemon import read_settings, run_until_signalled, set_up_logging
+from gpufleet.schemas.inputs.config import AgentConfig, CoordinatorConfig
 
 ConfigFlag = Annotated[Path | None, Option("--config", metavar="FILE", help="Settings, in YAML or JSON.")]
 NameFlag = Annotated[
@@ -22,17 +24,12 @@ def coordinator(config: ConfigFlag = None, name: NameFlag = None, context: Conte
     Flags override GPUFLEET_COORDINATOR_<KEY> variables, which override the file. SIGTERM stops it, and a
     standby takes over at once.
     """
-    from gpufleet import daemon
-    from gpufleet.schemas.inputs.config import CoordinatorConfig
-
-    settings = daemon.read_settings(
-        CoordinatorConfig, "coordinator", config, os.environ, name=name, context=context
-    )
-    daemon.set_up_logging(settings.log_level)
+    settings = read_settings(CoordinatorConfig, "coordinator", config, os.environ, name=name, context=context)
+    set_up_logging(settings.log_level)
 
     from gpufleet.coordinator.daemon import run_coordinator
 
-    daemon.run_until_signalled(run_coordinator(settings))
+    run_until_signalled(run_coordinator(settings))
 
 
 def agent(config: ConfigFlag = None, name: NameFlag = None, context: ContextFlag = None) -> None:
@@ -41,15 +38,12 @@ def agent(config: ConfigFlag = None, name: NameFlag = None, context: ContextFlag
     Flags override GPUFLEET_AGENT_<KEY> variables, which override the file. SIGTERM stops it, and its tasks
     run on.
     """
-    from gpufleet import daemon
-    from gpufleet.schemas.inputs.config import AgentConfig
-
-    settings = daemon.read_settings(AgentConfig, "agent", config, os.environ, name=name, context=context)
-    daemon.set_up_logging(settings.log_level)
+    settings = read_settings(AgentConfig, "agent", config, os.environ, name=name, context=context)
+    set_up_logging(settings.log_level)
 
     from gpufleet.edge_agent.agent import run_agent
 
-    daemon.run_until_signalled(run_agent(settings))
+    run_until_signalled(run_agent(settings))
 
 
 def keeper(

@@ -18,7 +18,7 @@ from gpufleet.schemas.units import plural
 async def fetch(
     reference: JobOrInstance,
     paths: Annotated[
-        list[str] | None, Argument(metavar="[PATH]", help="Only these files, folders or patterns.")
+        list[str] | None, Argument(metavar="PATH", help="Only these files, folders or patterns.")
     ] = None,
     into: Annotated[
         str | None, Option("--into", metavar="DIR", help="Where they go. Default: gpufleet-JOB.")

@@ -44,7 +44,7 @@ def _option(metavar: str, text: str) -> Any:
 
 
 async def usage(
-    job: Annotated[str | None, Argument(metavar="[JOB]", help="A job's id or name.")] = None,
+    job: Annotated[str | None, Argument(metavar="JOB", help="A job's id or name.")] = None,
     model_id: Annotated[str | None, _option("ID", "Every service of this model, ended ones too.")] = None,
     machine: Annotated[str | None, _option("NAME", "A machine, its GPUs, and what runs there now.")] = None,
     gpu: Annotated[str | None, _option("NAME:INDEX", "A GPU, and what runs on it now.")] = None,

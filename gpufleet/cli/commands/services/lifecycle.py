@@ -81,7 +81,7 @@ async def service_scale(
 
 async def service_remove_instance(
     name: ServiceArgument,
-    ids: Annotated[list[str], Argument(metavar="ID...", help="Instances, such as 12-0.")],
+    ids: Annotated[list[str], Argument(metavar="ID", help="Instances, such as 12-0.")],
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
