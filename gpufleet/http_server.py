@@ -18,6 +18,7 @@ LOOPBACK = "127.0.0.1"
 SHUTDOWN_S = 0.5
 MAX_HEADER_BYTES = 256 * 1024  # a browser sends us the cookies of every other server on this host
 _FORM = re.compile(r"(?:(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[A-Za-z0-9_.-]*)):)?(?P<port>[0-9]{1,5})")
+_HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_.-]+))(?::[0-9]{1,5})?")
 _REMEDIES = {
     errno.EADDRINUSE: "the port is taken; stop what uses it, or choose another with --listen",
     errno.EADDRNOTAVAIL: "that is not an address of this machine",
@@ -46,6 +47,12 @@ def parse_listen(text: str) -> Address:
     if not found or int(found["port"]) > 65535:
         raise BadUsage(f"--listen: {text!r} is not HOST:PORT, such as 127.0.0.1:8000 or [::1]:8000")
     return Address((found["ipv6"] or found["host"] or LOOPBACK).lower(), int(found["port"]))
+
+
+def host_in(header: str) -> str:
+    """The name or address in a Host header, without its port. Empty if the header is malformed."""
+    found = _HOST_HEADER.fullmatch(header.lower())
+    return found["ipv6"] or found["name"] if found else ""
 
 
 @contextlib.asynccontextmanager

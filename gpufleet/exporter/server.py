@@ -3,13 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable
-from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from gpufleet.client.watcher import Picture
 from gpufleet.exporter.metrics import exposition
-from gpufleet.http_server import Address
+from gpufleet.http_server import Address, host_in
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -19,7 +18,7 @@ def application(picture: Callable[[], Picture], address: Address) -> web.Applica
 
     async def metrics(request: web.Request) -> web.Response:
         # Against DNS rebinding, in which a web page points its own host name at a loopback address.
-        if address.is_loopback and not _names_loopback(request.host):
+        if address.is_loopback and not Address(host_in(request.host), 0).is_loopback:
             raise web.HTTPForbidden(text="this exporter answers only to localhost and loopback addresses\n")
         async with turn:  # in a thread, as a large fleet takes seconds, and telemetry keeps coming
             body = await asyncio.to_thread(exposition, picture(), time.time())
@@ -33,10 +32,3 @@ def application(picture: Callable[[], Picture], address: Address) -> web.Applica
     app = web.Application()
     app.add_routes([web.get("/metrics", metrics), web.get("/", index)])
     return app
-
-
-def _names_loopback(host_header: str) -> bool:
-    try:
-        return Address(urlsplit(f"//{host_header}").hostname or "", 0).is_loopback
-    except ValueError:
-        return False

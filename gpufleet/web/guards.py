@@ -8,12 +8,12 @@ browser's command line, which they can read.
 import hmac
 import ipaddress
 import os
-import re
 from collections.abc import Collection
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from gpufleet.http_server import host_in
 from gpufleet.web.peers import account_at
 
 HEADERS = {
@@ -25,17 +25,15 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_.-]+))(?::[0-9]{1,5})?")
 
 
 def is_own_host(header: str, names: Collection[str]) -> bool:
     """Against DNS rebinding: accepts any IP address, but only our names. A tunnel may change the port."""
-    if not (found := _HOST.fullmatch(header.lower())):
-        return False
+    host = host_in(header)
     try:
-        ipaddress.ip_address(found["ipv6"] or found["name"])
+        ipaddress.ip_address(host)
     except ValueError:
-        return found["name"] in names
+        return host in names
     return True
 
 
