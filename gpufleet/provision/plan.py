@@ -52,57 +52,50 @@ class DeploymentPlan(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     etcd_binary: str = ""
 
     def __post_init__(self) -> None:
-        twice = [name for name, count in Counter(user.name for user in self.users).items() if count > 1]
-        taken = sorted({user.name for user in self.users} & set(map(exporter_user, self.exporters)))
-        for is_wrong, remedy in [
-            (twice, f"gpufleet_users names {', '.join(twice)} twice"),
-            (taken, f"gpufleet_users names {', '.join(taken)}, which is kept for that host's exporter"),
-            (all(user.role != "admin" for user in self.users), "gpufleet_users needs one with role: admin"),
-            (not self.coordinators, "the group gpufleet_coordinators needs a host"),
-            (
-                bool(self.nats) == bool(self.existing_nats),
-                "give either the group gpufleet_nats or gpufleet_existing_nats",
-            ),
-            (
-                bool(self.etcd) == bool(self.existing_etcd),
-                "give either the group gpufleet_etcd or gpufleet_existing_etcd",
-            ),
-            (len(self.etcd) not in (0, 1, 3, 5), "the group gpufleet_etcd needs 1, 3 or 5 hosts"),
-            (
-                len(self.nats) == 2,
-                "two NATS servers stop when either does; give gpufleet_nats 1 host, or 3 or more",
-            ),
-            (
-                self.existing_nats and not self.existing_nats_ca,
-                "gpufleet_existing_nats needs gpufleet_existing_nats_ca",
-            ),
-            (
-                not self.existing_etcd_ca
-                and (
-                    self.existing_etcd_cert or any(each.startswith("https:") for each in self.existing_etcd)
-                ),
-                "an existing etcd with TLS needs gpufleet_existing_etcd_ca",
-            ),
-            (
-                self.existing_etcd_key and not self.existing_etcd_cert,
-                "gpufleet_existing_etcd_key needs gpufleet_existing_etcd_cert",
-            ),
-            (
-                any(_is_read_as_inventory(self.secrets_dir, source) for source in self.inventories),
+        self._check_users()
+        self._check_groups()
+        self._check_tls()
+        if any(_is_read_as_inventory(self.secrets_dir, source) for source in self.inventories):
+            raise ValueError(
                 f"Ansible would read the keys in {self.secrets_dir} as an inventory, and print them; "
-                "give -i a file, or set gpufleet_secrets_dir to a folder elsewhere",
-            ),
-            (
-                bool(self.ca_cert) != bool(self.ca_key),
-                "give both gpufleet_ca_cert and gpufleet_ca_key, or neither",
-            ),
-            (
-                self.renew_days >= self.certificate_days,
-                "gpufleet_renew_days must be below gpufleet_certificate_days",
-            ),
-        ]:
-            if is_wrong:
-                raise ValueError(remedy)
+                "give -i a file, or set gpufleet_secrets_dir to a folder elsewhere"
+            )
+
+    def _check_users(self) -> None:
+        counts = Counter(user.name for user in self.users)
+        if twice := ", ".join(name for name, count in counts.items() if count > 1):
+            raise ValueError(f"gpufleet_users names {twice} twice")
+        if taken := ", ".join(sorted(counts.keys() & map(exporter_user, self.exporters))):
+            raise ValueError(f"gpufleet_users names {taken}, which is kept for that host's exporter")
+        if all(user.role != "admin" for user in self.users):
+            raise ValueError("gpufleet_users needs one with role: admin")
+
+    def _check_groups(self) -> None:
+        if not self.coordinators:
+            raise ValueError("the group gpufleet_coordinators needs a host")
+        if bool(self.nats) == bool(self.existing_nats):
+            raise ValueError("give either the group gpufleet_nats or gpufleet_existing_nats")
+        if bool(self.etcd) == bool(self.existing_etcd):
+            raise ValueError("give either the group gpufleet_etcd or gpufleet_existing_etcd")
+        if len(self.etcd) not in (0, 1, 3, 5):
+            raise ValueError("the group gpufleet_etcd needs 1, 3 or 5 hosts")
+        if len(self.nats) == 2:
+            raise ValueError(
+                "two NATS servers stop when either does; give gpufleet_nats 1 host, or 3 or more"
+            )
+
+    def _check_tls(self) -> None:
+        if self.existing_nats and not self.existing_nats_ca:
+            raise ValueError("gpufleet_existing_nats needs gpufleet_existing_nats_ca")
+        etcd_has_tls = self.existing_etcd_cert or any(url.startswith("https:") for url in self.existing_etcd)
+        if etcd_has_tls and not self.existing_etcd_ca:
+            raise ValueError("an existing etcd with TLS needs gpufleet_existing_etcd_ca")
+        if self.existing_etcd_key and not self.existing_etcd_cert:
+            raise ValueError("gpufleet_existing_etcd_key needs gpufleet_existing_etcd_cert")
+        if bool(self.ca_cert) != bool(self.ca_key):
+            raise ValueError("give both gpufleet_ca_cert and gpufleet_ca_key, or neither")
+        if self.renew_days >= self.certificate_days:
+            raise ValueError("gpufleet_renew_days must be below gpufleet_certificate_days")
 
     def nats_url(self, *, public: bool) -> str:
         hosts = [(public and server.public_address) or server.address for server in self.nats]
