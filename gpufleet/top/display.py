@@ -9,8 +9,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from rich.color import ColorSystem
-from rich.style import Style
+from rich.console import Console
+from rich.segment import Segments
+from rich.text import Text
 
 from gpufleet.bus.background import in_background
 from gpufleet.client.watcher import Picture
@@ -20,12 +21,13 @@ from gpufleet.console.outlet import write_all
 from gpufleet.top.board import board_of
 from gpufleet.top.controls import Controls, keys_in, pressed
 from gpufleet.top.frame import frame
-from gpufleet.top.lines import AS_ASCII, Line
+from gpufleet.top.lines import AS_ASCII
 
 REFRESH_S = 1.0
 # The alternate screen, no cursor, and no wrapping: terminals disagree about the width of some characters.
 TAKE, GIVE_BACK = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[0m\x1b[?7h\x1b[?25h\x1b[?1049l"
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+CONSOLE = Console(color_system="standard")  # it leaves the colours out if NO_COLOR is set
 
 
 def encodable(text: str) -> str:
@@ -34,13 +36,10 @@ def encodable(text: str) -> str:
     return text.translate(AS_ASCII).encode(encoding, "replace").decode(encoding)
 
 
-def painted(line: Line) -> str:
-    parts = []
-    for text, words in line:
-        style = Style.parse(words.strip())
-        style = style.without_color if os.environ.get("NO_COLOR") else style
-        parts.append(style.render(encodable(text), color_system=ColorSystem.STANDARD))
-    return "".join(parts)
+def painted(line: Text) -> str:
+    with CONSOLE.capture() as captured:
+        CONSOLE.print(Segments(line.render(CONSOLE)), crop=False)
+    return encodable(captured.get())
 
 
 class Display:
@@ -49,7 +48,7 @@ class Display:
         self._controls = controls
         self._board = board_of(picture(), time.time())
         self._page = 1
-        self._drawn: list[Line] = []
+        self._drawn: list[Text] = []
         self._events: asyncio.Queue[str | signal.Signals | None] = asyncio.Queue()  # None is a tick
 
     async def run(self) -> int:

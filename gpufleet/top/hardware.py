@@ -4,13 +4,14 @@ import math
 from collections import Counter
 
 from rich.cells import cell_len
+from rich.text import Text
 
 from gpufleet.client.watcher import mean, total
 from gpufleet.console.tables import fit_name, percent, size
 from gpufleet.console.terminal import plain
 from gpufleet.schemas.messages.link import Outsider
 from gpufleet.top.board import Card, HoldingJob, Host, short_model
-from gpufleet.top.lines import LEVELS, Column, Line, Pane, bar, filling, fit, headings, joined, row, span
+from gpufleet.top.lines import LEVELS, Column, Pane, bar, filling, fit, headings, joined, row, span
 from gpufleet.top.styles import FAINT, FAULT, HELD, MARKS, MEMORY, OUTSIDE, STRONG, WARNING
 
 NO_MACHINES = "No machines."
@@ -20,7 +21,7 @@ NEARLY_FULL = 0.95
 HOT_C = 83
 
 
-def legend() -> Line:
+def legend() -> Text:
     marks = [span(*mark) + span(" " + state.replace("foreign", "outside")) for state, mark in MARKS.items()]
     return joined([span(LEVELS[::2], HELD) + span(" load"), span(LEVELS[0], WARNING) + span(" idle"), *marks])
 
@@ -45,12 +46,12 @@ def gpu_pane(hosts: list[Host], width: int) -> Pane:
         rows += [(host, None, number) for number in range(1 + len(host.view.problems))]
         rows += [(host, card, number) for card in host.cards for number in range(_note_count(card))]
 
-    def draw(index: int) -> Line:
+    def draw(index: int) -> Text:
         host, card, number = rows[index]
         if card is None:
             return span(f"   {host.view.problems[number - 1]}", WARNING) if number else _title(host)
         if number:
-            return row(columns, *[[]] * 6, _notes(card)[number])
+            return row(columns, *[Text()] * 6, _notes(card)[number])
         hot = (card.temperature or 0) >= HOT_C
         return row(
             columns,
@@ -82,7 +83,7 @@ def machine_pane(hosts: list[Host], width: int) -> Pane:
         Column("HELD BY", 0),
     )
 
-    def draw(index: int) -> Line:
+    def draw(index: int) -> Text:
         host = hosts[index]
         used = total(card.memory_used for card in host.cards)
         whole = total(card.view.memory_total for card in host.cards)
@@ -105,7 +106,7 @@ def map_pane(hosts: list[Host], width: int) -> Pane:
     names, marks = _name_width(hosts, 16), _mark_width(hosts)
     across = max((width + 1) // (names + marks + 3), 1)
 
-    def draw(index: int) -> Line:
+    def draw(index: int) -> Text:
         shown = hosts[index * across : (index + 1) * across]
         tiles = [fit(_name(host, names), names + 1) + fit(_marks(host), marks) for host in shown]
         return span(" ") + joined(tiles)
@@ -113,12 +114,12 @@ def map_pane(hosts: list[Host], width: int) -> Pane:
     return Pane(span(" ") + legend(), math.ceil(len(hosts) / across), draw, NO_MACHINES)
 
 
-def load_bar(utilization: float | None, width: int) -> Line:
+def load_bar(utilization: float | None, width: int) -> Text:
     figure = span(f"{percent(utilization):>5}", "" if utilization else FAINT)
     return bar(utilization, 100, width, HELD) + figure
 
 
-def memory_bar(used: float | None, whole: float | None, width: int, sizes: bool = True) -> Line:
+def memory_bar(used: float | None, whole: float | None, width: int, sizes: bool = True) -> Text:
     share = None if used is None or not whole else used / whole
     drawn = bar(used, whole, width, WARNING if (share or 0) >= NEARLY_FULL else MEMORY)
     style = "" if used else FAINT
@@ -143,21 +144,21 @@ def _mark_width(hosts: list[Host]) -> int:
     return min(max((len(host.cards) for host in hosts), default=0), MOST_MARKS)
 
 
-def _name(host: Host, width: int, style: str = "") -> Line:
+def _name(host: Host, width: int, style: str = "") -> Text:
     name = fit_name(plain(host.view.name), max(width - host.view.simulated, 1)).rstrip()
     star = span("*" * host.view.simulated, FAINT)
     return span(name, f"{style} {STATE_STYLES.get(host.state, FAULT)}") + star
 
 
-def _conditions(host: Host) -> list[Line]:
+def _conditions(host: Host) -> list[Text | None]:
     return [
-        span(host.view.state, FAULT) if host.view.state != "ready" else [],
-        span("draining", WARNING) if host.view.draining else [],
-        span("problem", WARNING) if host.view.problems else [],
+        span(host.view.state, FAULT) if host.view.state != "ready" else None,
+        span("draining", WARNING) if host.view.draining else None,
+        span("problem", WARNING) if host.view.problems else None,
     ]
 
 
-def _title(host: Host) -> Line:
+def _title(host: Host) -> Text:
     view = host.view
     models = Counter(short_model(gpu.model) for gpu in view.gpus)
     facts = [
@@ -168,18 +169,18 @@ def _title(host: Host) -> Line:
     return span(" ") + joined([_name(host, 40, STRONG), *_conditions(host), span("  ".join(facts), FAINT)])
 
 
-def _marks(host: Host) -> Line:
-    return [each for card in host.cards for each in _mark(card)]
+def _marks(host: Host) -> Text:
+    return joined(map(_mark, host.cards), "")
 
 
-def _mark(card: Card) -> Line:
+def _mark(card: Card) -> Text:
     if card.state in MARKS:
         return span(*MARKS[card.state])
     level = min(max(int((card.utilization or 0) / 100 * len(LEVELS)), 0), len(LEVELS) - 1)
     return span(LEVELS[level], WARNING if any(each.warning == "idle" for each in card.holders) else HELD)
 
 
-def _users(host: Host, with_jobs: bool) -> Line:
+def _users(host: Host, with_jobs: bool) -> Text:
     jobs: dict[str, dict[str, None]] = {}
     for holder in host.holders:
         jobs.setdefault(holder.user, {})[holder.name or holder.job] = None
@@ -198,7 +199,7 @@ def _note_count(card: Card) -> int:
     return _says_state(card) + len(card.holders) + len(card.view.outsiders)
 
 
-def _notes(card: Card) -> list[Line]:
+def _notes(card: Card) -> list[Text]:
     """The lines of the HELD BY column."""
     notes = [*map(_holder, card.holders), *map(_outsider, card.view.outsiders)]
     if _says_state(card):
@@ -207,12 +208,11 @@ def _notes(card: Card) -> list[Line]:
     return notes
 
 
-def _holder(holder: HoldingJob) -> Line:
-    warning = span(holder.warning, WARNING) if holder.warning else []
-    name = span(holder.name) if holder.name else []
-    return joined([warning, span(holder.user, STRONG), name, span(f"#{holder.job}", FAINT)], " ")
+def _holder(holder: HoldingJob) -> Text:
+    parts = [span(holder.warning, WARNING), span(holder.user, STRONG), span(holder.name)]
+    return joined([*parts, span(f"#{holder.job}", FAINT)], " ")
 
 
-def _outsider(each: Outsider) -> Line:
+def _outsider(each: Outsider) -> Text:
     facts = ["outside:", each.user, each.name, f"pid {each.pid}", each.memory and size(each.memory)]
     return span(" ".join(fact for fact in facts if isinstance(fact, str)), OUTSIDE)

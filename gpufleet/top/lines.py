@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from rich.cells import cell_len, set_cell_size
+from rich.text import Text
 
 from gpufleet.console.terminal import plain
 from gpufleet.top.styles import FAINT
@@ -11,14 +11,6 @@ from gpufleet.top.styles import FAINT
 FULL, EMPTY = "■", "·"
 LEVELS = "▁▂▃▄▅"
 AS_ASCII = str.maketrans(f"{FULL}{EMPTY}{LEVELS}○─…°↑↓", "#.12345o-~ ^v")
-
-
-class Span(NamedTuple):
-    text: str
-    style: str
-
-
-Line = list[Span]
 
 
 class Column(NamedTuple):
@@ -32,65 +24,49 @@ class Column(NamedTuple):
 class Pane(NamedTuple):
     """The part of the screen that scrolls. `draw` is called only for the visible rows."""
 
-    heading: Line
+    heading: Text
     rows: int
-    draw: Callable[[int], Line]
+    draw: Callable[[int], Text]
     when_empty: str
-    draw_first: Callable[[int], Line] | None = None  # when scrolled, draws the top row's machine title
+    draw_first: Callable[[int], Text] | None = None  # when scrolled, draws the top row's machine title
 
 
-def span(text: object, style: str = "") -> Line:
-    return [Span(plain(text), style)]
+def span(text: object, style: str = "") -> Text:
+    return Text().append(plain(text), style)  # `Text(text, style)` would also style what is added to it
 
 
-def text_of(line: Line) -> str:
-    return "".join(each.text for each in line)
+def joined(parts: Iterable[Text | None], gap: str = "  ") -> Text:
+    return Text(gap).join(filter(None, parts))
 
 
-def width_of(line: Line) -> int:
-    return sum(cell_len(each.text) for each in line)
+def fit(line: Text, width: int, right: bool = False) -> Text:
+    """Exactly `width` cells, which must be at least one."""
+    fitted = line.copy()
+    fitted.truncate(width, overflow="ellipsis")
+    fitted.align("right" if right else "left", width)
+    return fitted
 
 
-def joined(parts: Iterable[Line], gap: str = "  ") -> Line:
-    line: Line = []
-    for part in filter(None, parts):
-        line += span(gap) + part if line else part
-    return line
-
-
-def fit(line: Line, width: int, right: bool = False) -> Line:
-    """Exactly `width` cells."""
-    if (spare := width - width_of(line)) >= 0:
-        return span(" " * spare) + line if right else line + span(" " * spare)
-    kept: Line = []
-    for text, style in line if width > 0 else ():
-        if cell_len(text) >= width:
-            return [*kept, Span(set_cell_size(text, width - 1) + "…", style)]
-        kept.append(Span(text, style))
-        width -= cell_len(text)
-    return kept
-
-
-def ends(left: Line, right: Line, width: int, filler: str = " ") -> Line:
+def ends(left: Text, right: Text, width: int, filler: str = " ") -> Text:
     """The right end is left out if there is no room for both."""
-    if width_of(left) + width_of(right) > width:
-        right = []
-    return fit(left + span(filler * (width - width_of(left) - width_of(right)), FAINT) + right, width)
+    if left.cell_len + right.cell_len > width:
+        right = Text()
+    return fit(left + span(filler * (width - left.cell_len - right.cell_len), FAINT) + right, width)
 
 
-def bar(part: float | None, whole: float | None, width: int, style: str) -> Line:
+def bar(part: float | None, whole: float | None, width: int, style: str) -> Text:
     if part is None or not whole:
         return span(" " * width)
     filled = round(width * min(part / whole, 1)) if part > 0 else 0
     return span(FULL * filled, style) + span(EMPTY * (width - filled), FAINT)
 
 
-def row(columns: Sequence[Column], *cells: Line) -> Line:
+def row(columns: Sequence[Column], *cells: Text) -> Text:
     pairs = zip(columns, cells, strict=True)
     return span(" ") + joined(fit(cell, each.width, each.right) for each, cell in pairs if each.width > 0)
 
 
-def headings(columns: Sequence[Column]) -> Line:
+def headings(columns: Sequence[Column]) -> Text:
     return row(columns, *(span(each.title, FAINT) for each in columns))
 
 

@@ -2,33 +2,35 @@
 
 from collections import Counter
 
+from rich.text import Text
+
 from gpufleet.client.watcher import mean, total
 from gpufleet.console.tables import moment, percent, size
 from gpufleet.schemas.units import format_duration
 from gpufleet.top.board import Board, Card, short_model
-from gpufleet.top.lines import Line, bar, ends, fit, joined, span
+from gpufleet.top.lines import bar, ends, fit, joined, span
 from gpufleet.top.styles import FAINT, FAULT, FREE, HELD, MARKS, MEMORY, STRONG, WARNING
 
 ALARM = "bold bright_white on red"
 GPU_STATES = ("free", "foreign", "quarantined", "silent", "draining")
 
 
-def title(board: Board, width: int) -> list[Line]:
+def title(board: Board, width: int) -> list[Text]:
     status = board.picture.status
     leader = span("no leader answers", f"bold {FAULT}")
     if status and status.leader:
         leader = span("leader ", FAINT) + span(status.leader) + span(f"  epoch {status.epoch}", FAINT)
-    simulated = span("* simulated", WARNING) if any(host.view.simulated for host in board.hosts) else []
+    simulated = span("* simulated", WARNING) if any(host.view.simulated for host in board.hosts) else None
     left = joined([span(" gpufleet ", f"bold reverse {HELD}"), simulated, leader])
     lines = [ends(left, span(moment(board.now, " %H:%M:%S ")), width)]
     if board.stale:
         listed_at = board.picture.listed_at
         age = "NO DATA" if listed_at is None else f"STALE for {format_duration(round(board.now - listed_at))}"
-        lines.append([each._replace(style=ALARM) for each in fit(span(f" {age}: {board.stale}"), width)])
+        lines.append(span(fit(span(f" {age}: {board.stale}"), width), ALARM))
     return lines
 
 
-def totals(board: Board, width: int) -> list[Line]:
+def totals(board: Board, width: int) -> list[Text]:
     cards = [card for host in board.hosts for card in host.cards]
     states = Counter(card.state for card in cards)
     held = states["busy"] + states["shared"]
@@ -40,10 +42,10 @@ def totals(board: Board, width: int) -> list[Line]:
     warned = len({each.job for each in board.picture.warnings if each.kind == "idle"})
     bars = min(max((width - 58) // 2, 6), 36)
 
-    def gauge(label: str, drawn: Line, figure: str, rest: str) -> Line:
+    def gauge(label: str, drawn: Text, figure: str, rest: str) -> Text:
         return span(f" {label:7}", FAINT) + drawn + fit(span(f" {figure}", STRONG) + span(rest, FAINT), 16)
 
-    def listing(label: str, *counts: tuple[int, str, str], indent: int = 9) -> Line:
+    def listing(label: str, *counts: tuple[int, str, str], indent: int = 9) -> Text:
         shown = [counts[0], *(each for each in counts[1:] if each[0])]
         return span(f"{label:{indent}}", FAINT) + joined(
             span(f"{n} {word}", style) for n, word, style in shown
@@ -74,7 +76,7 @@ def _watts(power: float | None) -> str:
     return f"{power:.0f} W" if power < 1000 else f"{power / 1000:.{int(power < 100_000)}f} kW"
 
 
-def _free_by_model(cards: list[Card]) -> Line:
+def _free_by_model(cards: list[Card]) -> Text:
     models = Counter(short_model(card.view.model) for card in cards)
     free = Counter(short_model(card.view.model) for card in cards if card.state == "free")
     return joined(

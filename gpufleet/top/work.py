@@ -1,11 +1,13 @@
 """The panes of jobs: those that run, and the queue."""
 
+from rich.text import Text
+
 from gpufleet.console.job_words import gpus_asked
 from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.units import format_duration
 from gpufleet.top.board import Work
 from gpufleet.top.hardware import load_bar
-from gpufleet.top.lines import Column, Line, Pane, filling, headings, joined, row, span
+from gpufleet.top.lines import Column, Pane, filling, headings, joined, row, span
 from gpufleet.top.styles import FAINT, STRONG, WARNING
 
 MOST_NAMED = 20
@@ -22,14 +24,14 @@ def job_pane(running: list[Work], now: float, width: int) -> Pane:
         Column("WHERE", 0),
     )
 
-    def draw(index: int) -> Line:
+    def draw(index: int) -> Text:
         job, gpus, machines, utilization, warning = running[index]
         starts = [each.started_at for each in job.instances if each.started_at is not None]
         mark = "*" * any(each.simulated for each in job.instances)
         where = [
-            span(warning, WARNING) if warning else [],
+            span(warning, WARNING),
             _progress(job),
-            span(f"{len(machines)} machines:") if len(machines) > 2 else [],
+            span(f"{len(machines)} machines:") if len(machines) > 2 else None,
             span(" ".join(name + mark for name in machines[:MOST_NAMED]), FAINT),
         ]
         return row(
@@ -54,7 +56,7 @@ def queue_pane(waiting: list[JobView], now: float, width: int) -> Pane:
         Column("WHY", 0),
     )
 
-    def draw(index: int) -> Line:
+    def draw(index: int) -> Text:
         job = waiting[index]
         pending = job.counts.get("pending", 0)
         asks = gpus_asked(job.request)
@@ -80,14 +82,14 @@ def _who(jobs: list[JobView], width: int) -> list[Column]:
     ]
 
 
-def _identity(job: JobView) -> list[Line]:
+def _identity(job: JobView) -> list[Text]:
     return [span(job.id, FAINT), span(job.name), span(job.user, STRONG)]
 
 
-def _progress(job: JobView) -> Line:
+def _progress(job: JobView) -> Text:
     if job.service:
         return span("paused" if job.service.paused else f"{job.service.ready}/{job.service.size} ready")
     count = sum(job.counts.values())
     if (running := job.counts.get("running", 0)) == count:
-        return []
+        return Text()
     return span(f"{running}/{count} running" if count > 1 else next(iter(job.counts)))

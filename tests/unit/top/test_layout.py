@@ -12,7 +12,6 @@ from gpufleet.top import frame as framing
 from gpufleet.top import hardware
 from gpufleet.top.board import board_of
 from gpufleet.top.controls import VIEWS, Controls, keys_in, pressed
-from gpufleet.top.lines import text_of
 from tests.support.made_up_picture import NOW, picture
 
 
@@ -21,7 +20,7 @@ def seen(made, typed="", width=80, height=24, now=NOW, **chosen):
     shown = framing.frame(board, Controls(**chosen), width, height)
     for key in keys_in(typed):
         shown = framing.frame(board, pressed(shown.controls, key, shown.page), width, height)
-    return "\n".join(map(text_of, shown.lines))
+    return "\n".join(line.plain for line in shown.lines)
 
 
 def machines_in(text):

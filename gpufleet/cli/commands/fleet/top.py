@@ -36,7 +36,7 @@ async def top(
 
     `?` lists the keys, and `q` quits.
     """
-    from gpufleet.top import display, frame, lines  # here, because `gpufleet --help` needs no rich
+    from gpufleet.top import display, frame  # here, because `gpufleet --help` needs no rich
 
     for flag, given, choices in [("--view", view, VIEWS), ("--sort", sort, ORDERS)]:
         if given is not None and given not in choices:
@@ -55,4 +55,4 @@ async def top(
         raise Unreachable(picture.problem)
     width = shutil.get_terminal_size((PIPE_WIDTH, 0)).columns
     for line in frame.sheet(board_of(picture, time.time()), controls, width):
-        print(display.painted(line) if capable else display.encodable(lines.text_of(line)).rstrip())
+        print(display.painted(line) if capable else display.encodable(line.plain).rstrip())
