@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Fetched(NamedTuple):
-    folder: Path | None  # None only with `errors`, if there was nothing to copy
+    folder: Path
     files: int
     bytes: int
     unchanged: int  # files that were there already
@@ -71,9 +71,9 @@ async def fetch(
 ) -> Fetched:
     job, instance = await locate(fleet, reference)
     sources, errors = await _find_sources(fleet, job, instance, attempt)
-    if not sources:
-        return Fetched(None, 0, 0, 0, errors or [FleetError("not_found", _why_none(job, attempt))])
     selection, folder = PathFilter(paths), Path(os.path.expanduser(into or f"gpufleet-{job.id}"))
+    if not sources:
+        return Fetched(folder, 0, 0, 0, errors or [FleetError("not_found", _why_none(job, attempt))])
     copied = await download(fleet, selection, sources, folder, instance is None and job.size > 1, force)
     if copied.failed:
         reasons = some([f"{path} ({why})" for path, why in copied.failed.items()])

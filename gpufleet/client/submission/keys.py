@@ -6,7 +6,7 @@ from typing import Literal, TypedDict
 from gpufleet.client.values import JobLike, PathLike, Seconds
 from gpufleet.schemas.inputs.request import CpuMode, Strategy
 
-Command = Sequence[PathLike | float]
+Command = Sequence[object]  # of text, paths and numbers; a list that mixes them is a list[object]
 Bytes = float | str  # text is a size such as "16G"
 
 NOT_GIVEN_BY_HAND = ("inherited", "script")  # keys of the wire that the client works out itself

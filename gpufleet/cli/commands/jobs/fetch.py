@@ -45,10 +45,10 @@ async def fetch(
             raise_last(listed.errors)
             return
         got = await fleet.fetch(reference, *paths or (), into=into, force=force, attempt=attempt, check=False)
-    if got.folder and not as_json:
+    if not as_json and (got.files or got.unchanged or not got.errors):
         already = f"; {plural(got.unchanged, 'file')} there already" if got.unchanged else ""
         say(f"fetched {amount(got.files, got.bytes)} into {got.folder}{already}")
-    elif got.folder and not got.errors:
+    elif not got.errors:
         counts = {"files": got.files, "bytes": got.bytes, "unchanged": got.unchanged}
         print_json({"folder": _as_utf8(got.folder)} | counts)
     raise_last(got.errors)
