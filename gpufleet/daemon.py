@@ -109,28 +109,30 @@ class _Stderr:
             sys.stderr.flush()
 
 
-def run_until_signalled(
+async def until_signalled(
     work: Coroutine[Any, Any, None], signals: Iterable[signal.Signals] = STOP_SIGNALS
 ) -> bool:
     """Returns whether a signal cancelled the work. Further signals do not cut its clean-up short."""
+    task = asyncio.create_task(work)
+    signalled = False
 
-    async def watch() -> bool:
-        task = asyncio.create_task(work)
-        signalled = False
+    def stop() -> None:
+        nonlocal signalled
+        if not signalled:
+            signalled = True
+            task.cancel()
 
-        def stop() -> None:
-            nonlocal signalled
-            if not signalled:
-                signalled = True
-                task.cancel()
+    for number in signals:
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    try:
+        await task
+    except asyncio.CancelledError:
+        if not signalled:
+            raise
+    return signalled
 
-        for number in signals:
-            asyncio.get_running_loop().add_signal_handler(number, stop)
-        try:
-            await task
-        except asyncio.CancelledError:
-            if not signalled:
-                raise
-        return signalled
 
-    return asyncio.run(watch())
+def run_until_signalled(
+    work: Coroutine[Any, Any, None], signals: Iterable[signal.Signals] = STOP_SIGNALS
+) -> bool:
+    return asyncio.run(until_signalled(work, signals))

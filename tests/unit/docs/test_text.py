@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import yaml
 
-from gpufleet.cli import catalog, flags, parser, requests
+from gpufleet.cli import catalog, flags, parser
 from gpufleet.cli.app import Invocation
 from gpufleet.daemon import read_settings
 from gpufleet.schemas.errors import FleetError
@@ -18,6 +18,7 @@ from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.telemetry import Sample
 from gpufleet.schemas.messages.uploads import FILE_KEYS
+from tests.support import requests
 from tests.support.pages import PAGES, ROOT, blocks, calls, prose, shell_lines, text
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")

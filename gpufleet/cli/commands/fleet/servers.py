@@ -12,38 +12,26 @@ from gpufleet.cli.connection import ContextFlag, JsonErrorsFlag, JsonFlag, conne
 from gpufleet.cli.parameters import Option
 from gpufleet.client.watcher import Watcher
 from gpufleet.console.terminal import say
-from gpufleet.daemon import run_until_signalled
+from gpufleet.daemon import until_signalled
 
 ListenFlag = Annotated[str, Option(metavar="HOST:PORT", help="Where to serve. Port 0 takes a free one.")]
 
 
-def web(listen: ListenFlag = "127.0.0.1:0", context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+async def web(
+    listen: ListenFlag = "127.0.0.1:0", context: ContextFlag = None, as_json: JsonFlag = False
+) -> None:
     """Serve a read-only dashboard, and print its address.
 
     The address holds a token. Whoever has it and reaches the port can read what you can, your logs included.
     This machine's other accounts are refused even so.
     """
-    run_until_signalled(_serve_dashboard(listen, context, as_json))
-
-
-def exporter(
-    listen: ListenFlag = "127.0.0.1:9847", context: ContextFlag = None, as_json: JsonErrorsFlag = False
-) -> None:
-    """Serve the fleet's metrics to Prometheus.
-
-    It prints the address of /metrics, and serves until SIGTERM or Ctrl-C. Whoever reaches that address can
-    read the names of machines, users and jobs.
-    """
-    run_until_signalled(_serve_metrics(listen, context))
-
-
-async def _serve_dashboard(listen: str, context: str | None, as_json: bool) -> None:
     from gpufleet.http_server import Address, parse_listen, serving
     from gpufleet.web.server import Dashboard
 
     address, token = parse_listen(listen), secrets.token_urlsafe(32)
     host = socket.gethostname().lower() if address.host in ("0.0.0.0", "::") else address.host
-    async with connected(context) as fleet, Watcher(fleet).running() as watcher:
+
+    async def serve() -> None:
         app = Dashboard(fleet, watcher.picture).application(token, {"localhost", host})
         async with serving(app, address) as bound:
             url = f"http://{bound if bound.is_loopback else Address(host, bound.port)}/?token={token}"
@@ -53,18 +41,29 @@ async def _serve_dashboard(listen: str, context: str | None, as_json: bool) -> N
             say(f"this address shows what {fleet.user} can read, so keep it private; Ctrl-C ends it")
             await watcher.until_disconnected()
 
+    async with connected(context) as fleet, Watcher(fleet).running() as watcher:
+        await until_signalled(serve())
 
-async def _serve_metrics(listen: str, context: str | None) -> None:
+
+async def exporter(
+    listen: ListenFlag = "127.0.0.1:9847", context: ContextFlag = None, as_json: JsonErrorsFlag = False
+) -> None:
+    """Serve the fleet's metrics to Prometheus.
+
+    It prints the address of /metrics, and serves until SIGTERM or Ctrl-C. Whoever reaches that address can
+    read the names of machines, users and jobs.
+    """
     from gpufleet.exporter.server import application
     from gpufleet.http_server import parse_listen, serving
 
     address = parse_listen(listen)
-    async with (
-        connected(context) as fleet,
-        Watcher(fleet).running() as watcher,
-        serving(application(watcher.picture, address), address) as bound,
-    ):
-        print(f"http://{bound}/metrics", flush=True)
-        if not bound.is_loopback:
-            say(f"whoever reaches {bound} can read the metrics; it asks for no password")
-        await watcher.until_disconnected()
+
+    async def serve() -> None:
+        async with serving(application(watcher.picture, address), address) as bound:
+            print(f"http://{bound}/metrics", flush=True)
+            if not bound.is_loopback:
+                say(f"whoever reaches {bound} can read the metrics; it asks for no password")
+            await watcher.until_disconnected()
+
+    async with connected(context) as fleet, Watcher(fleet).running() as watcher:
+        await until_signalled(serve())
