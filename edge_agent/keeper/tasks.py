@@ -60,7 +60,8 @@ class Tasks:
         self._next_limit_s = math.inf  # no live task's time limit comes before this
         for task in self._records.load():
             self._recover(task)
-        self._cores.resume(self._own())
+        self._move_unpinned()
+        self._cores.restrict(self._own())
 
     @property
     def any_live(self) -> bool:
@@ -167,7 +168,6 @@ class Tasks:
     def _admit(self, task: Task) -> None:
         self.known[task.key] = self._live[task.mark] = task
         self._next_limit_s = min(self._next_limit_s, _limit_s(task))
-        self._cores.take(task)
 
     def _start(self, order: TaskOrder) -> None:
         task = self._new_task(order, trees.new_mark())
@@ -288,8 +288,7 @@ class Tasks:
         self._next_limit_s = min((limit_s for limit_s in limits_s if limit_s > now_s), default=math.inf)
 
     def _move_unpinned(self) -> None:
-        if self._cores.pins_changed:
-            self._cores.move_unpinned(self._own(), self._pids)
+        self._cores.follow_pins(self._live.values(), self._own(), self._pids)
 
     def _reap(self) -> bool:
         """Reaps the keeper's own children: clean-up commands, and the orphans of a parent that was killed."""
@@ -370,7 +369,6 @@ class Tasks:
             self.terminals.end(task.launch["log_dir"], task.launch["attempt"])
         task.ended_at, task.launch, task.holdup = at or time.time(), None, None
         del self._live[task.mark]
-        self._cores.give_back(task)
         self._stops.pop(task.key, None)
         self._adopted.discard(task.key)
         scratch.remove(task)

@@ -13,31 +13,18 @@ _PidsOf = Callable[[list[Task]], list[int]]
 
 class Cores:
     def __init__(self) -> None:
-        self.pins_changed = False  # since the last `move_unpinned`
         self._all = self._open = os.sched_getaffinity(0)
-        self._pinned: dict[str, Task] = {}  # the tasks that hold whole cores
 
     def of(self, task: Task) -> set[int]:
         return set(task.cores) or self._open
 
-    def take(self, task: Task) -> None:
-        if task.whole_cores:
-            self._pinned[task.key], self.pins_changed = task, True
-
-    def give_back(self, task: Task) -> None:
-        if self._pinned.pop(task.key, None):
-            self.pins_changed = True
-
-    def resume(self, adopted: list[Task]) -> None:
-        self._open = open_cores(self._all, self._pinned.values())
-        self._restrict(adopted)
-
-    def move_unpinned(self, tasks: list[Task], pids_of: _PidsOf) -> None:
-        before, self._open = self._open, open_cores(self._all, self._pinned.values())
-        self.pins_changed = False
-        unpinned = [task for task in tasks if not task.cores]
-        self._restrict(unpinned)
-        self.move(unpinned, before, pids_of)
+    def follow_pins(self, live: Iterable[Task], own: list[Task], pids_of: _PidsOf) -> None:
+        """If the `live` tasks pin other cores than at the last call, moves our `own` unpinned tasks."""
+        before, self._open = self._open, open_cores(self._all, live)
+        if self._open != before:
+            unpinned = [task for task in own if not task.cores]
+            self.restrict(unpinned)
+            self.move(unpinned, before, pids_of)
 
     def move(self, unpinned: list[Task], before: set[int], pids_of: _PidsOf) -> None:
         """Moves the tasks' processes from the cores in `before` to those that unpinned tasks may use now."""
@@ -46,7 +33,7 @@ class Cores:
             if not sum(_move(pid, before, self._open) for pid in pids_of(unpinned)):
                 return
 
-    def _restrict(self, tasks: list[Task]) -> None:
+    def restrict(self, tasks: list[Task]) -> None:
         for task in tasks:
             with contextlib.suppress(OSError):  # the cgroup is gone, or does not exist yet
                 enforcement.restrict(task.cgroup, task.limits, self.of(task))
