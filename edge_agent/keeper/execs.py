@@ -52,11 +52,9 @@ class Execs:
                 self._adopt(run)
 
     @property
-    def max_wait_s(self) -> float | None:
-        """The longest that the keeper may sleep before it calls `advance`. None for no limit."""
-        if self._live:
-            return POLL_INTERVAL_S
-        return self.terminals.max_wait_s or (SWEEP_INTERVAL_S if self._known else None)
+    def max_wait_s(self) -> float:
+        """The longest that the keeper may sleep before it calls `advance`."""
+        return POLL_INTERVAL_S if self._live else self.terminals.max_wait_s
 
     def log_writers(self) -> list[tuple[str, int]]:
         return [(str(exec_dir(self._directory, key)), 0) for key in self._live]

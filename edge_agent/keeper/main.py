@@ -62,12 +62,7 @@ def _serve(directory: Path, signals: socket.socket, confinement: enforcement.Con
     selector.register(signals, selectors.EVENT_READ, lambda: caught.update(signals.recv(4096)))
     leave_at: float | None = None
     while leave_at is None or (tasks.any_live and time.monotonic() < leave_at):
-        waits_s = [
-            max_wait_s
-            for max_wait_s in (tasks.max_wait_s, execs.max_wait_s, trimmer.max_wait_s)
-            if max_wait_s is not None
-        ]
-        for ready, _ in selector.select(min(waits_s, default=None)):
+        for ready, _ in selector.select(min(tasks.max_wait_s, execs.max_wait_s, trimmer.max_wait_s)):
             ready.data()
         if leave_at is None and signal.SIGUSR1 in caught:
             leave_at = time.monotonic() + SHUTDOWN_LIMIT_S

@@ -92,11 +92,6 @@ class Parents:
     def __contains__(self, mark: int) -> bool:
         return mark in self._watches
 
-    @property
-    def max_wait_s(self) -> float | None:
-        """The longest that the keeper may sleep before it calls `advance`. None for no limit."""
-        return POLL_INTERVAL_S if self._polled else SWEEP_INTERVAL_S if self._watches else None
-
     def start(
         self, launch: Launch, marks: list[int], cores: set[int], on_notes: Callable[[ParentNotes], None]
     ) -> None:

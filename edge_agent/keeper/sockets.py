@@ -36,11 +36,9 @@ class AgentLink:
             return
         if not self._unsent and self._tasks.changed:
             self._queue(self._tasks.changed)
-        if not self._unsent:
-            self._selector.modify(self._agent, selectors.EVENT_READ, self._receive)
-            return
         try:
-            self._unsent = self._unsent[self._agent.send(self._unsent) :]
+            if self._unsent:
+                self._unsent = self._unsent[self._agent.send(self._unsent) :]
         except BlockingIOError:
             pass
         except OSError:

@@ -22,7 +22,9 @@ from gpufleet.edge_agent.keeper.records import Records
 from gpufleet.edge_agent.keeper.terminals import Terminals
 from gpufleet.edge_agent.storage.state_dir import same_boot
 
-MAX_WAIT_S = 10.0  # a sleep does not count time in suspend, but a time limit does, so wake up regularly
+# The keeper wakes at least this often: for the sweeps, and because a sleep does not count time in suspend,
+# while a time limit does.
+MAX_WAIT_S = 10.0
 HOLDUP_AFTER_S = 2.0
 # When memory runs out, the kernel kills the largest process, after adding this many thousandths of the
 # machine's memory to its size. So tasks with no limit die first, then those with one, and the daemons last.
@@ -68,12 +70,10 @@ class Tasks:
         return bool(self._own())
 
     @property
-    def max_wait_s(self) -> float | None:
-        """The longest that the keeper may sleep before it calls `advance`. None for no limit."""
+    def max_wait_s(self) -> float:
+        """The longest that the keeper may sleep before it calls `advance`."""
         if self._stops or self._starting or self._adopted:
             return POLL_INTERVAL_S
-        if self._next_limit_s == math.inf:
-            return self._parents.max_wait_s
         return min(max(self._next_limit_s - since_boot_s(), 0), MAX_WAIT_S)
 
     def log_writers(self) -> Iterator[tuple[str, int]]:

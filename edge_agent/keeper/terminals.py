@@ -172,8 +172,8 @@ class Terminals:
         self._waiting: list[_Waiting] = []
 
     @property
-    def max_wait_s(self) -> float | None:
-        return POLL_INTERVAL_S if self._known or self._waiting else None
+    def max_wait_s(self) -> float:
+        return POLL_INTERVAL_S if self._known or self._waiting else math.inf
 
     def connected(self, launch: Launch, stop: Callable[[str], None]) -> Launch:
         """Adds a terminal or pipe if the launch asks for one. A hang-up calls `stop`. Raises StartFailed."""

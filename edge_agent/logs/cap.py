@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -84,9 +85,9 @@ class LogTrimmer:
         self._look_at = 0.0
 
     @property
-    def max_wait_s(self) -> float | None:
-        """The longest that the keeper may sleep before it calls `advance`. None for no limit."""
-        return max(self._look_at - time.monotonic(), 0) if self._writers else None
+    def max_wait_s(self) -> float:
+        """The longest that the keeper may sleep before it calls `advance`."""
+        return max(self._look_at - time.monotonic(), 0) if self._writers else math.inf
 
     def advance(self, live_writers: Iterable[Writer]) -> None:
         live = set(live_writers)
