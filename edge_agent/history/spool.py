@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -37,7 +38,6 @@ class Spool:
             ]
             for self._number, path in sorted(found):
                 self._sizes[path.name] = max(path.stat().st_size, BLOCK_BYTES)
-        self._bytes = sum(self._sizes.values())
 
     def put(self, tier: Tier, messages: list[Message]) -> None:
         self._number += 1
@@ -48,11 +48,10 @@ class Spool:
         except OSError:
             self._unwritten[name] = batch
         self._sizes[name] = max(len(batch), BLOCK_BYTES)
-        self._bytes += self._sizes[name]
-        while self._bytes > self._max_bytes:
+        while sum(self._sizes.values()) > self._max_bytes:
             self._drop_one_of(self._sizes)
         while sum(self._sizes[name] for name in self._unwritten) > MAX_UNWRITTEN_BYTES:
-            self._drop_one_of({name: self._sizes[name] for name in self._unwritten})
+            self._drop_one_of(self._unwritten)
 
     def oldest(self) -> tuple[str, list[Message]] | None:
         """The name and the messages of the next batch to send. It stays until it is removed."""
@@ -68,12 +67,12 @@ class Spool:
         return None
 
     def remove(self, name: str) -> None:
-        self._bytes -= self._sizes.pop(name, 0)
+        self._sizes.pop(name, None)
         self._unwritten.pop(name, None)
         with contextlib.suppress(OSError):  # a leftover file is sent again, and readers drop duplicates
             (self._folder / name).unlink()
 
-    def _drop_one_of(self, names: dict[str, int]) -> None:
+    def _drop_one_of(self, names: Collection[str]) -> None:
         if not self._overflowing:
             self._overflowing = True
             log.warning("the history spool is full; dropping the oldest", folder=str(self._folder))

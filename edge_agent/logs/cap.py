@@ -15,7 +15,7 @@ from gpufleet.edge_agent.logs import stream_file
 from gpufleet.edge_agent.logs.log_order import ORDER
 from gpufleet.edge_agent.storage.allocation import reserve
 from gpufleet.edge_agent.storage.disk import shortfall_bytes
-from gpufleet.edge_agent.storage.state_dir import LOG_LIMITS, STREAMS, log_file, log_name
+from gpufleet.edge_agent.storage.state_dir import LOG_LIMITS, STREAMS, log_file
 
 FILES = (*STREAMS, ORDER)  # the order file has the same limits as a stream
 FLOOR_BYTES = 2**20  # what a stream keeps however full the disk is
@@ -68,19 +68,10 @@ class _Stream:
     reserved_at: int | None = None  # its length when disk space was last reserved for it
 
 
-def _wrote_nothing(writer: Writer) -> bool:
-    directory, number = writer
-    try:
-        return not any(os.stat(f"{directory}/{log_name(number, stream)}").st_size for stream in STREAMS)
-    except OSError:
-        return False
-
-
 class LogTrimmer:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self._writers: set[Writer] = set()  # every writer that was running at some time since the last check
-        self._seen: set[Writer] = set()  # the writers that remained after the last check
         self._streams: dict[Path, _Stream] = {}
         self._look_at = 0.0
 
@@ -94,7 +85,6 @@ class LogTrimmer:
         self._writers |= live
         if not self._writers or time.monotonic() < self._look_at:
             return
-        self._writers -= {writer for writer in self._writers - self._seen - live if _wrote_nothing(writer)}
         paths = {
             log_file(Path(directory), number, stream): (directory, number) in live
             for directory, number in self._writers
@@ -109,7 +99,6 @@ class LogTrimmer:
                 elif path not in busy and self._streams.pop(path).reserved_at is not None:
                     os.truncate(path, path.stat().st_size)  # frees the space reserved past its end
         self._writers = live | {(str(path.parent), int(path.stem)) for path in busy}
-        self._seen = set(self._writers)
         interval_s = FLOOD_INTERVAL_S if busy or growth >= FLOOD_BYTES else LOOK_INTERVAL_S
         self._look_at = time.monotonic() + max(interval_s, len(live) * len(STREAMS) * PAUSE_PER_STREAM_S)
 

@@ -40,19 +40,17 @@ class Log:
         return before + os.pread(self._fd, max(end - max(begin, 0), 0), max(begin, 0))
 
     def trim(self, keep_bytes: int) -> None:
+        """Open the log again before you read it: `start` and `size` are not updated."""
         status = os.fstat(self._fd)
         end = (status.st_size - keep_bytes) // status.st_blksize * status.st_blksize
         if end <= max(self.start - self._base, 0):
             return
-        if punch_hole(self._fd, end) and (hole := _first_data(self._fd, status.st_size)):
-            self.start = self._base + hole
+        if punch_hole(self._fd, end) and _first_data(self._fd, status.st_size):
             return
         length = os.fstat(self._fd).st_size
         last = os.pread(self._fd, KEPT_AT_CUT_BYTES, max(length - KEPT_AT_CUT_BYTES, 0))
         os.ftruncate(self._fd, 0)  # first, as the disk may have no room for the other file
-        self._base, self._before_base = self._base + length, last
-        self.start, self.size = self._base - len(last), self._base
-        cut_file(self._path).write_bytes(self._base.to_bytes(_HEADER_BYTES) + last)
+        cut_file(self._path).write_bytes((self._base + length).to_bytes(_HEADER_BYTES) + last)
 
 
 @contextlib.contextmanager

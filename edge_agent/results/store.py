@@ -37,7 +37,6 @@ class ResultStore:
         self._open: set[Place] = set()
         self._known_at_start = {attempt.run_key for attempt in state.attempts.values()}
         self._unrecorded: set[Place] = set()  # open folders whose attempts are unknown, and may still run
-        self._fleets: set[str] = set()  # the fleets whose folders exist
         self._surveyed = asyncio.Event()
         state.results_dir = str(self._files_root / cache.RESULTS)
 
@@ -63,13 +62,11 @@ class ResultStore:
             workspace.make(self._prepared(place))
             (self.folder(place) / places.WORK).mkdir(0o700, exist_ok=True)
         except (OSError, Unusable) as error:
-            self._fleets.clear()
             log.warning("cannot make a working directory", attempt=place.run_key, cause=str(error))
         else:
             self._add(place)
 
     def install(self, draft: Path, place: Place) -> None:
-        self._fleets.clear()
         draft.rename(self._prepared(place))
         self._add(place)
 
@@ -139,10 +136,8 @@ class ResultStore:
             self.ends[place] = end
 
     def _prepared(self, place: Place) -> Path:
-        if place.fleet not in self._fleets:
-            cache.prepare(self._files_root)
-            workspace.make(self.folder(place).parent)
-            self._fleets.add(place.fleet)
+        cache.prepare(self._files_root)
+        workspace.make(self.folder(place).parent)
         return self.folder(place)
 
 

@@ -18,8 +18,6 @@ def measure(
     before: Mapping[str, AttemptUsage],
 ) -> dict[str, AttemptUsage]:
     """Reads each cgroup, or else walks the task's process tree. It never scans all of /proc."""
-    if not tasks:
-        return {}
     marks = {task.mark for task in tasks.values()}
     marked = functools.cache(lambda: _marked_below(keeper_pid, marks))
     found = {}
