@@ -157,7 +157,7 @@ class _Agent:
             await asyncio.sleep(TICK_S)
 
     def _on_check(self, check: services.Check, failure: str | None) -> None:
-        reconcile.on_check(self._state, check, failure)
+        services.record_check(self._state, check, failure)
         self._apply_effects()
 
     async def _serve(self, client: Client) -> None:

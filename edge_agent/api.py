@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import functools
+import os
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -63,8 +65,7 @@ class Api:
         self._status = status
         self._results = files
         self._change = asyncio.Event()
-        self._answering: set[asyncio.Task[None]] = set()
-        self._open: Counter[str] = Counter()
+        self._answering: defaultdict[str, set[asyncio.Task[None]]] = defaultdict(set)  # by user
 
     def attempts_changed(self) -> None:
         self._change.set()
@@ -86,19 +87,19 @@ class Api:
     async def _take(self, client: Client, caller: Caller, body: bytes, serve: _Serve) -> None:
         if name_taken(self._state):  # another agent holds this machine's name, and it will answer
             return
-        if self._open[caller.user] >= MAX_REQUESTS_PER_USER:
+        answering = self._answering[caller.user]
+        if len(answering) >= MAX_REQUESTS_PER_USER:
             busy = f"{caller.user} already has {MAX_REQUESTS_PER_USER} requests open on {self._machine}"
             await answer(client, caller.reply, FleetError("unavailable", busy))
             return
-        self._open[caller.user] += 1
         task = asyncio.create_task(self._answer(client, caller, body, serve))
-        self._answering.add(task)
-        task.add_done_callback(self._answering.discard)
+        answering.add(task)
+        task.add_done_callback(answering.discard)
 
     def drop_requests(self) -> None:
-        for task in self._answering:
-            task.cancel()
-        self._open = Counter()
+        for answering in self._answering.values():
+            for task in answering:
+                task.cancel()
 
     async def _answer(self, client: Client, caller: Caller, body: bytes, serve: _Serve) -> None:
         document: Any
@@ -109,8 +110,6 @@ class Api:
             document = error
         except OSError as error:
             document = FleetError("internal", f"{self._machine} cannot read the log: {error.strerror}")
-        finally:
-            self._open -= Counter([caller.user])
         if not name_taken(self._state):
             with contextlib.suppress(nats.errors.Error):
                 await answer(client, caller.reply, document)
@@ -127,7 +126,7 @@ class Api:
             case ReadLog():
                 return await self._logs(user, request)
             case StartExec():
-                return await self._exec(user, exec_verbs.with_request_id(request))
+                return await self._exec(user, request)
             case ReadExec():
                 return await self._exec_output(user, request)
             case ReadTerminal() | WriteTerminal() | HangUp():
@@ -138,8 +137,8 @@ class Api:
         return self._status()
 
     async def _exec(self, user: str, request: StartExec) -> ExecResult:
-        run = await self._ask_keeper(user, request)
-        look = ReadExec(instance=request.instance, request_id=request.request_id or "")
+        look = ReadExec(instance=request.instance, request_id=request.request_id or os.urandom(8).hex())
+        run = await self._ask_keeper(user, msgspec.structs.replace(request, request_id=look.request_id))
         async for _ in self._polls(time.monotonic() + min(request.wait, MAX_WAIT_S)):
             if (run := await self._ask_keeper(user, look)).ended_at is not None:
                 break
@@ -160,7 +159,7 @@ class Api:
 
     async def _ask_keeper(self, user: str, request: StartExec | ReadExec | StopExec) -> Exec:
         order = exec_verbs.order_for(request, user, self._state.membership, self._directory)
-        return await exec_verbs.ask_keeper(self._directory, order, request.instance)
+        return msgspec.convert(await exec_verbs.exchange(self._directory, order, request.instance), Exec)
 
     async def _logs(self, user: str, request: ReadLog) -> LogChunk:
         log_reader.check_instance(request.instance)

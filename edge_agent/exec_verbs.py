@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import os
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,6 @@ from gpufleet.schemas.messages.agent_api import ExecResult, ReadExec, StartExec,
 
 KEEPER_PATIENCE_S = 5.0
 MAX_ANSWER_BYTES = 2**20
-
-
-def with_request_id(request: StartExec) -> StartExec:
-    return request if request.request_id else msgspec.structs.replace(request, request_id=os.urandom(8).hex())
 
 
 def key_of(membership: Membership, user: str, instance: str, request_id: str | None) -> str:
@@ -49,10 +44,6 @@ def order_for(
         elif request.stdin:
             order["piped"] = True
     return order
-
-
-async def ask_keeper(directory: Path, order: ExecOrder, instance: str) -> Exec:
-    return msgspec.convert(await exchange(directory, order, instance), Exec)
 
 
 async def exchange(

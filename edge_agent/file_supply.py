@@ -210,7 +210,6 @@ class FileSupply:
 
     async def _sweep(self, shortfall: int) -> None:
         root, now = self._root, time.time()
-        going = []
         if (held := needed_files.objects_in_use(self._state)) is not None:
             tagged = {(cache.user_tag(user), name) for user, name in held}
             in_use = {key for key in self._cached if (key.user, key.name) in tagged}
@@ -220,11 +219,10 @@ class FileSupply:
             # When the disk is short, shrink the cache: unlike results, it can be fetched again.
             limit = min(self._config.cache_size, sum(each.size for each in self._cached.values()) - shortfall)
             for key in cache.surplus(self._cached, in_use, now - self._config.cache_age, limit):
-                going.append(self._cached.pop(key).path)
+                # Rename before any await, since an attempt may fetch the same name again.
+                with contextlib.suppress(FileNotFoundError):
+                    self._cached.pop(key).path.rename(cache.new_draft(root))
             self._list_datasets()
-        for path in going:  # rename before any await, since an attempt may fetch the same name again
-            with contextlib.suppress(FileNotFoundError):
-                path.rename(cache.new_draft(root))
         unfinished = needed_files.unfinished(self._state)
         copies = [n for n in os.listdir(root / cache.WORK) if n.rpartition(".")[0] not in unfinished]
         drafts = set(os.listdir(root / cache.DRAFTS)) - self._drafts

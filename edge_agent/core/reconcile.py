@@ -165,11 +165,6 @@ def needs_ticks(state: AgentState) -> bool:
     return any(attempt.service and not attempt.ending for attempt in state.attempts.values())
 
 
-def on_check(state: AgentState, check: services.Check, failure: str | None) -> None:
-    """An attempt that shares the GPU, and was waiting for this service, starts at the next tick."""
-    services.record_check(state, check, failure)
-
-
 def on_staged(state: AgentState, need: needed_files.Need, outcome: Staged | str, now: float) -> None:
     """`outcome` is the files' location, or the reason why they could not be fetched."""
     if (attempt := needed_files.waiting_for(state, need)) is None:

@@ -91,6 +91,7 @@ def checks(state: AgentState) -> set[Check]:
 
 
 def record_check(state: AgentState, check: Check, failure: str | None) -> None:
+    """An attempt that shares the GPU, and was waiting for this service, starts at the next tick."""
     attempt = state.attempts.get(check.key)
     if attempt is None or attempt.restarts != check.restarts or not attempt.serving:
         return

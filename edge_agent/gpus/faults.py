@@ -1,6 +1,6 @@
 """Decides which GPU problems are hardware faults, and keeps the latest fault of each GPU. No I/O."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -38,22 +38,6 @@ class HealthRecord(Struct, frozen=True, omit_defaults=True):
 
 
 def review(
-    records: Mapping[str, HealthRecord],
-    cards: Mapping[str, NvmlCard],
-    troubled_s: Mapping[str, float],
-    hardware_xids: Collection[int],
-    now: float,
-) -> dict[str, HealthRecord]:
-    """The records after a poll. Maps are by UUID. `troubled_s` is how long a card's problem has lasted."""
-    return {
-        uuid: _review(
-            uuid, records.get(uuid, HealthRecord()), card, troubled_s.get(uuid, 0), hardware_xids, now
-        )
-        for uuid, card in cards.items()
-    }
-
-
-def _review(
     uuid: str,
     record: HealthRecord,
     card: NvmlCard,
@@ -61,6 +45,7 @@ def _review(
     hardware_xids: Collection[int],
     now: float,
 ) -> HealthRecord:
+    """The GPU's record after a poll. `troubled_s` is how long the card's problem has lasted."""
     fault, before, count = record.fault, record.ecc_uncorrected, card.ecc_uncorrected
     reasons = [_describe_xid(xid) for xid in dict.fromkeys(card.xids) if xid in hardware_xids]
     if before is not None and count is not None and count > before:

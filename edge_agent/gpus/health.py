@@ -41,9 +41,11 @@ class FaultTracker:
                 "a GPU gives no readings, and gets no work", gpu=uuid, cause=survey.cards[uuid].problem
             )
         self._troubled_since = {uuid: self._troubled_since.get(uuid, now_s) for uuid in troubled}
-        troubled_s = {uuid: now_s - since for uuid, since in self._troubled_since.items()}
-        self._records = review(self._records, survey.cards, troubled_s, self._hardware_xids, time.time())
+        records, self._records = self._records, {}
         for uuid, card in survey.cards.items():
+            record = records.get(uuid, HealthRecord())
+            troubled_s = now_s - self._troubled_since.get(uuid, now_s)
+            self._records[uuid] = review(uuid, record, card, troubled_s, self._hardware_xids, time.time())
             if others := sorted(set(card.xids).difference(self._hardware_xids)):
                 log.info("a GPU reported Xids that are not in hardware_xids", gpu=uuid, xids=others)
         for fault in self.faults:

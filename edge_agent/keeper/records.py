@@ -12,8 +12,6 @@ from gpufleet.edge_agent.storage.journal import Journal
 
 R = TypeVar("R", Task, Exec)
 
-_COMPACT = json.JSONEncoder(separators=(",", ":"), check_circular=False)
-
 
 class Records(Generic[R]):
     """Only `save_or_raise` fails on a full disk. Other changes stay in memory until a later write works."""
@@ -52,4 +50,4 @@ class Records(Generic[R]):
 
 
 def _encode(record: Task | Exec) -> bytes:
-    return _COMPACT.encode(vars(record)).encode()
+    return json.dumps(vars(record), separators=(",", ":")).encode()

@@ -69,7 +69,7 @@ class Agent(Process):
         if reconcile.needs_ticks(self.state):
             reconcile.on_tick(self.state, self.clock.now - self.machine.booted_at, self.machine.time())
             for check in sorted(services.checks(self.state), key=lambda check: check.key):
-                reconcile.on_check(self.state, check, None)
+                services.record_check(self.state, check, None)
         self.state.effects.report = True
         self.after(REPORT_INTERVAL_S, self._beat)
         self._settle()

@@ -46,7 +46,7 @@ def limit_memory(group: Group, size: int) -> None:
 
 
 def limit_cpu(group: Group, cpus: float) -> None:
-    quota_us = _quota_us(cpus)
+    quota_us = max(round(cpus * CPU_PERIOD_US), MIN_CPU_QUOTA_US)
     if UNIFIED in group:
         write(f"{group['cpu']}/cpu.max", f"{quota_us} {CPU_PERIOD_US}")
         return
@@ -182,10 +182,6 @@ def write(path: str, *values: object) -> None:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
         os.close(fd)
-
-
-def _quota_us(cpus: float) -> int:
-    return max(round(cpus * CPU_PERIOD_US), MIN_CPU_QUOTA_US)
 
 
 def _freeze(group: Group, frozen: bool) -> None:

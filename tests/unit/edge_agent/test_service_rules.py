@@ -34,7 +34,7 @@ class Host(Machine):
 
     def check(self, failure=None, key=ONE):
         (check,) = [each for each in services.checks(self.state) if each.key == key]
-        reconcile.on_check(self.state, check, failure)
+        services.record_check(self.state, check, failure)
         return self.settle()
 
     def status(self, key=ONE):

@@ -34,16 +34,16 @@ def test_a_replaced_card_is_forgotten():
 
 
 def test_a_long_hang_is_a_fault_which_is_reported_for_days_after_it():
-    def review(records, card, now, troubled_s=0):
-        return faults.review(records, {"A": card}, {"A": troubled_s}, (), now)
+    def review(record, card, now, troubled_s=0):
+        return faults.review("A", record, card, troubled_s, (), now)
 
     hung = NvmlCard(problem="it does not answer", hangs=True)
-    assert review({}, hung, 1, faults.MAX_TROUBLE_S - 1)["A"].fault is None
-    records = review({}, hung, 2, faults.MAX_TROUBLE_S)
-    assert review(records, hung, 2 * faults.KEEP_S)["A"].fault.ongoing
-    over = review(records, NvmlCard(), faults.KEEP_S)["A"].fault
+    assert review(faults.HealthRecord(), hung, 1, faults.MAX_TROUBLE_S - 1).fault is None
+    record = review(faults.HealthRecord(), hung, 2, faults.MAX_TROUBLE_S)
+    assert review(record, hung, 2 * faults.KEEP_S).fault.ongoing
+    over = review(record, NvmlCard(), faults.KEEP_S).fault
     assert (over.at, over.ongoing) == (2, False)
-    assert review(records, NvmlCard(), faults.KEEP_S + 2)["A"].fault is None
+    assert review(record, NvmlCard(), faults.KEEP_S + 2).fault is None
 
 
 @pytest.mark.parametrize(
