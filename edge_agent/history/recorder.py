@@ -16,9 +16,12 @@ from nats.js.errors import BadRequestError
 from gpufleet.bus import subjects
 from gpufleet.edge_agent.history.open_chunks import OpenChunks
 from gpufleet.edge_agent.history.spool import Message
+from gpufleet.schemas.inputs.config import AgentConfig
+from gpufleet.schemas.messages.history import SAMPLES, milliseconds
 from gpufleet.schemas.messages.telemetry import Sample
 
 T = TypeVar("T")
+Connection = tuple[Client, int]  # a client, and how often it has reconnected
 
 ACK_TIMEOUT_S = 10.0
 RETRY_PAUSE_S = 1.0
@@ -30,25 +33,37 @@ log = structlog.get_logger()
 class Recorder:
     """`link` returns the NATS client, or None while nothing may be sent."""
 
-    def __init__(
-        self, folder: Path, machine: str, simulated: bool, link: Callable[[], Client | None]
-    ) -> None:
+    def __init__(self, config: AgentConfig, folder: Path, link: Callable[[], Client | None]) -> None:
+        self._config = config
         self._folder = folder
-        self._machine = machine
-        self._simulated = simulated
         self._link = link
         # One thread does all the disk work, in order, so that a slow disk never delays a report.
         self._disk = ThreadPoolExecutor(1, "history")
         self._spooled = asyncio.Event()
+        self._released = False
+        self._chunk = 0  # the number of the `history_chunk` span that the last sample fell in
+        self._last_sent_on: Connection | None = None
 
-    async def add(self, sample: Sample, *, flush: bool = False) -> None:
-        await self._record(lambda journal: journal.add(sample, flush=flush))
+    async def add(
+        self, sample: Sample, uptime_s: float, booted_at: float | None, sent_on: Connection | None
+    ) -> None:
+        """`booted_at` is on the fleet's clock, and None until a leader is heard: samples are held till then.
 
-    async def hold(self, sample: Sample, uptime_s: float) -> None:
-        await self._record(lambda journal: journal.hold(sample, uptime_s))
-
-    async def release(self, boot_id: str, booted_at: float) -> None:
-        await self._record(lambda journal: journal.release({boot_id: booted_at}))
+        `sent_on` is where the sample went out as telemetry, if it did.
+        """
+        if booted_at is None:
+            await self._record(lambda journal: journal.hold(sample, uptime_s))
+            return
+        if not self._released:
+            await self._record(lambda journal: journal.release({sample.boot_id: booted_at}))
+            self._released = True
+        span_ms = milliseconds(self._config.history_chunk)
+        before, self._chunk = self._chunk, milliseconds(sample.time) // span_ms
+        due = span_ms < SAMPLES.window_ms and self._chunk != before  # a full window is sealed anyway
+        # Readers get the newest rows from telemetry, which has a gap after a disconnect. Flush to fill it.
+        mended = sent_on is not None and sent_on != self._last_sent_on
+        self._last_sent_on = sent_on
+        await self._record(lambda journal: journal.add(sample, flush=mended or due))
 
     async def send_forever(self) -> None:
         while True:
@@ -65,7 +80,7 @@ class Recorder:
 
     @cached_property
     def _journal(self) -> OpenChunks:
-        return OpenChunks(self._folder, self._machine, self._simulated)
+        return OpenChunks(self._folder, self._config.name, self._config.simulate is not None)
 
     async def _record(self, work: Callable[[OpenChunks], bool]) -> None:
         if await self._on_disk(work):
@@ -87,7 +102,7 @@ class Recorder:
         """False means that it should be sent again."""
         if (client := self._link()) is None:
             return False
-        if not subject.startswith(f"{subjects.USAGE}.{subjects.token(self._machine)}."):
+        if not subject.startswith(f"{subjects.USAGE}.{subjects.token(self._config.name)}."):
             return True  # drop it: the machine was renamed, and may not publish under its old name
         # JetStream drops a repeat of this id, so a lost ack seldom stores a chunk twice.
         headers = {"Nats-Msg-Id": hashlib.blake2b(body, digest_size=12).hexdigest()}

@@ -20,9 +20,7 @@ class FleetClock:
         self.booted_at: float | None = None  # on the fleet's clock; None until a leader is heard
         self._file = file
         self._boot_id = boot_id
-        self._unconfirmed: tuple[float, float] | None = (
-            None  # (an earlier `booted_at`, the uptime when heard)
-        )
+        self._unconfirmed: tuple[float, float] | None = None  # an earlier `booted_at`, and the uptime then
         with contextlib.suppress(OSError, ValueError):
             self.booted_at = msgspec.json.decode(file.read_bytes(), type=dict[str, float]).get(boot_id)
 

@@ -8,10 +8,13 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import msgspec
+import nats.errors
 import psutil
 import structlog
 from nats.aio.client import Client
 
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import publish
 from gpufleet.edge_agent.boot_clock import since_boot_s
 from gpufleet.edge_agent.gpus import cards, readings, simulated
 from gpufleet.edge_agent.gpus.driver import MEMORY_FILE, Driver
@@ -19,8 +22,8 @@ from gpufleet.edge_agent.gpus.health import FaultTracker
 from gpufleet.edge_agent.gpus.outsiders import Census, take_census
 from gpufleet.edge_agent.gpus.readings import AttemptUsage, Conduct, CpuCounter, advance, conduct
 from gpufleet.edge_agent.gpus.recent import RecentUtilization
+from gpufleet.edge_agent.history.recorder import Connection, Recorder
 from gpufleet.edge_agent.telemetry.fleet_clock import FleetClock
-from gpufleet.edge_agent.telemetry.outlet import SampleOutlet
 from gpufleet.schemas.inputs.config import AgentConfig
 from gpufleet.schemas.messages.link import Gpu, GpuFault, GpuLoad
 from gpufleet.schemas.messages.telemetry import GpuReading, Sample
@@ -71,10 +74,9 @@ class Observer:
         self._driver = Driver(folder / MEMORY_FILE)
         self._health = FaultTracker(folder, config.hardware_xids)
         self._polling = asyncio.Lock()
-        self._recheck_due = asyncio.Event()
-        self._rechecked = asyncio.Event()
+        self._tasks = asyncio.TaskGroup()
         self._failed: set[str] = set()
-        self._outlet = SampleOutlet(config, folder / "history", self._link)
+        self._recorder = Recorder(config, folder / "history", self._link)
         self._cpu_counters: dict[str, CpuCounter] = {}
         self._census: dict[str, Census] = {}
         self._conduct: dict[str, Conduct] = {}
@@ -101,10 +103,7 @@ class Observer:
         """Polls the GPUs after a new failure, so that one report has both the fault and the failure."""
         new, self._failed = failed - self._failed, failed
         if new and self._declared is None:
-            self._rechecked = asyncio.Event()
-            self._recheck_due.set()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._rechecked.wait(), RECHECK_PATIENCE_S)
+            await asyncio.wait([self._tasks.create_task(self._poll())], timeout=RECHECK_PATIENCE_S)
 
     def _is_fresh(self) -> bool:
         return time.monotonic() - self._sampled_at <= FRESH_INTERVALS * self._config.telemetry_interval
@@ -112,12 +111,11 @@ class Observer:
     async def run(self) -> None:
         """Runs until it is cancelled."""
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._outlet.recorder.send_forever())
-                tasks.create_task(self._sample_forever())
-                tasks.create_task(self._recheck_forever())
+            async with self._tasks:
+                self._tasks.create_task(self._recorder.send_forever())
+                self._tasks.create_task(self._sample_forever())
         finally:
-            self._outlet.recorder.close()
+            self._recorder.close()
             await self._driver.close()
 
     async def _sample_forever(self) -> None:
@@ -129,16 +127,18 @@ class Observer:
             sample = await self._sample()
             self._busy = {instance.id: instance.gpu_utilization for instance in sample.instances}
             self._sampled_at = time.monotonic()
-            await self._outlet.send(sample, self._clock.booted_at)
+            booted_at, taken_s = self._clock.booted_at, since_boot_s()
+            sent_on = await self._publish(sample)
+            await self._recorder.add(sample, taken_s, booted_at, sent_on)
             await self._sleep_until(due)
 
-    async def _recheck_forever(self) -> None:
-        while True:
-            await self._recheck_due.wait()
-            self._recheck_due.clear()
-            done = self._rechecked
-            await self._poll()
-            done.set()
+    async def _publish(self, sample: Sample) -> Connection | None:
+        """Returns the connection on which it was sent, if it was."""
+        if client := self._link():
+            with contextlib.suppress(OSError, nats.errors.Error):
+                await publish(client, subjects.telemetry(sample.machine), msgspec.msgpack.encode(sample))
+                return client, client.stats["reconnects"]
+        return None
 
     async def _sleep_until(self, due: float) -> None:
         """Returns early, for an extra sample, when a new attempt has run long enough to have a CPU rate."""

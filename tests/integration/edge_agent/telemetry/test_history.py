@@ -15,7 +15,7 @@ from gpufleet.coordinator.usage.reader import MAX_BACKLOG_PER_USER
 from gpufleet.edge_agent.history.open_chunks import OpenChunks
 from gpufleet.edge_agent.history.recorder import Recorder
 from gpufleet.edge_agent.history.spool import BLOCK_BYTES, Spool
-from gpufleet.schemas.inputs.config import StreamLimits
+from gpufleet.schemas.inputs.config import AgentConfig, StreamLimits
 from gpufleet.schemas.messages.history import HOUR_MS, MINUTES, SAMPLES, Chunk, instance_series
 from tests.integration.edge_agent.telemetry.parts import FLEET, MACHINE, query, sample
 from tests.support.waiting import eventually
@@ -37,8 +37,8 @@ def record(folder, samples, machine=MACHINE):
 
 
 async def send(folder, client, machine=MACHINE):
-    recorder = Recorder(folder, machine, False, lambda: client)
-    await recorder.add(sample(time.time(), 0, ids=()))
+    recorder = Recorder(AgentConfig(name=machine), folder, lambda: client)
+    await recorder.add(sample(time.time(), 0, ids=()), uptime_s=0, booted_at=0, sent_on=None)
     sending = asyncio.create_task(recorder.send_forever())
     await eventually(lambda: not any((folder / "spool").iterdir()))
     sending.cancel()
