@@ -1,4 +1,4 @@
-"""Two ways to wait: until there is a reason to give up, and through an outage."""
+"""Ways to wait: until there is a reason to give up, such as a silent machine, and through an outage."""
 
 import asyncio
 import math
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from gpufleet.client.fleet import AsyncFleet
 
 T = TypeVar("T")
+
+DOUBT_AFTER_S = 1.0  # how long an agent has to answer before the leader is asked about its machine
 
 
 async def unless(work: Awaitable[T], failure: Awaitable[Exception]) -> T:
@@ -42,3 +44,11 @@ async def through_outages(
             if not told:
                 fleet.notify(f"{error.message}; {remark}")
             told = True
+
+
+async def silence_of(fleet: "AsyncFleet", machine: str) -> Unreachable:
+    """Returns once the leader no longer hears from the machine."""
+    while True:
+        await asyncio.sleep(DOUBT_AFTER_S)
+        if (await fleet.machine(machine)).state != "ready":
+            return Unreachable(f"the agent on {machine} does not answer; see `gpufleet machines`")

@@ -13,7 +13,6 @@ Write = Callable[[bytes, list[bytes]], Awaitable[None]]
 
 STREAMS: tuple[Stream, Stream] = ("stdout", "stderr")
 WAIT_S = 2.0  # short, because a request that a dying agent took is missed only when this runs out
-DOUBT_AFTER_S = 1.0  # how long an agent has to answer before the leader is asked about its machine
 MAX_OPEN_REQUESTS = 128
 HOLD_S = 1.0  # how long the start of a line waits for its end
 

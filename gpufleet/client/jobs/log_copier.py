@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from gpufleet.bus.connection import Unreachable
 from gpufleet.client.jobs import chunks
-from gpufleet.client.jobs.chunks import DOUBT_AFTER_S, STREAMS, WAIT_S, Position, Stream, Write
+from gpufleet.client.jobs.chunks import STREAMS, WAIT_S, Position, Stream, Write
 from gpufleet.client.values import Document
-from gpufleet.client.waits import unless
+from gpufleet.client.waits import silence_of, unless
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.agent_api import LogChunk
 from gpufleet.schemas.messages.tails import LogTail
@@ -153,16 +153,13 @@ class LogCopier:
 
     async def _until_gone(self, attempt: LogSource) -> Unreachable:
         """Returns the reason, once the attempt is over and the leader says that its machine is gone."""
-        machine = attempt.machine
         await attempt.over.wait()
         while True:
-            await asyncio.sleep(DOUBT_AFTER_S)
             try:
-                if (await self._fleet.machine(machine)).state == "silent":
-                    return Unreachable(f"the agent on {machine} does not answer; see `gpufleet machines`")
+                return await silence_of(self._fleet, attempt.machine)
             except FleetError as error:
                 if error.code == "not_found":
-                    return Unreachable(f"{machine} was removed from the fleet")
+                    return Unreachable(f"{attempt.machine} was removed from the fleet")
 
     async def _copy_tail(self, attempt: LogSource, stream: Stream, offset: int, error: FleetError) -> bool:
         """Copies what the stored tail has after `offset`. Returns whether the tail stands in for the rest."""

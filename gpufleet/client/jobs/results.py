@@ -5,10 +5,8 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpufleet.bus.connection import Unreachable
-from gpufleet.client.jobs.chunks import DOUBT_AFTER_S
 from gpufleet.client.jobs.watch import with_instances
-from gpufleet.client.waits import unless
+from gpufleet.client.waits import silence_of, unless
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.results import ResultsView
 from gpufleet.schemas.messages.views import EarlierAttempt, InstanceView, JobView
@@ -49,7 +47,7 @@ async def find_results(fleet: AsyncFleet, job: JobView, instance: str | None = N
         async with turns:
             asking = _kept_on(fleet, machine, job.id, instance)
             try:
-                found.kept.extend(await unless(asking, _silence(fleet, machine)))
+                found.kept.extend(await unless(asking, silence_of(fleet, machine)))
             except FleetError as error:
                 found.silent[machine] = error
 
@@ -72,11 +70,3 @@ async def _kept_on(fleet: AsyncFleet, machine: str, job: str, instance: str | No
         kept += page.items
         if (cursor := page.next) is None:
             return kept
-
-
-async def _silence(fleet: AsyncFleet, machine: str) -> Unreachable:
-    """Returns once the leader no longer hears from the machine."""
-    while True:
-        await asyncio.sleep(DOUBT_AFTER_S)
-        if (await fleet.machine(machine)).state != "ready":
-            return Unreachable(f"the agent on {machine} does not answer; see `gpufleet machines`")
