@@ -109,7 +109,7 @@ class Watcher:
             if status.leader is None:
                 raise FleetError("unavailable", status.problem or "no coordinator leads the fleet")
             machines = await self._fleet.machines()
-            jobs, more = await self._oldest_jobs()
+            jobs = await self._fleet.jobs(limit=MAX_JOBS + 1)  # one more shows whether any are left out
             warnings = await self._fleet.warnings()
         except FleetError as error:
             if first and error.code != "unavailable":
@@ -119,17 +119,8 @@ class Watcher:
         self._listed = Picture(
             status=status,
             machines=machines,
-            jobs=jobs,
-            more_jobs=more,
+            jobs=list(jobs[:MAX_JOBS]),
+            more_jobs=len(jobs) > MAX_JOBS,
             warnings=warnings,
             listed_at=time.time(),
         )
-
-    async def _oldest_jobs(self) -> tuple[list[JobView], bool]:
-        """Also says whether more follow."""
-        jobs: list[JobView] = []
-        async for page in self._fleet.job_pages():
-            jobs += page.items
-            if len(jobs) >= MAX_JOBS:
-                return jobs, page.next is not None
-        return jobs, False
