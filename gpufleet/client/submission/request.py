@@ -4,7 +4,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from gpufleet.client.submission import environment, launchers, scripts
 from gpufleet.client.submission.environment import absolute, current_directory, directory
 from gpufleet.client.submission.keys import NOT_GIVEN_BY_HAND, Command
-from gpufleet.client.submission.slips import likely_slips
 from gpufleet.client.values import Document, PathLike, given, new_request_id
 from gpufleet.schemas.errors import BadUsage, FleetError, is_utf8
 from gpufleet.schemas.fields import MAX_REQUEST_BYTES
@@ -138,10 +137,28 @@ def task_request(typed: Document, file: PathLike | None, notify: Callable[[str],
     whole = replace(request, env=variables | request.env, inherited=tuple(variables))
     room = (MAX_REQUEST_BYTES - _SPARE_BYTES - len(msgspec.json.encode(whole))) * 3 // 4  # it goes as base64
     script = checked_script(request, directories.get("upload"), room)
-    for slip in likely_slips(request):
+    for slip in _likely_slips(request):
         notify(slip)
     document: Document = msgspec.to_builtins(replace(whole, script=script))
     return document | directories
+
+
+def _likely_slips(request: JobRequest) -> Iterator[str]:
+    """What is allowed in a request, but is most likely a mistake that would waste a run."""
+    texts = [*request.command, *request.env.values()]
+    # Without the shell's `${name}` and the escaped `{{name}}`.
+    texts = [re.sub(r"\$\{+[^{}]*\}|\{\{[^{}]+\}\}", "", text) for text in texts]
+    marks = [f"{{{key}}}" for key in request.grid]
+    if unused := [mark for mark in marks if not any(mark in text for text in texts)]:
+        yield f"no argument or --env holds {', '.join(unused)}, so the elements do not get those values"
+    for key, values in request.grid.items():
+        if len(values) == 1 and (ends := re.fullmatch(r"\{?(\d+)(?:-|:|\.\.)(\d+)\}?", values[0])):
+            yield f"{key} has the one value {values[0]}; for a range, write {key}={ends[1]}..{ends[2]}"
+        if not values[-1]:
+            yield f"the last value of {key} is empty; if that is not meant, drop its comma"
+    flags = {word.partition("=")[0] for word in request.command}
+    if "--gpus" in flags and not (request.gpus or request.vram):
+        yield f"no GPU is booked: a --gpus after {request.command[0]!r} goes to that program"
 
 
 def _in_callers_directory(
