@@ -8,20 +8,28 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from gpufleet.bus.background import in_background
 from gpufleet.client.fleet import AsyncFleet
+from gpufleet.client.values import Document
 from gpufleet.client.watcher import Picture
-from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.inputs.reader import read_json
-from gpufleet.web import guards, reads
-from gpufleet.web.overview import overview
+from gpufleet.schemas.errors import FleetError, suggest
+from gpufleet.schemas.fields import Name
+from gpufleet.schemas.inputs.reader import read, read_json
+from gpufleet.schemas.messages.agent_api import ReadLog
+from gpufleet.schemas.messages.api import AskUsage, ListInstances, ShowJob
+from gpufleet.schemas.messages.tails import AskTail
+from gpufleet.web import guards
+from gpufleet.web.overview import job_page, overview
 from gpufleet.web.recent import STEP_S, Recent
 
 STATIC = Path(__file__).with_name("static")
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 STATUSES = {"forbidden": 403, "not_found": 404, "internal": 500, "unavailable": 503}
 MAX_BODY_BYTES = 16 * 1024
+VERBS = ("job", "instances", "why", "usage", "logs", "log-tail")
 
 
 class Dashboard:
@@ -69,9 +77,39 @@ class Dashboard:
     async def _read(self, request: web.Request) -> web.Response:
         try:
             asked = read_json(dict[str, Any], await request.read())
-            return _json(await reads.answer(self._fleet, request.match_info["verb"], asked))
+            return _json(await _answer(self._fleet, request.match_info["verb"], asked))
         except FleetError as error:
             return _json(error.document(), STATUSES.get(error.code, 400))
+
+
+class AskAgent(Struct, frozen=True, kw_only=True):
+    machine: Name
+    request: dict[str, Any]
+
+
+async def _answer(fleet: AsyncFleet, verb: str, request: Document) -> object:
+    """The only requests that the dashboard passes from the page to the fleet. None changes anything."""
+    match verb:
+        case "job":
+            return job_page(await fleet.job(_job_in(request)))
+        case "instances":
+            return await anext(fleet.instance_pages(**asdict(read(ListInstances, request))))
+        case "why":
+            return await fleet.why(_job_in(request))
+        case "usage":
+            return await anext(fleet.usage_pages(read(AskUsage, request)))
+        case "logs":
+            asked = read(AskAgent, request)
+            log = read(ReadLog, asked.request | {"wait": 0})
+            return await fleet.agent(asked.machine).logs(**{key: getattr(log, key) for key in asked.request})
+        case "log-tail":
+            return await fleet.log_tail(**asdict(read(AskTail, request)))
+    raise FleetError("forbidden", f"the dashboard does not pass on {verb!r}; {suggest(verb, VERBS)}")
+
+
+def _job_in(request: Document) -> Any:
+    read(ShowJob, request)  # refuses a missing or unknown key
+    return request["job"]
 
 
 def _json(document: object, status: int = 200) -> web.Response:
