@@ -1,4 +1,4 @@
-"""Tasks that run beside a block of code, and never outlive it."""
+"""Background tasks: those that end with a block of code, and those whose number is limited."""
 
 import asyncio
 import contextlib
@@ -16,3 +16,32 @@ async def in_background(*work: Coroutine[Any, Any, Any]) -> AsyncIterator[list[a
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def until_first_ends(*loops: Coroutine[Any, Any, Any]) -> None:
+    """When one returns or raises, the rest are cancelled, and its exception is raised as it is."""
+    async with in_background(*loops) as tasks:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task in done).result()
+
+
+class BoundedTasks:
+    """Background tasks, limited in all and for each user. Ask `has_room_for` before each `start`."""
+
+    def __init__(self, *, in_all: int | None = None, per_user: int | None = None) -> None:
+        self._in_all, self._per_user = in_all, per_user
+        self._users: dict[asyncio.Task[None], str] = {}
+
+    def has_room_for(self, user: str) -> bool:
+        if self._in_all is not None and len(self._users) >= self._in_all:
+            return False
+        return self._per_user is None or list(self._users.values()).count(user) < self._per_user
+
+    def start(self, user: str, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._users[task] = user
+        task.add_done_callback(self._users.pop)
+
+    def cancel(self) -> None:
+        for task in self._users:
+            task.cancel()

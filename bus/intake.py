@@ -14,7 +14,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-import nats.errors
 import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -152,6 +151,5 @@ class Intake:
     async def _reply_unavailable(self, message: Msg, problem: str) -> None:
         if self._refuses and (caller := caller_of(message, subjects.API)):
             text = f"{caller.user} {problem}; send fewer at once, and try again"
-            with contextlib.suppress(nats.errors.Error):
-                error = FleetError("unavailable", text, retry_after=RETRY_AFTER_S)
-                await answer(self._client, caller.reply, error)
+            error = FleetError("unavailable", text, retry_after=RETRY_AFTER_S)
+            await answer(self._client, caller.reply, error)

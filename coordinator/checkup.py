@@ -14,13 +14,13 @@ from nats.aio.msg import Msg
 from nats.js.errors import APIError
 
 from gpufleet.bus import subjects
+from gpufleet.bus.background import BoundedTasks
 from gpufleet.bus.context import load_context
 from gpufleet.bus.files.objects import STREAM_PREFIX, list_streams
 from gpufleet.bus.intake import Intake
 from gpufleet.bus.replies import answer, caller_of, read_request
 from gpufleet.bus.streams import STREAMS
 from gpufleet.coordinator import certificates
-from gpufleet.coordinator.concurrency import BoundedTasks
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError
 from gpufleet.coordinator.roles import Roles
 from gpufleet.schemas.errors import FleetError

@@ -17,12 +17,12 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
+from gpufleet.bus.background import BoundedTasks, until_first_ends
 from gpufleet.bus.connection import stay_connected
 from gpufleet.bus.context import load_context
 from gpufleet.bus.intake import Intake
 from gpufleet.bus.replies import answer, caller_of
 from gpufleet.coordinator import checkup
-from gpufleet.coordinator.concurrency import BoundedTasks, until_first_ends
 from gpufleet.coordinator.core.model.fuse import CoreBroken
 from gpufleet.coordinator.culprits import Culprits
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError

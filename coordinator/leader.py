@@ -14,14 +14,13 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
-from gpufleet.bus.background import in_background
+from gpufleet.bus.background import BoundedTasks, in_background, until_first_ends
 from gpufleet.bus.connection import publish
 from gpufleet.bus.intake import MAX_BUSY_S, Intake
 from gpufleet.bus.nats_internals import pace
 from gpufleet.bus.replies import answer, caller_of, read_request
 from gpufleet.bus.streams import ensure_streams
 from gpufleet.coordinator import checkup, upkeep
-from gpufleet.coordinator.concurrency import BoundedTasks, until_first_ends
 from gpufleet.coordinator.core.api.core import Core
 from gpufleet.coordinator.core.api.verbs import queries
 from gpufleet.coordinator.core.machines.report_checks import BadReport, ReportReader

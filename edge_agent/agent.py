@@ -174,7 +174,7 @@ class _Agent:
             await self._keep_reporting(client, take_inventory(self._config, address))
         finally:
             self._observer.client = self._supply.client = self._tails.client = None
-            self._api.drop_requests()
+            self._api.answering.cancel()
 
     async def _keep_reporting(self, client: Client, inventory: Inventory) -> None:
         while True:

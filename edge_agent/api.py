@@ -5,17 +5,16 @@ import contextlib
 import functools
 import os
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
+from gpufleet.bus.background import BoundedTasks
 from gpufleet.bus.replies import Caller, answer, caller_of, heir_of, read_request
 from gpufleet.edge_agent import exec_verbs, terminal_verbs
 from gpufleet.edge_agent.core.reports import is_over, name_taken
@@ -65,7 +64,7 @@ class Api:
         self._status = status
         self._results = files
         self._change = asyncio.Event()
-        self._answering: defaultdict[str, set[asyncio.Task[None]]] = defaultdict(set)  # by user
+        self.answering = BoundedTasks(per_user=MAX_REQUESTS_PER_USER)
 
     def attempts_changed(self) -> None:
         self._change.set()
@@ -87,19 +86,11 @@ class Api:
     async def _take(self, client: Client, caller: Caller, body: bytes, serve: _Serve) -> None:
         if name_taken(self._state):  # another agent holds this machine's name, and it will answer
             return
-        answering = self._answering[caller.user]
-        if len(answering) >= MAX_REQUESTS_PER_USER:
+        if self.answering.has_room_for(caller.user):
+            self.answering.start(caller.user, self._answer(client, caller, body, serve))
+        else:
             busy = f"{caller.user} already has {MAX_REQUESTS_PER_USER} requests open on {self._machine}"
             await answer(client, caller.reply, FleetError("unavailable", busy))
-            return
-        task = asyncio.create_task(self._answer(client, caller, body, serve))
-        answering.add(task)
-        task.add_done_callback(answering.discard)
-
-    def drop_requests(self) -> None:
-        for answering in self._answering.values():
-            for task in answering:
-                task.cancel()
 
     async def _answer(self, client: Client, caller: Caller, body: bytes, serve: _Serve) -> None:
         document: Any
@@ -111,8 +102,7 @@ class Api:
         except OSError as error:
             document = FleetError("internal", f"{self._machine} cannot read the log: {error.strerror}")
         if not name_taken(self._state):
-            with contextlib.suppress(nats.errors.Error):
-                await answer(client, caller.reply, document)
+            await answer(client, caller.reply, document)
 
     async def _hand_over(self, key: str, request: object) -> object:
         if not isinstance(request, results.Request) or isinstance(request, CleanResults):

@@ -12,12 +12,12 @@ from nats.aio.client import Client
 from nats.js.errors import APIError, NotFoundError
 
 from gpufleet.bus import streams
+from gpufleet.bus.background import until_first_ends
 from gpufleet.bus.connection import Unreachable, close, connect
 from gpufleet.bus.context import load_context
 from gpufleet.bus.files import objects
 from gpufleet.coordinator.backup import file, snapshots
 from gpufleet.coordinator.backup.file import Backup, Manifest
-from gpufleet.coordinator.concurrency import until_first_ends
 from gpufleet.coordinator.core.machines.restoration import restored
 from gpufleet.coordinator.core.model.state import Changes
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError, Write

@@ -13,10 +13,10 @@ import nats.errors
 from nats.aio.client import Client
 from nats.js.errors import APIError, NotFoundError
 
+from gpufleet.bus.background import BoundedTasks
 from gpufleet.bus.files import objects
 from gpufleet.bus.files.objects import Bucket, Info
 from gpufleet.bus.replies import Caller, answer
-from gpufleet.coordinator.concurrency import BoundedTasks
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.schemas.errors import FleetError

@@ -11,10 +11,10 @@ import structlog
 from nats.aio.client import Client
 
 from gpufleet.bus import subjects
+from gpufleet.bus.background import BoundedTasks, until_first_ends
 from gpufleet.bus.connection import stay_connected
 from gpufleet.bus.context import Context
 from gpufleet.bus.replies import answer
-from gpufleet.coordinator.concurrency import BoundedTasks, until_first_ends
 from gpufleet.coordinator.core.model.effects import ReadTail
 from gpufleet.coordinator.jetstream.tails import read_tail
 from gpufleet.coordinator.usage.query import read_usage

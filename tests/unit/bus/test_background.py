@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gpufleet.coordinator.concurrency import BoundedTasks
+from gpufleet.bus.background import BoundedTasks
 
 
 async def test_tasks_take_up_room_until_they_end():
