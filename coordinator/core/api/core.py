@@ -7,10 +7,7 @@ batch's effects. It must throw the core and its state away if a commit fails, or
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import msgspec
-
-from gpufleet.coordinator.core.api.fingerprint import fingerprint
-from gpufleet.coordinator.core.api.receipts import Receipts, reuse_of
+from gpufleet.coordinator.core.api.receipts import Receipts
 from gpufleet.coordinator.core.api.settle import is_settled, refresh, settle
 from gpufleet.coordinator.core.api.verbs import policies, queries, retries, services, tails, tasks, usage, why
 from gpufleet.coordinator.core.api.waiters import MAX_ANSWERS_AT_ONCE, Waiters
@@ -37,7 +34,7 @@ from gpufleet.schemas.inputs.config import CoordinatorConfig, Role
 from gpufleet.schemas.messages.api import WaitForJob
 from gpufleet.schemas.messages.link import Report
 from gpufleet.schemas.messages.views import JobView
-from gpufleet.schemas.records import Identity, Receipt, receipt_key
+from gpufleet.schemas.records import Identity
 
 CAPACITY_INTERVAL_S = 3.0
 
@@ -216,32 +213,11 @@ class Core:
         try:
             if call.verb not in _CHANGES:
                 return _QUERIES[call.verb](fleet, call, call.request)
-            answer = self._change_once(call)
+            answer = self._receipts.once(call, _CHANGES[call.verb])
             reservations = queue.reservations
             return answer
         finally:
             queue.reservations = reservations
-
-    def _change_once(self, call: Call) -> Any:
-        fleet, request_id = self.fleet, call.request.request_id
-        if request_id is None:
-            return _CHANGES[call.verb](fleet, call, call.request)
-        receipt = fleet.state.records.get(receipt_key(call.user, request_id))
-        asked = fingerprint(call.request)
-        if not isinstance(receipt, Receipt):
-            answer = msgspec.Raw(msgspec.json.encode(_CHANGES[call.verb](fleet, call, call.request)))
-            receipt = Receipt(
-                user=call.user,
-                request_id=request_id,
-                verb=call.verb,
-                fingerprint=asked,
-                at=fleet.now.wall,
-                answer=answer,
-            )
-            self._receipts.add(receipt)
-        if receipt.verb != call.verb or receipt.fingerprint not in ("", asked):
-            raise reuse_of(receipt)
-        return receipt.answer
 
     def _wait(self, call: Call, request: WaitForJob) -> JobView | None:
         dossier = find_job(self.fleet, call, request.job)

@@ -3,26 +3,22 @@
 They are deleted when they are old, or when a user has too many.
 """
 
+import hashlib
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
+from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.records import Receipt
+from gpufleet.schemas.records import Receipt, receipt_key
 
 MAX_EXPIRED_PER_TICK = 100
 OVERHEAD_BYTES = 256
-
-
-def reuse_of(receipt: Receipt) -> FleetError:
-    """The error for a different request that uses this receipt's `request_id`."""
-    job = msgspec.json.decode(receipt.answer).get("id")
-    used_for = f"another request ({receipt.verb}{f' of job {job}' if job else ''})"
-    return FleetError(
-        "already_exists",
-        f"the request_id {receipt.request_id!r} was used for {used_for}; give this one a new id",
-    )
+# A repeat may come from another shell, so fingerprints leave out these fields and the inherited variables.
+_OF_THE_SHELL = ("inherited", "umask", "ulimits")
 
 
 class Receipts:
@@ -34,7 +30,32 @@ class Receipts:
         for receipt in sorted(stored, key=lambda receipt: receipt.at):
             self._note(receipt)
 
-    def add(self, receipt: Receipt) -> None:
+    def once(self, call: Call, handler: Callable[[LiveFleet, Call, Any], Any]) -> Any:
+        """The handler's answer, or the stored one if the call is a repeat."""
+        fleet, request_id = self._fleet, call.request.request_id
+        if request_id is None:
+            return handler(fleet, call, call.request)
+        receipt = fleet.state.records.get(receipt_key(call.user, request_id))
+        asked = _fingerprint(call.request)
+        if not isinstance(receipt, Receipt):
+            answer = msgspec.Raw(msgspec.json.encode(handler(fleet, call, call.request)))
+            receipt = Receipt(
+                user=call.user,
+                request_id=request_id,
+                verb=call.verb,
+                fingerprint=asked,
+                at=fleet.now.wall,
+                answer=answer,
+            )
+            self._add(receipt)
+        if receipt.verb != call.verb or receipt.fingerprint not in ("", asked):
+            job = msgspec.json.decode(receipt.answer).get("id")
+            used_for = f"another request ({receipt.verb}{f' of job {job}' if job else ''})"
+            problem = f"the request_id {request_id!r} was used for {used_for}"
+            raise FleetError("already_exists", f"{problem}; give this one a new id")
+        return receipt.answer
+
+    def _add(self, receipt: Receipt) -> None:
         self._fleet.put(receipt)
         self._note(receipt)
         user, allowed = receipt.user, self._fleet.settings.limits.answers_per_user
@@ -56,3 +77,24 @@ class Receipts:
     def _forget_oldest(self, user: str) -> None:
         self._fleet.delete(receipt := self._by_user[user].popleft())
         self._bytes[user] -= len(receipt.answer) + OVERHEAD_BYTES
+
+
+def _fingerprint(request: msgspec.Struct) -> str:
+    """Tells a repeat of a request from another request with the same `request_id`."""
+    keys = _essence(msgspec.to_builtins(request))
+    if "changes" in keys:
+        keys["changes"] = _essence(keys["changes"])
+    return hashlib.sha256(msgspec.json.encode(keys, order="deterministic")).hexdigest()[:32]
+
+
+def _essence(keys: dict[str, Any]) -> dict[str, Any]:
+    """`changes` have not been checked yet, so their values may be of any type."""
+    kept = {key: value for key, value in keys.items() if key not in _OF_THE_SHELL}
+    if isinstance(env := keys.get("env", {}), dict) and isinstance(
+        names := keys.get("inherited", ()), list | tuple
+    ):
+        inherited = set(map(str, names))
+        kept["env"] = {name: value for name, value in env.items() if name not in inherited}
+    if isinstance(keys.get("grid"), dict):
+        kept["grid"] = list(keys["grid"].items())  # the order of its keys numbers the elements
+    return kept
