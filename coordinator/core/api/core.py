@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from gpufleet.coordinator.core.api.receipts import Receipts
 from gpufleet.coordinator.core.api.settle import is_settled, refresh, settle
-from gpufleet.coordinator.core.api.verbs import policies, queries, retries, services, tails, tasks, usage, why
+from gpufleet.coordinator.core.api.verbs import policies, queries, retries, services, tasks, usage, why
 from gpufleet.coordinator.core.api.waiters import MAX_ANSWERS_AT_ONCE, Waiters
-from gpufleet.coordinator.core.jobs import pauses
+from gpufleet.coordinator.core.jobs import attempts
 from gpufleet.coordinator.core.machines import conduct, desired, drain, health, reports, restoration, silence
 from gpufleet.coordinator.core.model.effects import (
     Answer,
@@ -84,7 +84,7 @@ _QUERIES: dict[str, Handler] = {
     "machines": queries.machines,
     "gpus": queries.gpus,
     "usage": usage.usage,
-    "log-tail": tails.log_tail,
+    "log-tail": queries.log_tail,
 }
 
 
@@ -152,7 +152,7 @@ class Core:
             fleet.now = now
             silence.notice_silence(fleet)
             silence.end_rests(fleet)
-            pauses.end_pauses(fleet)
+            attempts.end_pauses(fleet)
             fleet.services.due |= fleet.services.restless
             drain.enforce_deadlines(fleet)
             accounts.accrue(fleet)

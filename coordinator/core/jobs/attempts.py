@@ -1,5 +1,6 @@
 """How an attempt is stopped, how it ends, and when another follows it."""
 
+from itertools import islice
 from typing import Literal
 
 from msgspec.structs import asdict, replace
@@ -16,6 +17,7 @@ from gpufleet.schemas.records import Instance, Job, Outcome, StopCause
 MAX_EARLIER = 10
 FIRST_PAUSE_S = 1.0  # before a retry; it doubles with each
 MAX_PAUSE_S = 60.0
+MAX_ENDED_PER_TICK = 1000  # pauses
 
 # An instance keeps these fields from one attempt to the next. All others go back to their defaults.
 _KEPT = ("job", "index", "phase", "version", "home", "env", "dataset", "replaces")
@@ -154,3 +156,21 @@ def next_attempt(ended: Instance, cause: RequeueCause) -> Instance:
         earlier=earlier,
         first_started_at=ended.first_started_at or ended.started_at,
     )
+
+
+def end_pauses(fleet: LiveFleet) -> None:
+    """Ends the pauses before retries, and the rests of machines on which a job has failed.
+
+    The end of each is written to the record, so no other code has to compare these times with the clock.
+    """
+    state, now = fleet.state, fleet.now.wall
+    due = state.paused.irange(maximum=(now, 2**63, 0))
+    too_late = state.paused.irange(minimum=(now + 2 * MAX_PAUSE_S, 0, 0))  # set by a clock that was ahead
+    for _, job_id, index in [*islice(due, MAX_ENDED_PER_TICK), *islice(too_late, MAX_ENDED_PER_TICK)]:
+        fleet.put(replace(state.members(job_id).by_index[index], not_before=None))
+    for job in [state.jobs[job_id] for job_id in state.with_streaks]:
+        if job.ended:
+            continue
+        if (rested := streaks.after_rests(state, job, now)) is not job:
+            fleet.put(rested)
+        fleet.dirty.jobs[job.id] = None  # the machines on which it did well may have left

@@ -1,17 +1,20 @@
 """The verbs that only read."""
 
+import re
 from collections.abc import Iterable
 
 import msgspec
 from msgspec import Raw
 
-from gpufleet.coordinator.core.model.effects import Call, ListArchive
+from gpufleet.coordinator.core.model.effects import Call, ListArchive, ReadTail
 from gpufleet.coordinator.core.model.fleet import LiveFleet
-from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_machine, unpack
+from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_machine, find_own_job, unpack
 from gpufleet.coordinator.core.views import job_views
 from gpufleet.coordinator.core.views.machine_views import gpu_views, machine_view
 from gpufleet.coordinator.core.views.pages import number_in, page
+from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages import api
+from gpufleet.schemas.messages.tails import AskTail
 from gpufleet.schemas.messages.views import JobView, MachineView, Page
 from gpufleet.schemas.records import ArchivedJob
 
@@ -80,3 +83,18 @@ def gpus(fleet: LiveFleet, _call: Call, request: api.Listing) -> Page[Raw]:
         if (name, gpu.index) >= start
     )
     return page(entries, request.limit)
+
+
+def log_tail(fleet: LiveFleet, call: Call, request: AskTail) -> ReadTail:
+    """Decides who may read which subject. The reader in coordinator/usage fetches it."""
+    if not (found := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", request.instance)):
+        raise FleetError(
+            "invalid_request", f"instance: {request.instance!r} is not an instance id such as 12-0"
+        )
+    if instance := find_own_job(fleet, call, found[1]).members.by_index.get(int(found[2])):
+        # Only the machine that ran an attempt speaks for it.
+        machines = {each.attempt: each.machine for each in instance.earlier}
+        if machine := machines.get(request.attempt, instance.machine):
+            fleet_id = fleet.state.identity.fleet
+            return ReadTail(call.reply, machine, fleet_id, instance.id, request.attempt, request.stream)
+    raise FleetError("not_found", f"attempt {request.attempt} of {request.instance} has not run")
