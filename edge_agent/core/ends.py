@@ -4,7 +4,7 @@ import msgspec
 
 from gpufleet.edge_agent.core import needed_files, services
 from gpufleet.edge_agent.core.state import AgentState, Attempt, Forget, Stop, save
-from gpufleet.schemas.messages.link import MAX_REASON_CHARS, Cause, Ending
+from gpufleet.schemas.messages.link import MAX_REASON_CHARS, Ending
 
 
 def stop(state: AgentState, attempt: Attempt) -> None:
@@ -39,7 +39,3 @@ def forget(state: AgentState, key: str) -> None:
     needed_files.release(state, attempt)
     if attempt.launched and state.keeper_up:
         state.effects.orders.append(Forget(attempt.run_key))
-
-
-def ending_at(cause: Cause, reason: str, now: float) -> Ending:
-    return Ending(cause=cause, at=now, reason=reason)

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Raw
 
 from gpufleet.edge_agent.core import needed_files, services
-from gpufleet.edge_agent.core.ends import end, ending_at, forget, stop
+from gpufleet.edge_agent.core.ends import end, forget, stop
 from gpufleet.edge_agent.core.starts import advance, note_for, start_of
 from gpufleet.edge_agent.core.state import (
     MEMBERSHIP,
@@ -57,11 +57,9 @@ def on_start(state: AgentState, incarnation: str, results: Mapping[str, Sighting
         # If `_observe` has only now seen a service's end, its next attempt cannot have been launched.
         untouched = attempt.number > number and not attempt.launched
         if not same_boot(former, incarnation):
-            _lose(state, attempt, ending_at("lost", "the machine restarted", now), untouched)
+            _lose(state, attempt, "the machine restarted", now, untouched)
         elif attempt.mark is None:
-            _lose(
-                state, attempt, ending_at("lost", "the agent's state directory was replaced", now), untouched
-            )
+            _lose(state, attempt, "the agent's state directory was replaced", now, untouched)
         else:
             # The directory is a copy, and the original's agent may still be in charge of these processes. So
             # they are stopped only if a set addressed to this incarnation says so.
@@ -170,7 +168,7 @@ def on_staged(state: AgentState, need: needed_files.Need, outcome: Staged | str,
     if (attempt := needed_files.waiting_for(state, need)) is None:
         return
     if isinstance(outcome, str):
-        end(state, attempt, ending_at("start_failed", outcome, now))
+        end(state, attempt, Ending(cause="start_failed", at=now, reason=outcome))
     else:
         needed_files.release(state, attempt)
         state.staged[need.run_key] = outcome
@@ -230,7 +228,8 @@ def _is_taken_over(state: AgentState, attempt: Attempt) -> bool:
     )
 
 
-def _lose(state: AgentState, attempt: Attempt, ending: Ending, untouched: bool) -> None:
+def _lose(state: AgentState, attempt: Attempt, reason: str, now: float, untouched: bool) -> None:
+    ending = Ending(cause="lost", at=now, reason=reason)
     if not services.restarts_after(attempt, ending):
         end(state, attempt, ending)
         return

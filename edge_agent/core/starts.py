@@ -1,9 +1,9 @@
 """Decides which waiting attempts start, which are refused, and which keep waiting."""
 
 from gpufleet.edge_agent.core import needed_files, services
-from gpufleet.edge_agent.core.ends import end, ending_at
+from gpufleet.edge_agent.core.ends import end
 from gpufleet.edge_agent.core.state import AgentState, Attempt, Note, Staged, Start, save
-from gpufleet.schemas.messages.link import MAX_REASON_CHARS, Assignment, Booking, Spec
+from gpufleet.schemas.messages.link import MAX_REASON_CHARS, Assignment, Booking, Ending, Spec
 
 
 def advance(state: AgentState, now: float) -> None:
@@ -21,7 +21,7 @@ def advance(state: AgentState, now: float) -> None:
             save(state, attempt)
         if attempt.stopping:
             reason = "stopped between attempts" if attempt.restarts else "stopped before it started"
-            end(state, attempt, ending_at("cancelled", reason, now))
+            end(state, attempt, Ending(cause="cancelled", at=now, reason=reason))
         elif (
             spec is None
             or attempt.resting
@@ -35,7 +35,7 @@ def advance(state: AgentState, now: float) -> None:
             if attempt.restarts:
                 services.set_unready(state, attempt, objection[:MAX_REASON_CHARS])
             else:
-                end(state, attempt, ending_at("refused", objection, now))
+                end(state, attempt, Ending(cause="refused", at=now, reason=objection))
         elif other := services.held_back_by(attempt, ahead):
             services.set_unready(
                 state, attempt, f"waits for {other.instance}, which shares its GPU, to start"

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.services import rollout, room, verdict
-from gpufleet.coordinator.core.services.rollout import Replica, RolloutStep
+from gpufleet.coordinator.core.services.rollout import RolloutStep
 from gpufleet.coordinator.core.services.roster import (
     ServiceRoster,
     change_service,
@@ -45,7 +45,8 @@ def begin(
 
 def proceed(fleet: LiveFleet, job_id: int) -> None:
     roster, now = roster_of(fleet, job_id), fleet.now.wall
-    update, (old, new) = roster.update, _old_and_new(fleet, roster)
+    update, silent, draining = roster.update, fleet.attendance.silent, fleet.closed.draining
+    old, new = rollout.old_and_new(roster, silent, draining)
     all_current = all(each.version == roster.job.version for each in roster.replicas)
     if update is None and all_current and len(new) == len(roster.replicas):
         return
@@ -60,17 +61,13 @@ def proceed(fleet: LiveFleet, job_id: int) -> None:
     stopped_first, lacks_room = _take(fleet, roster, steps)
     roster = roster_of(fleet, job_id)
     if update := roster.update:
-        old, new = _old_and_new(fleet, roster)
+        old, new = rollout.old_and_new(roster, silent, draining)
         paused = roster.service.paused
         judged = verdict.after_steps(
             update, old, new, now, stopped_first=stopped_first, lacks_room=lacks_room, paused=paused
         )
         if judged != update:
             _save(fleet, roster, judged)
-
-
-def _old_and_new(fleet: LiveFleet, roster: ServiceRoster) -> tuple[list[Replica], list[Replica]]:
-    return rollout.old_and_new(roster, fleet.attendance.silent, fleet.closed.draining)
 
 
 def _take(fleet: LiveFleet, roster: ServiceRoster, steps: list[RolloutStep]) -> tuple[list[str], bool]:
