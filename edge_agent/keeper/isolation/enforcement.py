@@ -1,13 +1,14 @@
 """Finds out which limits the keeper can enforce on this machine, and builds each attempt's cgroup."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpufleet.edge_agent.keeper.isolation import ceilings, cgroups, hierarchy, trials
+from gpufleet.edge_agent.keeper.isolation import cgroups, hierarchy, trials
 from gpufleet.edge_agent.keeper.isolation.cgroups import UNIFIED, Group
 from gpufleet.edge_agent.keeper.isolation.hierarchy import CgroupParent
 from gpufleet.edge_agent.keeper.protocol import Task, TaskLimits
@@ -17,6 +18,10 @@ FEATURES = ("memory", "cpu", "cores", "devices", "processes", "forks")
 WITHOUT_CGROUPS = "subreaper"
 _CONTROLLERS = {"memory": "memory", "cpu": "cpu", "cores": "cpuset", "devices": "devices", "forks": "pids"}
 _OWN_UNIT = "run `gpufleet keeper` as root, in a systemd unit of its own with Delegate=yes"
+# For the default limits on memory and processes, which keep one task from starving others or the daemons.
+MAX_RESERVE_BYTES = 2 * 2**30
+MIN_FORKS = 8192
+FORKS_PER_CORE = 512  # libraries start a thread for each core, in each data loader of each rank
 
 
 class IsolationSupport(NamedTuple):
@@ -90,11 +95,9 @@ def restrict(group: Group, limits: TaskLimits | None, cores: set[int]) -> None:
     if "cpuset" in group:
         cgroups.limit_cores(group, cores)
     if "memory" in group and limits:
-        cgroups.limit_memory(
-            group, limits["memory"] or ceilings.default_memory(os.path.dirname(group["memory"]))
-        )
+        cgroups.limit_memory(group, limits["memory"] or _default_memory(os.path.dirname(group["memory"])))
     if "pids" in group:
-        cgroups.limit_forks(group, ceilings.default_forks(os.path.dirname(group["pids"])))
+        cgroups.limit_forks(group, _default_forks(os.path.dirname(group["pids"])))
     if "cpu" in group and limits and limits["cpus"]:
         cgroups.limit_cpu(group, limits["cpus"])
 
@@ -131,3 +134,27 @@ def _try_all(base: CgroupParent) -> dict[str, str]:
         elif fault := trials.run({n: parent[n] for n in (controller, UNIFIED) if n in parent}, feature):
             faults[feature] = fault
     return faults
+
+
+def memory_ceiling(total_bytes: int) -> int:
+    return total_bytes - min(total_bytes // 8, MAX_RESERVE_BYTES)
+
+
+def fork_ceiling(total: int, cores: int) -> int:
+    return min(max(FORKS_PER_CORE * cores, MIN_FORKS), total // 2)
+
+
+@functools.cache
+def _default_memory(parent: str) -> int:
+    """The memory limit of a task that asked for none. `parent` is the cgroup directory above the task's."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return memory_ceiling(
+        min([installed, *cgroups.limits_above(parent, "memory.max", "memory.limit_in_bytes")])
+    )
+
+
+@functools.cache
+def _default_forks(parent: str) -> int:
+    kernels = [cgroups.read(f"/proc/sys/kernel/{name}") for name in ("pid_max", "threads-max")]
+    totals = [*map(int, filter(None, kernels)), *cgroups.limits_above(parent, "pids.max")]
+    return fork_ceiling(min(totals, default=2**22), os.cpu_count() or 1)

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from gpufleet.edge_agent.keeper.isolation import cgroups, hierarchy
-from gpufleet.edge_agent.keeper.isolation.ceilings import fork_ceiling, memory_ceiling
+from gpufleet.edge_agent.keeper.isolation.enforcement import fork_ceiling, memory_ceiling
 from gpufleet.edge_agent.keeper.outcomes import with_refused_forks
 from gpufleet.schemas.units import MIB
 from tests.integration.edge_agent.keeper.test_isolation import (
