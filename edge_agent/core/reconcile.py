@@ -107,7 +107,7 @@ def on_refusal(state: AgentState, refusal: Refusal) -> None:
         return
     # Report at once only if there is something new to say, or each refusal would trigger another.
     state.effects.report |= bool(state.leader_inventory) or (
-        refusal.code == "restored" and state.refusal != refusal
+        bool(refusal.code == "restored" or refusal.holder) and state.refusal != refusal
     )
     state.leader_inventory, state.refusal = "", refusal
     if refusal.code == "other_fleet" and not state.attempts:

@@ -25,6 +25,7 @@ def report(
     gpu_utilization: Callable[[str], float | None] = lambda _instance: None,
     conduct: ConductOf = lambda _key: (None, None),
 ) -> Report:
+    is_registered = state.leader_inventory == digest(inventory)
     return Report(
         incarnation=state.membership.incarnation,
         process=process,
@@ -33,7 +34,8 @@ def report(
         fleet=state.membership.fleet,
         # Report only a saved stamp. If it went back after a restart, the leader would suspect a clone.
         stamp=state.saved_stamp if state.behind else state.membership.stamp,
-        inventory=None if state.leader_inventory == digest(inventory) else inventory,
+        inventory=None if is_registered else inventory,
+        holder=None if is_registered else state.refusal.holder if state.refusal else "",
         attempts={
             key: _status(state, each, gpu_utilization, conduct) for key, each in state.attempts.items()
         },

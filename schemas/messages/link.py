@@ -188,6 +188,7 @@ class Refusal(Struct, frozen=True, kw_only=True, tag="refusal"):
     process: str = ""
     code: Literal["unregistered", "name_taken", "other_fleet", "removed", "restored"]
     message: str
+    holder: str = ""  # the other incarnation that has the machine's name, if one has
 
 
 Cause = Literal[
@@ -278,6 +279,8 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     stamp: Stamp = Stamp()
     # Sent until a desired set carries its digest, and again after any refusal.
     inventory: Inventory | None = None
+    # With `inventory`: the last refusal's `holder`. It proves that the sender lived after that one joined.
+    holder: Short | None = None
     # All attempts that run, and the ended ones that are still in the desired set.
     attempts: Annotated[dict[str, AttemptStatus], Meta(max_length=MAX_ATTEMPTS_REPORTED)] = {}
     # By attempt key; sent while the leader says `restored`.

@@ -94,7 +94,11 @@ def _refusal(fleet: LiveFleet, name: str, report: Report, is_new: bool) -> Refus
             f"has the name, and one on {second.hostname} ({second.address}, {who}) is refused. "
             "Give each machine its own name and state directory; after a reboot this passes by itself"
         )
-        return Refusal(incarnation=who, code="name_taken", message=message)
+        return Refusal(incarnation=who, code="name_taken", message=message, holder=known.incarnation)
+    # This could be a late report from an earlier boot, and taking it would give up work that still runs.
+    if known is not None and report.holder not in (None, known.incarnation):
+        message = f"{name} is registered from another boot; report again to take its place"
+        return Refusal(incarnation=who, code="unregistered", message=message, holder=known.incarnation)
     return None
 
 

@@ -94,6 +94,21 @@ def test_after_a_reboot_tasks_are_lost_and_never_rerun(rig):
     assert (rig.states(lost), agent.assignments) == (["failed"], {})
 
 
+def test_a_silent_machines_name_goes_only_to_an_agent_that_has_heard_who_holds_it(rig):
+    agent = rig.add(incarnation="this boot")
+    job = rig.submit(gpus=1)
+    agent.connected = False
+    rig.advance(6)
+    other = Agent(rig, agent.name, [A100] * 4, 32, 256, "another boot")
+    rig.agents.append(other)
+    other.more = {"holder": ""}  # as in a report that was sent before this boot, and comes late
+    rig.beat()
+    assert (rig.job(job)["counts"], other.refusals[-1].holder) == ({"unknown": 1}, "this boot")
+    other.more = {"holder": "this boot"}
+    rig.beat()
+    assert rig.states(job) == ["failed"]
+
+
 def test_a_second_agent_with_the_same_name_is_refused_and_both_are_named(rig):
     rig.add(incarnation="first")
     job = rig.submit()
