@@ -40,10 +40,8 @@ def _plan(rooms: Rooms, demand: Demand, shape: Shape, existing: Mapping[str, int
     if shape.kind == "nodes":
         return _nodes(rooms, demand, shape.count)
     ranking = rooms.ranking(demand)
-    if shape.strategy == "each":
-        added = strategies.each(ranking, shape)
-    elif shape.strategy == "fill":
-        added = strategies.fill(ranking, shape, existing)
+    if shape.strategy in ("each", "fill"):
+        added = strategies.fill(ranking, shape, existing if shape.strategy == "fill" else {})
     elif shape.count == 1 and not existing:
         # Nearly every plan is this one, so it goes straight to the head of the ranking.
         machine = next(ranking.best(most_room=shape.strategy == "auto"), None)

@@ -4,7 +4,7 @@ The first job with some demand costs one pass over the machines. After that its 
 only the machines that changed in between are judged again.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
@@ -34,9 +34,8 @@ class Ranking:
         self.seen = 0  # the number of the last change in `Rooms` that this reflects
         self.capacities: dict[str, int] = {}
         self.scores: dict[str, Score] = {}  # empty unless GPUs are shared
-        self.total = 0
         self.full: set[str] = set()  # machines that suit the demand but have no room now
-        self._levels: dict[int, int] = {}  # how many machines have each capacity
+        self._levels: dict[int, int] = defaultdict(int)  # how many machines have each capacity
         self._orders: dict[SortBy, SortedList[tuple[Score, int, str]]] = {}
 
     def update(self, machine: str, room: Room | None) -> None:
@@ -47,8 +46,7 @@ class Ranking:
             return
         if count := capacity(room, self.demand):
             self.capacities[machine] = count
-            self.total += count
-            self._levels[count] = self._levels.get(count, 0) + 1
+            self._levels[count] += 1
             if self.demand.vram:
                 self.scores[machine] = policy_score(room, self.demand)
             for order, entries in self._orders.items():
@@ -59,12 +57,8 @@ class Ranking:
     def _remove(self, machine: str) -> None:
         for order, entries in self._orders.items():
             entries.remove(self._entry(order, machine))
-        count = self.capacities.pop(machine)
+        self._levels[self.capacities.pop(machine)] -= 1
         self.scores.pop(machine, None)
-        self.total -= count
-        self._levels[count] -= 1
-        if not self._levels[count]:
-            del self._levels[count]
 
     def _entry(self, order: SortBy, machine: str) -> tuple[Score, int, str]:
         count = self.capacities[machine]
@@ -90,8 +84,6 @@ class Ranking:
         return sum(machines for level, machines in self._levels.items() if level >= count)
 
     def total_within(self, max_machines: int | None, max_per_machine: int | None) -> int:
-        if max_machines is None and max_per_machine is None:
-            return self.total
         total, left = 0, max_machines or len(self.capacities)
         for level in sorted(self._levels, reverse=True):
             machines = min(left, self._levels[level])

@@ -10,15 +10,13 @@ from gpufleet.coordinator.core.placement.model import Room, Shape, charge
 from gpufleet.coordinator.core.placement.rank import Ranking
 
 
-def each(ranking: Ranking, shape: Shape) -> dict[str, int] | None:
-    wanted = _machines_wanted(ranking, shape)
-    if not wanted or ranking.machines_with(shape.count) < wanted:
-        return None
-    return dict.fromkeys(islice(ranking.roomiest(), wanted), shape.count)
-
-
 def fill(ranking: Ranking, shape: Shape, existing: Mapping[str, int]) -> dict[str, int] | None:
-    wanted, room = _machines_wanted(ranking, shape), ranking.capacities
+    """Brings machines up to the count. `each` is the same, but ignores the instances that exist."""
+    if shape.count > (shape.max_per_machine or shape.count):
+        return None
+    room = ranking.capacities
+    candidates = len(room) + len(ranking.full)
+    wanted = shape.max_machines or min(candidates, shape.all_means or candidates)
     started = [
         machine
         for machine, count in existing.items()
@@ -33,14 +31,6 @@ def fill(ranking: Ranking, shape: Shape, existing: Mapping[str, int]) -> dict[st
     chosen = started[:wanted]
     chosen += _fresh(ranking.roomiest(), existing, wanted - len(chosen))
     return {machine: short for machine in chosen if (short := shape.count - existing.get(machine, 0)) > 0}
-
-
-def _machines_wanted(ranking: Ranking, shape: Shape) -> int:
-    """How many machines `each` or `fill` must use, or 0 if the count is over the limit for one machine."""
-    if shape.count > (shape.max_per_machine or shape.count):
-        return 0
-    candidates = len(ranking.capacities) + len(ranking.full)
-    return shape.max_machines or min(candidates, shape.all_means or candidates)
 
 
 def _fresh(machines: Iterable[str], existing: Mapping[str, int], count: int) -> list[str]:
