@@ -7,7 +7,6 @@ from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.machines import conduct, desired, health, restoration
 from gpufleet.coordinator.core.model.effects import Tell
 from gpufleet.coordinator.core.model.fleet import LiveFleet
-from gpufleet.coordinator.core.model.presence import Presence
 from gpufleet.schemas.messages.link import (
     MAX_DATASETS_REPORTED,
     AttemptStatus,
@@ -113,7 +112,7 @@ def _register(fleet: LiveFleet, name: str, incarnation: str, inventory: Inventor
         return
     fleet.put(machine)
     if known is None or known.incarnation != machine.incarnation:
-        fleet.attendance.enrol(machine.name, Presence(fleet.now.mono))
+        fleet.attendance.enrol(machine.name)
     fleet.attendance[machine.name].inventory_digest = ""
     fleet.announce("machine", machine.name, "changed" if known else "joined")
 

@@ -14,8 +14,6 @@ UTILIZATION_STEP = 5
 
 @dataclass(slots=True)
 class Presence:
-    heard_at: float  # on the leader's monotonic clock
-    reported: bool = False  # whether this leader has had a report from it
     inventory_digest: str = ""  # cached; empty until a desired set needs it
     process: str = ""
     seq: int = -1
@@ -60,8 +58,8 @@ class Attendance:
     """Which machines report, and which are silent. A new leader counts silence from its own start."""
 
     def __init__(self, names: Iterable[str], now: float) -> None:
-        self._all = {name: Presence(now) for name in names}
-        self._heard: OrderedDict[str, Presence] = OrderedDict(self._all)  # longest unheard first
+        self._all = {name: Presence() for name in names}
+        self._heard_at = OrderedDict.fromkeys(self._all, now)  # all but the silent, longest unheard first
         self.awaited = set(self._all)  # neither heard by this leader nor silent yet
         self.silent: set[str] = set()
         self.fell_silent: dict[str, float] = {}  # when, for silent machines that are not given up yet
@@ -73,21 +71,20 @@ class Attendance:
         return self._all[name]
 
     def listen_from(self, now: float) -> None:
-        for presence in self._all.values():
-            presence.heard_at = now
+        self._heard_at = OrderedDict.fromkeys(self._heard_at, now)
 
     def is_ready(self, name: str) -> bool:
-        return name in self._heard and self._heard[name].reported
+        return name in self._heard_at and name not in self.awaited
 
-    def enrol(self, name: str, presence: Presence) -> None:
+    def enrol(self, name: str) -> None:
         if name in self._all:
             self.set_datasets(name, ())
-        self._all[name] = presence
+        self._all[name] = Presence()
 
     def strike(self, name: str) -> None:
         self.set_datasets(name, ())
         del self._all[name]
-        self._heard.pop(name, None)
+        self._heard_at.pop(name, None)
         self.fell_silent.pop(name, None)
         self.silent.discard(name)
 
@@ -102,17 +99,16 @@ class Attendance:
             self.with_dataset.setdefault(dataset, set()).add(name)
 
     def hear(self, name: str, now: float) -> None:
-        presence = self._heard[name] = self._all[name]
-        presence.heard_at, presence.reported = now, True
-        self._heard.move_to_end(name)
+        self._heard_at[name] = now
+        self._heard_at.move_to_end(name)
         self.awaited.discard(name)
         self.silent.discard(name)
 
     def expire(self, heard_before: float) -> list[str]:
         """Marks the machines not heard from since then as silent, and returns them."""
         expired = []
-        while self._heard and next(iter(self._heard.values())).heard_at < heard_before:
-            expired.append(self._heard.popitem(last=False)[0])
+        while self._heard_at and next(iter(self._heard_at.values())) < heard_before:
+            expired.append(self._heard_at.popitem(last=False)[0])
         self.awaited.difference_update(expired)
         self.silent.update(expired)
         return expired

@@ -104,7 +104,7 @@ class StoredState:
         self.dependencies_by_user: Counter[str] = Counter()
         self.bytes_by_user: Counter[str] = Counter()  # of their jobs' templates
         self._bytes_by_job: dict[int, int] = {}
-        self._services: set[int] = set()
+        self._services: SortedList[int] = SortedList()
         self._named: SortedList[tuple[str, str, float, int]] = SortedList()
         self._templates: dict[int, dict[int, Template]] = {}
         self._members: dict[int, Members] = defaultdict(Members)
@@ -126,7 +126,10 @@ class StoredState:
                 if record.machine is not None and record.phase in BOOKED:
                     self._booked.setdefault(record.machine, {})[record.attempt_key] = record
             case Job():
-                self._add_job(record)
+                self.jobs[record.id] = record
+                self._index_job(record, 1)
+                if record.service is not None and not record.verdict:
+                    self.live_services[record.name] = record.id
             case Template():
                 self._templates.setdefault(record.job, {})[record.version] = record
                 self._weigh(record, 1)
@@ -144,7 +147,12 @@ class StoredState:
                 if not self._members[record.job].by_index and record.job not in self.jobs:
                     del self._members[record.job]
             case Job():
-                self._remove_job(record)
+                del self.jobs[record.id]
+                self._index_job(record, -1)
+                if self.live_services.get(record.name) == record.id:
+                    del self.live_services[record.name]
+                if not self.members(record.id).by_index:
+                    self._members.pop(record.id, None)
             case Template():
                 _discard(self._templates, record.job, record.version)
                 self._weigh(record, -1)
@@ -159,28 +167,13 @@ class StoredState:
         if job := self.jobs.get(template.job):
             self.bytes_by_user[job.user] += change
 
-    def _add_job(self, job: Job) -> None:
-        self.jobs[job.id] = job
-        self._index_job(job, 1)
-        if job.service is not None:
-            self._services.add(job.id)
-            if not job.verdict:
-                self.live_services[job.name] = job.id
-
-    def _remove_job(self, job: Job) -> None:
-        del self.jobs[job.id]
-        self._index_job(job, -1)
-        if not self.members(job.id).by_index:
-            self._members.pop(job.id, None)
-        self._services.discard(job.id)
-        if self.live_services.get(job.name) == job.id:
-            del self.live_services[job.name]
-
     def _index_job(self, job: Job, sign: int) -> None:
         """Adds a job to the sorted lists and the users' totals, or with a sign of -1 takes it out."""
         change = SortedList.add if sign > 0 else SortedList.remove
         self.bytes_by_user[job.user] += sign * self._bytes_by_job.get(job.id, 0)
         change(self._named, (job.user, job.name, math.inf if job.ended_at is None else job.ended_at, job.id))
+        if job.service is not None:
+            change(self._services, job.id)
         if job.streaks:
             change(self.with_streaks, job.id)
         if job.ended:
@@ -193,7 +186,7 @@ class StoredState:
 
     def services_of(self, model_id: str | None) -> list[Job]:
         """Live and ended services by id: those of one model, or all."""
-        services = (self.jobs[job] for job in sorted(self._services))
+        services = (self.jobs[job] for job in self._services)
         return [job for job in services if model_id in (None, self.request(job).model_id)]
 
     @property
