@@ -39,19 +39,25 @@ def stop_job(fleet: LiveFleet, job: Job, outcome: Outcome, reason: str) -> None:
 def advance(fleet: LiveFleet, job_id: int) -> None:
     """Brings a job's state, and its place in the queue, into line with its instances."""
     job = fleet.state.jobs.get(job_id)
+    lanes: dict[Lane, int] = {}
     if job is not None and not job.ended:
         _advance_live(fleet, job)
         job = fleet.state.jobs[job_id]
         if job.service is not None:
             fleet.services.due[job_id] = None
-    lanes: dict[Lane, int] = {}
-    if job is not None and not job.ended:
         wants = next_wants(fleet.state, fleet.outlook, job)
         lanes = {Lane(job.priority, job.user, want): version for want, version in wants.items()}
     fleet.dirty.queue |= fleet.queue.set(job_id, lanes)
     if not lanes and job_id in fleet.queue.reservations:
         del fleet.queue.reservations[job_id]
         fleet.dirty.queue = True
+
+
+def reopened(job: Job) -> Job:
+    """The job as one that has not ended, and that waits for no other."""
+    if job.ended:
+        job = replace(job, state="pending", verdict=None, reason=None, exit_code=None, ended_at=None)
+    return replace(job, after_ok=(), after_any=())
 
 
 def after_end_of(job: Job, ended: Job) -> Job:

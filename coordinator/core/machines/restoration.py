@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.attempts import lose, next_attempt, stop_instance
+from gpufleet.coordinator.core.jobs.lifecycle import reopened
 from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import LiveFleet
@@ -170,9 +171,7 @@ def _job_for(fleet: LiveFleet, held: Held) -> Job:
         )
         fleet.put(Template(job=job.id, request=request_of(held)))
         fleet.put(replace(state.identity, next_job=max(state.identity.next_job, job.id + 1)))
-    if job.ended:
-        job = replace(job, state="pending", verdict=None, reason=None, exit_code=None, ended_at=None)
-    job = replace(job, held=True, after_ok=(), after_any=(), size=max(job.size, assignment.index + 1))
+    job = replace(reopened(job), held=True, size=max(job.size, assignment.index + 1))
     fleet.put(job)
     return job
 

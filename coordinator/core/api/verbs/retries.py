@@ -30,15 +30,13 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
     """The changes apply to the request that each of those instances last had, and to no other instance."""
     old, own_request, members, templates = dossier = find_own_job(fleet, call, asked.job)
     again = _to_retry(dossier)
-    _check_retryable(dossier, bool(again))
-    if fixed := [key for key in KEYS_FIXED_IN_RETRY if key in asked.changes]:
-        raise FleetError("invalid_request", f"a retry cannot change {fixed[0]}; submit a new job")
     takes_unplaced = old.ended and len(members.by_index) < old.size
     versions = sorted(
         {next_version(old, each) for each, _ in again} | ({old.version} if takes_unplaced else set())
     )
-    if not versions:
-        raise _nothing_failed(old)
+    _check_retryable(dossier, bool(versions))
+    if fixed := [key for key in KEYS_FIXED_IN_RETRY if key in asked.changes]:
+        raise FleetError("invalid_request", f"a retry cannot change {fixed[0]}; submit a new job")
     changed = [_changed(fleet, call, asked, dossier, templates[version].request) for version in versions]
     job, requests = changed[0][0], [request for _, request in changed]
 
@@ -50,12 +48,7 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
         job,
         version=numbers[versions[0]] if takes_unplaced or len(again) == old.size else old.version,
         priority=requests[0].priority if "priority" in asked.changes else old.priority,
-        state="pending" if old.ended else old.state,
-        groups=old.groups,
-        rendezvous=old.rendezvous,  # for the groups that still run
-        later_rendezvous=old.later_rendezvous,
-        streaks=old.streaks,
-        forgiven=old.forgiven,
+        held=False,
         retry_keeps_results=old.retry_keeps_results
         or any(request.keeps_results for request in (own_request, *requests)),
     )
@@ -96,7 +89,7 @@ def _to_retry(dossier: Dossier) -> list[tuple[Instance, Instance]]:
 def _changed(
     fleet: LiveFleet, call: Call, asked: RetryJob, dossier: Dossier, request: JobRequest
 ) -> tuple[Job, JobRequest]:
-    """A fresh record of the job, and one of its requests with the changes. Refuses what could not run."""
+    """The job as it goes on, and one of its requests with the changes. Refuses what could not run."""
     old = dossier.job
     request = changed_request(fleet, call, request, asked.changes)
     check_new_job(fleet, request)
@@ -105,8 +98,7 @@ def _changed(
     want = first_want(request)
     whole = request.is_gang or not dossier.members.by_index
     admission.check_possible(fleet, old.user, want if whole else want._replace(shape=Shape()))
-    job = Job(id=old.id, name=old.name, user=old.user, submitted_at=old.submitted_at, size=old.size)
-    job, request = with_dependencies(fleet, call, job, request)
+    job, request = with_dependencies(fleet, call, lifecycle.reopened(old), request)
     if job.verdict or (not old.ended and (job.after_ok or job.after_any)):
         raise FleetError(
             "invalid_request", f"job {job.id} cannot go again yet: {job.reason or 'it still runs'}"
@@ -126,9 +118,7 @@ def _check_retryable(dossier: Dossier, has_any: bool) -> None:
         )
     if not job.ended and (job.verdict or (request.is_gang and members.count(*BOOKED) and not has_any)):
         raise FleetError("invalid_request", f"job {job.id} still runs; wait for its end, or stop it first")
-    if job.state == "succeeded" or not (job.ended or has_any):
-        raise _nothing_failed(job)
-
-
-def _nothing_failed(job: Job) -> FleetError:
-    return FleetError("invalid_request", f"nothing of job {job.id} has failed; submit it again to repeat it")
+    if job.state == "succeeded" or not has_any:
+        raise FleetError(
+            "invalid_request", f"nothing of job {job.id} has failed; submit it again to repeat it"
+        )
