@@ -15,23 +15,17 @@ from gpufleet.schemas.version import __version__
 
 
 def plan_offline(fleet_file: FleetFile, request: JobRequest) -> PlanView:
+    """Plans in a core, at time 0, to which each machine has reported once."""
     check_combination(request)
-    fleet = declared_core(fleet_file).fleet
-    existing = tuple((machine.name, machine.existing) for machine in fleet_file.machines if machine.existing)
-    return admission.plan_view(
-        fleet, Lane(0, "", admission.want_at_once(request)._replace(existing=existing))
-    )
-
-
-def declared_core(fleet_file: FleetFile) -> Core:
-    """A core, at time 0, to which each machine has reported once."""
     now = Now(0.0, 0.0)
     core = Core(StoredState(), 1, CoordinatorConfig(), now, Identity(fleet="offline", archive_key=""))
     for machine in fleet_file.machines:
         report = Report(incarnation=machine.name, process="", seq=0, time=0.0, inventory=_inventory(machine))
         core.report(machine.name, report, now)
     settle(core.fleet)
-    return core
+    existing = tuple((machine.name, machine.existing) for machine in fleet_file.machines if machine.existing)
+    want = admission.want_at_once(request)._replace(existing=existing)
+    return admission.plan_view(core.fleet, Lane(0, "", want))
 
 
 def _inventory(machine: DeclaredMachine) -> Inventory:

@@ -1,6 +1,7 @@
 """Whether the fleet takes a request at all, and where it would go right now."""
 
 from itertools import islice
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -174,18 +175,10 @@ def plan_view(fleet: LiveFleet, lane: Lane) -> PlanView:
 
 
 def skipped(fleet: LiveFleet, demand: Demand) -> list[Skipped]:
-    silent, rooms = fleet.attendance.silent, fleet.offers.empty.by_machine
-    if not (absent := silent | fleet.closed.draining | fleet.closed.short_of_disk):
-        return []
-    matching = (name for name in sorted(absent) if not unmet_condition(rooms[name], demand))
-    return [
-        Skipped(
-            machine=name,
-            reason="silent"
-            if name in silent
-            else "draining"
-            if name in fleet.closed.draining
-            else "short of disk",
-        )
-        for name in islice(matching, MAX_SKIPPED)
-    ]
+    reasons: dict[str, Literal["silent", "draining", "short of disk"]] = {}  # a later one overrides
+    reasons |= dict.fromkeys(fleet.closed.short_of_disk, "short of disk")
+    reasons |= dict.fromkeys(fleet.closed.draining, "draining")
+    reasons |= dict.fromkeys(fleet.attendance.silent, "silent")
+    rooms = fleet.offers.empty.by_machine
+    matching = (name for name in sorted(reasons) if not unmet_condition(rooms[name], demand))
+    return [Skipped(machine=name, reason=reasons[name]) for name in islice(matching, MAX_SKIPPED)]

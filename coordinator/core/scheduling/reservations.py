@@ -7,7 +7,7 @@ out only when some job tries to pass, and are not stored: a new leader makes the
 
 import bisect
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby, islice
 
 from msgspec.structs import replace
@@ -146,10 +146,7 @@ def _earliest(offers: Offers, want: Want, names: Sequence[str]) -> tuple[float, 
     for placement in placements:
         claims.setdefault(placement.machine, []).append(placement.booking)
     left_over = {
-        name: _left_over(
-            offers, name, holds[name][: projected[name]], holds[name][projected[name] :], claimed
-        )
-        for name, claimed in claims.items()
+        name: _left_over(offers, name, holds[name], projected[name], claims[name]) for name in claims
     }
     return endings[count - 1][0] if count else -math.inf, left_over
 
@@ -175,11 +172,9 @@ def _ending_order(hold: Hold) -> tuple[float, bool, int, tuple[str, ...]]:
     return hold.due_at, not hold.booking.gpus, hold.job, hold.booking.gpus
 
 
-def _left_over(
-    offers: Offers, name: str, ending: Collection[Hold], staying: Collection[Hold], claims: list[Booking]
-) -> Room:
+def _left_over(offers: Offers, name: str, holds: list[Hold], ended: int, claims: list[Booking]) -> Room:
     """The room that is free now, and is still free once the reserving job has made its `claims`."""
-    site = offers.sites[name]
+    site, ending, staying = offers.sites[name], holds[:ended], holds[ended:]
     # Among equal GPUs, claim those that are busy until then, so that the idle ones stay usable.
     cards = {gpu.uuid: (gpu.model, gpu.memory_total) for gpu in site.inventory.gpus}
     busy = {uuid for hold in ending if not hold.booking.vram for uuid in hold.booking.gpus if uuid in cards}
@@ -188,11 +183,6 @@ def _left_over(
     for uuid in (uuid for claim in claims if not claim.vram for uuid in claim.gpus if uuid not in busy):
         if twin := next((other for other in spare if cards[other] == cards[uuid]), None):
             spare.remove(swaps.setdefault(uuid, twin))
-    then = offers.room(
-        site, [*(hold.booking for hold in staying), *(_swapped(claim, swaps) for claim in claims)]
-    )
+    swapped = [replace(claim, gpus=tuple(swaps.get(uuid, uuid) for uuid in claim.gpus)) for claim in claims]
+    then = offers.room(site, [hold.booking for hold in staying] + swapped)
     return intersect(offers.free.by_machine[name], then)
-
-
-def _swapped(booking: Booking, swaps: Mapping[str, str]) -> Booking:
-    return replace(booking, gpus=tuple(swaps.get(uuid, uuid) for uuid in booking.gpus))

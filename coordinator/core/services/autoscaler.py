@@ -70,7 +70,7 @@ def _sample(fleet: LiveFleet, roster: ServiceRoster) -> Load:
 def _grow(fleet: LiveFleet, roster: ServiceRoster, most: int) -> int:
     """Adds `most` instances, or if they do not fit half as many, and so on. Returns how many it added."""
     while most:
-        lane = Lane(roster.job.priority, roster.job.user, room.want_of(roster, room.spread(roster, most)))
+        lane = Lane(roster.job.priority, roster.job.user, room.want_of(roster, most))
         ahead = Blocked(fleet, scheduler.ahead_of(fleet, Contender(roster.job.id, lane)))
         if placements := scheduler.find_room(fleet, lane, ahead):
             room.add(fleet, roster.job.id, placements)

@@ -16,8 +16,6 @@ def step_services(fleet: LiveFleet) -> bool:
     """Reconciles the services that are due. True if it changed anything."""
     watch, writes = fleet.services, fleet.writes
     machines, watch.changed_machines = watch.changed_machines, {}
-    if not (watch.due or watch.unplaced or watch.standing):
-        return False
     due, watch.due = watch.due | (watch.unplaced if machines else {}), {}
     for job_id in due:
         _step(fleet, job_id)

@@ -21,18 +21,15 @@ from gpufleet.schemas.inputs.request import Strategy
 from gpufleet.schemas.records import Instance
 
 
-def want_of(roster: ServiceRoster, shape: Shape, instead_of: Instance | None = None) -> Want:
+def want_of(roster: ServiceRoster, count: int, instead_of: Instance | None = None) -> Want:
+    """Further instances, spread as they are when the request for them names no strategy."""
+    strategy: Strategy = "pack" if roster.request.strategy == "pack" else "auto"
+    shape = Shape(count=count, strategy=strategy, max_per_machine=roster.request.max_per_machine)
     existing = roster.on_machines()
     if instead_of is not None and instead_of.machine is not None:
         existing[instead_of.machine] -= 1
     counts = tuple(sorted((+existing).items()))
     return Want(demand_of(roster.request), shape, None, counts, roster.request.dataset)
-
-
-def spread(roster: ServiceRoster, count: int) -> Shape:
-    """How further instances are spread when the request for them names no strategy."""
-    strategy: Strategy = "pack" if roster.request.strategy == "pack" else "auto"
-    return Shape(count=count, strategy=strategy, max_per_machine=roster.request.max_per_machine)
 
 
 def room_for(
@@ -50,7 +47,7 @@ def room_for(
         if instance.home is not None:
             found = _on_machine(fleet, roster, instance.home, 1, alone=in_its_place)
             return found[0] if found else None
-        want = want_of(roster, spread(roster, 1), instance)
+        want = want_of(roster, 1, instance)
         planned = plan_within_quota(fleet, free, roster.job.user, want, alone=in_its_place)
         return planned[1][0] if planned else None
 

@@ -77,8 +77,8 @@ def add(fleet: LiveFleet, call: Call, asked: api.AddInstances) -> JobView:
         )
     limit = asked.max_per_machine or roster.request.max_per_machine
     shape = Shape("count", asked.count, asked.strategy, asked.max_machines, limit)
-    want = room.want_of(roster, shape)
-    placements = _plan(fleet, roster.job, want._replace(dataset=asked.dataset or want.dataset))
+    want = room.want_of(roster, asked.count)
+    placements = _plan(fleet, roster.job, want._replace(shape=shape, dataset=asked.dataset or want.dataset))
     tied = asked.strategy in ("each", "fill")
     room.add(fleet, roster.job.id, placements, tied=tied, env=asked.env, dataset=asked.dataset)
     return _view_with_added(fleet, roster.job)
@@ -95,8 +95,7 @@ def scale(fleet: LiveFleet, call: Call, asked: api.ScaleService) -> JobView:
             "invalid_request", f"it is autoscaled from {policy.min} to {policy.max}; change that first"
         )
     if (more := asked.count - len(roster.replicas)) > 0:
-        want = room.want_of(roster, room.spread(roster, more))
-        room.add(fleet, roster.job.id, _plan(fleet, roster.job, want))
+        room.add(fleet, roster.job.id, _plan(fleet, roster.job, room.want_of(roster, more)))
     else:
         shrink(fleet, roster, asked.count, f"scaled down by {call.user}")
     change_service(fleet, roster.job.id, scaled_at=fleet.now.wall)
