@@ -48,7 +48,7 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
         job,
         version=numbers[versions[0]] if takes_unplaced or len(again) == old.size else old.version,
         priority=requests[0].priority if "priority" in asked.changes else old.priority,
-        held=False,
+        held=old.held and not old.ended,  # its waiting instances may have run since the backup
         retry_keeps_results=old.retry_keeps_results
         or any(request.keeps_results for request in (own_request, *requests)),
     )

@@ -44,6 +44,23 @@ def test_running_work_is_adopted_and_nothing_runs_again(rig):
     assert rig.states(ended, waiting) == ["pending", "running"]
 
 
+def test_a_retry_does_not_release_the_elements_that_are_held(rig):
+    agent = rig.add()
+    job, array = rig.submit(), rig.submit(array=2, max_parallel=1)
+    backup = dict(rig.stored)
+    for ending in (job, array, array):
+        rig.exit(ending)
+    restore(rig, backup)
+
+    rig.call("retry", job=job)
+    rig.call("retry", job=array)
+    rig.advance(1)
+    assert running(agent) == [f"{job}-0.2"]
+    assert "release" in rig.job(array)["reason"]
+    rig.call("release", "admin", job=array)
+    assert rig.job(array)["counts"] == {"pending": 1, "running": 1}
+
+
 def test_a_later_attempt_on_another_machine_replaces_the_restored_one(rig):
     first, second = rig.add("a"), rig.add("b")
     job = rig.submit(retries=1)
