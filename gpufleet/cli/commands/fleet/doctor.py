@@ -42,20 +42,17 @@ async def doctor(
         from gpufleet.doctor.host import check_host
 
         path = config or (USUAL_CONFIG if os.path.exists(USUAL_CONFIG) else None)
-        conclude(await check_host(read_settings(AgentConfig, "agent", path, os.environ)), as_json)
-        return
-    from gpufleet.doctor.fleet import check_fleet
+        findings = await check_host(read_settings(AgentConfig, "agent", path, os.environ))
+    else:
+        from gpufleet.doctor.fleet import check_fleet
 
-    try:
-        settings = read_settings(CoordinatorConfig, "coordinator", config, os.environ) if config else None
-    except FleetError as error:
-        hint = "--config takes a coordinator's settings; for an agent's, add --local"
-        raise FleetError(error.code, f"{error.message}\n{hint}") from None
-    conclude(await check_fleet(context, settings), as_json)
+        try:
+            settings = read_settings(CoordinatorConfig, "coordinator", config, os.environ) if config else None
+        except FleetError as error:
+            hint = "--config takes a coordinator's settings; for an agent's, add --local"
+            raise FleetError(error.code, f"{error.message}\n{hint}") from None
+        findings = await check_fleet(context, settings)
 
-
-def conclude(findings: list[Finding], as_json: bool) -> None:
-    """Prints the findings, and ends the command with 1 if any is a failure."""
     levels = Counter(finding.level for finding in findings)
     if as_json:
         print_json({"ok": not levels["failure"], "findings": findings})
