@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec.structs import asdict
 
 from gpufleet.bus.background import in_background
-from gpufleet.cli.commands.jobs.usage import as_text, read_moment
+from gpufleet.cli.commands.jobs.usage import as_text
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Option
 from gpufleet.console.tables import ABSENT, hardware, moment, percent, print_json, print_table
@@ -17,6 +17,7 @@ from gpufleet.console.terminal import plain, say
 from gpufleet.report.ledger import Ledger
 from gpufleet.report.sums import KEYS, Figures, Grouping, Row, TimeSpan, figures_of, idle_holders, rows_of
 from gpufleet.schemas.errors import BadUsage
+from gpufleet.schemas.messages.history import parse_moment
 
 DEFAULT_RANGE_S = 7 * 86400
 QUIET_S, MOST_QUIET_S = 3.0, 30.0
@@ -58,7 +59,7 @@ async def report(
         raise BadUsage("give either --csv or --json")
     if user == "":
         raise BadUsage("--user is empty; give a name, or leave it out for everyone")
-    start, end = read_moment("--since", since), read_moment("--until", until)
+    start, end = _read_moment("--since", since), _read_moment("--until", until)
     async with connected(context) as fleet:
         ledger = await Ledger.open(fleet)
         end = ledger.unix(end or 0.0)
@@ -79,6 +80,13 @@ async def report(
         print_tables(period, by, rows, total, idle)
     else:
         print(f"no GPU was booked{f' by {plain(user)}' if user else ''} {_when(period)}")
+
+
+def _read_moment(flag: str, text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_moment(text, local=True)
+    except ValueError as error:
+        raise BadUsage(f"{flag}: {error}") from None
 
 
 async def _tell_progress(ledger: Ledger) -> None:

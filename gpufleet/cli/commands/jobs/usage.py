@@ -18,7 +18,6 @@ from gpufleet.console.tables import labelled, moment, percent, print_json, print
 from gpufleet.console.terminal import plain, say
 from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.inputs.reader import InputError
-from gpufleet.schemas.messages.history import parse_moment
 from gpufleet.schemas.messages.views import GpuUsage, InstanceUsage, JobView, MachineUsage, Series, UsageView
 from gpufleet.schemas.units import format_duration
 
@@ -89,13 +88,6 @@ async def usage(
         _print_charts(view)
 
 
-def read_moment(flag: str, text: str | None) -> float | None:
-    try:
-        return None if text is None else parse_moment(text, local=True)
-    except ValueError as error:
-        raise BadUsage(f"{flag}: {error}") from None
-
-
 def _entries(view: UsageView) -> Iterator[tuple[str, str, Usage]]:
     """Each with its kind and its name."""
     yield from (("machine", each.name, each) for each in view.machines)
@@ -151,7 +143,6 @@ def _print_charts(view: UsageView) -> None:
 
 
 def _print_chart(name: str, entry: Usage, nothing: str) -> None:
-    keys = [key for key in SERIES if hasattr(entry, key)]
     if not (times := _sampled_at(entry)):
         print_sentence(f"{name} has {nothing}")
         return
@@ -159,9 +150,8 @@ def _print_chart(name: str, entry: Usage, nothing: str) -> None:
     steps = f", in steps of {format_duration(entry.step)}" if entry.step else ""
     print(f"{moment(times[0])} to {moment(times[-1])}{steps}")
     rows = []
-    for key in keys:
-        title, written, full = SERIES[key]
-        if values := [value for _, value in getattr(entry, key) if value is not None]:
+    for key, (title, written, full) in SERIES.items():
+        if values := [value for _, value in getattr(entry, key, ()) if value is not None]:
             figures = map(written, (values[-1], statistics.fmean(values), max(values)))
             rows.append([title, *figures, chart(getattr(entry, key), times, max(full, *values))])
     print_table(["SERIES", "LAST", "MEAN", "MAX", "HISTORY"], rows)
