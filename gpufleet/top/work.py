@@ -89,7 +89,6 @@ def _identity(job: JobView) -> list[Text]:
 def _progress(job: JobView) -> Text:
     if job.service:
         return span("paused" if job.service.paused else f"{job.service.ready}/{job.service.size} ready")
-    count = sum(job.counts.values())
-    if (running := job.counts.get("running", 0)) == count:
+    if (running := job.counts.get("running", 0)) == job.size:
         return Text()
-    return span(f"{running}/{count} running" if count > 1 else next(iter(job.counts)))
+    return span(f"{running}/{job.size} running" if job.size > 1 else next(iter(job.counts)))
