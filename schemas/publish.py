@@ -111,11 +111,9 @@ def _with_short_forms(schema: dict[str, Any], kind: inspect.Type) -> dict[str, A
 
 
 def main() -> None:
-    FOLDER.mkdir(exist_ok=True)
     current = documents()
     for path in FOLDER.glob("*.json"):
-        if path.name not in current:
-            path.unlink()
+        path.unlink()
     for name, text in current.items():
         (FOLDER / name).write_text(text)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.fields import Duration, JobRef, Name, Period, Size, parsed
+from gpufleet.schemas.fields import Duration, JobRef, Name, Period, Size, from_text, parsed
 from gpufleet.schemas.gpu_names import ANY, squash
 from gpufleet.schemas.inputs.grid import check_ranges, parse_values
 from gpufleet.schemas.messages.link import UNLIMITED, Script, Ulimit
@@ -86,13 +86,11 @@ def _parse_command(value: Any) -> Any:
     return value
 
 
-def _parse_umask(value: Any) -> Any:
+def _parse_umask(text: str) -> int:
     """Text is octal, as in the shell."""
-    if not isinstance(value, str):
-        return value
-    if not re.fullmatch(r"(0o?)?[0-7]{1,3}", value.strip()):
-        raise ValueError(f"{value!r} is not an octal mask, such as 077")
-    return int(value, 8)
+    if not re.fullmatch(r"(0o?)?[0-7]{1,3}", text.strip()):
+        raise ValueError(f"{text!r} is not an octal mask, such as 077")
+    return int(text, 8)
 
 
 def _parse_port(value: Any) -> Any:
@@ -111,7 +109,7 @@ Grid = Annotated[
         patternProperties={".": {"type": ["array", "string"], "minItems": 1}},
     ),
 ]
-Umask = Annotated[int, Meta(ge=0, le=0o777), parsed(_parse_umask, type=["integer", "string"])]
+Umask = Annotated[int, Meta(ge=0, le=0o777), parsed(from_text(_parse_umask), type=["integer", "string"])]
 Port = Annotated[int, Meta(ge=0, le=65535), parsed(_parse_port, type=["integer", "string"])]
 
 
