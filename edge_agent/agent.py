@@ -34,7 +34,6 @@ from gpufleet.edge_agent.logs import log_reader
 from gpufleet.edge_agent.logs.retention import LogCleaner
 from gpufleet.edge_agent.logs.tails import Tails
 from gpufleet.edge_agent.results.store import ResultStore
-from gpufleet.edge_agent.results.verbs import ResultVerbs
 from gpufleet.edge_agent.storage import state_dir as files
 from gpufleet.edge_agent.storage.journal import NO_ROOM, Journal
 from gpufleet.edge_agent.telemetry.observer import Observer
@@ -100,13 +99,10 @@ class _Agent:
         self._keeper = KeeperLink(config, directory, self._on_keeper, self._on_keeper_lost)
         self._observer = Observer(config, files.boot_id(), self._measure, self._on_gpus, self._booked_gpus)
         self._results = ResultStore(config, directory, self._state)
-        self._api = Api(
-            config.name, directory, self._state, self._status, ResultVerbs(config.name, self._results)
-        )
+        self._api = Api(config.name, directory, self._state, self._status, self._results)
         self._cleaner = LogCleaner(config, directory, self._state)
         self._tails = Tails(config.name, directory, self._state)
         self._supply = FileSupply(config, directory, self._state, self._results, self._apply_effects)
-        self._measured: dict[str, AttemptUsage] = {}
         self._report_due = asyncio.Event()
         self._keeper_heard = asyncio.Event()
         self._attempts_changed = asyncio.Event()
@@ -149,16 +145,12 @@ class _Agent:
                 checking.pop(check).cancel()
             for check in wanted - checking.keys():
                 checking[check] = group.create_task(
-                    readiness.keep_checking(check, self._state, self._on_check)
+                    readiness.keep_checking(check, self._state, self._apply_effects)
                 )
             if not reconcile.needs_ticks(self._state):
                 self._attempts_changed.clear()
                 await self._attempts_changed.wait()
             await asyncio.sleep(TICK_S)
-
-    def _on_check(self, check: services.Check, failure: str | None) -> None:
-        services.record_check(self._state, check, failure)
-        self._apply_effects()
 
     async def _serve(self, client: Client) -> None:
         self._observer.client = self._supply.client = self._tails.client = client
@@ -307,8 +299,7 @@ class _Agent:
         return confinement.describe(found, self._config, gpus, self._observer.minors, os.geteuid() == 0)
 
     def _measure(self) -> list[AttemptUsage]:
-        self._measured = measure(self._state.attempts, self._keeper.tasks, self._keeper.pid, self._measured)
-        return list(self._measured.values())
+        return measure(self._state.attempts, self._keeper.tasks, self._keeper.pid)
 
     def _status(self) -> AgentStatus:
         return AgentStatus(

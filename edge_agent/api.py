@@ -22,6 +22,7 @@ from gpufleet.edge_agent.core.state import AgentState
 from gpufleet.edge_agent.keeper.protocol import Exec
 from gpufleet.edge_agent.logs import log_reader
 from gpufleet.edge_agent.results import verbs as results
+from gpufleet.edge_agent.results.store import ResultStore
 from gpufleet.edge_agent.storage.state_dir import exec_dir, log_file
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.agent_api import (
@@ -55,14 +56,14 @@ class Api:
         directory: Path,
         state: AgentState,
         status: Callable[[], AgentStatus],
-        files: results.ResultVerbs,
+        store: ResultStore,
     ) -> None:
         self._machine = machine
         self._prefix = f"{subjects.AGENT}.{subjects.token(machine)}"
         self._directory = directory
         self._state = state
         self._status = status
-        self._results = files
+        self._results = results.ResultVerbs(machine, store)
         self._change = asyncio.Event()
         self.answering = BoundedTasks(per_user=MAX_REQUESTS_PER_USER)
 

@@ -7,7 +7,7 @@ import string
 from collections.abc import Callable
 from urllib.parse import quote
 
-from gpufleet.edge_agent.core.services import Check
+from gpufleet.edge_agent.core.services import Check, record_check
 from gpufleet.edge_agent.core.state import AgentState
 
 UNREADY_INTERVAL_S = 0.2
@@ -18,10 +18,11 @@ _MAX_DRAINED_BYTES = 2**16
 _STATUS_LINE = re.compile(rb"HTTP/1\.[01] ([0-9]{3})\s")
 
 
-async def keep_checking(check: Check, state: AgentState, heard: Callable[[Check, str | None], None]) -> None:
+async def keep_checking(check: Check, state: AgentState, apply_effects: Callable[[], None]) -> None:
     """Runs until it is cancelled."""
     while True:
-        heard(check, await failure(check, state.membership.address))
+        record_check(state, check, await failure(check, state.membership.address))
+        apply_effects()
         attempt = state.attempts.get(check.key)
         await asyncio.sleep(READY_INTERVAL_S if attempt and attempt.ready else UNREADY_INTERVAL_S)
 

@@ -69,6 +69,7 @@ class _Use(NamedTuple):
     utilization: float | None
     memory: int | None
     device_wide: bool = False
+    memory_is_own: bool = False  # the GPU is shared, and `memory` is this attempt's part alone
 
 
 def advance(
@@ -81,9 +82,9 @@ def advance(
         if counter is None:
             counter = CpuCounter(now, attempt.cpu_s)
         elif now - counter.at >= MIN_RATE_SPAN_S:
-            # Without a cgroup, the total drops when a process ends and is not reaped inside the tree.
-            used_s = max(attempt.cpu_s - counter.cpu_s, 0.0)
-            counter = CpuCounter(now, attempt.cpu_s, round(100 * used_s / (now - counter.at), 1))
+            # Never let the total fall: without a cgroup, a process that is being reaped is missed once.
+            cpu_s = max(attempt.cpu_s, counter.cpu_s)
+            counter = CpuCounter(now, cpu_s, round(100 * (cpu_s - counter.cpu_s) / (now - counter.at), 1))
         advanced[attempt.key] = counter
     return advanced
 
@@ -93,7 +94,7 @@ def _use(attempt: AttemptUsage, cpu_utilization: float | None, gpu: GpuReading, 
     if not attempt.booking.vram or gpu.problem:
         return _Use(gpu.utilization, gpu.memory_used)
     if gpu.simulated:
-        return _Use(min(cpu_utilization or 0, 100), attempt.simulated_gpu_bytes)
+        return _Use(min(cpu_utilization or 0, 100), attempt.simulated_gpu_bytes, memory_is_own=True)
     utilization, memory = gpu.utilization, gpu.memory_used
     if sharers.utilization is not None:
         own = min(sum(sharers.utilization.get(pid, 0) for pid in attempt.pids), 100)
@@ -102,7 +103,8 @@ def _use(attempt: AttemptUsage, cpu_utilization: float | None, gpu: GpuReading, 
     if sharers.memory is not None:
         memory = sum(sharers.memory.get(pid, 0) for pid in attempt.pids)
     unsplit = [(sharers.utilization, utilization), (sharers.memory, memory)]
-    return _Use(utilization, memory, any(by_pid is None and value is not None for by_pid, value in unsplit))
+    device_wide = any(by_pid is None and value is not None for by_pid, value in unsplit)
+    return _Use(utilization, memory, device_wide, memory_is_own=sharers.memory is not None)
 
 
 def conduct(
@@ -114,18 +116,12 @@ def conduct(
     now_s: float,
 ) -> Conduct:
     """An attempt is idle only if all its GPUs read 0%. It is charged only for memory known to be its own."""
-    held = [(gpus[uuid], sharers.get(uuid, UseByPid())) for uuid in attempt.booking.gpus if uuid in gpus]
-    uses = [_use(attempt, cpu_utilization, gpu, by_pid) for gpu, by_pid in held]
+    held = [gpus[uuid] for uuid in attempt.booking.gpus if uuid in gpus]
+    uses = [_use(attempt, cpu_utilization, gpu, sharers.get(gpu.uuid, UseByPid())) for gpu in held]
     idle = len(held) == len(attempt.booking.gpus) > 0 and all(use.utilization == 0 for use in uses)
-    own = [
-        use.memory
-        for use, (gpu, by_pid) in zip(uses, held, strict=True)
-        if use.memory is not None and (gpu.simulated or by_pid.memory is not None)
-    ]
-    return Conduct(
-        (now_s if before.idle_since_s is None else before.idle_since_s) if idle else None,
-        max(own) if own and attempt.booking.vram else None,
-    )
+    since_s = now_s if before.idle_since_s is None else before.idle_since_s
+    vram_used = max((use.memory or 0 for use in uses if use.memory_is_own), default=None)
+    return Conduct(since_s if idle else None, vram_used)
 
 
 def gpu_processes(memory: Mapping[int, int | None], instances: Mapping[int, str]) -> list[GpuProcess]:

@@ -12,15 +12,12 @@ from gpufleet.edge_agent.keeper.protocol import Task
 
 
 def measure(
-    attempts: Mapping[str, Attempt],
-    tasks: Mapping[str, Task],
-    keeper_pid: int | None,
-    before: Mapping[str, AttemptUsage],
-) -> dict[str, AttemptUsage]:
+    attempts: Mapping[str, Attempt], tasks: Mapping[str, Task], keeper_pid: int | None
+) -> list[AttemptUsage]:
     """Reads each cgroup, or else walks the task's process tree. It never scans all of /proc."""
     marks = {task.mark for task in tasks.values()}
     marked = functools.cache(lambda: _marked_below(keeper_pid, marks))
-    found = {}
+    found = []
     running = {attempt.run_key: attempt for attempt in attempts.values() if attempt.launched}
     for key, task in tasks.items():
         if (attempt := running.get(key)) is None or task.pid is None:
@@ -38,17 +35,17 @@ def measure(
                 memory_bytes = sum(process.memory_bytes for process in tree)
         if not pids:
             continue
-        found[key] = AttemptUsage(
+        usage = AttemptUsage(
             job=attempt.assignment.job,
             index=attempt.assignment.index,
             attempt=attempt.number,
             user=attempt.user,
             booking=attempt.assignment.booking,
             pids=tuple(pids),
-            # Never let the total fall: a process that is reaped during the walk is missed once.
-            cpu_s=max(cpu_s, before[key].cpu_s) if key in before else cpu_s,
+            cpu_s=cpu_s,
             memory_bytes=memory_bytes,
         )
+        found.append(usage)
     return found
 
 

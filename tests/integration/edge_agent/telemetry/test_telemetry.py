@@ -43,6 +43,11 @@ def test_cpu_is_a_rate_in_percent_of_one_core(cpu_s, now, rate):
     assert advance({"12-0.1": CpuCounter(10, 5)}, [measured(cpu_s)], now)["12-0.1"].utilization == rate
 
 
+def test_cpu_time_that_one_reading_missed_is_not_counted_twice():
+    dipped = advance({"12-0.1": CpuCounter(10, 5)}, [measured(1)], 11)
+    assert advance(dipped, [measured(6)], 12)["12-0.1"].utilization == 100
+
+
 def test_an_instance_has_the_mean_of_its_gpus_and_its_share_of_its_memory_limit():
     gpus = {
         name: GpuReading(index=index, uuid=name, model="A100", utilization=busy, memory_used=used)
