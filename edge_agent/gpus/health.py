@@ -28,12 +28,9 @@ class FaultTracker:
         self._saved = self._records
         self._troubled_since: dict[str, float] = {}
 
-    @property
-    def faults(self) -> tuple[GpuFault, ...]:
-        return tuple(record.fault for record in self._records.values() if record.fault)
-
-    def take(self, survey: GpuSurvey) -> None:
-        now_s, before = time.monotonic(), self.faults
+    def take(self, survey: GpuSurvey) -> tuple[GpuFault, ...]:
+        """Reviews each card after a poll. Returns the faults to report."""
+        now_s = time.monotonic()
         # When every card fails, blame the driver and not the cards.
         troubled = [uuid for uuid, card in survey.cards.items() if card.problem and not survey.problem]
         for uuid in set(troubled) - self._troubled_since.keys():
@@ -43,15 +40,15 @@ class FaultTracker:
         self._troubled_since = {uuid: self._troubled_since.get(uuid, now_s) for uuid in troubled}
         records, self._records = self._records, {}
         for uuid, card in survey.cards.items():
-            record = records.get(uuid, HealthRecord())
+            before = records.get(uuid, HealthRecord())
             troubled_s = now_s - self._troubled_since.get(uuid, now_s)
-            self._records[uuid] = review(uuid, record, card, troubled_s, self._hardware_xids, time.time())
+            self._records[uuid] = review(uuid, before, card, troubled_s, self._hardware_xids, time.time())
             if others := sorted(set(card.xids).difference(self._hardware_xids)):
                 log.info("a GPU reported Xids that are not in hardware_xids", gpu=uuid, xids=others)
-        for fault in self.faults:
-            if all((fault.uuid, fault.at) != (known.uuid, known.at) for known in before):
-                log.warning("a GPU has a hardware fault", gpu=fault.uuid, cause=fault.reason)
+            if (fault := self._records[uuid].fault) and (before.fault is None or before.fault.at != fault.at):
+                log.warning("a GPU has a hardware fault", gpu=uuid, cause=fault.reason)
         if self._records != self._saved:
             with contextlib.suppress(OSError):  # the next poll tries again
                 write_atomically(self._file, msgspec.json.encode(self._records))
                 self._saved = self._records
+        return tuple(record.fault for record in self._records.values() if record.fault)

@@ -1,7 +1,8 @@
 """The made-up GPUs of a simulated machine, and their readings. No I/O."""
 
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from math import fsum
 
 from msgspec.structs import replace
 
@@ -20,21 +21,17 @@ def declared(machine: str, hardware: Hardware) -> tuple[Gpu, ...]:
 
 
 def simulate(
-    gpus: tuple[Gpu, ...], running: Iterable[AttemptUsage], counters: Mapping[str, CpuCounter]
+    gpus: tuple[Gpu, ...], running: list[AttemptUsage], counters: Mapping[str, CpuCounter]
 ) -> GpuSurvey:
     """Utilization is the tasks' CPU use in percent of a core. Memory is their RAM, each up to its share."""
-    busy = {gpu.uuid: 0.0 for gpu in gpus}
-    used = {gpu.uuid: 0 for gpu in gpus}
-    for attempt in running:
-        for name in busy.keys() & attempt.booking.gpus:
-            busy[name] += counters[attempt.key].utilization or 0
-            used[name] += attempt.simulated_gpu_bytes
     readings = []
     for gpu in gpus:
-        total, utilization = gpu.memory_total or 0, round(min(busy[gpu.uuid], 100.0), 1)
+        holders = [attempt for attempt in running if gpu.uuid in attempt.booking.gpus]
+        utilization = round(min(fsum(counters[each.key].utilization or 0 for each in holders), 100.0), 1)
+        total, used = gpu.memory_total or 0, sum(each.simulated_gpu_bytes for each in holders)
         card = NvmlCard(
-            memory_used=min(used[gpu.uuid], total),
-            memory_free=max(total - used[gpu.uuid], 0),
+            memory_used=min(used, total),
+            memory_free=max(total - used, 0),
             utilization=utilization,
             temperature=round(30 + 0.45 * utilization, 1),
             power=round(50 + 2.5 * utilization, 1),

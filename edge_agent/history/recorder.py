@@ -68,9 +68,7 @@ class Recorder:
     async def send_forever(self) -> None:
         while True:
             self._spooled.clear()
-            if self._link() is None:
-                await asyncio.sleep(RETRY_PAUSE_S)
-            elif batch := await self._on_disk(lambda journal: journal.spool.oldest()):
+            if batch := await self._on_disk(lambda journal: journal.spool.oldest()):
                 await self._send_batch(*batch)
             else:
                 await self._spooled.wait()

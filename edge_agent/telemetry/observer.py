@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import msgspec
@@ -59,7 +59,7 @@ class Observer:
         self.muted = False
         # Read by the agent.
         self.gpus: tuple[Gpu, ...] | None = None  # None until the first poll ends
-        self.minors: Mapping[str, int] = {}  # by UUID, the N of /dev/nvidiaN; empty for simulated GPUs
+        self.minors: dict[str, int] = {}  # by UUID, the N of /dev/nvidiaN; empty for simulated GPUs
         self.loads: tuple[GpuLoad, ...] = ()
         self.faults: tuple[GpuFault, ...] = ()
         self.problem: str | None = None  # why no GPU work can start
@@ -80,7 +80,7 @@ class Observer:
         self._cpu_counters: dict[str, CpuCounter] = {}
         self._census: dict[str, Census] = {}
         self._conduct: dict[str, Conduct] = {}
-        self._recent: dict[str, RecentUtilization] = {}
+        self._recent: dict[str, RecentUtilization] = defaultdict(RecentUtilization)
         self._seq = 0
         self._busy: dict[str, float | None] = {}  # each instance's GPU utilization at the latest sample
         self._sampled_at = 0.0
@@ -164,15 +164,13 @@ class Observer:
             self._cpu_counters = advance(self._cpu_counters, running, time.monotonic())
             if survey is None:
                 survey = simulated.simulate(self._declared or (), running, self._cpu_counters)
-            else:
-                self._health.take(survey)
             self._update(survey, running, booked.union(self._booked()))
             return survey, running
 
     async def _sample(self) -> Sample:
         survey, running = await self._poll()
         gpus = _with_holders(survey, running)
-        sharers = {uuid: card.sharers for uuid, card in survey.cards.items() if not card.problem}
+        sharers = {uuid: card.sharers for uuid, card in survey.cards.items()}
         rated = [
             (each, rate) for each in running if (rate := self._cpu_counters[each.key].utilization) is not None
         ]
@@ -204,14 +202,13 @@ class Observer:
         )
 
     def _update(self, survey: cards.GpuSurvey, running: list[AttemptUsage], booked: set[str]) -> None:
-        now_s, had_outsiders = time.monotonic(), self._gpus_with_outsiders()
+        now_s, before = time.monotonic(), self._news()
+        if self._declared is None:
+            self.faults = self._health.take(survey)
         own = {pid for attempt in running for pid in attempt.pids}
         self._census = {
             uuid: take_census(self._census.get(uuid, Census()), card, own, uuid in booked, now_s)
             for uuid, card in survey.cards.items()
-        }
-        self._recent = {
-            gpu.uuid: self._recent.get(gpu.uuid) or RecentUtilization() for gpu in survey.readings
         }
         for gpu in survey.readings:
             self._recent[gpu.uuid].add(gpu.utilization, now_s)
@@ -226,26 +223,20 @@ class Observer:
             )
             for gpu in survey.readings
         )
-        minors = {uuid: card.minor for uuid, card in survey.cards.items() if card.minor is not None}
-        self.minors = {**self.minors, **minors}
+        self.minors |= {uuid: card.minor for uuid, card in survey.cards.items() if card.minor is not None}
         if survey.problem and survey.problem != self.problem:
             log.warning("no GPU work can start", cause=survey.problem)
-        faults = self._health.faults if self._declared is None else ()
+        self.problem = survey.problem
         # Omit a GPU that has a problem but no declared fault yet, or the leader would send it work.
         unsure = {gpu.uuid for gpu in survey.readings if gpu.problem and not survey.problem}
-        unsure -= {fault.uuid for fault in faults if fault.ongoing}
-        gpus = tuple(gpu for gpu in survey.known if gpu.uuid not in unsure)
-        if (gpus, survey.problem, faults, self._gpus_with_outsiders()) != (
-            self.gpus,
-            self.problem,
-            self.faults,
-            had_outsiders,
-        ):
-            self.gpus, self.problem, self.faults = gpus, survey.problem, faults
+        unsure -= {fault.uuid for fault in self.faults if fault.ongoing}
+        self.gpus = tuple(gpu for gpu in survey.known if gpu.uuid not in unsure)
+        if self._news() != before:
             self._changed()
 
-    def _gpus_with_outsiders(self) -> set[str]:
-        return {load.uuid for load in self.loads if load.outsiders}
+    def _news(self) -> object:
+        """All that the agent must hear of as soon as it changes."""
+        return self.gpus, self.problem, self.faults, {load.uuid for load in self.loads if load.outsiders}
 
     def _link(self) -> Client | None:
         return self.client if self.client and self.client.is_connected and not self.muted else None
