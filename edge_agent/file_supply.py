@@ -109,7 +109,9 @@ class FileSupply:
                 workdir, notice = str(folder / WORK), workspace.notice_of(folder) or None
             elif archive:
                 self._discard_copies(need)
-                workdir = str(await self._copy(archive, need.run_key, owner))
+                with self._draft() as draft:
+                    await self._in_thread(unpack, archive, draft, owner)
+                    workdir = str(draft.rename(self._root / cache.WORK / f"{need.run_key}.{draft.name}"))
             outcome = Staged(workdir, dataset, notice=notice)
         except Unusable as error:
             outcome = f"cannot use {what}: {error}"
@@ -148,11 +150,6 @@ class FileSupply:
         if self._state.keeper_up and needed_files.waiting_for(self._state, need):  # so no process uses them
             for copy in (self._root / cache.WORK).glob(f"{need.run_key}.*"):
                 copy.rename(cache.new_draft(self._root))
-
-    async def _copy(self, archive: Path, run_key: str, owner: Owner) -> Path:
-        with self._draft() as draft:
-            await self._in_thread(unpack, archive, draft, owner)
-            return draft.rename(self._root / cache.WORK / f"{run_key}.{draft.name}")
 
     async def _in_thread(self, work: Callable[..., None], *arguments: Any) -> None:
         stop = threading.Event()

@@ -102,7 +102,7 @@ class Handover:
                 return
             if gaps:
                 await asyncio.to_thread(_remove_linked, self._store.folder(old), self._linked)
-                self._store.reopen(old)
+                self._store.record(old)  # as open, so that what is left is counted again
                 return
             spent = self._store.set_aside(old)
         await asyncio.to_thread(cache.remove, spent)

@@ -64,11 +64,11 @@ class ResultStore:
         except (OSError, Unusable) as error:
             log.warning("cannot make a working directory", attempt=place.run_key, cause=str(error))
         else:
-            self._add(place)
+            self.record(place)
 
     def install(self, draft: Path, place: Place) -> None:
         draft.rename(self._prepared(place))
-        self._add(place)
+        self.record(place)
 
     def set_aside(self, place: Place) -> Path:
         """Moves a folder to the drafts, so that no half-deleted one stays here. The caller must delete it."""
@@ -78,10 +78,15 @@ class ResultStore:
         except OSError:  # on a full disk even a rename can fail
             return self.folder(place)
 
-    def reopen(self, place: Place) -> None:
-        """Marks a folder as open, so that its files are counted again when it is closed."""
-        self.ends.pop(place, None)
-        self._add(place)
+    def record(self, place: Place, end: Tally | None = None) -> None:
+        """Without an `end` the folder is open, so its files will be counted when it is closed."""
+        self._by_job.setdefault((place.fleet, place.job), {})[place.run_key] = place
+        if end is None:
+            self._open.add(place)
+            self.ends.pop(place, None)
+        else:
+            self._open.discard(place)
+            self.ends[place] = end
 
     def _forget(self, place: Place) -> None:
         self.ends.pop(place, None)
@@ -100,7 +105,7 @@ class ResultStore:
         for place, end in await asyncio.to_thread(_survey, Path(self._state.results_dir)):
             if end is None and place not in self._open and place.run_key not in self._known_at_start:
                 self._unrecorded.add(place)
-            self._add(place, end)
+            self.record(place, end)
         self._surveyed.set()
         expire_at = 0.0
         while True:
@@ -125,15 +130,7 @@ class ResultStore:
                 if end is None:
                     self._forget(place)
                 else:
-                    self._add(place, end)
-
-    def _add(self, place: Place, end: Tally | None = None) -> None:
-        self._by_job.setdefault((place.fleet, place.job), {})[place.run_key] = place
-        if end is None:
-            self._open.add(place)
-        else:
-            self._open.discard(place)
-            self.ends[place] = end
+                    self.record(place, end)
 
     def _prepared(self, place: Place) -> Path:
         cache.prepare(self._files_root)
