@@ -144,8 +144,6 @@ class Execs:
     def _on_notes(self, run: Exec, notes: ParentNotes) -> None:
         if notes.pid is not None:
             run.pid, run.start_ticks = notes.pid, notes.start_ticks
-        if stop := self._stops.get(run.key):
-            stop.due_now = True  # the command may have been forked after the stop began
         if notes.outcome and run.outcome is None:
             self._main_ended(run, notes.outcome)
         if notes.is_over and notes.finished_at is None:
@@ -182,7 +180,7 @@ class Execs:
         elif self._tasks.is_ending(run.inside):
             outcome = outcome | {"cause": "interrupted", "reason": "the instance ended under it"}
         run.outcome = outcome
-        self._stops.setdefault(run.key, StopProgress(time.monotonic() + GRACE_S)).due_now = True
+        self._stops.setdefault(run.key, StopProgress(time.monotonic() + GRACE_S))
         self._records.save(run)
 
     def _tree(self, run: Exec) -> list[trees.ProcessStat]:

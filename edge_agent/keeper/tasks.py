@@ -114,7 +114,6 @@ class Tasks:
         if (task := self.known.get(key)) and task.ended_at is None:
             task.reaped_cpu_s += cpu_s
             self.changed.add(key)
-            self._signal_new_processes(task)
 
     def shut_down(self, max_grace_s: float) -> None:
         for task in self._own():
@@ -125,7 +124,7 @@ class Tasks:
     def advance(self) -> None:
         """Reaps, signals and ends whatever is due."""
         due = self._reap()
-        due |= self._parents.advance()
+        due |= self._parents.advance()  # a note may mean a new process, which still needs its SIGTERM
         if time.monotonic() >= self._poll_at:
             self._poll_at = time.monotonic() + POLL_INTERVAL_S
             self._notice_adopted_exits()
@@ -133,7 +132,7 @@ class Tasks:
             due = True
         if since_boot_s() >= self._next_limit_s:
             self._enforce_time_limits()
-        if self._stops and (due or any(stop.due_now for stop in self._stops.values())):
+        if self._stops and due:
             self._advance_stops()
         self._move_unpinned()
         self._records.catch_up()
@@ -213,7 +212,6 @@ class Tasks:
             task.holdup = None
             if (told := self._starting.pop(task.key)) != self._cores.of(task):  # pins changed meanwhile
                 self._cores.move([task], told, self._pids)
-        self._signal_new_processes(task)
         if notes.outcome and task.outcome is None:
             self._main_ended(task, notes.outcome)
         if notes.is_over and notes.finished_at is None:
@@ -224,11 +222,6 @@ class Tasks:
             self._end(task, notes.finished_at)
         else:
             self._save(task)
-
-    def _signal_new_processes(self, task: Task) -> None:
-        """If the task is being stopped, processes forked since the last pass still need their SIGTERM."""
-        if stop := self._stops.get(task.key):
-            stop.due_now = True
 
     def _find(self, order: TaskOrder) -> None:
         task = self._new_task(order, order["mark"])
@@ -275,6 +268,7 @@ class Tasks:
         kill_at = time.monotonic() + grace_s
         stop = self._stops.setdefault(task.key, StopProgress(kill_at))
         stop.kill_at = min(stop.kill_at, kill_at)
+        self._poll_at = 0.0  # so that the next `advance` sends the first signals
 
     def _enforce_time_limits(self) -> None:
         """Stops the tasks whose time is up. One that is already being stopped keeps its first cause."""
@@ -323,7 +317,6 @@ class Tasks:
         shut_down, stopped = task.key in self._shut_down, task.key in self._stops
         task.outcome = explained(task, outcome, shut_down=shut_down, stopped=stopped)
         self._stop(task, task.grace_s)
-        self._signal_new_processes(task)
 
     def _orphans(self) -> list[int]:
         """Includes zombies, because one may have forked after the tree was last listed."""

@@ -16,7 +16,6 @@ SERVING_S = 0.005
 @dataclasses.dataclass
 class StopProgress:
     kill_at: float
-    due_now: bool = True  # call `advance_stop` now, without waiting for the next poll
     began_at: float | None = None
     seen: dict[int, Member] = dataclasses.field(default_factory=dict)
     signalled: set[int] = dataclasses.field(default_factory=set)  # the pids that have had their SIGTERM
@@ -26,7 +25,7 @@ class StopProgress:
 def advance_stop(tree: Iterable[trees.ProcessStat], stop: StopProgress) -> None:
     """Sends the signals that are due. Call it repeatedly until the tree is gone."""
     live = {process.pid: process for process in tree if not process.dead}
-    now, stop.due_now = time.monotonic(), False
+    now = time.monotonic()
     if stop.began_at is not None and now >= stop.kill_at:
         for process in live.values():
             trees.send(process, signal.SIGKILL)
