@@ -71,6 +71,10 @@ class _Watch:
     has_bell: bool  # False for an earlier keeper's parent, which cannot wake this keeper and must be polled
     notes: ParentNotes = dataclasses.field(default_factory=ParentNotes)
 
+    def is_polled(self) -> bool:
+        """The bell is relied on only while the command runs, and not while it starts or ends."""
+        return not self.has_bell or self.notes.started_at is None or self.notes.outcome is not None
+
 
 class Parents:
     """Each parent is identified by the mark of its task, or of its `exec` command."""
@@ -79,7 +83,6 @@ class Parents:
         self._folder = state_dir / PARENTS
         self._own_account = _own_account()
         self._watches: dict[int, _Watch] = {}
-        self._polled: set[int] = set()
         self._rung: set[int] = set()
         self._poll_at = self._sweep_at = 0.0
         self._bell, self._bell_pull = os.pipe()
@@ -99,7 +102,6 @@ class Parents:
         with contextlib.ExitStack() as files:
             self._request(launch, marks, cores, _open_logs(launch, files))
         self._watches[marks[-1]] = _Watch(marks[0], on_notes, has_bell=True)
-        self._polled.add(marks[-1])
 
     def run_unwatched(self, launch: Launch) -> None:
         """Runs a clean-up command whose output and exit code nobody needs."""
@@ -111,7 +113,6 @@ class Parents:
     def adopt(self, marks: list[int], on_notes: Callable[[ParentNotes], None]) -> None:
         """Watches a parent from an earlier keeper. If there is none, `on_notes` is told that it is over."""
         self._watches[marks[-1]] = _Watch(marks[0], on_notes, has_bell=False)
-        self._polled.add(marks[-1])
         self._rung.add(marks[-1])
 
     def forget(self, mark: int) -> None:
@@ -142,7 +143,8 @@ class Parents:
         """Reads the notes that are due, and calls `on_notes` for changes. Returns whether there were any."""
         due, self._rung = self._rung, set()
         if (now := time.monotonic()) >= self._poll_at:
-            due, self._poll_at = due | self._polled, now + POLL_INTERVAL_S
+            self._poll_at = now + POLL_INTERVAL_S
+            due |= {mark for mark, watch in self._watches.items() if watch.is_polled()}
         if now >= self._sweep_at:
             due, self._sweep_at = set(self._watches), now + SWEEP_INTERVAL_S
         return sum(map(self._look, due & self._watches.keys())) > 0
@@ -167,11 +169,6 @@ class Parents:
         watch.notes = notes
         if notes.is_over:
             del self._watches[mark]
-        is_running = notes.started_at is not None and notes.outcome is None
-        if notes.is_over or (watch.has_bell and is_running):
-            self._polled.discard(mark)
-        else:
-            self._polled.add(mark)
         watch.on_notes(notes)
         return True
 

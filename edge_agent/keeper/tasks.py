@@ -59,7 +59,6 @@ class Tasks:
         self._stops: dict[str, StopProgress] = {}
         self._shut_down: set[str] = set()
         self._poll_at = 0.0
-        self._next_limit_s = math.inf  # no live task's time limit comes before this
         for task in self._records.load():
             self._recover(task)
         self._move_unpinned()
@@ -74,7 +73,8 @@ class Tasks:
         """The longest that the keeper may sleep before it calls `advance`."""
         if self._stops or self._starting or self._adopted:
             return POLL_INTERVAL_S
-        return min(max(self._next_limit_s - since_boot_s(), 0), MAX_WAIT_S)
+        next_limit_s = min(map(_limit_s, self._own()), default=math.inf)
+        return min(max(next_limit_s - since_boot_s(), POLL_INTERVAL_S), MAX_WAIT_S)
 
     def log_writers(self) -> Iterator[tuple[str, int]]:
         return ((each.launch["log_dir"], each.launch["attempt"]) for each in self._own() if each.launch)
@@ -129,9 +129,8 @@ class Tasks:
             self._poll_at = time.monotonic() + POLL_INTERVAL_S
             self._notice_adopted_exits()
             self._notice_slow_starts()
-            due = True
-        if since_boot_s() >= self._next_limit_s:
             self._enforce_time_limits()
+            due = True
         if self._stops and due:
             self._advance_stops()
         self._move_unpinned()
@@ -164,15 +163,11 @@ class Tasks:
             began_s=since_boot_s(),
         )
 
-    def _admit(self, task: Task) -> None:
-        self.known[task.key] = self._live[task.mark] = task
-        self._next_limit_s = min(self._next_limit_s, _limit_s(task))
-
     def _start(self, order: TaskOrder) -> None:
         task = self._new_task(order, trees.new_mark())
         task.cgroup = self._confinement.plan(task)
         launch = self._plan(task, order["launch"])
-        self._admit(task)
+        self.known[task.key] = self._live[task.mark] = task
         if (port := launch.get("port")) and (objection := ports.check_free(port, launch["fixed_port"])):
             task.outcome = objection
             self._end(task)
@@ -253,7 +248,7 @@ class Tasks:
             marked = trees.with_descendants(pids)
             if first := min(marked, key=lambda process: (process.start_ticks, process.pid), default=None):
                 task.pid, task.start_ticks, task.began_s = first.pid, first.start_ticks, first.began_s
-        self._admit(task)
+        self.known[task.key] = self._live[task.mark] = task
         self._adopted.add(task.key)
         self._parents.adopt([task.mark], functools.partial(self._on_notes, task))
         if task.pid is not None:
@@ -278,8 +273,6 @@ class Tasks:
                 task.timed_out_s = now_s
                 self._records.save(task)
                 self._stop(task, task.grace_s)
-        limits_s = map(_limit_s, self._own())
-        self._next_limit_s = min((limit_s for limit_s in limits_s if limit_s > now_s), default=math.inf)
 
     def _move_unpinned(self) -> None:
         self._cores.follow_pins(self._live.values(), self._own(), self._pids)
