@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpufleet.edge_agent.keeper import sockets
 from gpufleet.edge_agent.keeper.execs import Execs
-from gpufleet.edge_agent.keeper.isolation import enforcement
+from gpufleet.edge_agent.keeper.isolation import cgroups, enforcement
 from gpufleet.edge_agent.keeper.parents import Parents
 from gpufleet.edge_agent.keeper.processes import trees
 from gpufleet.edge_agent.keeper.tasks import Tasks
@@ -29,8 +29,8 @@ def main(state_dir: str) -> int:
     signals = _catch_signals()  # first: once the pid file exists, others may signal us
     try:
         directory = files.prepare(state_dir)
-        with files.locked(directory / files.KEEPER_PID), enforcement.confinement(directory) as confinement:
-            _serve(directory, signals, confinement)
+        with files.locked(directory / files.KEEPER_PID), enforcement.confinement(directory) as cgroup_parent:
+            _serve(directory, signals, cgroup_parent)
     except files.NewerFormat as error:
         print(error, file=sys.stderr)
         return 1
@@ -43,14 +43,14 @@ def main(state_dir: str) -> int:
     return 0
 
 
-def _serve(directory: Path, signals: socket.socket, confinement: enforcement.Confinement) -> None:
+def _serve(directory: Path, signals: socket.socket, cgroup_parent: cgroups.Group) -> None:
     os.chdir("/")
     _hide_inherited_files()
     trees.collect_orphans()
     selector = selectors.DefaultSelector()
     parents = Parents(directory, selector)
     incarnation = files.incarnation(directory)
-    tasks = Tasks(directory / files.KEEPER_JOURNAL, incarnation, selector, confinement, parents)
+    tasks = Tasks(directory / files.KEEPER_JOURNAL, incarnation, selector, cgroup_parent, parents)
     execs = Execs(directory, incarnation, tasks, parents)
     parents.forget_unclaimed()
     tasks.advance()

@@ -41,7 +41,7 @@ class Tasks:
         journal: Path,
         incarnation: str,
         selector: selectors.BaseSelector,
-        confinement: enforcement.Confinement,
+        cgroup_parent: cgroups.Group,
         parents: Parents,
     ) -> None:
         self.known: dict[str, Task] = {}
@@ -49,7 +49,7 @@ class Tasks:
         self.terminals = Terminals(selector)
         self._records = Records(journal, Task)
         self._incarnation = incarnation
-        self._confinement = confinement
+        self._cgroup_parent = cgroup_parent
         self._parents = parents
         self._own_oom_score = max(int(Path("/proc/self/oom_score_adj").read_text()), 0)
         self._cores = core_sets.Cores()
@@ -165,7 +165,7 @@ class Tasks:
 
     def _start(self, order: TaskOrder) -> None:
         task = self._new_task(order, trees.new_mark())
-        task.cgroup = self._confinement.plan(task)
+        task.cgroup = enforcement.plan(self._cgroup_parent, task)
         launch = self._plan(task, order["launch"])
         self.known[task.key] = self._live[task.mark] = task
         if (port := launch.get("port")) and (objection := ports.check_free(port, launch["fixed_port"])):
@@ -220,7 +220,7 @@ class Tasks:
 
     def _find(self, order: TaskOrder) -> None:
         task = self._new_task(order, order["mark"])
-        task.cgroup = self._confinement.find(task)
+        task.cgroup = enforcement.find(self._cgroup_parent, task)
         if launch := order.get("launch"):
             self._plan(task, launch)
         task.scratch = folder if os.path.isdir(folder := scratch.path_for(task)) else None

@@ -88,8 +88,8 @@ def join_files(group: Group) -> list[str]:
     return sorted({f"{directory}/{name}" for directory in group.values()})
 
 
-def enter(files: Iterable[str]) -> None:
-    for file in files:
+def enter(group: Group) -> None:
+    for file in join_files(group):
         write(file, 0)
 
 

@@ -1,5 +1,6 @@
 """Denies access to device nodes on cgroup v2, which needs a BPF program for that instead of a file."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -21,14 +22,10 @@ def deny(cgroup: str, major: int, minors: Sequence[int]) -> None:
     text, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"")
     addresses = ctypes.addressof(text), ctypes.addressof(licence)
     program = _bpf(_PROG_LOAD, struct.pack("IIQQ", _PROG_TYPE_CGROUP_DEVICE, len(code) // 8, *addresses))
-    try:
-        target = os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            _bpf(_PROG_ATTACH, struct.pack("IIII", target, program, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI))
-        finally:
-            os.close(target)
-    finally:
-        os.close(program)
+    with contextlib.ExitStack() as files:
+        files.callback(os.close, program)
+        files.callback(os.close, target := os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY))
+        _bpf(_PROG_ATTACH, struct.pack("IIII", target, program, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI))
 
 
 def _program(major: int, minors: Sequence[int]) -> bytes:

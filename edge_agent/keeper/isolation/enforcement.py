@@ -32,40 +32,21 @@ class IsolationSupport(NamedTuple):
     lacking: str | None
 
 
-class Confinement:
-    """Chooses the directories of attempts' cgroups, using only the controllers that passed their trial."""
+@contextlib.contextmanager
+def confinement(state_dir: Path) -> Iterator[Group]:
+    """Prepares the keeper's cgroup, runs the trials, and saves their result for the agent to read.
 
-    def __init__(self, base: CgroupParent) -> None:
+    Yields the parent of the attempts' cgroups, with only the controllers that passed their trial.
+    """
+    with hierarchy.prepared_parent() as base:
         faults = _try_all(base)
-        self.support = _support(base, faults)
+        with contextlib.suppress(OSError):  # a full disk must not stop the keeper
+            (state_dir / SUPPORT_FILE).write_text(json.dumps(_support(base, faults)._asdict()))
         failed = {_CONTROLLERS.get(feature) for feature in faults}
         usable = {} if "processes" in faults else base.parent
-        self._parent = {name: path for name, path in usable.items() if name not in failed and _is_ours(path)}
-        hierarchy.sweep(self._parent)
-
-    def plan(self, task: Task) -> Group:
-        """Includes `cpu` even with no CPU limit, so that a task with many processes cannot starve others."""
-        if task.limits is None:
-            return {}
-        denies = bool(task.limits["denied_minors"])
-        return {name: path for name, path in self._group(task).items() if denies or name != "devices"}
-
-    def find(self, task: Task) -> Group:
-        """The cgroup of a task whose record was lost."""
-        return {name: path for name, path in self._group(task).items() if os.path.isdir(path)}
-
-    def _group(self, task: Task) -> Group:
-        return hierarchy.child(self._parent, f"{task.key}-{task.mark:x}")
-
-
-@contextlib.contextmanager
-def confinement(state_dir: Path) -> Iterator[Confinement]:
-    """Prepares the keeper's cgroup, runs the trials, and saves their result for the agent to read."""
-    with hierarchy.prepared_parent() as base:
-        found = Confinement(base)
-        with contextlib.suppress(OSError):  # a full disk must not stop the keeper
-            (state_dir / SUPPORT_FILE).write_text(json.dumps(found.support._asdict()))
-        yield found
+        parent = {name: path for name, path in usable.items() if name not in failed and _is_ours(path)}
+        hierarchy.sweep(parent)
+        yield parent
 
 
 def probe() -> IsolationSupport:
@@ -81,6 +62,20 @@ def recorded(state_dir: Path) -> IsolationSupport | None:
         return IsolationSupport(fields["mechanism"], tuple(fields["enforced"]), fields["lacking"])
     except (OSError, ValueError, KeyError):
         return None
+
+
+def plan(parent: Group, task: Task) -> Group:
+    """Includes `cpu` even with no CPU limit, so that a task with many processes cannot starve others."""
+    if task.limits is None:
+        return {}
+    group = hierarchy.child(parent, task.key, task.mark)
+    return {name: path for name, path in group.items() if name != "devices" or task.limits["denied_minors"]}
+
+
+def find(parent: Group, task: Task) -> Group:
+    """The cgroup of a task whose record was lost."""
+    group = hierarchy.child(parent, task.key, task.mark)
+    return {name: path for name, path in group.items() if os.path.isdir(path)}
 
 
 def build(group: Group, limits: TaskLimits, cores: set[int]) -> None:

@@ -59,7 +59,7 @@ def prepared_parent() -> Iterator[CgroupParent]:
     with contextlib.suppress(OSError):  # the trials will report what does not work
         if moves:
             os.makedirs(f"{top}/{KEEPER_LEAF}", exist_ok=True)
-            cgroups.enter([f"{top}/{KEEPER_LEAF}/cgroup.procs"])
+            cgroups.enter({UNIFIED: f"{top}/{KEEPER_LEAF}"})
             home = f"{top}/{KEEPER_LEAF}"
         if not shared:
             _set_child_controllers(top, "+")
@@ -70,12 +70,12 @@ def prepared_parent() -> Iterator[CgroupParent]:
         if moves and home != top and not _attempts_in(top):
             with contextlib.suppress(OSError):
                 _set_child_controllers(top, "-")
-                cgroups.enter([f"{top}/cgroup.procs"])
+                cgroups.enter({UNIFIED: top})
                 os.rmdir(home)
 
 
-def child(parent: Group, name: str) -> Group:
-    return {controller: f"{directory}/{PREFIX}{name}" for controller, directory in parent.items()}
+def child(parent: Group, key: str, mark: int) -> Group:
+    return {controller: f"{directory}/{PREFIX}{key}-{mark:x}" for controller, directory in parent.items()}
 
 
 def sweep(parent: Group) -> None:

@@ -12,12 +12,12 @@ _TRIAL_DEVICE = "/dev/full"
 
 def run(parent: Group, feature: str) -> str | None:
     """Tries one feature in a child with its own cgroup. Returns why it failed, or None if it works."""
-    group = hierarchy.child(parent, f"probe.0-{trees.new_mark():x}")
+    group = hierarchy.child(parent, "probe.0", trees.new_mark())
     reader, writer = os.pipe()
     if (pid := os.fork()) == 0:
         try:
             cgroups.make(group)
-            cgroups.enter(cgroups.join_files(group))
+            cgroups.enter(group)
             os.write(
                 writer, b"ok" if _TRIALS[feature](group) else b"the limit is accepted, and has no effect"
             )

@@ -10,6 +10,7 @@ import pytest
 from gpufleet.edge_agent.keeper.isolation import cgroups, hierarchy
 from gpufleet.edge_agent.keeper.isolation.enforcement import fork_ceiling, memory_ceiling
 from gpufleet.edge_agent.keeper.outcomes import with_refused_forks
+from gpufleet.edge_agent.keeper.processes import trees
 from gpufleet.schemas.units import MIB
 from tests.integration.edge_agent.keeper.test_isolation import (
     IS_V2,
@@ -58,7 +59,7 @@ def test_the_ceilings_are_generous_and_never_the_whole_machine():
 
 @pytest.fixture
 def small_machine():
-    group = hierarchy.child({name: OWN[name] for name in ("memory", "pids")}, f"test.0-{os.urandom(8).hex()}")
+    group = hierarchy.child({name: OWN[name] for name in ("memory", "pids")}, "test.0", trees.new_mark())
     cgroups.make(group)
     try:
         cgroups.limit_memory(group, MACHINE_BYTES)

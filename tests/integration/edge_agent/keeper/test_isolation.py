@@ -19,6 +19,7 @@ from gpufleet.edge_agent.keeper.isolation import cgroups, hierarchy
 from gpufleet.edge_agent.keeper.isolation.cgroups import UNIFIED
 from gpufleet.edge_agent.keeper.isolation.enforcement import FEATURES, probe, recorded
 from gpufleet.edge_agent.keeper.outcomes import out_of_memory
+from gpufleet.edge_agent.keeper.processes import trees
 from gpufleet.schemas.units import MIB
 from tests.support import waiting
 from tests.support.checkout import CHECKOUT
@@ -188,7 +189,7 @@ def test_the_bpf_program_denies_only_its_minors(tmp_path):
     memberships = re.findall(r"(?m)^0::.*", Path("/proc/self/cgroup").read_text())
     if not (unified := hierarchy.own_cgroup(MOUNTS, "".join(memberships))):
         pytest.skip("cgroup v2 is not mounted")
-    group = hierarchy.child(unified, f"test.0-{os.urandom(8).hex()}")
+    group = hierarchy.child(unified, "test.0", trees.new_mark())
     cgroups.make(group)
     try:
         cgroups.deny_devices(group, 195, [0, 3, 7])
