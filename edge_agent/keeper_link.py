@@ -1,7 +1,6 @@
 """The agent's connection to the keeper: it sends the core's orders, and turns task records into sightings."""
 
 import asyncio
-import base64
 import contextlib
 import socket
 import struct
@@ -19,13 +18,13 @@ from gpufleet.edge_agent.host.containers import container
 from gpufleet.edge_agent.host.inventory import machine_memory, real_cores
 from gpufleet.edge_agent.keeper.command import keeper_command
 from gpufleet.edge_agent.keeper.isolation import enforcement
-from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES, Launch, SentScript, Task, TaskOrder
+from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES, Launch, Task, TaskOrder
 from gpufleet.edge_agent.logs.log_reader import instance_dir
 from gpufleet.edge_agent.storage import state_dir as files
 from gpufleet.edge_agent.storage.journal import read_table
 from gpufleet.edge_agent.terminal_verbs import first_window
 from gpufleet.schemas.inputs.config import AgentConfig
-from gpufleet.schemas.messages.link import PIECES_PER_CORE, Ending, Spec
+from gpufleet.schemas.messages.link import PIECES_PER_CORE, Ending
 
 FIRST_RETRY_S = 0.01
 MAX_RETRY_S = 1.0
@@ -177,7 +176,8 @@ def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
         owner=spec.user,
         umask=spec.umask,
         ulimits={str(name): limit for name, limit in spec.ulimits.items()},
-        script=_script(spec),
+        # `asdict` keeps a `content` of None, which the keeper expects. `to_builtins` turns bytes into base64.
+        script=msgspec.to_builtins(msgspec.structs.asdict(spec.script)) if spec.script else None,
         notice=start.files.notice,
         handed_over=[start.files.workdir] if start.files.is_new and start.files.workdir else [],
         port=assignment.booking.port,
@@ -187,13 +187,6 @@ def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
         if spec.image
         else None,
     )
-
-
-def _script(spec: Spec) -> SentScript | None:
-    if (script := spec.script) is None:
-        return None
-    content = None if script.content is None else base64.b64encode(script.content).decode()
-    return SentScript(argument=script.argument, sha256=script.sha256, content=content)
 
 
 _ENCODER = msgspec.json.Encoder()

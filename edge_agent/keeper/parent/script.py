@@ -26,7 +26,7 @@ class SubmittedScript:
         if self._content is None:
             import hashlib  # only when needed, because this import takes longer than the rest of a start
 
-            self._digest = hashlib.sha256()
+            self._file_digest = hashlib.file_digest
 
     def is_at(self, path: str) -> bool:
         if not os.path.isfile(path):
@@ -35,9 +35,7 @@ class SubmittedScript:
             with open(path, "rb") as file:
                 if self._content is not None:
                     return file.read(len(self._content) + 1) == self._content
-                while block := file.read(2**16):
-                    self._digest.update(block)
-                return self._digest.hexdigest() == self._sha256
+                return self._file_digest(file, "sha256").hexdigest() == self._sha256
         except OSError:
             return False
 
