@@ -79,7 +79,7 @@ class Execs:
 
     def advance(self) -> None:
         for run in list(self._live.values()):
-            unseen = run.key in self._adopted and run.outcome is None and run.mark not in self._parents
+            unseen = run.outcome is None and run.mark not in self._parents
             if unseen and not (run.pid and trees.is_running(run.pid, run.start_ticks)):
                 self._main_ended(run, UNSEEN)
             if since_boot_s() >= run.began_s + run.time_limit_s and run.key not in self._stops:
@@ -184,13 +184,11 @@ class Execs:
         self._records.save(run)
 
     def _tree(self, run: Exec) -> list[trees.ProcessStat]:
-        adopted = run.key in self._adopted
         roots = [run.pid] if run.pid and trees.is_running(run.pid, run.start_ticks) else []
         roots += self._parents.children(run.mark)
-        if adopted:
+        if run.key in self._adopted:
             roots += trees.by_mark(trees.all_pids(), trees.EXEC).get(run.mark, [])
-        tree = trees.with_descendants(roots)
-        return [process for process in tree if not (adopted and process.dead)]
+        return [process for process in trees.with_descendants(roots) if not process.dead]
 
     def _end(self, run: Exec) -> None:
         self.terminals.end(str(exec_dir(self._directory, run.key)), 0)

@@ -156,7 +156,7 @@ class Parents:
         while not self._watches and trees.children_of(self.server_pid) and time.monotonic() < deadline:
             time.sleep(0.005)
         self._requests.close()
-        while trees.is_running(self.server_pid, self._server_ticks) and time.monotonic() < deadline:
+        while (server := trees.look_at(self.server_pid)) and not server.dead and time.monotonic() < deadline:
             time.sleep(0.005)
 
     def _with(self, mark: int) -> list[int]:
@@ -241,8 +241,6 @@ class Parents:
             files = [(os.POSIX_SPAWN_DUP2, fd, place) for place, fd in places.items()]
             argv = fork_server_command()
             self.server_pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=files)
-        server = trees.look_at(self.server_pid)
-        self._server_ticks = server.start_ticks if server else 0
 
 
 def _is_locked(fd: int) -> bool:
