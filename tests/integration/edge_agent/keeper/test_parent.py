@@ -139,7 +139,7 @@ async def test_a_killed_parent_costs_only_its_tasks_result_and_a_killed_server_n
 
 
 async def test_a_parent_that_takes_another_task_keeps_nothing_of_the_last(leader):
-    script = "echo $PPID $(umask) $(ulimit -n) $(ls /proc/$$/fd/); echo err >&2"
+    script = "echo $PPID $(umask) $(ulimit -n) $(ls /proc/self/fd/); echo err >&2"
     first = (await leader.run(script)).split()
     seen, files = [], set()
 
