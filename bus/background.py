@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
@@ -28,14 +29,12 @@ async def until_first_ends(*loops: Coroutine[Any, Any, Any]) -> None:
 class BoundedTasks:
     """Background tasks, limited in all and for each user. Ask `has_room_for` before each `start`."""
 
-    def __init__(self, *, in_all: int | None = None, per_user: int | None = None) -> None:
+    def __init__(self, *, in_all: float = math.inf, per_user: float = math.inf) -> None:
         self._in_all, self._per_user = in_all, per_user
         self._users: dict[asyncio.Task[None], str] = {}
 
     def has_room_for(self, user: str) -> bool:
-        if self._in_all is not None and len(self._users) >= self._in_all:
-            return False
-        return self._per_user is None or list(self._users.values()).count(user) < self._per_user
+        return len(self._users) < self._in_all and list(self._users.values()).count(user) < self._per_user
 
     def start(self, user: str, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -43,17 +43,6 @@ class Requester:
         silence = f"the agent on {machine} does not answer; see `gpufleet machines`"
         return await self._ask(subjects.agent(machine, self.user, verb), request, takes_s, silence)
 
-    async def items(
-        self, verb: str, request: dict[str, Any] | None = None, limit: int | None = None
-    ) -> list[Any]:
-        """The items of every page of a list, or the first `limit` of them."""
-        items, cursor = [], None
-        while True:
-            page = await self.call(verb, (request or {}) | {"cursor": cursor})
-            items += page["items"]
-            if (cursor := page["next"]) is None or (limit and len(items) >= limit):
-                return items[:limit]
-
     async def _ask(self, subject: str, request: dict[str, Any] | None, takes_s: float, silence: str) -> Any:
         try:
             body = orjson.dumps(request or {})

@@ -97,11 +97,11 @@ async def publish(client: Client, subject: str, body: bytes) -> bool:
 
 @contextlib.asynccontextmanager
 async def subscribed(
-    client: Client, subject: str, handle: Callable[[Msg], Awaitable[None]] | None = None
+    client: Client, subject: str, handle: Callable[[Msg], Awaitable[None]] | None = None, **limits: Any
 ) -> AsyncIterator[Subscription]:
     """Without `handle`, read the messages with the subscription's `next_msg`."""
     try:
-        subscription = await client.subscribe(subject, cb=handle)
+        subscription = await client.subscribe(subject, cb=handle, **limits)
     except nats.errors.Error:
         raise Unreachable("lost the connection to NATS") from None
     try:

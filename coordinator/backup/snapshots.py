@@ -17,7 +17,7 @@ from nats.aio.subscription import Subscription
 from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 
 from gpufleet.bus import subjects
-from gpufleet.bus.connection import unsubscribe
+from gpufleet.bus.connection import subscribed
 from gpufleet.bus.files.objects import STREAM_PREFIX
 from gpufleet.coordinator.backup.file import CHUNK_BYTES, Backup, SavedStream
 from gpufleet.schemas.errors import FleetError
@@ -45,13 +45,10 @@ class StreamOutcome(NamedTuple):
 @contextlib.asynccontextmanager
 async def snapshot(client: Client, name: str) -> AsyncIterator[tuple[SavedStream, AsyncIterator[bytes]]]:
     inbox = client.new_inbox()
-    subscription = await client.subscribe(inbox, pending_bytes_limit=MAX_BUFFERED_BYTES)
-    try:
+    async with subscribed(client, inbox, pending_bytes_limit=MAX_BUFFERED_BYTES) as subscription:
         request = {"deliver_subject": inbox, "no_consumers": True, "chunk_size": CHUNK_BYTES}
         reply = await _request(client, f"$JS.API.STREAM.SNAPSHOT.{name}", request, CHUNK_TIMEOUT_S)
         yield SavedStream(config=reply["config"], state=reply["state"]), _chunks(client, subscription, name)
-    finally:
-        await unsubscribe(subscription)
 
 
 async def _chunks(client: Client, subscription: Subscription, name: str) -> AsyncIterator[bytes]:

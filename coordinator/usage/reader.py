@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections import deque
 
 import nats.errors
 import structlog
@@ -42,26 +41,22 @@ class UsageReader:
         self._context = context
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="usage", daemon=True)
-        self._unseen: deque[tuple[UsageQuery | ReadTail, str]] = deque(maxlen=MAX_UNSEEN)
-        self._submitted = asyncio.Event()
+        self._unseen: asyncio.Queue[tuple[UsageQuery | ReadTail, str]] = asyncio.Queue()
         self._stopping = asyncio.Event()
 
     def start(self) -> None:
         self._thread.start()
 
     def stop(self) -> None:
-        self._signal(self._stopping)
         if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._stopping.set)
             self._thread.join(STOP_TIMEOUT_S)
 
     def submit(self, query: UsageQuery | ReadTail, reply: str) -> None:
         """Safe from any thread, and never blocks. The answer, or the error, is published to `reply`."""
-        self._unseen.append((query, reply))
-        self._signal(self._submitted)
-
-    def _signal(self, event: asyncio.Event) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(event.set)
+        if self._unseen.qsize() < MAX_UNSEEN:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._unseen.put_nowait, (query, reply))
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -73,16 +68,13 @@ class UsageReader:
         backlog = BoundedTasks(in_all=MAX_BACKLOG, per_user=MAX_BACKLOG_PER_USER)
         try:
             while True:
-                self._submitted.clear()
-                while self._unseen:
-                    query, reply = self._unseen.popleft()
-                    user = reply.removeprefix(subjects.USER_INBOX + ".").partition(".")[0]
-                    if backlog.has_room_for(user):
-                        backlog.start(user, _serve_one(client, stored, turns, query, reply))
-                    else:
-                        busy = "too many usage queries are waiting; try again shortly"
-                        await answer(client, reply, FleetError("unavailable", busy))
-                await self._submitted.wait()
+                query, reply = await self._unseen.get()
+                user = reply.removeprefix(subjects.USER_INBOX + ".").partition(".")[0]
+                if backlog.has_room_for(user):
+                    backlog.start(user, _serve_one(client, stored, turns, query, reply))
+                else:
+                    busy = "too many usage queries are waiting; try again shortly"
+                    await answer(client, reply, FleetError("unavailable", busy))
         finally:
             backlog.cancel()
 

@@ -176,9 +176,15 @@ class AsyncFleet(Requester):
         self, *, all: bool = False, user: str | None = None, limit: int | None = None
     ) -> list[AsyncJob]:
         """Everyone's jobs that wait or run, oldest first. With `all`, ended ones too."""
-        page = {"limit": min(limit, MAX_PAGE) if isinstance(limit, int) else limit or MAX_PAGE}
-        listed = await self.items("jobs", {"all": all, "user": user} | page, limit)
-        return [self._job(each) for each in each_once(listed)]
+        size = min(limit, MAX_PAGE) if isinstance(limit, int) else limit or MAX_PAGE
+        listed: list[Document] = []
+        async for page in self._pages(
+            "jobs", views.Page[Document], {"all": all, "user": user, "limit": size}
+        ):
+            listed += page.items
+            if limit and len(listed) >= limit:
+                break
+        return [self._job(each) for each in each_once(listed[:limit])]
 
     def job_pages(
         self, *, all: bool = False, user: str | None = None
@@ -473,7 +479,7 @@ class AsyncFleet(Requester):
 
     async def services(self, *, model_id: str | None = None) -> list[AsyncJob]:
         """The services, or those of one model."""
-        return [self._job(each) for each in await self.items("service-list", {"model_id": model_id})]
+        return [self._job(each) for each in await self._list("service-list", JobView, model_id=model_id)]
 
     async def endpoints(
         self, job: JobLike | None = None, *, model_id: str | None = None
@@ -658,7 +664,8 @@ class AsyncFleet(Requester):
             request["cursor"] = page.next
 
     async def _list(self, verb: str, kind: type[T], /, **keys: object) -> list[T]:
-        return [typed(each, kind) for each in await self.items(verb, plain_value(keys) | {"limit": MAX_PAGE})]
+        pages = self._pages(verb, views.Page[Document], plain_value(keys) | {"limit": MAX_PAGE})
+        return [typed(each, kind) async for page in pages for each in page.items]
 
     def _job(self, document: Document | JobView) -> AsyncJob:
         from gpufleet.client.job import AsyncJob  # here, because its methods are made from this class's

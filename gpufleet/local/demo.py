@@ -132,16 +132,8 @@ class _Tour:
         await self._show("jobs", "--all")
 
     async def _submit(self, name: str, gpus: str) -> None:
-        task = Path(__file__).with_name("demo_task.py")
-        request = {
-            "name": name,
-            "gpus": gpus,
-            "command": [sys.executable, "-I", task.name, self.kind, str(self.finish_file)],
-            "workdir": str(task.parent),
-            "env": {key: os.environ[key] for key in ["LD_LIBRARY_PATH"] if key in os.environ},
-            "request_id": name,
-        }
-        job = await self.fleet.submit_request(request)
+        command = [sys.executable, "-I", "demo_task.py", self.kind, self.finish_file]
+        job = await self.fleet.submit(command, name=name, gpus=gpus, workdir=Path(__file__).parent)
         print(f"Submitted {name} with --gpus {gpus}: it is job {job.id}.", flush=True)
 
     async def _pid_of(self, name: str) -> tuple[int, str | None]:

@@ -137,7 +137,7 @@ class Directory:
         write_json(self.path / local_fleet.RECORD, record)
         for name in ("nats", "etcd", "coordinators", "machines"):
             (self.path / name).mkdir(mode=0o700, exist_ok=True)
-        servers.write_nats_config(self.nats, record.roster)
+        write_json(self.nats / "nats.conf", record.roster.nats_config())
         write_json(self.context, record.roster.user_context(record.roster.admins()[0]))
         write_json(self.path / "coordinators/users.json", record.roster.users_file())
         write_json(self.path / "coordinators/context.json", record.roster.coordinator_context())

@@ -7,8 +7,7 @@ import socket
 from pathlib import Path
 
 from gpufleet.local import binaries
-from gpufleet.local.disk import write_json
-from gpufleet.local.roster import HOST, Roster
+from gpufleet.local.roster import HOST
 from gpufleet.schemas.errors import FleetError
 
 # Below the kernel's range for outgoing connections, which could take the port while the fleet is down.
@@ -31,10 +30,6 @@ def free_port() -> int:
         if port_is_free(port):
             return port
     raise FleetError("insufficient_resources", f"found no port to listen on at {HOST}; is loopback up?")
-
-
-def write_nats_config(folder: Path, roster: Roster) -> None:
-    write_json(folder / "nats.conf", roster.nats_config())
 
 
 def nats_command() -> list[str]:

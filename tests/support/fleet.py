@@ -147,7 +147,12 @@ class Fleet:
         return self.ask(user, lambda fleet: fleet.call_agent(machine, verb, request, **options))
 
     def items(self, verb, request=None, user="admin"):
-        return self.ask(user, lambda fleet: fleet.items(verb, request))
+        items, page = [], {"next": None}
+        while True:
+            page = self.call(verb, (request or {}) | {"cursor": page["next"]}, user)
+            items += page["items"]
+            if page["next"] is None:
+                return items
 
     def submit(self, *command, user="admin", **request):
         """The id of a new job."""

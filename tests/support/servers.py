@@ -121,7 +121,7 @@ class NatsServer(_Server):
         return path
 
     def _configure(self):
-        servers.write_nats_config(self.folder, self.roster)
+        write_json(self.folder / "nats.conf", self.roster.nats_config())
         write_json(self.users_file, self.roster.users_file())
 
     def _admit(self, context):

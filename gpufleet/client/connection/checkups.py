@@ -28,8 +28,6 @@ async def gather_checkups(fleet: Requester, expected: set[str]) -> list[tuple[Ch
                 if not (body := (await subscription.next_msg(TIMEOUT_S)).data):
                     break  # NATS sends an empty message when nobody listens
                 if error := (reply := orjson.loads(body)).get("error"):
-                    if error["code"] == "invalid_request":  # a leader too old to know this verb
-                        continue
                     raise FleetError(**error)
                 checkup = typed(reply, Checkup)
                 offset_s = (checkup.asked_at - sent_at + checkup.answered_at - time.time()) / 2

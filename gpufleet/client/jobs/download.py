@@ -33,10 +33,7 @@ class PathFilter:
     def __init__(self, typed: Iterable[PathLike | Iterable[PathLike]]) -> None:
         self._patterns = [posixpath.normpath(path) for each in typed for path in _listed(each)]
         self.unmatched = list(self._patterns)
-
-    @property
-    def is_all(self) -> bool:
-        return not self._patterns
+        self.is_all = not self._patterns
 
     def wants(self, path: str) -> bool:
         hits = [

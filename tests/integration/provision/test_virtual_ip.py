@@ -35,7 +35,7 @@ def scenario(folder):
     for words in ("link set lo up", "link add one type veth peer name two"):
         subprocess.run(["ip", *words.split()], check=True)
     roster = Roster(port=4222)
-    servers.write_nats_config(folder, roster)
+    write_json(folder / "nats.conf", roster.nats_config())
     write_json(folder / "coordinator.json", roster.coordinator_context())
     write_json(folder / "admin.json", roster.user_context("admin"))
     for command in (servers.nats_command(), servers.etcd_command()):

@@ -134,7 +134,7 @@ class _Course:
     async def _leftovers(self):
         admin = self._fleets["admin"]
         return verdicts.leftovers(
-            **{verb: await admin.items(verb) for verb in ("jobs", "machines", "gpus")},
+            **{verb: (await admin.call(verb))["items"] for verb in ("jobs", "machines", "gpus")},
             agents=[await admin.call_agent(name, "status") for name in MACHINES],
             locked=self._witnesses.locked(),
             expected_machines=MACHINES,

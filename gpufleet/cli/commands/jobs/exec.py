@@ -5,12 +5,14 @@ import signal
 from typing import Annotated
 
 from gpufleet.cli.connection import ContextFlag, InstanceFlag, JobOrInstance, JsonFlag, connected
+from gpufleet.cli.flags import given_keys
 from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.cli.running import attachment
 from gpufleet.cli.running.attachment import TerminalFlag
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.jobs.exec import ExecOutcome, ExecRound, exec_targets, outcome_of, refusal_for
 from gpufleet.client.jobs.targets import locate
+from gpufleet.client.submission.request import changes
 from gpufleet.client.values import Document, new_request_id
 from gpufleet.client.waits import unless
 from gpufleet.console import exits, keyboard
@@ -20,7 +22,6 @@ from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.messages.agent_api import DEFAULT_EXEC_TIME_S, Window
 from gpufleet.schemas.messages.views import ENDED, InstanceView
-from gpufleet.schemas.units import parse_duration
 
 TERMINAL_TIME_S = 365 * 86400.0  # a shell needs no limit, as it is hung up when its caller is gone
 
@@ -42,7 +43,7 @@ async def exec(
     Ctrl-C ends the commands and waits for them; a second one leaves at once.
     With -it the command gets every key, and Enter ~ . hangs it up.
     """
-    time_s = _time_limit_s(time, tty)
+    time_s = changes(given_keys({"time": time})).get("time", TERMINAL_TIME_S if tty else DEFAULT_EXEC_TIME_S)
     if tty:
         if as_json:
             raise BadUsage("-it shows a terminal, and no JSON; drop --json")
@@ -78,18 +79,6 @@ def exit_status(results: list[ExecOutcome]) -> int:
         if result.state != "succeeded":
             return result.exit_code or exits.OWN_FAILURE
     return 0
-
-
-def _time_limit_s(typed: str | None, tty: bool) -> float:
-    if typed is None:
-        return TERMINAL_TIME_S if tty else DEFAULT_EXEC_TIME_S
-    try:
-        limit_s = parse_duration(typed)
-    except ValueError as error:
-        raise BadUsage(f"--time: {error}") from None
-    if limit_s <= 0:
-        raise BadUsage("--time: it must be above zero")
-    return limit_s
 
 
 def _only_one(instances: list[InstanceView], flag: str) -> list[InstanceView]:
