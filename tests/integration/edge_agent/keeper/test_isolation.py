@@ -294,6 +294,8 @@ async def test_a_directory_that_hangs_holds_up_only_its_task(nats_server, tmp_pa
             for key in keys:
                 assert "hangs" in await eventually(lambda key=key: note(leader, key))
                 await leader.stop(key)
+            # Both are stopped first: the later one waits for a kernel lock that the other holds.
+            for key in keys:
                 assert (await leader.ending(key)).cause == "signalled"
 
 
