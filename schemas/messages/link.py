@@ -18,6 +18,7 @@ MAX_SPEC_BYTES_PER_SET = 400 * 1024
 MAX_REASON_CHARS = 300
 MAX_OUTSIDERS_PER_GPU = 8
 MAX_DATASETS_REPORTED = 64
+MAX_PAST_PER_REPORT = 100  # over all of a machine's attempts
 # The leader ignores a report that exceeds one of these limits. Only a text that is too long is cut instead.
 MAX_GPUS = 256
 MAX_CORES = 8192
@@ -31,6 +32,9 @@ DEFAULT_PORTS = (20000, 29999)  # below the range from which Linux gives out por
 
 # Bounded so that sums stay finite. JSON has no infinity, so a record that held one could not be read back.
 Moderate = Annotated[float, Meta(ge=-1e12, le=1e12)]
+Amount = Annotated[float, Meta(ge=0, le=1e18)]
+Bytes = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Restarts = Annotated[int, Meta(ge=0, le=2**31)]
 Short = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 
 
@@ -159,6 +163,7 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # earlier attempt gives them to whoever knows this secret.
     results_key: str = ""
     earlier: tuple[tuple[int, str], ...] = ()  # with a `results_key`: attempt and machine, the latest first
+    recorded: int = 0  # the leader has committed each ending in `AttemptStatus.past` with a lower number
 
     @property
     def key(self) -> str:
@@ -207,6 +212,28 @@ Cause = Literal[
 ]
 
 
+class Use(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one attempt used. A figure with no reading behind it is None, and never 0.
+
+    A share of a GPU is charged its part of the card's energy. It uses what its own processes do, or its
+    part of the card's use if the driver cannot tell sharers apart.
+    """
+
+    cpu_mean: Amount | None = None  # in percent of one core
+    cpu_peak: Amount | None = None
+    memory_mean: Bytes | None = None
+    memory_peak: Bytes | None = None
+    # In percent of a whole card, as the mean over its cards. So the GPU-seconds that it used are
+    # cards * measured_s * gpu_mean / 100, for a share too.
+    gpu_mean: Amount | None = None
+    gpu_peak: Amount | None = None
+    measured_s: Amount | None = None  # how much of its time had a reading of GPU utilization
+    gpu_memory_mean: Bytes | None = None  # summed over its cards
+    gpu_memory_peak: Bytes | None = None
+    joules: Amount | None = None  # summed over its cards
+    metered_s: Amount | None = None  # how much of its time had a reading of power, as the mean over its cards
+
+
 class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Reported only once an attempt's last process is gone."""
 
@@ -214,6 +241,8 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     at: Moderate
     exit_code: Annotated[int, Meta(ge=-(2**32), le=2**32)] | None = None
     reason: str = ""  # in plain words, at most MAX_REASON_CHARS
+    started_at: Moderate | None = None  # None if it never ran
+    use: Use | None = None
 
 
 class AttemptStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -223,12 +252,16 @@ class AttemptStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
     note: str | None = None  # what holds up its start or its end, such as a process that outlives SIGKILL
     idle_since: Moderate | None = None  # when it last used any of its GPUs; None if it does, or if unknown
     # For a share: the most that it holds on one GPU, if that is known.
-    vram_used: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    vram_used: Bytes | None = None
+    use: Use | None = None  # so far, while it runs. It changes seldom, so it may be five minutes old
     # An agent restarts a service by itself, so the current attempt is the assignment's plus `restarts`.
     # `started_at` is that attempt's, and None between attempts. `ending` is set only once the agent will
     # not restart it again: it was told to stop, or it refuses the start.
-    restarts: Annotated[int, Meta(ge=0, le=2**31)] = 0
+    restarts: Restarts = 0
     last_ending: Ending | None = None  # of the attempt before this one
+    # The oldest endings of its earlier attempts that `Assignment.recorded` does not cover yet, by their
+    # `restarts`. A number that never ran is skipped. `ending` is held back until all that are left fit here.
+    past: Annotated[dict[Restarts, Ending], Meta(max_length=MAX_PAST_PER_REPORT)] = {}
     ready: bool = False
     unready: str | None = None  # why it is not ready, worded the same at each check
     gpu_utilization: Moderate | None = None  # the attempt's own, or None without a recent sample
