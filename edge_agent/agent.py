@@ -21,7 +21,8 @@ from gpufleet.bus.context import Context, load_context
 from gpufleet.edge_agent import readiness
 from gpufleet.edge_agent.api import Api
 from gpufleet.edge_agent.boot_clock import since_boot_s
-from gpufleet.edge_agent.core import reconcile, reports, services
+from gpufleet.edge_agent.core import reconcile, reports, services, use
+from gpufleet.edge_agent.core.meter import Reading
 from gpufleet.edge_agent.core.places import place_of
 from gpufleet.edge_agent.core.state import Note, Start, after_saving, load, records, take_effects
 from gpufleet.edge_agent.file_supply import FileSupply
@@ -97,7 +98,9 @@ class _Agent:
         self._state = load(journal.table)
         self._process = os.urandom(8).hex()
         self._keeper = KeeperLink(config, directory, self._on_keeper, self._on_keeper_lost)
-        self._observer = Observer(config, files.boot_id(), self._measure, self._on_gpus, self._booked_gpus)
+        self._observer = Observer(
+            config, files.boot_id(), self._measure, self._on_gpus, self._booked_gpus, self._on_sample
+        )
         self._results = ResultStore(config, directory, self._state)
         self._api = Api(config.name, directory, self._state, self._status, self._results)
         self._cleaner = LogCleaner(config, directory, self._state)
@@ -243,6 +246,11 @@ class _Agent:
         observer = self._observer
         reconcile.on_gpus(self._state, observer.gpus, observer.problem, time.time(), observer.faults)
         self._apply_effects()
+
+    def _on_sample(self, readings: dict[str, Reading]) -> None:
+        use.on_sample(self._state, readings, time.time())
+        if self._state.effects.unsaved:
+            self._apply_effects()
 
     def _apply_effects(self) -> None:
         """Carries out the last event's effects. It never awaits, so no other event can come in between."""

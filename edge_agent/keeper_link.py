@@ -24,7 +24,7 @@ from gpufleet.edge_agent.storage import state_dir as files
 from gpufleet.edge_agent.storage.journal import read_table
 from gpufleet.edge_agent.terminal_verbs import first_window
 from gpufleet.schemas.inputs.config import AgentConfig
-from gpufleet.schemas.messages.link import PIECES_PER_CORE, Ending
+from gpufleet.schemas.messages.link import PIECES_PER_CORE, Ending, Use
 
 FIRST_RETRY_S = 0.01
 MAX_RETRY_S = 1.0
@@ -116,7 +116,8 @@ class KeeperLink:
 def sighting(task: Task) -> Sighting:
     ending = None
     if task.ended_at is not None and task.outcome is not None:
-        ending = Ending(at=task.ended_at, **task.outcome)
+        totals = None if task.cpu_s is None else Use(cpu_s=task.cpu_s, memory_peak=task.peak_bytes)
+        ending = Ending(at=task.ended_at, use=totals, **task.outcome)
     note = msgspec.json.decode(task.note, type=Note)
     return Sighting(
         key=task.key,

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpufleet.edge_agent.core import needed_files, services
+from gpufleet.edge_agent.core import needed_files, past, services, use
 from gpufleet.edge_agent.core.state import AgentState, Attempt, Forget, Stop, save
 from gpufleet.schemas.messages.link import MAX_REASON_CHARS, Ending
 
@@ -23,7 +23,8 @@ def end(state: AgentState, attempt: Attempt, ending: Ending) -> None:
     if services.restarts_after(attempt, ending):
         services.restart_later(state, attempt, ending)
         return
-    attempt.ending, attempt.ready, attempt.unready = ending, False, None
+    attempt.ending = use.with_use(attempt, ending)
+    attempt.meter, attempt.ready, attempt.unready = None, False, None
     save(state, attempt)
     state.effects.report = True
     state.effects.sync |= attempt.service  # else a power cut could restart it beside its replacement
@@ -36,6 +37,7 @@ def end(state: AgentState, attempt: Attempt, ending: Ending) -> None:
 
 def forget(state: AgentState, key: str) -> None:
     attempt = state.attempts.pop(key)
+    past.drop(state, key)
     needed_files.release(state, attempt)
     if attempt.launched and state.keeper_up:
         state.effects.orders.append(Forget(attempt.run_key))

@@ -15,7 +15,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Raw
 
-from gpufleet.edge_agent.core import needed_files, services
+from gpufleet.edge_agent.core import needed_files, past, services
 from gpufleet.edge_agent.core.ends import end, forget, stop
 from gpufleet.edge_agent.core.starts import advance, note_for, start_of
 from gpufleet.edge_agent.core.state import (
@@ -234,7 +234,7 @@ def _lose(state: AgentState, attempt: Attempt, reason: str, now: float, untouche
         end(state, attempt, ending)
         return
     if attempt.launched:
-        attempt.last_ending = ending
+        services.record_end(state, attempt, ending)
     # A power cut may have lost the record of a launch, so skip even an attempt number that looks unused.
     services.reset_attempt(state, attempt, attempt.restarts + (not untouched))
     attempt.backoff_s = 0.0
@@ -254,6 +254,7 @@ def _take_assignments(state: AgentState, entries: Mapping[str, Raw]) -> None:
         elif not attempt.listed:
             attempt.listed = True
             save(state, attempt)
+        past.drop(state, key, below=assignment.recorded)
         if assignment.stop:
             stop(state, attempt)
     state.unreadable = tuple(unreadable)

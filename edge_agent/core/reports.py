@@ -5,10 +5,11 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from gpufleet.edge_agent.core import past
 from gpufleet.edge_agent.core.reconcile import missing_specs
 from gpufleet.edge_agent.core.state import AgentState, Attempt
 from gpufleet.schemas.messages.agent_api import AgentAttempt
-from gpufleet.schemas.messages.link import AttemptStatus, GpuLoad, Held, Inventory, Report, digest
+from gpufleet.schemas.messages.link import AttemptStatus, Ending, GpuLoad, Held, Inventory, Report, digest
 
 ConductOf = Callable[[str], tuple[float | None, int | None]]  # run key -> (idle_since, vram_used)
 END_UNSAVED = "it has ended, but keeps its booking until its machine's disk has room to record that"
@@ -26,6 +27,7 @@ def report(
     conduct: ConductOf = lambda _key: (None, None),
 ) -> Report:
     is_registered = state.leader_inventory == digest(inventory)
+    endings = past.to_report(state)
     return Report(
         incarnation=state.membership.incarnation,
         process=process,
@@ -37,7 +39,8 @@ def report(
         inventory=None if is_registered else inventory,
         holder=None if is_registered else state.refusal.holder if state.refusal else "",
         attempts={
-            key: _status(state, each, gpu_utilization, conduct) for key, each in state.attempts.items()
+            key: _status(state, each, endings.get(key, {}), gpu_utilization, conduct)
+            for key, each in state.attempts.items()
         },
         held=_held(state) if state.refusal and state.refusal.code == "restored" else None,
         missing_specs=tuple(sorted(missing_specs(state))),
@@ -50,7 +53,11 @@ def report(
 
 
 def _status(
-    state: AgentState, attempt: Attempt, gpu_utilization: Callable[[str], float | None], conduct: ConductOf
+    state: AgentState,
+    attempt: Attempt,
+    endings: dict[int, Ending],
+    gpu_utilization: Callable[[str], float | None],
+    conduct: ConductOf,
 ) -> AttemptStatus:
     idle_since, vram_used = conduct(attempt.run_key) if attempt.serving else (None, None)
     unready = attempt.unready
@@ -58,16 +65,20 @@ def _status(
         unready = "stopping" if attempt.stopping else "starting"
     # A reported end frees the booking. So withhold an unsaved end if a restarted agent would run it again.
     withheld = state.behind and attempt.assignment.key in state.revivable
+    # Once the leader has the end, it drops the assignment, and with it the endings that it has not seen.
+    has_backlog = len(endings) < len(state.past.get(attempt.assignment.key, ()))
     notice = attempt.files.notice if attempt.files and not attempt.ending else None
     return AttemptStatus(
         gpus=attempt.assignment.booking.gpus,
         started_at=attempt.started_at,
-        ending=None if withheld else attempt.ending,
+        ending=None if withheld or has_backlog else attempt.ending,
         note=END_UNSAVED if withheld else attempt.holdup or state.fetching.get(attempt.run_key) or notice,
         idle_since=idle_since,
         vram_used=vram_used,
+        use=state.reported_use.get(attempt.run_key) if attempt.meter else None,
         restarts=attempt.restarts,
         last_ending=attempt.last_ending,
+        past=endings,
         ready=attempt.ready,
         unready=unready,
         gpu_utilization=gpu_utilization(attempt.instance) if attempt.service and attempt.serving else None,

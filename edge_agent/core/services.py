@@ -7,7 +7,9 @@ the first tick of its phase, so only `tick` needs that clock.
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from gpufleet.edge_agent.core import past, use
 from gpufleet.edge_agent.core.state import AgentState, Attempt, Forget, save
 from gpufleet.schemas.messages.link import Ending
 
@@ -42,19 +44,26 @@ def restart_later(state: AgentState, attempt: Attempt, ending: Ending) -> None:
     ran = ending.cause != "refused"
     if state.keeper_up:
         state.effects.orders.append(Forget(attempt.run_key, ran))
+    if ran:
+        record_end(state, attempt, ending)
     reset_attempt(state, attempt, attempt.restarts + ran)
     attempt.backoff_s, attempt.resting = next_backoff_s(attempt.backoff_s), True
     if not ran:
         attempt.unready = ending.reason
         return
-    attempt.last_ending = ending
     attempt.unready = f"waits to restart: {ending.reason[:_MAX_QUOTED_CHARS] or 'it exited'}"
+
+
+def record_end(state: AgentState, attempt: Attempt, ending: Ending) -> None:
+    """For an attempt that another will follow on this machine."""
+    past.keep(state, attempt, use.with_use(attempt, ending))
+    attempt.last_ending = replace(ending, use=None)  # it is in every report, so keep it small
 
 
 def reset_attempt(state: AgentState, attempt: Attempt, restarts: int) -> None:
     """Resets the record for the service's next attempt, and puts it last in the queue for its GPUs."""
     attempt.restarts, attempt.misses, attempt.inherited_from = restarts, 0, ""
-    attempt.mark = attempt.pid = attempt.started_at = attempt.since_s = attempt.unready = None
+    attempt.mark = attempt.pid = attempt.started_at = attempt.since_s = attempt.unready = attempt.meter = None
     attempt.launched = attempt.resting = attempt.exited = attempt.ready = attempt.loaded = False
     state.attempts[attempt.assignment.key] = state.attempts.pop(attempt.assignment.key)
     _changed(state, attempt)

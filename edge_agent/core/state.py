@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Struct, field
 
+from gpufleet.edge_agent.core.meter import Meter
 from gpufleet.schemas.messages.link import (
     Assignment,
     Ending,
@@ -13,12 +14,14 @@ from gpufleet.schemas.messages.link import (
     Refusal,
     Spec,
     Stamp,
+    Use,
     attempt_key,
 )
 
 MEMBERSHIP = "membership"
 ATTEMPT = "attempt/"
 SPEC = "spec/"
+PAST = "past/"
 
 
 class Membership(Struct, kw_only=True):
@@ -82,6 +85,7 @@ class Attempt(Struct, _Named, kw_only=True, omit_defaults=True):
     mark: int | None = None  # set once the keeper has a record of it; see `keeper/processes/trees.py`
     pid: int | None = None
     started_at: float | None = None
+    meter: Meter | None = None  # from its first sample to its end
     ending: Ending | None = None
     unready: str | None = None  # why it waits, or fails its check
     holdup: str | None = None  # why it is slow to start or to end, according to the keeper
@@ -171,7 +175,12 @@ class AgentState(Struct, kw_only=True):
     membership: Membership = field(default_factory=Membership)
     attempts: dict[str, Attempt] = field(default_factory=dict)
     specs: dict[str, Spec] = field(default_factory=dict)
+    # By the assignment's key and then by restarts, oldest first: see `past.py`.
+    past: dict[str, dict[int, Ending]] = field(default_factory=dict)
     # The rest is not saved.
+    reported_use: dict[str, Use] = field(default_factory=dict)  # by run key: see `use.py`
+    use_reported_at: float = 0.0
+    use_saved_at: float = 0.0
     keeper_up: bool = False
     gpus: tuple[Gpu, ...] | None = None  # None until the first poll
     gpu_problem: str | None = None
@@ -196,6 +205,15 @@ class AgentState(Struct, kw_only=True):
 
 def save(state: AgentState, attempt: Attempt) -> None:
     state.effects.unsaved.add(ATTEMPT + attempt.assignment.key)
+
+
+def past_name(key: str, restarts: int) -> str:
+    return f"{PAST}{key}/{restarts}"
+
+
+def _parse_past_name(name: str) -> tuple[str, int]:
+    _, key, restarts = name.split("/")
+    return key, int(restarts)
 
 
 def take_effects(state: AgentState) -> Effects:
@@ -225,6 +243,9 @@ def records(state: AgentState, names: set[str]) -> dict[str, bytes | None]:
             return state.attempts.get(name.removeprefix(ATTEMPT))
         if name.startswith(SPEC):
             return state.specs.get(name.removeprefix(SPEC))
+        if name.startswith(PAST):
+            key, restarts = _parse_past_name(name)
+            return state.past.get(key, {}).get(restarts)
         return state.membership
 
     return {name: msgspec.json.encode(record) if (record := find(name)) else None for name in sorted(names)}
@@ -239,5 +260,11 @@ def load(saved: Mapping[str, bytes]) -> AgentState:
             state.specs[name.removeprefix(SPEC)] = msgspec.json.decode(record, type=Spec)
         elif name == MEMBERSHIP:
             state.membership = msgspec.json.decode(record, type=Membership)
+    for key, restarts in sorted(_parse_past_name(name) for name in saved if name.startswith(PAST)):
+        if key in state.attempts:
+            ending = msgspec.json.decode(saved[past_name(key, restarts)], type=Ending)
+            state.past.setdefault(key, {})[restarts] = ending
+        else:  # the attempt's own line of the journal was damaged
+            state.effects.unsaved.add(past_name(key, restarts))
     state.saved_stamp = state.membership.stamp
     return state

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from gpufleet.edge_agent.core.meter import Reading
 from gpufleet.schemas.messages.link import Booking, attempt_key
 from gpufleet.schemas.messages.telemetry import GpuProcess, GpuReading, InstanceReading
 
@@ -70,6 +71,7 @@ class _Use(NamedTuple):
     memory: int | None
     device_wide: bool = False
     memory_is_own: bool = False  # the GPU is shared, and `memory` is this attempt's part alone
+    utilization_is_own: bool = False  # likewise
 
 
 def advance(
@@ -94,7 +96,12 @@ def _use(attempt: AttemptUsage, cpu_utilization: float | None, gpu: GpuReading, 
     if not attempt.booking.vram or gpu.problem:
         return _Use(gpu.utilization, gpu.memory_used)
     if gpu.simulated:
-        return _Use(min(cpu_utilization or 0, 100), attempt.simulated_gpu_bytes, memory_is_own=True)
+        return _Use(
+            min(cpu_utilization or 0, 100),
+            attempt.simulated_gpu_bytes,
+            memory_is_own=True,
+            utilization_is_own=True,
+        )
     utilization, memory = gpu.utilization, gpu.memory_used
     if sharers.utilization is not None:
         own = min(sum(sharers.utilization.get(pid, 0) for pid in attempt.pids), 100)
@@ -104,7 +111,7 @@ def _use(attempt: AttemptUsage, cpu_utilization: float | None, gpu: GpuReading, 
         memory = sum(sharers.memory.get(pid, 0) for pid in attempt.pids)
     unsplit = [(sharers.utilization, utilization), (sharers.memory, memory)]
     device_wide = any(by_pid is None and value is not None for by_pid, value in unsplit)
-    return _Use(utilization, memory, device_wide, memory_is_own=sharers.memory is not None)
+    return _Use(utilization, memory, device_wide, sharers.memory is not None, sharers.utilization is not None)
 
 
 def conduct(
@@ -122,6 +129,37 @@ def conduct(
     since_s = now_s if before.idle_since_s is None else before.idle_since_s
     vram_used = max((use.memory or 0 for use in uses if use.memory_is_own), default=None)
     return Conduct(since_s if idle else None, vram_used)
+
+
+def meter_reading(
+    attempt: AttemptUsage,
+    cpu_utilization: float,
+    gpus: Mapping[str, GpuReading],
+    sharers: Mapping[str, UseByPid],
+    machine_memory: int,
+    valid_s: float,
+) -> Reading:
+    """A share is charged its part of whatever is known only for the whole card."""
+    busy, used, watts = [], [], []
+    for gpu in (gpus[uuid] for uuid in attempt.booking.gpus if uuid in gpus):
+        use = _use(attempt, cpu_utilization, gpu, sharers.get(gpu.uuid, UseByPid()))
+        part = min(attempt.booking.vram / (gpu.memory_total or machine_memory), 1.0) or 1.0
+        if use.utilization is not None:
+            busy.append(use.utilization * (1 if use.utilization_is_own else part))
+        if use.memory is not None:
+            used.append(use.memory * (1 if use.memory_is_own else part))
+        if gpu.power is not None:
+            watts.append(gpu.power * part)
+    return Reading(
+        valid_s=valid_s,
+        cpu_s=attempt.cpu_s,
+        cpu=cpu_utilization,
+        memory=attempt.memory_bytes,
+        gpu=fsum(busy) / len(busy) if busy else None,
+        gpu_memory=round(sum(used)) if used else None,
+        watts=fsum(watts) if watts else None,
+        metered_part=len(watts) / len(attempt.booking.gpus) if watts else 0.0,
+    )
 
 
 def gpu_processes(memory: Mapping[int, int | None], instances: Mapping[int, str]) -> list[GpuProcess]:

@@ -40,6 +40,7 @@ class ParentNotes:
     outcome: ProcessEnd | None = None
     finished_at: float | None = None
     cpu_s: float = 0.0  # of all its task's processes, once they have finished
+    peak_bytes: int | None = None  # of the largest of them
     is_over: bool = False  # the parent has finished, or was killed
 
 
@@ -57,6 +58,8 @@ def parse(data: bytes, is_locked: bool) -> ParentNotes:
                 notes.outcome = ProcessEnd(cause="start_failed", exit_code=int(code) or None, reason=reason)
             case ["exited", wait_status]:
                 notes.outcome = notes.outcome or outcome_of(int(wait_status))
+            case ["peak", size]:
+                notes.peak_bytes = int(size)
             case ["finished", at, cpu_s]:
                 notes.finished_at, notes.cpu_s = float(at), float(cpu_s)
     if notes.finished_at is not None or not is_locked:

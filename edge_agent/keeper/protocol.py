@@ -132,6 +132,9 @@ class Task:
     parent_cpu_before_s: float = 0.0  # used by its parent's earlier tasks
     started_at: float | None = None
     reaped_cpu_s: float = 0.0  # used by its `exec` commands that have ended
+    # These two are set when its parent has finished.
+    cpu_s: float | None = None
+    peak_bytes: int | None = None  # the most memory that one of its processes held
     outcome: ProcessEnd | None = None  # of the main process
     ended_at: float | None = None  # when the last process was gone
 

@@ -209,6 +209,8 @@ class Tasks:
                 self._cores.move([task], told, self._pids)
         if notes.outcome and task.outcome is None:
             self._main_ended(task, notes.outcome)
+        if notes.finished_at and task.cpu_s is None:
+            _take_totals(task, notes)
         if notes.is_over and notes.finished_at is None:
             self._adopted.add(task.key)
         # The usual case needs no stop: no `exec` command runs in it, and no killed parent has left orphans.
@@ -364,6 +366,15 @@ class Tasks:
     def _save(self, task: Task) -> None:
         self.changed.add(task.key)
         self._records.save(task)
+
+
+def _take_totals(task: Task, notes: ParentNotes) -> None:
+    """Call this before the cgroup is removed."""
+    task.cpu_s = cgroups.cpu_s(task.cgroup) or notes.cpu_s + task.reaped_cpu_s
+    # Take the smaller, as each can overstate: the cgroup's peak counts the cache of files, and a process's
+    # counts shared libraries and what its parent held before the exec.
+    if notes.peak_bytes:
+        task.peak_bytes = min(notes.peak_bytes, cgroups.peak_bytes(task.cgroup) or notes.peak_bytes)
 
 
 def _limit_s(task: Task) -> float:

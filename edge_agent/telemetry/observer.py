@@ -16,6 +16,7 @@ from nats.aio.client import Client
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import publish
 from gpufleet.edge_agent.boot_clock import since_boot_s
+from gpufleet.edge_agent.core.meter import Reading
 from gpufleet.edge_agent.gpus import cards, readings, simulated
 from gpufleet.edge_agent.gpus.driver import MEMORY_FILE, Driver
 from gpufleet.edge_agent.gpus.health import FaultTracker
@@ -34,6 +35,7 @@ NEW_ATTEMPT_POLL_S = 0.5
 MAX_POLLED_ATTEMPTS = 8
 FIRST_RATE_S = 0.2
 FRESH_INTERVALS = 3
+MIN_VALID_S = 5.0  # with a short interval, a sample that is a little late still leaves no gap in a meter
 RECHECK_PATIENCE_S = 0.5
 
 log = structlog.get_logger()
@@ -43,6 +45,7 @@ class Observer:
     """Calls `changed` when `gpus`, `problem` or `faults` change, or outsiders come to a GPU or leave it.
 
     `booked` gives the GPUs that attempts hold, even those whose processes `measure` cannot see yet.
+    `sampled` is given each sample's readings for the attempts' meters, by attempt key.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class Observer:
         measure: Callable[[], list[AttemptUsage]],
         changed: Callable[[], None],
         booked: Callable[[], Collection[str]] = tuple,
+        sampled: Callable[[dict[str, Reading]], None] = lambda _readings: None,
     ) -> None:
         # Set by the agent.
         self.client: Client | None = None
@@ -69,6 +73,7 @@ class Observer:
         self._measure = measure
         self._changed = changed
         self._booked = booked
+        self._sampled = sampled
         folder = Path(config.state_dir)
         self._declared = simulated.declared(config.name, config.simulate) if config.simulate else None
         self._driver = Driver(folder / MEMORY_FILE)
@@ -182,6 +187,13 @@ class Observer:
         }
         memory, simulate = psutil.virtual_memory(), self._config.simulate
         memory_total = simulate.memory if simulate else memory.total
+        valid_s = max(FRESH_INTERVALS * self._config.telemetry_interval, MIN_VALID_S)
+        self._sampled(
+            {
+                each.key: readings.meter_reading(each, rate, gpus, sharers, memory_total, valid_s)
+                for each, rate in rated
+            }
+        )
         self._seq += 1
         return Sample(
             machine=self._config.name,

@@ -219,6 +219,7 @@ class Use(Struct, frozen=True, kw_only=True, omit_defaults=True):
     part of the card's use if the driver cannot tell sharers apart.
     """
 
+    cpu_s: Amount | None = None
     cpu_mean: Amount | None = None  # in percent of one core
     cpu_peak: Amount | None = None
     memory_mean: Bytes | None = None

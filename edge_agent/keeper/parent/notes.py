@@ -8,6 +8,7 @@ newer keeper may read an older parent's notes, so kinds of lines may be added, b
     started TIME
     failed EXIT_CODE REASON        the command could not be run; the code is 0 if there is none
     exited WAIT_STATUS
+    peak BYTES                     the largest resident size that one of its processes reached
     finished TIME CPU_SECONDS      every process is gone, and the logs are complete
 """
 

@@ -46,11 +46,13 @@ def watch(
     notes.write(notes_fd, "forked", os.getpid(), pid, _start_ticks(pid), cpu_before_s)
 
     report, is_starting, has_children = child.StartReport(), True, True
+    peak_kib = 0
     while has_children:
         for fd, _ in poller.poll():
             if fd == exits_fd:
                 os.read(exits_fd, 4096)
-                statuses, has_children = _reap()
+                statuses, largest_kib, has_children = _reap()
+                peak_kib = max(peak_kib, largest_kib)
                 if pid in statuses:
                     if is_starting:
                         _note_start(notes_fd, report, report_fd, poller)
@@ -66,6 +68,7 @@ def watch(
                 is_starting = False
                 ring()
     capture.finish()
+    notes.write(notes_fd, "peak", peak_kib * 1024)
     notes.write(notes_fd, "finished", time.time(), _childrens_cpu_s() - cpu_before_s)
     poller.close()
     os.close(report_fd)
@@ -92,15 +95,19 @@ def _note_start(notes_fd: int, report: child.StartReport, report_fd: int, poller
         notes.write(notes_fd, "started", time.time())
 
 
-def _reap() -> tuple[dict[int, int], bool]:
-    """The wait status of each child that has ended, and whether any is left. Orphans are children too."""
-    statuses = {}
+def _reap() -> tuple[dict[int, int], int, bool]:
+    """The wait status of each child that has ended, the largest one's peak in KiB, and whether any is left.
+
+    Orphans are children too, and a child's peak covers the descendants that it has waited for.
+    """
+    statuses, largest_kib = {}, 0
     try:
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        while (ended := os.wait4(-1, os.WNOHANG))[0]:
             statuses[ended[0]] = ended[1]
+            largest_kib = max(largest_kib, ended[2].ru_maxrss)
     except ChildProcessError:
-        return statuses, False
-    return statuses, True
+        return statuses, largest_kib, False
+    return statuses, largest_kib, True
 
 
 def _childrens_cpu_s() -> float:

@@ -56,6 +56,7 @@ def test_the_backoff_doubles_to_a_minute_and_a_steady_run_resets_it(host):
         assert host.see(f"1-0.{number}", EXITED) == [(Forget, f"1-0.{number}")]
         assert host.wait(backoff_s - 0.25) == []
         assert host.wait(0.25) == [(Start, f"1-0.{number + 1}")]
+    host.apply(2, replace(service(1, vram=1), recorded=10))
     assert list(host.report.attempts) == [ONE] and len(host.disk) == 3
 
 
@@ -210,4 +211,4 @@ def test_a_services_end_is_withheld_while_a_full_disk_would_bring_it_back(host):
     host.wait(1)
     assert host.synced
     after_saving(host.state, [], saved=True)
-    assert (host.status().ending, host.status().note) == (EXITED, None)
+    assert (host.status().ending, host.status().note) == (replace(EXITED, started_at=0.5), None)
