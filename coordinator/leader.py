@@ -19,7 +19,7 @@ from gpufleet.bus.connection import publish
 from gpufleet.bus.intake import MAX_BUSY_S, Intake
 from gpufleet.bus.nats_internals import pace
 from gpufleet.bus.replies import answer, caller_of, read_request
-from gpufleet.bus.streams import ensure_streams
+from gpufleet.bus.streams import ARCHIVE_STREAM
 from gpufleet.coordinator import checkup, upkeep
 from gpufleet.coordinator.core.api.core import Core
 from gpufleet.coordinator.core.api.verbs import queries
@@ -42,6 +42,8 @@ from gpufleet.coordinator.discovery import Discovery
 from gpufleet.coordinator.etcd.lease import Deposed
 from gpufleet.coordinator.etcd.mirror import Mirror
 from gpufleet.coordinator.etcd.store import EtcdStore
+from gpufleet.coordinator.history.fill import read_fill
+from gpufleet.coordinator.history.sizer import Sizer
 from gpufleet.coordinator.jetstream.archive import Archive
 from gpufleet.coordinator.jetstream.buckets import SWEEP_INTERVAL_S, Buckets
 from gpufleet.coordinator.roles import Roles
@@ -148,7 +150,7 @@ class Leader:
         await until_first_ends(
             self._commit_loop(),
             self._tick_loop(),
-            upkeep.repeat("set up streams", lambda: ensure_streams(self._client, self._config.streams), 60),
+            upkeep.repeat("set up streams", Sizer(self._client, fleet).step, 2),
             upkeep.repeat("archive ended jobs", archiver.step, 1),
             upkeep.repeat("collect unused files", self._buckets.sweep, sweep_interval_s),
             upkeep.repeat("look after etcd", maintenance.step, 5),
@@ -316,10 +318,13 @@ class Leader:
         try:
             if isinstance(effect, Recall):
                 found = await self._archive.recall(call.user, effect.reference)
+                if found is None:
+                    fleet.archive_cut_at = (await read_fill(self._client, ARCHIVE_STREAM)).cut_at
                 self._call(call._replace(recalled=(call.recalled or {}) | {effect.reference: found}))
             else:
                 limit = min(call.request.limit, MAX_ARCHIVE_PAGE)
                 jobs, more_from = await self._archive.scan(call.request.user, effect.sequence, limit)
+                fleet.archive_cut_at = (await read_fill(self._client, ARCHIVE_STREAM)).cut_at
                 self._answer_in_batch(call, queries.archived_jobs(fleet, call.request, jobs, more_from))
         except (nats.errors.Error, TimeoutError, msgspec.DecodeError) as error:
             self._answer_in_batch(call, FleetError("unavailable", f"cannot read the archive: {error}"))

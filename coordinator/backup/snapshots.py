@@ -29,6 +29,7 @@ TRIES = 12  # a cluster answers nothing for some seconds while a stream elects i
 RETRY_PAUSE_S = 1.0
 COPY_PAUSE_S = 0.1
 MAX_BUFFERED_BYTES = 2**29
+SPARE_BYTES = 2**26  # for what arrives in a restored stream before a leader sizes it
 NAME_IN_USE = (10058, 10130)
 
 _TRANSIENT = (TimeoutError, nats.errors.NoRespondersError, ServiceUnavailableError)
@@ -96,7 +97,10 @@ def _is_copied(info: Any, replicas: int) -> bool:
 async def _put_back_once(client: Client, backup: Backup, saved: SavedStream) -> StreamOutcome:
     """Replaces the stream with its snapshot, unless the stream still has the snapshot's last message."""
     name, count = saved.name, saved.state["messages"]
-    config = saved.config | {"num_replicas": 1, "placement": None}
+    config: dict[str, Any] = saved.config | {"num_replicas": 1, "placement": None}
+    if not name.startswith(STREAM_PREFIX):
+        # The new servers may have less room. The next leader raises the size to what the fleet needs.
+        config["max_bytes"] = min(saved.config["max_bytes"], saved.state["bytes"] * 11 // 10 + SPARE_BYTES)
     try:
         present = await _ask(client, f"STREAM.INFO.{name}")
     except NotFoundError:
@@ -104,10 +108,11 @@ async def _put_back_once(client: Client, backup: Backup, saved: SavedStream) -> 
         return StreamOutcome(name, "restored", count)
     if not count or await _holds_last_of(client, saved):
         return StreamOutcome(name, "intact", count)
-    config["max_bytes"] = present["config"]["max_bytes"]  # the new servers may have less room
     if name.startswith(STREAM_PREFIX):
+        config["max_bytes"] = present["config"]["max_bytes"]  # the new servers may have less room
         await _replace(client, backup, saved, config)
         return StreamOutcome(name, "restored", count, dropped=present["state"]["messages"])
+    config["max_bytes"] += present["state"]["bytes"]
     # Take the stream off its subjects meanwhile. Agents then keep their chunks, and send them later.
     closed = present["config"] | {"subjects": [f"{subjects.UPLOAD}.{secrets.token_hex(12)}"]}
     await _ask(client, f"STREAM.UPDATE.{name}", closed)

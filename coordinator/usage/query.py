@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -54,8 +55,13 @@ class _MachineRows:
 
 
 async def read_usage(stored: StoredUsage, query: UsageQuery, max_bytes: int, now: float) -> UsageView:
+    of_minutes, of_samples = await asyncio.gather(stored.fill(MINUTES), stored.fill(SAMPLES))
+    cut_at = _if_missed(query, of_minutes.whole_from(now))
+    samples_cut_at = _if_missed(query, of_samples.cut_at)
+    if samples_cut_at is not None and samples_cut_at < now - SAMPLES_AGE_S:
+        samples_cut_at = None  # they would have expired by now
     if now - query.since > LONG_RANGE_S:
-        kept_from = now - await stored.minutes_age_s() - LATEST_CHUNK_S
+        kept_from = now - of_minutes.age_s - LATEST_CHUNK_S
         query = replace(query, since=min(max(query.since, kept_from), query.until))
     plans = series.plans(query, max_bytes)
     parts = [[_MachineRows(machine, plan) for machine in dict.fromkeys(plan.machines)] for plan in plans]
@@ -69,7 +75,14 @@ async def read_usage(stored: StoredUsage, query: UsageQuery, max_bytes: int, now
         minutes = series.merge(part.minutes for part in own)
         samples = series.merge(table for part in own for table in (part.samples, part.newest_table()))
         shaped.append(series.shape(plan, minutes, samples))
-    return series.view(query, shaped)
+    return replace(series.view(query, shaped), cut_at=cut_at, samples_cut_at=samples_cut_at)
+
+
+def _if_missed(query: UsageQuery, cut_at: float | None) -> float | None:
+    """The time of a cut, if the query asks for anything from before it."""
+    starts = [each.started_at for each in query.instances if each.started_at is not None]
+    first = query.since if query.machines or query.gpus else max(query.since, min(starts, default=math.inf))
+    return cut_at if cut_at is not None and first < cut_at else None
 
 
 async def _read_machine(stored: StoredUsage, parts: list[_MachineRows], now: float) -> None:

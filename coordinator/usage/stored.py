@@ -19,6 +19,7 @@ from nats.aio.msg import Msg
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import subscribed
 from gpufleet.bus.streams import MINUTES_STREAM, SAMPLES_STREAM, TELEMETRY_STREAM
+from gpufleet.coordinator.history.fill import Fill, read_fill
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.formats import refuse_newer
 from gpufleet.schemas.messages.history import MINUTES, SAMPLES, Chunk, Column, SeriesName, Table, Tier
@@ -48,10 +49,6 @@ class _Message(Struct):
     data: bytes = b""
 
 
-class _Config(Struct):
-    max_age: int = 0  # in nanoseconds
-
-
 class _LazyChunk(Struct, tag="chunk"):
     """A `history.Chunk` whose columns are decoded only if they are wanted, which most are not."""
 
@@ -71,7 +68,6 @@ class _LazyChunk(Struct, tag="chunk"):
 
 
 class _Reply(Struct):
-    config: _Config | None = None
     error: _Error | None = None
     message: _Message | None = None
     num_pending: int = 0
@@ -88,9 +84,8 @@ class StoredUsage:
         self._client = client
         self._turns = asyncio.Semaphore(IN_FLIGHT)
 
-    async def minutes_age_s(self) -> float:
-        config = (await self._ask(f"STREAM.INFO.{MINUTES_STREAM}", None)).config
-        return config.max_age / 1e9 if config else 0.0
+    async def fill(self, tier: Tier) -> Fill:
+        return await read_fill(self._client, STREAMS[tier])
 
     async def chunks(
         self,

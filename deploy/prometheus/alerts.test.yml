@@ -144,6 +144,20 @@ tests:
               summary: Job 7 of ana leaves its GPUs idle.
       - {alertname: GpufleetIdleHolder, eval_time: 11m}
 
+  - name: a stream that is too small raises one alert for all exporters
+    interval: 1m
+    input_series:
+      - {series: 'gpufleet_history_warning_info{stream="GPUFLEET_ARCHIVE", instance="a"}', values: 1x20}
+      - {series: 'gpufleet_history_warning_info{stream="GPUFLEET_ARCHIVE", instance="b"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: GpufleetHistoryShort, eval_time: 10m}
+      - alertname: GpufleetHistoryShort
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, stream: GPUFLEET_ARCHIVE}
+            exp_annotations:
+              summary: GPUFLEET_ARCHIVE is too small for the promised time. `gpufleet warnings` has the remedy.
+
   - name: a wait counts from the submission
     interval: 1m
     input_series:

@@ -72,6 +72,13 @@ groups:
         annotations:
           summary: The service {{ $labels.job_name }} has too few ready instances ({{ $value }}).
 
+      - alert: GpufleetHistoryShort
+        expr: max without (instance) (gpufleet_history_warning_info)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.stream }} is too small for the promised time. `gpufleet warnings` has the remedy."
+
       - alert: GpufleetIdleHolder
         # The pool's idle_after has already passed.
         expr: count by (job, job_id, user) (gpufleet_instance_warning_info{kind="idle"})

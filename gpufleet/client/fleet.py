@@ -240,6 +240,9 @@ class AsyncFleet(Requester):
         view, *rest = [page async for page in self.usage_pages(query)]
         view.instances += [each for page in rest for each in page.instances]
         view.next = None
+        for page in rest:
+            view.cut_at = page.cut_at or view.cut_at
+            view.samples_cut_at = page.samples_cut_at or view.samples_cut_at
         return view
 
     async def usage_pages(self, query: AskUsage) -> AsyncGenerator[views.UsageView, None]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from gpufleet.bus.streams import STREAMS
 from gpufleet.doctor.findings import Finding, failure, ok, warning
 from gpufleet.schemas.messages.checkup import Certificate, Checkup, EtcdEndpoint, StreamState
+from gpufleet.schemas.messages.views import WarningView
 from gpufleet.schemas.units import format_size, plural, some
 
 ETCD_TIGHT = 0.6
@@ -82,10 +83,15 @@ def _check_stream(stream: StreamState, replicas: int) -> Finding:
     if stream.replicas < replicas:
         message = f"{stream.name} has {stream.replicas} of {replicas} replicas"
         return warning("streams", message, "run that many NATS servers, or lower `streams.replicas`")
-    if 0 < stream.limit * STREAM_TIGHT < stream.size:
-        then = "drops its oldest" if stream.name in STREAMS else "refuses uploads"
-        return warning("streams", f"{held}; when full it {then}", "raise its size under `streams`")
+    # One of the fleet's own streams may be full and still keep its promise, so the leader judges those.
+    if stream.name not in STREAMS and 0 < stream.limit * STREAM_TIGHT < stream.size:
+        return warning("streams", f"{held}; when full it refuses uploads", "raise `streams.bucket_size`")
     return ok("streams", f"{held}, in {plural(stream.replicas, 'replica')}")
+
+
+def check_history(warnings: Sequence[WarningView]) -> list[Finding]:
+    short = [warning("history", each.message, each.remedy or "") for each in warnings if each.stream]
+    return short or [ok("history", "the streams have room for the time that they promise")]
 
 
 def check_certificates(certificates: Sequence[Certificate], now: float) -> Iterator[Finding]:

@@ -126,11 +126,11 @@ async def _ask_fleet(fleet: AsyncFleet, checkups: list[Checkup]) -> list[Finding
     machines = []
     if status.leader is not None:
         try:
-            machines = await fleet.machines()
+            machines, warnings = await fleet.machines(), await fleet.warnings()
         except Unreachable as error:
             found.append(failure("machines", f"they cannot be listed: {error.message}", FIND_COORDINATORS))
         else:
-            found += members.check_machines(machines)
+            found += [*members.check_machines(machines), *control.check_history(warnings)]
     versions = {each.name: each.version for each in status.coordinators}
     versions |= {each.coordinator: each.version for each in checkups}
     return [

@@ -57,6 +57,7 @@ HELP = {
     "instance_gpu_memory_used_bytes": "The instance's GPU memory, as the sum over its GPUs.",
     "instance_gpu_device_wide": "1 if the instance's GPU readings are those of a whole card that it shares.",
     "instance_warning_info": "An instance that idles, overdraws its share, or failed on an avoided machine.",
+    "history_warning_info": "A stream that is too small to keep history for the promised time.",
     "job_info": "The name of a running job.",
     "jobs": "Jobs that have not ended.",
     "jobs_truncated": "1 if only the oldest live jobs are counted, as there are too many.",
@@ -110,6 +111,9 @@ def _points(picture: Picture, now: float) -> Iterator[Point]:
     for machine in picture.machines:
         yield from _machine(picture, machine, users)
     for warning in picture.warnings:
+        if warning.stream:
+            yield "history_warning_info", {"stream": warning.stream}, 1
+            continue
         on = _machine_labels(warning.machine, warning.simulated)
         labels = _instance_labels(on, warning.instance, warning.job, warning.user)
         yield "instance_warning_info", labels | {"kind": warning.kind}, 1

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shlex
-import shutil
 import socket
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,15 +19,13 @@ from gpufleet.local.disk import write_json
 from gpufleet.local.processes import LocalProcess, Role
 from gpufleet.local.roster import Roster
 from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.inputs.config import DeclaredMachine, StreamLimits
-from gpufleet.schemas.units import MIB
+from gpufleet.schemas.inputs.config import DeclaredMachine
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_COORDINATORS = 2
 _OURS = ["context.json", "processes.json", "nats", "etcd", "coordinators", "machines"]
-_STREAM_SIZES = ["telemetry_size", "samples_size", "minutes_size", "archive_size", "tails_size"]
 
 
 class _RecordFormat(Struct, kw_only=True):
@@ -41,7 +38,6 @@ class FleetRecord(_RecordFormat, kw_only=True):
     """The content of local-fleet.json: all that `up` needs to start the same fleet again."""
 
     roster: Roster
-    streams: StreamLimits
     coordinators: int = DEFAULT_COORDINATORS
     machines: dict[str, DeclaredMachine | None] = {}  # None: this machine, with its real hardware
 
@@ -55,15 +51,6 @@ class FleetRecord(_RecordFormat, kw_only=True):
         self.machines = self.machines or {socket.gethostname(): None}
         for name in self.machines:
             self.roster.machines.setdefault(name, new_password())
-
-
-def streams_for(free_bytes: int) -> StreamLimits:
-    """The default limits, scaled down so that together they take at most half of the free disk."""
-    sizes = {key: getattr(StreamLimits(), key) for key in _STREAM_SIZES}
-    scale = min(free_bytes / 2 / sum(sizes.values()), 1)
-    return msgspec.convert(
-        {key: max(int(size * scale), 16 * MIB) for key, size in sizes.items()}, StreamLimits
-    )
 
 
 class Directory:
@@ -117,8 +104,7 @@ class Directory:
                 f"{self.path} is not a fleet's directory, but has {', '.join(taken)}, which a fleet would "
                 "overwrite; give --dir a new or an empty one",
             )
-        roster = Roster(port=servers.free_port())
-        return FleetRecord(roster=roster, streams=streams_for(shutil.disk_usage(self.path).free))
+        return FleetRecord(roster=Roster(port=servers.free_port()))
 
     def processes(self) -> list[LocalProcess]:
         path = self.path / "processes.json"
@@ -134,7 +120,7 @@ class Directory:
     def save(self, record: FleetRecord) -> None:
         """Writes the record and the settings derived from it. A running nats-server then needs a SIGHUP."""
         # The record goes first, or after a crash `up` would refuse the directory.
-        write_json(self.path / local_fleet.RECORD, record)
+        write_json(self.path / local_fleet.RECORD, msgspec.structs.replace(record, format=FORMAT))
         for name in ("nats", "etcd", "coordinators", "machines"):
             (self.path / name).mkdir(mode=0o700, exist_ok=True)
         write_json(self.nats / "nats.conf", record.roster.nats_config())
@@ -142,11 +128,11 @@ class Directory:
         write_json(self.path / "coordinators/users.json", record.roster.users_file())
         write_json(self.path / "coordinators/context.json", record.roster.coordinator_context())
         for name in record.coordinator_names():
-            self._save_coordinator(name, record)
+            self._save_coordinator(name)
         for name in record.machines:
             self._save_machine(name, record)
 
-    def _save_coordinator(self, name: str, record: FleetRecord) -> None:
+    def _save_coordinator(self, name: str) -> None:
         folder = self.folder("coordinator", name)
         folder.mkdir(mode=0o700, exist_ok=True)
         settings = {
@@ -154,7 +140,7 @@ class Directory:
             "context": str(folder.parent / "context.json"),
             "etcd": [servers.etcd_endpoint(self.etcd)],
             "users_file": str(folder.parent / "users.json"),
-            "streams": {key: f"{getattr(record.streams, key)}B" for key in _STREAM_SIZES},
+            "nats_dir": str(self.nats),
         }
         write_json(folder / "settings.json", settings)
 

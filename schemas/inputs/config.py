@@ -116,19 +116,19 @@ class EtcdTls(Struct, frozen=True, kw_only=True):
 
 
 class StreamLimits(Struct, frozen=True, kw_only=True):
-    """How much JetStream keeps. Each stream drops its oldest messages at its own limit."""
+    """How much JetStream keeps. The leader chooses each stream's size that is not set."""
 
     replicas: Annotated[int, Meta(ge=1, le=5)] = 1
-    telemetry_size: Size = 2**30
-    samples_size: Size = 2**30
-    minutes_size: Size = 2**31
+    telemetry_size: Size | None = None
+    samples_size: Size | None = None
+    minutes_size: Size | None = None
     minutes_age: Period = 35 * 86400.0
-    archive_size: Size = 2**30
+    archive_size: Size | None = None
     # A bucket holds one user's uploads and datasets, and refuses more at its limit.
     bucket_size: Size = 16 * 2**30
     upload_size: Size = 4 * 2**30  # of one directory, packed
     upload_age: Period = 86400.0  # how long an upload is kept after its last job has ended
-    tails_size: Size = 2**29
+    tails_size: Size | None = None
 
 
 Amount = Annotated[int, Meta(ge=1, le=10**9)]
@@ -167,6 +167,7 @@ class CoordinatorConfig(Struct, frozen=True, kw_only=True):
     archive_settle: Duration = 180.0  # longer than JetStream's two minutes between syncs to disk
     request_id_age: Period = 86400.0  # how long a repeat of a request gets the first answer
     streams: StreamLimits = StreamLimits()
+    nats_dir: str | None = None  # where NATS stores, if on this host; the streams then fit its disk
     limits: Limits = Limits()
     on_elected: tuple[str, ...] = ()
     on_deposed: tuple[str, ...] = ()

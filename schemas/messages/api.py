@@ -259,7 +259,7 @@ VERBS = {
     "machine-remove": Verb(ChangeMachine, views.MachineView, "Forget a machine", _MACHINE),
     "gpu-quarantine": Verb(QuarantineGpu, views.GpuView, "Take a GPU out of use", _MACHINE | {"index": 3}),
     "gpu-clear": Verb(ChangeGpu, views.GpuView, "Put a GPU back into use", _MACHINE | {"index": 3}),
-    "warnings": Verb(Listing, Page[views.WarningView], "List idle holders and overdrawn shares", {}),
+    "warnings": Verb(Listing, Page[views.WarningView], "List idle jobs and other warnings", {}),
     "pool-set": Verb(
         SetPool,
         views.PoolView,

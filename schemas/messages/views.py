@@ -225,9 +225,12 @@ class MachineView(Struct, kw_only=True):
 
 
 class WarningView(Struct, kw_only=True):
-    """An instance that leaves GPUs idle or exceeds its `vram`, or a machine where a job keeps failing."""
+    """An instance that leaves GPUs idle or exceeds its `vram`, or a machine where a job keeps failing.
 
-    kind: Literal["idle", "overdrawn", "failing"]
+    The kind `history` is about a `stream` that is too small. Its instance, job, user and machine are empty.
+    """
+
+    kind: Literal["idle", "overdrawn", "failing", "history"]
     instance: str
     job: str
     user: str
@@ -235,6 +238,8 @@ class WarningView(Struct, kw_only=True):
     gpus: list[int]
     message: str
     simulated: bool
+    stream: str | None = None
+    remedy: str | None = None
 
 
 class CoordinatorView(Struct, kw_only=True):
@@ -251,11 +256,12 @@ class StatusView(Struct, kw_only=True):
     problem: str | None = None
 
 
-class Page(Struct, Generic[T]):
+class Page(Struct, Generic[T], omit_defaults=True):
     """Part of a list. For the next part, repeat the request with `next` as its `cursor`."""
 
     items: list[T]
     next: str | None
+    cut_at: float | None = None  # in a list of archived jobs: those that ended before then may be missing
 
 
 class InstanceUsage(Struct, kw_only=True):
@@ -311,6 +317,8 @@ class UsageView(Struct, kw_only=True):
     machines: list[MachineUsage]
     gpus: list[GpuUsage]
     next: str | None
+    cut_at: float | None = None  # set if the answer may lack points before then, as they are no longer kept
+    samples_cut_at: float | None = None  # likewise, but each minute's mean and maximum may still be there
 
 
 class ModelCapacity(Struct, kw_only=True):

@@ -115,6 +115,8 @@ class LiveFleet:
         self.now = now
         self.roles: Mapping[str, Role] = {}
         self.store_problem: str | None = None  # why no new job can be stored
+        self.history_warnings: dict[str, WarningView] = {}  # by stream
+        self.archive_cut_at: float | None = None  # jobs that ended before then may have been dropped
 
         # Learnt from reports.
         self.attendance = Attendance(state.machines, now.mono)

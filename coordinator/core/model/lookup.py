@@ -1,5 +1,6 @@
 """Finds the job that a caller means, in etcd or in the archive."""
 
+from datetime import UTC, datetime
 from itertools import islice
 from typing import NamedTuple
 
@@ -60,6 +61,11 @@ def find_job(fleet: LiveFleet, call: Call, reference: str) -> Dossier:
             raise NotInStore(reference)
         if archived := recalled[reference]:
             return unpack(archived)
+        if (cut_at := fleet.archive_cut_at) is not None:
+            when = f"{datetime.fromtimestamp(cut_at, UTC):%Y-%m-%d %H:%M} UTC"
+            missing = missing if job_id is None else f"job {job_id} is no longer kept"
+            message = f"{missing}; the archive was full, and dropped jobs that ended before {when}"
+            raise FleetError("not_found", message, cut_at=cut_at)
     raise FleetError("not_found", f"{missing}; see `gpufleet jobs --all`")
 
 

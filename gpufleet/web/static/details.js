@@ -63,7 +63,10 @@ function usagePanel(route, request, show) {
   const range = RANGES.includes(route.get("range")) ? route.get("range") : "1h";
   const seconds = parseInt(range) * { m: 60, h: 3600, d: 86400 }[range.at(-1)];
   const since = request.until ? request.until - seconds : seconds;
-  return panel("Usage", choice(route, "range", RANGES, range), loaded(liveRead("usage", { ...request, since }, USAGE_EVERY_S), show));
+  return panel("Usage", choice(route, "range", RANGES, range), loaded(liveRead("usage", { ...request, since }, USAGE_EVERY_S), (usage) => [
+    show(usage),
+    usage.cut_at != null && note(`History from before ${clock(usage.cut_at)} is no longer kept.`),
+  ]));
 }
 
 const jobUsage = (job, route) => usagePanel(route, { job: job.id, until: job.ended_at, limit: CHARTED_INSTANCES }, (usage) => {

@@ -31,7 +31,7 @@ export function gpusPage({ fleet, matches }) {
         ]),
         fleet.machines.length > MAX_TILED_MACHINES && users(fleet),
         warnings.length > 0 && brief("Warnings", "jobs", warnings, null, (each) => [
-          h("div.title", jobLink(fleet.jobsById.get(each.job) ?? { id: each.job, name: each.instance }), h("span.dim", each.user)),
+          h("div.title", each.stream ? "History" : jobLink(fleet.jobsById.get(each.job) ?? { id: each.job, name: each.instance }), h("span.dim", each.user)),
           h("div.why", each.message),
         ]),
       ),
@@ -88,10 +88,10 @@ export function jobsPage({ fleet, matches, typed }) {
       Notes: (job) => [job.service && `service, ${job.service.readiness} ready`, job.progress, job.reason].filter(Boolean).join("; "),
     }, "No job runs.")),
     warnings.length > 0 && panel("Warnings", null, table(warnings, {
-      Instance: (each) => jobLink({ id: each.job, name: each.instance }),
+      Instance: (each) => each.instance && jobLink({ id: each.job, name: each.instance }),
       User: (each) => each.user,
       Machine: (each) => machineLink(each.machine),
-      Warning: (each) => each.message,
+      Warning: (each) => [each.message, each.remedy].filter(Boolean).join("; "),
     })),
     panel("Ended", typed ? h("a", { href: href("job", { id: typed }) }, `Look up “${typed}”`) : "For an older job, type its id or name in the filter",
       table(matching(fleet.ended, matches), {

@@ -1,5 +1,6 @@
 """A local fleet's files and its list of processes, with no fleet running."""
 
+import json
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 
 from gpufleet.client.connection import local_fleet
 from gpufleet.local import processes
-from gpufleet.local.directory import Directory, streams_for
+from gpufleet.local.directory import Directory
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.config import (
     AgentConfig,
@@ -67,10 +68,14 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["gpufleet"]
 
 
-def test_streams_shrink_to_fit_a_small_disk():
-    assert streams_for(100 * GIB) == StreamLimits()
-    small = streams_for(GIB)
-    assert small.telemetry_size + small.samples_size + small.minutes_size + small.archive_size <= GIB / 2
+def test_the_stream_sizes_that_an_earlier_release_wrote_down_become_automatic(tmp_path):
+    directory = Directory(tmp_path)
+    old = {"format": 1, "roster": {"port": 4222}, "streams": {"minutes_size": 2 * GIB, "archive_size": GIB}}
+    (tmp_path / "local-fleet.json").write_text(json.dumps(old))
+    directory.save(directory.record())
+    coordinator = files.load(tmp_path / "coordinators/coordinator-1/settings.json").read(CoordinatorConfig)
+    assert coordinator.streams == StreamLimits()
+    assert directory.record().roster.port == 4222
 
 
 @pytest.mark.parametrize("name", ["gpu1.lab", "../up", "null", "007", 'a"b\\', "界" * 128])
@@ -87,5 +92,5 @@ def test_the_daemons_read_back_what_was_declared_and_only_the_owner_can(tmp_path
     agent = files.load(directory.folder("agent", name) / "settings.json").read(AgentConfig)
     assert (agent.name, agent.pool, agent.labels, agent.simulate.gpus) == (name, "p", {"a": "no"}, gpus)
     coordinator = files.load(tmp_path / "coordinators/coordinator-2/settings.json").read(CoordinatorConfig)
-    assert coordinator.streams == record.streams
+    assert coordinator.nats_dir == str(directory.nats)
     assert [path for path in tmp_path.rglob("*") if os.stat(path).st_mode & 0o077] == []

@@ -33,7 +33,7 @@ async def test_streams_fit_the_store_and_outlive_the_server(nats_server):
     nats_server.start()
     client = await connect(nats_server.coordinator(), "test")
     info = await client.jetstream().stream_info(TELEMETRY_STREAM)
-    assert info.config.max_bytes == StreamLimits().telemetry_size
+    assert info.config.max_bytes == 2**30
     await close(client)
 
 

@@ -80,6 +80,6 @@ def test_a_local_fleet_opens_without_a_format_and_not_with_a_newer_one(tmp_path)
     (path := tmp_path / "local-fleet.json").write_text(json.dumps(record))
     opened = Directory(tmp_path).record()
     assert (opened.roster.port, opened.coordinators, opened.machines) == (4222, 3, {"box": None})
-    path.write_text('{"format": 2}')
-    with pytest.raises(FleetError, match=REFUSAL):
+    path.write_text('{"format": 3}')
+    with pytest.raises(FleetError, match="is in format 3, and this version knows only 2; upgrade"):
         Directory(tmp_path).record()

@@ -66,7 +66,7 @@ def test_a_certificate_warns_before_it_expires_and_fails_after(tmp_path, days):
     assert levels == ["ok", "warning", "failure"]
 
 
-def checkup(endpoint=None, **stream):
+def checkup(endpoint=None, names=STREAMS, **stream):
     healthy = {"size": 0, "limit": 100, "replicas": 3, "has_leader": True, "lagging": ()}
     endpoints = (EtcdEndpoint(endpoint="a"), EtcdEndpoint(endpoint="b", **(endpoint or {})))
     return Checkup(
@@ -76,7 +76,7 @@ def checkup(endpoint=None, **stream):
         answered_at=0,
         etcd=EtcdState(problem=None, members=("a", "b", "c"), endpoints=endpoints, quota=100),
         jetstream=JetStreamState(
-            replicas=3, streams=tuple(StreamState(name=n, **healthy | stream) for n in STREAMS)
+            replicas=3, streams=tuple(StreamState(name=n, **healthy | stream) for n in names)
         ),
         certificates=(),
     )
@@ -90,7 +90,8 @@ def checkup(endpoint=None, **stream):
         (checkup({"size": 70}), {"warning"}),
         (checkup({"size": 90, "size_in_use": 90}), {"failure"}),
         (checkup({"alarms": ("memberID:1 alarm:NOSPACE",)}), {"failure"}),
-        (checkup(size=95), {"warning"}),
+        (checkup(size=95), set()),  # the leader judges whether that is enough history
+        (checkup(names=(*STREAMS, "OBJ_ana"), size=95), {"warning"}),
         (checkup(replicas=1), {"warning"}),
         (checkup(lagging=("n2",)), {"warning"}),
         (checkup(has_leader=False), {"failure"}),

@@ -82,7 +82,10 @@ def full_picture():
                 "4", size=2, counts={"pending": 2}, kind="service", state="pending", service=paused
             ),
         ],
-        warnings=[WarningView(kind="idle", instance="1-0", job="1", user=ODD, message="", **where)],
+        warnings=[
+            WarningView(kind="idle", instance="1-0", job="1", user=ODD, message="", **where),
+            WarningView(kind="history", stream="S", instance="", job="", user="", message="", **where),
+        ],
         samples={"gpu1": sample},
         listed_at=NOW,
     )

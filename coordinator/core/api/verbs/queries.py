@@ -54,7 +54,8 @@ def archived_jobs(
         return msgspec.structs.replace(job_views.job_view(fleet, unpack(archived)), counts=archived.counts)
 
     then = None if more_from is None else f"{IN_ARCHIVE}{more_from}"
-    return page(((f"{IN_ARCHIVE}{seq}", entry(archived)) for seq, archived in found), request.limit, then)
+    listed = page(((f"{IN_ARCHIVE}{seq}", entry(archived)) for seq, archived in found), request.limit, then)
+    return Page(listed.items, listed.next, fleet.archive_cut_at)
 
 
 def instances(fleet: LiveFleet, call: Call, request: api.ListInstances) -> Page[Raw]:

@@ -55,7 +55,7 @@ async def gpu_clear(gpu: GpuArgument, context: ContextFlag = None, as_json: Json
 
 
 async def warnings(context: ContextFlag = None, as_json: JsonFlag = False) -> None:
-    """List the jobs that leave GPUs idle, overdraw a share, or keep failing on one machine."""
+    """List jobs that idle, overdraw a share or keep failing on a machine, and streams short of room."""
     async with connected(context) as fleet:
         listed = await fleet.warnings()
     if as_json:
@@ -68,7 +68,7 @@ async def warnings(context: ContextFlag = None, as_json: JsonFlag = False) -> No
             hardware(each.machine, each.simulated),
             ",".join(map(str, each.gpus)),
             each.kind,
-            each.message,
+            "; ".join(filter(None, (each.message, each.remedy))),
         ]
         for each in listed
     ]

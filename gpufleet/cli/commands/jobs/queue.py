@@ -7,7 +7,8 @@ from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Option
 from gpufleet.console.job_words import gpus_asked, is_array, tally
 from gpufleet.console.service_words import condition
-from gpufleet.console.tables import hardware, print_json, print_table
+from gpufleet.console.tables import hardware, moment, print_json, print_table
+from gpufleet.console.terminal import say
 from gpufleet.schemas.messages.views import ENDED, JobView
 from gpufleet.schemas.units import format_duration
 
@@ -19,10 +20,14 @@ async def jobs(
 ) -> None:
     """List the jobs that wait or run."""
     async with connected(context) as fleet:
-        listed = await fleet.jobs(all=everything)
-        if as_json:
-            print_json(listed)
-            return
+        pages = [page async for page in fleet.job_pages(all=everything)]
+    # A job that moves to the archive between two pages is on both.
+    listed = [job for _, job in sorted({int(job.id): job for page in pages for job in page.items}.items())]
+    if (cut_at := pages[-1].cut_at) is not None:
+        say(f"the archive was full, and dropped jobs that ended before {moment(cut_at)}")
+    if as_json:
+        print_json(listed)
+        return
     now = time.time()
     rows = [_job_row(job, now) for job in listed]
     print_table(["ID", "NAME", "USER", "STATE", "GPUS", "TIME", "WHERE OR WHY"], rows, ["WHERE OR WHY"])

@@ -75,8 +75,13 @@ async def usage(
         raise BadUsage(flag + error.problem) from None
     async with connected(context) as fleet:
         view = await fleet.usage(**query)
-        if job and not as_json and not any(_sampled_at(entry) for _, _, entry in _entries(view)):
+        if view.cut_at is not None:
+            say(f"history from before {moment(view.cut_at)} is no longer kept")
+        elif job and not as_json and not any(_sampled_at(entry) for _, _, entry in _entries(view)):
             say(why_no_samples(await fleet.job(job), view.since))
+    if (view.samples_cut_at or 0) > (view.cut_at or 0):
+        when = moment(view.samples_cut_at or 0)
+        say(f"samples from before {when} were dropped early, so at most a point a minute is left of them")
     given_s = max((entry.step or 0 for _, _, entry in _entries(view)), default=0)
     if step_s and given_s > step_s + 0.001:
         say(f"the step is {format_duration(given_s)}, to fit the answer; a shorter range allows a finer one")

@@ -1,0 +1,98 @@
+"""The leader's chore that makes the streams, keeps them at the sizes that they need, and sets warnings."""
+
+import asyncio
+import shutil
+import time
+from collections import defaultdict, deque
+
+import structlog
+from nats.aio.client import Client
+from nats.js.errors import APIError
+
+from gpufleet.bus.streams import ensure_streams, streams_of
+from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.history import needs, sizes
+from gpufleet.coordinator.history.fill import Fill, read_fill
+from gpufleet.coordinator.history.needs import DAY_S, Mark
+from gpufleet.coordinator.history.sizes import Claim, Sizes
+from gpufleet.coordinator.history.warnings import warning_of
+
+log = structlog.get_logger()
+
+INTERVAL_S = 60
+NO_ROOM = "insufficient storage"  # in the refusals of a server, of an account and of a cluster
+
+
+class Sizer:
+    def __init__(self, client: Client, fleet: LiveFleet) -> None:
+        self._client = client
+        self._fleet = fleet
+        self._limits = fleet.settings.streams
+        self._marks: defaultdict[str, deque[Mark]] = defaultdict(deque)  # by stream, over the last day
+        self._due_at = 0.0
+        self._machines = 0
+        self._disk_problem: str | None = None
+
+    async def step(self) -> None:
+        """Call it every few seconds. It acts once a minute, and whenever the number of machines changes."""
+        machines = len(self._fleet.state.machines)
+        if time.monotonic() >= self._due_at or machines != self._machines:
+            await self.resize()
+            self._due_at, self._machines = time.monotonic() + INTERVAL_S, machines
+
+    async def resize(self) -> None:
+        streams, free = streams_of(self._limits), await self._free_disk()
+        fills = await asyncio.gather(*(read_fill(self._client, stream.name) for stream in streams))
+        state, now = self._fleet.state, time.time()
+        census = needs.census_of(
+            (len(machine.inventory.gpus), len(state.booked_on(name)))
+            for name, machine in state.machines.items()
+        )
+        claims = [
+            sizes.claim_of(stream, self._limits, census, fill, self._day_ago(stream.name, fill, now), now)
+            for stream, fill in zip(streams, fills, strict=True)
+        ]
+        chosen = sizes.choose(claims, None if free is None else sizes.room_on_disk(claims, free))
+        given = await self._reserve(claims, chosen)
+        found = (warning_of(each, chosen[each.stream.name], given[each.stream.name], now) for each in claims)
+        warnings = {each.stream: each for each in found if each and each.stream}
+        for name in warnings.keys() - self._fleet.history_warnings.keys():
+            log.warning(warnings[name].message, remedy=warnings[name].remedy)
+        self._fleet.history_warnings = warnings
+
+    async def _reserve(self, claims: list[Claim], chosen: Sizes) -> Sizes:
+        """JetStream does not say how much room its store has, so this asks for less until it agrees."""
+        metadata, asked = {each.stream.name: each.fill.metadata() for each in claims}, chosen
+        while True:
+            try:
+                await ensure_streams(self._client, self._limits, asked, metadata)
+                break
+            except APIError as error:
+                if (less := sizes.halved(claims, asked)) == asked:
+                    less = sizes.halved(claims, asked, set_too=True)
+                if NO_ROOM not in (error.description or "") or less == asked:
+                    raise
+                asked = less
+        if asked != chosen:  # the store is tight, so leave half of it to the upload buckets
+            asked = sizes.halved(claims, asked)
+            await ensure_streams(self._client, self._limits, asked, metadata)
+        return asked
+
+    def _day_ago(self, stream: str, fill: Fill, now: float) -> Mark | None:
+        marks = self._marks[stream]
+        if not marks or now - marks[-1].at >= INTERVAL_S:
+            marks.append(Mark(now, fill.last_seq))
+        while len(marks) > 1 and now - marks[1].at >= DAY_S:
+            marks.popleft()
+        return marks[0] if now - marks[0].at >= DAY_S else None
+
+    async def _free_disk(self) -> int | None:
+        if (path := self._fleet.settings.nats_dir) is None:
+            return None
+        try:
+            return (await asyncio.to_thread(shutil.disk_usage, path)).free
+        except OSError as error:
+            if str(error) != self._disk_problem:
+                log.warning("cannot measure the disk of nats_dir, so streams may fill it", cause=str(error))
+            self._disk_problem = str(error)
+            return None

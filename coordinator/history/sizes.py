@@ -1,0 +1,94 @@
+"""Chooses each stream's size, from what it needs and from the room that there is."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from gpufleet.bus.streams import TELEMETRY_STREAM, Stream
+from gpufleet.coordinator.history import needs
+from gpufleet.coordinator.history.fill import Fill
+from gpufleet.coordinator.history.needs import Census, Mark
+from gpufleet.schemas.inputs.config import StreamLimits
+from gpufleet.schemas.units import MIB
+
+SMALLEST = 16 * MIB
+
+Sizes = dict[str, int]  # by stream
+
+
+class Claim(NamedTuple):
+    """All that decides one stream's size."""
+
+    stream: Stream
+    fill: Fill
+    set_size: int | None  # by an admin
+    promised_s: float | None
+    by_inventory: int
+    by_growth: int
+    ceiling: int  # growth alone takes it no further, so a flood or years of old jobs do not take the disk
+
+    @property
+    def copies(self) -> int:
+        return 2 if self.stream.name == TELEMETRY_STREAM else 1  # the readers have a copy
+
+    @property
+    def least(self) -> int:
+        """With less, it would drop what it holds."""
+        return max(SMALLEST, min(self.fill.limit, self.fill.held + self.fill.slack))
+
+    @property
+    def needed(self) -> int:
+        return max(self.by_inventory, min(self.by_growth, self.ceiling))
+
+    @property
+    def wanted(self) -> int:
+        """With room to spare, so that it has grown before it is full."""
+        return max(self.stream.first_size, min(2 * self.fill.held, self.ceiling))
+
+
+def claim_of(
+    stream: Stream, limits: StreamLimits, census: Census, fill: Fill, day_ago: Mark | None, now: float
+) -> Claim:
+    promised_s, by_inventory = needs.promised_s(stream, limits), needs.by_inventory(stream, limits, census)
+    return Claim(
+        stream=stream,
+        fill=fill,
+        set_size=stream.set_size(limits),
+        promised_s=promised_s,
+        by_inventory=by_inventory,
+        by_growth=needs.by_growth(fill, day_ago, promised_s, now) if promised_s else 0,
+        ceiling=max(by_inventory, needs.by_inventory(stream, limits, needs.THOUSAND_GPUS)),
+    )
+
+
+def room_on_disk(claims: Sequence[Claim], free: int) -> int:
+    """Half of what the disk would have free without the streams. The rest is for etcd and for uploads."""
+    return (free + sum(each.fill.held * each.copies for each in claims)) // 2
+
+
+def choose(claims: Sequence[Claim], room: int | None) -> Sizes:
+    """An admin's sizes, and what the streams hold, come first, even if they exceed the room.
+
+    The rest of the room goes to needs, and then to wants. Where it runs out, each gets the same part.
+    """
+    sizes = {each.stream.name: each.set_size or each.least for each in claims}
+    automatic = [each for each in claims if each.set_size is None]
+    goals: list[Callable[[Claim], int]] = [lambda each: each.needed, lambda each: each.wanted]
+    for goal in goals:
+        more = {each.stream.name: max(goal(each) - sizes[each.stream.name], 0) for each in automatic}
+        asked = max(_total(automatic, more), 1)
+        given = asked if room is None else min(max(room - _total(claims, sizes), 0), asked)
+        sizes |= {name: sizes[name] + size * given // asked for name, size in more.items()}
+    return sizes
+
+
+def halved(claims: Sequence[Claim], sizes: Sizes, *, set_too: bool = False) -> Sizes:
+    """For a store that refuses `sizes`. No stream gives up room that it already has."""
+    limits = {each.stream.name: each.fill.limit for each in claims if set_too or each.set_size is None}
+    return {
+        name: min(size, max(size // 2, limits[name], MIB)) if name in limits else size
+        for name, size in sizes.items()
+    }
+
+
+def _total(claims: Sequence[Claim], sizes: Sizes) -> int:
+    return sum(sizes[each.stream.name] * each.copies for each in claims)

@@ -1,0 +1,83 @@
+"""The bytes that sizing counts on, against what agents and the archive really encode."""
+
+import msgspec
+import pytest
+
+from gpufleet.bus import streams, subjects
+from gpufleet.coordinator.core.api import retirement
+from gpufleet.coordinator.history.needs import ATTEMPT_S, COSTS, Census
+from gpufleet.edge_agent.history import chunks
+from gpufleet.schemas.messages.history import MINUTES, SAMPLES, chunk_of
+from gpufleet.schemas.messages.telemetry import GpuProcess, GpuReading, InstanceReading, Sample
+from gpufleet.schemas.units import GIB
+from tests.support.rig import Rig
+
+MACHINE = "gpu-node-0123.cluster.example.org"
+START = 1_800_014_400.0  # of a window of six hours
+ONE_GPU = Census(machines=1, gpus=1, instances=1)
+RECORD_BYTES = 30  # what JetStream counts for a message, besides its subject and its body
+
+
+def sample(at):
+    """A busy machine that runs one short job after another, with readings that pack badly."""
+    job = str(1_000_000 + int((at - START) / ATTEMPT_S))
+    used = {"cpu_utilization": 6400.5, "memory_used": 200 * GIB}
+    gpu = GpuReading(
+        index=0,
+        uuid="GPU-1c7a9d52-0b1e-4c8f-9a3d-5e6f7a8b9c0d",
+        model="NVIDIA A100-SXM4-80GB",
+        **dict.fromkeys(["memory_total", "memory_used", "memory_free"], 40 * GIB),
+        utilization=93.0,
+        temperature=61.0,
+        power=310.5,
+        clock_sm=1410,
+        clock_memory=1593,
+        throttle_reasons=["power_cap"],
+        ecc_corrected=0,
+        ecc_uncorrected=0,
+        job_count=1,
+        processes=[GpuProcess(pid=471100, memory_used=40 * GIB, instance=f"{job}-0")],
+    )
+    own = {"memory_utilization": 39.0625, "gpu_utilization": 93.0, "gpu_memory_used": 40 * GIB}
+    instance = InstanceReading(id=f"{job}-0", job=job, attempt=1, user="alexandra", gpus=[0], **used, **own)
+    return Sample(
+        **{"machine": MACHINE, "time": at, "seq": 10**6, "boot_id": "b" * 36, "fleet": "f" * 12, **used},
+        memory_total=512 * GIB,
+        gpus=[gpu],
+        instances=[instance],
+    )
+
+
+def counted(subject, body):
+    return RECORD_BYTES + len(subject) + len(body)
+
+
+def is_close_above(stream, per_s):
+    return per_s <= COSTS[stream].per_s(ONE_GPU) <= per_s * 1.15
+
+
+def test_telemetry_takes_what_is_counted():
+    size = counted(subjects.telemetry(MACHINE), msgspec.msgpack.encode(sample(START)))
+    assert is_close_above(streams.TELEMETRY_STREAM, size / 2), size
+
+
+def test_chunks_take_what_is_counted():
+    span_s, open_series, sizes = MINUTES.window_ms // 1000, {}, {SAMPLES: 0, MINUTES: 0}
+    for second in range(0, span_s + 1, 2):
+        for tier, series, table in chunks.add(open_series, sample(START + second)):
+            subject = subjects.usage(MACHINE, tier.name, series, table.times_ms[0] // tier.period_ms)
+            sizes[tier] += counted(subject, msgspec.msgpack.encode(chunk_of(table, MACHINE, series, False)))
+    assert is_close_above(streams.SAMPLES_STREAM, sizes[SAMPLES] / span_s), sizes
+    assert is_close_above(streams.MINUTES_STREAM, sizes[MINUTES] / span_s), sizes
+
+
+@pytest.mark.parametrize("elements", [1, 4])
+def test_an_archived_job_takes_no_more_than_is_counted(elements):
+    rig = Rig()
+    rig.add(MACHINE)
+    command = ["python", "train.py", *(f"--some-option-{number}=0.0001" for number in range(20))]
+    request = {"gpus": 1, "memory": "16G", "time": "2h", "workdir": "/home/alice/projects/language-model"}
+    rig.exit(job := rig.submit(command=command, name="learning-rate-sweep", array=elements, **request))
+    archived = retirement.bundle(rig.core.fleet, rig.core.fleet.state.jobs[int(job)])
+    size = counted("s" * 100, msgspec.json.encode(archived))
+    assert size <= COSTS[streams.ARCHIVE_STREAM].attempt * elements * 0.8  # the rest is for short scripts
