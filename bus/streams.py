@@ -35,6 +35,11 @@ class Stream(NamedTuple):
     per_subject: int = -1
     discard: DiscardPolicy = DiscardPolicy.OLD
 
+    @property
+    def never_drops(self) -> bool:
+        """When it is full, it refuses new messages."""
+        return self.discard == DiscardPolicy.NEW
+
     def set_size(self, limits: StreamLimits) -> int | None:
         """The size that an admin has set. Without one, the leader chooses it."""
         size: int | None = getattr(limits, self.size_key)

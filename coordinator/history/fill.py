@@ -1,4 +1,4 @@
-"""How full a stream is, and whether it has dropped messages for lack of room."""
+"""How full a stream is, how fast it grows, and whether it has dropped messages for lack of room."""
 
 from datetime import datetime
 from typing import NamedTuple
@@ -9,7 +9,25 @@ from nats.js.errors import APIError
 
 TIMEOUT_S = 5.0
 NO_STREAM = 10059
-CUT_KEY = "gpufleet.cut_at"
+DAY_S = 86400
+NOTES_KEY = "gpufleet"
+
+
+class Mark(NamedTuple):
+    """A stream's last sequence number at some time."""
+
+    at: float
+    seq: int
+
+
+class Notes(msgspec.Struct, frozen=True):
+    """What the leader keeps in a stream's metadata, where later leaders and backups have it too."""
+
+    cut_at: float | None = None  # the stream's state no longer shows a cut once it has grown
+    marks: tuple[Mark, ...] = ()  # the last two, a day apart; growth is measured from the first
+
+    def metadata(self) -> dict[str, str]:
+        return {NOTES_KEY: msgspec.json.encode(self).decode()}
 
 
 class Fill(NamedTuple):
@@ -22,7 +40,7 @@ class Fill(NamedTuple):
     last_seq: int = 0
     first_at: float = 0.0  # when its oldest message arrived
     age_s: float = 0.0  # its age limit, or 0
-    noted_cut_at: float | None = None
+    notes: Notes = Notes()
 
     @property
     def slack(self) -> int:
@@ -33,16 +51,18 @@ class Fill(NamedTuple):
     def cut_at(self) -> float | None:
         """What arrived before this time was dropped for lack of room. None if nothing was."""
         is_dropping = self.first_seq > 1 and self.messages and 0 < self.limit <= self.held + self.slack
-        return self.first_at if is_dropping else self.noted_cut_at
+        return self.first_at if is_dropping else self.notes.cut_at
 
     def whole_from(self, now: float) -> float | None:
         """What arrived before this time is gone, for lack of room or for its age. None if nothing is."""
         expired = now - self.age_s if self.age_s and self.first_seq > 1 else None
         return max(filter(None, (self.cut_at, expired)), default=None)
 
-    def metadata(self) -> dict[str, str]:
-        """Notes the cut in the stream's settings, since its state no longer shows one once it has grown."""
-        return {} if self.cut_at is None else {CUT_KEY: repr(self.cut_at)}
+    def next_notes(self, now: float) -> Notes:
+        marks = self.notes.marks or (Mark(self.first_at, self.first_seq - 1),)
+        if len(marks) < 2 or now - marks[-1].at >= DAY_S:
+            marks = (marks[-1], Mark(now, self.last_seq))
+        return Notes(self.cut_at, marks)
 
 
 class _Config(msgspec.Struct):
@@ -79,7 +99,7 @@ async def read_fill(client: Client, stream: str) -> Fill:
         if info.error.err_code == NO_STREAM:
             return Fill()
         raise APIError(**msgspec.structs.asdict(info.error))
-    config, state, noted = info.config, info.state, info.config.metadata.get(CUT_KEY)
+    config, state, noted = info.config, info.state, info.config.metadata.get(NOTES_KEY, "{}")
     return Fill(
         held=state.bytes,
         limit=max(config.max_bytes, 0),
@@ -88,5 +108,5 @@ async def read_fill(client: Client, stream: str) -> Fill:
         last_seq=state.last_seq,
         first_at=state.first_ts.timestamp() if state.messages else 0.0,
         age_s=config.max_age / 1e9,
-        noted_cut_at=float(noted) if noted else None,
+        notes=msgspec.json.decode(noted, type=Notes),
     )

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from gpufleet.bus import streams
 from gpufleet.bus.streams import Stream
-from gpufleet.coordinator.history.fill import Fill
+from gpufleet.coordinator.history.fill import DAY_S, Fill, Mark
 from gpufleet.schemas.inputs.config import StreamLimits
 from gpufleet.schemas.messages.tails import TAIL_BYTES
 
-DAY_S = 86400
 SAMPLE_S = 2  # the agents' default `telemetry_interval`
 ATTEMPT_S = 30 * DAY_S / 1000  # sweeps of short jobs: a million attempts a month on 1,000 GPUs
+AHEAD_S = 90 * DAY_S  # a stream that never drops a message must have room for this much longer
 
 
 class Census(NamedTuple):
@@ -47,41 +47,33 @@ class Cost(NamedTuple):
 
 # test_needs.py compares these with what agents and the archive really store.
 COSTS = {
-    streams.TELEMETRY_STREAM: Cost(SAMPLE_S, machine=320, gpu=440, instance=250),
-    streams.SAMPLES_STREAM: Cost(SAMPLE_S, machine=20, gpu=25, instance=36, attempt=500),
-    streams.MINUTES_STREAM: Cost(60, machine=33, gpu=41, instance=63, attempt=650),
-    streams.ARCHIVE_STREAM: Cost(attempt=2500),  # at worst, each attempt is a job of its own
-    streams.TAILS_STREAM: Cost(attempt=2 * TAIL_BYTES),
+    "telemetry_size": Cost(SAMPLE_S, machine=320, gpu=440, instance=250),
+    "samples_size": Cost(SAMPLE_S, machine=20, gpu=25, instance=36, attempt=500),
+    "minutes_size": Cost(60, machine=33, gpu=41, instance=63, attempt=650),
+    "archive_size": Cost(attempt=2500),  # at worst, each attempt is a job of its own
+    "tails_size": Cost(attempt=2 * TAIL_BYTES),
+    "ledger_size": Cost(attempt=300),
 }
 
 
 def promised_s(stream: Stream, limits: StreamLimits) -> float | None:
     """How long the stream must keep a message. A job must be found for as long as its usage is kept."""
+    if stream.never_drops:
+        return AHEAD_S
     return limits.minutes_age if stream.name == streams.ARCHIVE_STREAM else stream.age_s or None
 
 
 def by_inventory(stream: Stream, limits: StreamLimits, census: Census) -> int:
     """A stream that promises no time is sized for a day."""
-    return round(COSTS[stream.name].per_s(census) * (promised_s(stream, limits) or DAY_S))
+    return round(COSTS[stream.size_key].per_s(census) * (promised_s(stream, limits) or DAY_S))
 
 
-class Mark(NamedTuple):
-    """A stream's last sequence number at some time."""
-
-    at: float
-    seq: int
-
-
-def by_growth(fill: Fill, day_ago: Mark | None, keep_s: float, now: float) -> int:
-    """What the stream would hold after `keep_s` at its present rate, or 0 if it is too early to say.
-
-    The rate is that of the last day. A leader that has not led for so long takes it since the oldest message.
-    """
-    since = Mark(fill.first_at, fill.first_seq - 1)
-    if day_ago is not None and day_ago.at > since.at and day_ago.seq <= fill.last_seq:
-        since = day_ago
-    span_s = max(now - since.at, 1.0)
+def by_growth(fill: Fill, keep_s: float, now: float) -> int:
+    """What the stream takes in `keep_s` at the rate of the last day or two; 0 if it is too early to say."""
+    since = max([Mark(fill.first_at, fill.first_seq - 1), *fill.notes.marks[:1]])
+    span_s, arrived = max(now - since.at, 1.0), fill.last_seq - since.seq
+    size = arrived * fill.held / max(fill.messages, 1)
     # One burst says little about a month, unless it has filled much of the stream.
-    if not fill.messages or (span_s < min(keep_s, DAY_S) / 2 and fill.held < fill.limit / 2):
+    if size <= 0 or (span_s < min(keep_s, DAY_S) / 2 and size < fill.limit / 2):
         return 0
-    return round((fill.last_seq - since.seq) * fill.held / fill.messages / span_s * keep_s)
+    return round(size / span_s * keep_s)

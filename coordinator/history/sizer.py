@@ -3,7 +3,6 @@
 import asyncio
 import shutil
 import time
-from collections import defaultdict, deque
 
 import structlog
 from nats.aio.client import Client
@@ -12,8 +11,7 @@ from nats.js.errors import APIError
 from gpufleet.bus.streams import ensure_streams, streams_of
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.history import needs, sizes
-from gpufleet.coordinator.history.fill import Fill, read_fill
-from gpufleet.coordinator.history.needs import DAY_S, Mark
+from gpufleet.coordinator.history.fill import read_fill
 from gpufleet.coordinator.history.sizes import Claim, Sizes
 from gpufleet.coordinator.history.warnings import warning_of
 
@@ -28,7 +26,6 @@ class Sizer:
         self._client = client
         self._fleet = fleet
         self._limits = fleet.settings.streams
-        self._marks: defaultdict[str, deque[Mark]] = defaultdict(deque)  # by stream, over the last day
         self._due_at = 0.0
         self._machines = 0
         self._disk_problem: str | None = None
@@ -49,20 +46,21 @@ class Sizer:
             for name, machine in state.machines.items()
         )
         claims = [
-            sizes.claim_of(stream, self._limits, census, fill, self._day_ago(stream.name, fill, now), now)
+            sizes.claim_of(stream, self._limits, census, fill, now)
             for stream, fill in zip(streams, fills, strict=True)
         ]
         chosen = sizes.choose(claims, None if free is None else sizes.room_on_disk(claims, free))
-        given = await self._reserve(claims, chosen)
+        given = await self._reserve(claims, chosen, now)
         found = (warning_of(each, chosen[each.stream.name], given[each.stream.name], now) for each in claims)
         warnings = {each.stream: each for each in found if each and each.stream}
         for name in warnings.keys() - self._fleet.history_warnings.keys():
             log.warning(warnings[name].message, remedy=warnings[name].remedy)
         self._fleet.history_warnings = warnings
 
-    async def _reserve(self, claims: list[Claim], chosen: Sizes) -> Sizes:
+    async def _reserve(self, claims: list[Claim], chosen: Sizes, now: float) -> Sizes:
         """JetStream does not say how much room its store has, so this asks for less until it agrees."""
-        metadata, asked = {each.stream.name: each.fill.metadata() for each in claims}, chosen
+        metadata = {each.stream.name: each.fill.next_notes(now).metadata() for each in claims}
+        asked = chosen
         while True:
             try:
                 await ensure_streams(self._client, self._limits, asked, metadata)
@@ -77,14 +75,6 @@ class Sizer:
             asked = sizes.halved(claims, asked)
             await ensure_streams(self._client, self._limits, asked, metadata)
         return asked
-
-    def _day_ago(self, stream: str, fill: Fill, now: float) -> Mark | None:
-        marks = self._marks[stream]
-        if not marks or now - marks[-1].at >= INTERVAL_S:
-            marks.append(Mark(now, fill.last_seq))
-        while len(marks) > 1 and now - marks[1].at >= DAY_S:
-            marks.popleft()
-        return marks[0] if now - marks[0].at >= DAY_S else None
 
     async def _free_disk(self) -> int | None:
         if (path := self._fleet.settings.nats_dir) is None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpufleet.bus.streams import TELEMETRY_STREAM, Stream
 from gpufleet.coordinator.history import needs
 from gpufleet.coordinator.history.fill import Fill
-from gpufleet.coordinator.history.needs import Census, Mark
+from gpufleet.coordinator.history.needs import Census
 from gpufleet.schemas.inputs.config import StreamLimits
 from gpufleet.schemas.units import MIB
 
@@ -45,19 +45,14 @@ class Claim(NamedTuple):
         return max(self.stream.first_size, min(2 * self.fill.held, self.ceiling))
 
 
-def claim_of(
-    stream: Stream, limits: StreamLimits, census: Census, fill: Fill, day_ago: Mark | None, now: float
-) -> Claim:
+def claim_of(stream: Stream, limits: StreamLimits, census: Census, fill: Fill, now: float) -> Claim:
     promised_s, by_inventory = needs.promised_s(stream, limits), needs.by_inventory(stream, limits, census)
-    return Claim(
-        stream=stream,
-        fill=fill,
-        set_size=stream.set_size(limits),
-        promised_s=promised_s,
-        by_inventory=by_inventory,
-        by_growth=needs.by_growth(fill, day_ago, promised_s, now) if promised_s else 0,
-        ceiling=max(by_inventory, needs.by_inventory(stream, limits, needs.THOUSAND_GPUS)),
-    )
+    by_growth = needs.by_growth(fill, promised_s, now) if promised_s else 0
+    ceiling = max(by_inventory, needs.by_inventory(stream, limits, needs.THOUSAND_GPUS))
+    if stream.never_drops:
+        by_inventory, by_growth = fill.held + by_inventory, fill.held + by_growth
+        ceiling = max(by_growth, 2 * fill.held)
+    return Claim(stream, fill, stream.set_size(limits), promised_s, by_inventory, by_growth, ceiling)
 
 
 def room_on_disk(claims: Sequence[Claim], free: int) -> int:
@@ -68,11 +63,16 @@ def room_on_disk(claims: Sequence[Claim], free: int) -> int:
 def choose(claims: Sequence[Claim], room: int | None) -> Sizes:
     """An admin's sizes, and what the streams hold, come first, even if they exceed the room.
 
-    The rest of the room goes to needs, and then to wants. Where it runs out, each gets the same part.
+    The rest goes to the ledger's need, then to the other needs, and then to wants. Where it runs out, each
+    stream gets the same part of what it asks for.
     """
     sizes = {each.stream.name: each.set_size or each.least for each in claims}
     automatic = [each for each in claims if each.set_size is None]
-    goals: list[Callable[[Claim], int]] = [lambda each: each.needed, lambda each: each.wanted]
+    goals: list[Callable[[Claim], int]] = [
+        lambda each: each.needed if each.stream.never_drops else 0,
+        lambda each: each.needed,
+        lambda each: each.wanted,
+    ]
     for goal in goals:
         more = {each.stream.name: max(goal(each) - sizes[each.stream.name], 0) for each in automatic}
         asked = max(_total(automatic, more), 1)

@@ -18,17 +18,21 @@ def warning_of(claim: Claim, chosen: int, given: int, now: float) -> WarningView
     promise = f"of the promised {format_duration(promised_s)}"
     fill = claim.fill
     kept_s = math.inf if fill.cut_at is None else max(now - fill.cut_at, 1.0)
-    dropped_early = kept_s < promised_s * GOOD_ENOUGH
+    dropped_early = kept_s < promised_s * GOOD_ENOUGH and not claim.stream.never_drops
     # Once it has room again, an admin can do no more, and only answers still tell of the cut.
     if dropped_early and given <= fill.held + fill.slack:
         need = max(need, round(given * promised_s / kept_s))
-    if given >= need * GOOD_ENOUGH:
+    start = fill.held if claim.stream.never_drops else 0
+    if given - start >= (need - start) * GOOD_ENOUGH:
         return None
-    if dropped_early:
+    when = "at its present growth" if need > claim.by_inventory else "when all machines are busy"
+    lasts = format_duration(promised_s * (given - start) / max(need - start, 1))
+    if claim.stream.never_drops:
+        message = f"{name} will be full in {lasts} {when}, and then takes no more"
+    elif dropped_early:
         message = f"{name} has dropped history early, and keeps {format_duration(kept_s)} {promise}"
     else:
-        when = "at its present growth" if need > claim.by_inventory else "when all machines are busy"
-        message = f"{name} will keep only {format_duration(promised_s * given / need)} {promise} {when}"
+        message = f"{name} will keep only {lasts} {promise} {when}"
     return WarningView(
         kind="history",
         stream=name,

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from gpufleet.bus import streams, subjects
+from gpufleet.bus import subjects
 from gpufleet.coordinator.core.api import retirement
 from gpufleet.coordinator.history.needs import ATTEMPT_S, COSTS, Census
 from gpufleet.edge_agent.history import chunks
@@ -52,13 +52,13 @@ def counted(subject, body):
     return RECORD_BYTES + len(subject) + len(body)
 
 
-def is_close_above(stream, per_s):
-    return per_s <= COSTS[stream].per_s(ONE_GPU) <= per_s * 1.15
+def is_close_above(size_key, per_s):
+    return per_s <= COSTS[size_key].per_s(ONE_GPU) <= per_s * 1.15
 
 
 def test_telemetry_takes_what_is_counted():
     size = counted(subjects.telemetry(MACHINE), msgspec.msgpack.encode(sample(START)))
-    assert is_close_above(streams.TELEMETRY_STREAM, size / 2), size
+    assert is_close_above("telemetry_size", size / 2), size
 
 
 def test_chunks_take_what_is_counted():
@@ -67,8 +67,8 @@ def test_chunks_take_what_is_counted():
         for tier, series, table in chunks.add(open_series, sample(START + second)):
             subject = subjects.usage(MACHINE, tier.name, series, table.times_ms[0] // tier.period_ms)
             sizes[tier] += counted(subject, msgspec.msgpack.encode(chunk_of(table, MACHINE, series, False)))
-    assert is_close_above(streams.SAMPLES_STREAM, sizes[SAMPLES] / span_s), sizes
-    assert is_close_above(streams.MINUTES_STREAM, sizes[MINUTES] / span_s), sizes
+    assert is_close_above("samples_size", sizes[SAMPLES] / span_s), sizes
+    assert is_close_above("minutes_size", sizes[MINUTES] / span_s), sizes
 
 
 @pytest.mark.parametrize("elements", [1, 4])
@@ -80,4 +80,4 @@ def test_an_archived_job_takes_no_more_than_is_counted(elements):
     rig.exit(job := rig.submit(command=command, name="learning-rate-sweep", array=elements, **request))
     archived = retirement.bundle(rig.core.fleet, rig.core.fleet.state.jobs[int(job)])
     size = counted("s" * 100, msgspec.json.encode(archived))
-    assert size <= COSTS[streams.ARCHIVE_STREAM].attempt * elements * 0.8  # the rest is for short scripts
+    assert size <= COSTS["archive_size"].attempt * elements * 0.8  # the rest is for short scripts

@@ -4,8 +4,8 @@ import pytest
 
 from gpufleet.bus.streams import ARCHIVE_STREAM, MINUTES_STREAM, SAMPLES_STREAM, TELEMETRY_STREAM, streams_of
 from gpufleet.coordinator.history import needs, sizes
-from gpufleet.coordinator.history.fill import Fill
-from gpufleet.coordinator.history.needs import DAY_S, THOUSAND_GPUS, Census, Mark
+from gpufleet.coordinator.history.fill import DAY_S, Fill, Mark, Notes
+from gpufleet.coordinator.history.needs import THOUSAND_GPUS, Census
 from gpufleet.coordinator.history.warnings import warning_of
 from gpufleet.schemas.inputs.config import StreamLimits
 from gpufleet.schemas.units import GIB, MIB
@@ -15,10 +15,10 @@ LAPTOP = Census(1, 1, 1)
 
 
 class Plan:
-    def __init__(self, census=LAPTOP, free=None, fills=None, day_ago=None, **settings):
+    def __init__(self, census=LAPTOP, free=None, fills=None, **settings):
         limits = StreamLimits(**settings)
         claims = [
-            sizes.claim_of(each, limits, census, (fills or {}).get(each.name, Fill()), day_ago, NOW)
+            sizes.claim_of(each, limits, census, (fills or {}).get(each.name, Fill()), NOW)
             for each in streams_of(limits)
         ]
         self.sizes = sizes.choose(claims, None if free is None else sizes.room_on_disk(claims, free))
@@ -30,6 +30,18 @@ class Plan:
 def filled(held, limit, days, dropped=0):
     messages = held // 1000
     return Fill(held, limit, messages, dropped + 1, dropped + messages, NOW - days * DAY_S)
+
+
+def marked(fill, seq_a_day_ago):
+    return fill._replace(notes=Notes(marks=(Mark(NOW - DAY_S, seq_a_day_ago),)))
+
+
+def test_growth_is_measured_from_a_mark_that_is_one_to_two_days_old():
+    fill = Fill()
+    for hour in range(1, 100):
+        fill = fill._replace(last_seq=hour)
+        fill = fill._replace(notes=fill.next_notes(NOW + hour * 3600))
+        assert hour < 26 or 24 <= hour - fill.notes.marks[0].seq < 48
 
 
 def test_a_busy_machine_has_an_instance_for_each_gpu_or_more():
@@ -96,15 +108,14 @@ def test_growth_beyond_that_of_a_thousand_gpus_is_warned_of_before_the_stream_is
 def test_the_last_day_counts_and_not_a_quiet_year_or_one_burst():
     year = filled(400 * MIB, GIB, days=365)
     assert not Plan(fills={ARCHIVE_STREAM: year}).warnings
-    assert Plan(fills={ARCHIVE_STREAM: year}, day_ago=Mark(NOW - DAY_S, year.last_seq // 2)).warnings
+    assert Plan(fills={ARCHIVE_STREAM: marked(year, year.last_seq // 2)}).warnings
     assert not Plan(fills={ARCHIVE_STREAM: filled(50 * MIB, GIB, days=0.01)}).warnings
 
 
 def test_a_full_archive_is_warned_of_only_if_it_has_dropped_early():
     def warnings(days, size):
         fill = filled(GIB, GIB, days, dropped=5)
-        quiet = Mark(NOW - DAY_S, fill.last_seq)
-        return Plan(fills={ARCHIVE_STREAM: fill}, day_ago=quiet, archive_size=size).warnings
+        return Plan(fills={ARCHIVE_STREAM: marked(fill, fill.last_seq)}, archive_size=size).warnings
 
     assert "dropped history early, and keeps 7d of the promised 35d" in warnings(7, GIB)[ARCHIVE_STREAM]
     assert warnings(400, GIB) == warnings(7, 5 * GIB) == {}
