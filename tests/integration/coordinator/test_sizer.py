@@ -1,11 +1,13 @@
 """The leader's sizing of streams, on a real JetStream."""
 
 import contextlib
+from types import SimpleNamespace
 
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.files.objects import Bucket, ensure_bucket
 from gpufleet.bus.streams import ARCHIVE_STREAM, MINUTES_STREAM, STREAMS
+from gpufleet.coordinator.backup import snapshots
 from gpufleet.coordinator.history.fill import read_fill
 from gpufleet.coordinator.history.sizer import Sizer
 from gpufleet.local import roster
@@ -73,3 +75,19 @@ async def test_a_cut_is_remembered_after_the_stream_has_grown(nats_server):
             await Sizer(client, Rig().core.fleet).resize()
             fill = await read_fill(client, ARCHIVE_STREAM)
             assert fill.limit >= GIB and fill.cut_at == cut_at
+
+
+async def test_a_restore_into_a_stream_that_was_made_anew_and_smaller_drops_nothing(nats_server):
+    async with connected(nats_server) as client:
+        await Sizer(client, Rig().core.fleet).resize()
+        for number in range(20):
+            await client.jetstream().publish(f"{subjects.ARCHIVE}.k.{number}", b"x" * 1000)
+        async with snapshots.snapshot(client, ARCHIVE_STREAM) as (saved, chunks):
+            parts = [chunk async for chunk in chunks]
+        await client.jetstream().delete_stream(ARCHIVE_STREAM)
+        await Sizer(client, Rig(streams=StreamLimits(archive_size=5000)).core.fleet).resize()
+
+        await snapshots.put_back(client, SimpleNamespace(chunks=lambda _part: parts), saved, replicas=1)
+        await client.jetstream().publish(f"{subjects.ARCHIVE}.k.next", b"x")
+        fill = await read_fill(client, ARCHIVE_STREAM)
+        assert (fill.messages, fill.cut_at) == (21, None)
