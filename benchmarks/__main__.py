@@ -11,7 +11,16 @@ from benchmarks.peers.hosting import run_apart
 
 # These have cases and peers, and take the options.
 COMPARISONS = ["throughput", "latency", "footprint", "commands"]
-BENCHMARKS = ["takeover", "fetch", "backlog", "history", "scale", "scale_decision", "scale_telemetry"]
+BENCHMARKS = [
+    "takeover",
+    "fetch",
+    "backlog",
+    "history",
+    "report",
+    "scale",
+    "scale_decision",
+    "scale_telemetry",
+]
 
 
 def positive(text):

@@ -30,7 +30,6 @@ class Requester:
         self.user = context.fleet_user()
         self.client = client
         self.patience_s = PATIENCE_S
-        self.min_takes_s = 0.0  # for a caller whose requests may all be slow
 
     async def call(self, verb: str, request: dict[str, Any] | None = None, *, takes_s: float = 0) -> Any:
         """Asks the leader. `takes_s` is how long the verb may take when all is well."""
@@ -52,7 +51,6 @@ class Requester:
             raise FleetError(
                 "too_large", f"the request has {len(body)} bytes; the limit is {MAX_REQUEST_BYTES}"
             )
-        takes_s = max(takes_s, self.min_takes_s)
         deadline = time.monotonic() + self.patience_s + takes_s
         timeout_s, pause_s = FIRST_TIMEOUT_S, RETRY_PAUSE_S
         while True:

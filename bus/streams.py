@@ -17,6 +17,7 @@ SAMPLES_STREAM = "GPUFLEET_USAGE_SAMPLES"
 MINUTES_STREAM = "GPUFLEET_USAGE_MINUTES"
 ARCHIVE_STREAM = "GPUFLEET_ARCHIVE"
 TAILS_STREAM = "GPUFLEET_TAILS"
+LEDGER_STREAM = "GPUFLEET_LEDGER"
 
 TELEMETRY_AGE_S = 3600
 SAMPLES_AGE_S = 86400
@@ -53,6 +54,8 @@ def streams_of(limits: StreamLimits) -> list[Stream]:
         Stream(MINUTES_STREAM, f"{subjects.USAGE}.*.minutes.>", "minutes_size", 2 * GIB, limits.minutes_age),
         # One message for each subject, because a new leader may archive a job a second time.
         Stream(ARCHIVE_STREAM, f"{subjects.ARCHIVE}.>", "archive_size", GIB, per_subject=1),
+        # When it is full it refuses more, and the entries wait in etcd.
+        Stream(LEDGER_STREAM, f"{subjects.LEDGER}.>", "ledger_size", 2 * GIB, 0, 1, DiscardPolicy.NEW),
         Stream(TAILS_STREAM, f"{subjects.TAIL}.>", "tails_size", 512 * MIB, per_subject=TAILS_PER_SUBJECT),
         Stream(TELEMETRY_STREAM, f"{subjects.TELEMETRY}.*", "telemetry_size", GIB, TELEMETRY_AGE_S),
     ]

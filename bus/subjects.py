@@ -13,6 +13,7 @@ PLACEMENT = "gpufleet.placement"
 REPORT = "gpufleet.report"
 USAGE = "gpufleet.usage"
 ARCHIVE = "gpufleet.archive"
+LEDGER = "gpufleet.ledger"
 UPLOAD = "gpufleet.upload"
 TAIL = "gpufleet.tail"
 REPLAY_API = "gpufleet.replay"  # JetStream's API for the readers' copy of telemetry

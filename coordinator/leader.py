@@ -23,12 +23,14 @@ from gpufleet.bus.streams import ARCHIVE_STREAM
 from gpufleet.coordinator import checkup, upkeep
 from gpufleet.coordinator.core.api.core import Core
 from gpufleet.coordinator.core.api.verbs import queries
+from gpufleet.coordinator.core.jobs import old_jobs
 from gpufleet.coordinator.core.machines.report_checks import BadReport, ReportReader
 from gpufleet.coordinator.core.model.effects import (
     Answer,
     Call,
     Effect,
     ListArchive,
+    ReadLedger,
     ReadTail,
     ReadUsage,
     Recall,
@@ -46,8 +48,13 @@ from gpufleet.coordinator.history.fill import read_fill
 from gpufleet.coordinator.history.sizer import Sizer
 from gpufleet.coordinator.jetstream.archive import Archive
 from gpufleet.coordinator.jetstream.buckets import SWEEP_INTERVAL_S, Buckets
+from gpufleet.coordinator.jetstream.ledger import LedgerStream
+from gpufleet.coordinator.ledger.filing import Filer
+from gpufleet.coordinator.ledger.old_archive import OldArchive
+from gpufleet.coordinator.ledger.reading import read_ledger
 from gpufleet.coordinator.roles import Roles
 from gpufleet.coordinator.usage.reader import UsageReader
+from gpufleet.coordinator.usage.stored import StoredUsage
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.messages.api import ALIASES, VERBS, help_view
@@ -108,6 +115,7 @@ class Leader:
         self._core = core
         self._culprits = culprits
         self._archive = Archive(client.jetstream(), mirror.state.identity)
+        self._ledger = LedgerStream(client, mirror.state.identity)
         self._buckets = Buckets(client, self._core.fleet, config.streams)
         self._discovery = Discovery(client, config.name)
         self._work = asyncio.Event()
@@ -118,6 +126,7 @@ class Leader:
 
     async def run(self) -> None:
         """Ends only with an exception, or by being cancelled."""
+        await self._enter_old_jobs()
         self._roles.refresh()
         self._core.set_roles(self._roles.current)
         # Agents report at once when they see this.
@@ -142,16 +151,29 @@ class Leader:
                 self._buckets.close()
                 self._archive_reads.cancel()
 
+    async def _enter_old_jobs(self) -> None:
+        """After an upgrade, enters ended attempts in the ledger before a request can change them."""
+        fleet = self._core.fleet
+        for _ in old_jobs.enter_stored(fleet):
+            changes, fleet.outbox.changes = fleet.outbox.changes, {}
+            if changes:
+                await self._store.commit(changes)
+        self._core.begin(now())
+
     async def _run_loops(self) -> None:
         fleet = self._core.fleet
         archiver = upkeep.Archiver(fleet, self._archive, self._config, self._committed)
         maintenance = upkeep.EtcdMaintenance(fleet, self._store.etcd, self._config)
+        filer = Filer(fleet, self._ledger, StoredUsage(self._client), self._committed)
+        old_archive = OldArchive(fleet, self._archive, self._committed)
         sweep_interval_s = min(SWEEP_INTERVAL_S, self._config.streams.upload_age / 2)
         await until_first_ends(
             self._commit_loop(),
             self._tick_loop(),
             upkeep.repeat("set up streams", Sizer(self._client, fleet).step, 2),
             upkeep.repeat("archive ended jobs", archiver.step, 1),
+            upkeep.repeat("file the ledger", filer.step, 0.2),
+            upkeep.repeat("enter archived jobs in the ledger", old_archive.step, 1),
             upkeep.repeat("collect unused files", self._buckets.sweep, sweep_interval_s),
             upkeep.repeat("look after etcd", maintenance.step, 5),
         )
@@ -308,10 +330,15 @@ class Leader:
                 self._usage.submit(effect.query, effect.reply)
             case Recall() | ListArchive() if self._archive_reads.has_room_for(effect.call.user):
                 self._archive_reads.start(effect.call.user, self._read_archive(effect))
-            case Recall() | ListArchive():
+            case ReadLedger() if self._archive_reads.has_room_for(effect.call.user):
+                self._archive_reads.start(effect.call.user, self._read_ledger(effect))
+            case Recall() | ListArchive() | ReadLedger():
                 await answer(
                     self._client, effect.call.reply, FleetError("unavailable", "the archive is busy")
                 )
+
+    async def _read_ledger(self, effect: ReadLedger) -> None:
+        self._answer_in_batch(effect.call, await read_ledger(self._core.fleet, self._ledger, effect))
 
     async def _read_archive(self, effect: Recall | ListArchive) -> None:
         call, fleet = effect.call, self._core.fleet

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from itertools import islice
 from typing import NoReturn
 
+import msgspec
 import nats.errors
 import structlog
 
@@ -15,6 +16,7 @@ from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.state import archive_order
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError
 from gpufleet.coordinator.jetstream.archive import Archive, ArchiveCopy
+from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.records import Job
 from gpufleet.schemas.units import format_size
@@ -35,7 +37,7 @@ async def repeat(name: str, chore: Callable[[], Awaitable[None]], interval_s: fl
     while True:
         try:
             await chore()
-        except (EtcdError, nats.errors.Error, TimeoutError) as error:
+        except (EtcdError, FleetError, msgspec.DecodeError, nats.errors.Error, TimeoutError) as error:
             if not failing:
                 log.warning(f"cannot {name}; retrying", cause=str(error) or repr(error))
             failing = True

@@ -9,12 +9,13 @@ from typing import Literal
 from msgspec import Raw, Struct, field
 
 from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.messages.ledger import Entry
 from gpufleet.schemas.messages.link import Booking, Cause, Inventory, Rendezvous, attempt_key
 from gpufleet.schemas.messages.policy import GpuLimit, PoolSettings
 from gpufleet.schemas.messages.services import Autoscale, Update
 from gpufleet.schemas.messages.views import ENDED, EarlierAttempt, JobState
 
-FORMAT = 1
+FORMAT = 2
 
 # `unknown` is not among these: it is how an instance on a silent machine is shown.
 Phase = Literal["pending", "starting", "running", "stopping", "succeeded", "failed", "stopped"]
@@ -41,6 +42,13 @@ class Stored(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=str.lowe
         raise NotImplementedError
 
 
+class OldJobs(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The jobs from before the ledger whose ended attempts are not in it yet."""
+
+    waiting: tuple[tuple[int, int], ...] = ()  # ranges of ids, each without its end
+    partly: dict[int, int] = field(default_factory=dict)  # by job: the index to go on from
+
+
 class Identity(Stored, frozen=True, kw_only=True):
     """Which fleet this is. An etcd that was wiped gets a new one."""
 
@@ -49,6 +57,7 @@ class Identity(Stored, frozen=True, kw_only=True):
     archive_key: str
     generation: int = 1
     next_job: int = 1
+    old_jobs: OldJobs | None = None  # None until a leader that keeps a ledger has taken over
 
     @property
     def key(self) -> str:
@@ -158,6 +167,7 @@ class Instance(Stored, frozen=True, kw_only=True):
     dataset: str | None = None  # in place of the template's
     update: int = 0  # the number of the service's latest update when it was placed
     restarts: int = 0  # how often its agent has restarted it under this booking
+    recorded: int = 0  # its attempts with fewer `restarts` than this are in the ledger
     ready: bool = False
     replaces: int | None = None  # the instance that leaves once this one is ready
     leaves_at: float | None = None  # when it will be stopped; it is already out of the endpoints
@@ -239,7 +249,21 @@ def receipt_key(user: str, request_id: str) -> str:
     return f"receipt/{user}\t{request_id}"
 
 
-Record = Identity | Job | Template | Instance | Machine | Removal | Pool | Alias | Account | Receipt
+class LedgerPart(Stored, frozen=True, kw_only=True, tag="ledger"):
+    """The entries that one commit added to a batch of the ledger. They stay until JetStream has the batch."""
+
+    batch: str
+    first: int  # how many entries the batch had before
+    entries: tuple[Entry, ...]
+
+    @property
+    def key(self) -> str:
+        return f"ledger/{self.batch}/{self.first}"
+
+
+Record = (
+    Identity | Job | Template | Instance | Machine | Removal | Pool | Alias | Account | Receipt | LedgerPart
+)
 
 
 class ArchivedJob(Struct, frozen=True, kw_only=True):

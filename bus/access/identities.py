@@ -94,6 +94,7 @@ def coordinator(name: str | None = None) -> BusIdentity:
             f"{s.EVENT}.>",
             s.CAPACITY,
             f"{s.ARCHIVE}.>",
+            f"{s.LEDGER}.>",
             f"{s.USAGE}.>",  # this and the next let a restore publish newer history again
             f"{s.TAIL}.>",
             f"{s.UPLOAD}.>",

@@ -37,6 +37,7 @@ COMMANDS = [
     Subcommand("jobs", "jobs.queue", JOBS, "--all"),
     Subcommand("job", "jobs.show", JOBS, "12"),
     Subcommand("instances", "jobs.show", JOBS, "train"),
+    Subcommand("attempts", "jobs.show", JOBS, "train"),
     Subcommand("why", "jobs.plan", JOBS, "train"),
     Subcommand("wait", "jobs.stop", JOBS, "train && echo trained", ends_as_job=True),
     Subcommand("stop", "jobs.stop", JOBS, "12", aliases=("cancel",)),

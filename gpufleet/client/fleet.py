@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from gpufleet.schemas.inputs.request import Strategy
     from gpufleet.schemas.messages.api import AskUsage
     from gpufleet.schemas.messages.checkup import Checkup
+    from gpufleet.schemas.messages.ledger import AttemptView, Charges, LedgerPage
     from gpufleet.schemas.messages.tails import LogTail
     from gpufleet.schemas.messages.telemetry import Sample
     from gpufleet.schemas.messages.uploads import UploadView
@@ -202,6 +203,35 @@ class AsyncFleet(Requester):
     async def instances(self, job: JobLike, *, all: bool = False) -> list[views.InstanceView]:
         """Every instance of a job. With `all`, also those that a service no longer has."""
         return await self._list("instances", views.InstanceView, job=job, all=all)
+
+    def attempt_pages(self, job: JobLike) -> AsyncGenerator[views.Page[AttemptView], None]:
+        """`attempts`, a page at a time, the latest first. One that ends meanwhile can be on two."""
+        from gpufleet.schemas.messages.ledger import AttemptView
+
+        return self._pages("attempts", views.Page[AttemptView], {"job": plain_value(job), "limit": MAX_PAGE})
+
+    async def attempts(self, job: JobLike) -> list[AttemptView]:
+        """Every attempt of a job, by instance and number, with what it booked and what it used."""
+        found = {
+            (int(each.instance.partition("-")[2]), each.attempt, each.started_at or 0.0): each
+            async for page in self.attempt_pages(job)
+            for each in page.items
+        }
+        return [found[key] for key in sorted(found)]
+
+    async def ledger_pages(
+        self, since: float | None = None, until: float = 0.0
+    ) -> AsyncGenerator[LedgerPage[Charges], None]:
+        """What `gpufleet report` adds up. Give Unix times, or seconds ago. The default is a week."""
+        from gpufleet.schemas.messages.ledger import Charges, LedgerPage
+
+        request: Document = {"since": since, "until": until}
+        while True:
+            page = typed(await self.call("ledger", request, takes_s=USAGE_QUERY_S), LedgerPage[Charges])
+            request = {"since": page.since, "until": page.until, "cursor": page.next}
+            yield page
+            if page.next is None:
+                return
 
     async def why(self, job: JobLike) -> views.WhyView:
         """What a job waits for, or why it failed."""

@@ -1,4 +1,4 @@
-"""`gpufleet report`: `ledger` asks the fleet, and `sums` does the arithmetic.
+"""`gpufleet report`: `reading` takes each attempt once from the fleet's ledger, and `sums` adds them up.
 
 It may import `client`.
 """

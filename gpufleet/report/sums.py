@@ -1,19 +1,19 @@
-"""The arithmetic of `gpufleet report`: who held which GPU when, how busy it was, and what it drew. No I/O.
+"""The arithmetic of `gpufleet report`: GPU-hours booked and used, and energy. No I/O.
 
 Time without a reading is booked, but neither used nor idle.
 """
 
-from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import zip_longest
-from operator import attrgetter
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+import msgspec
 from msgspec import Struct
 
-from gpufleet.schemas.messages.views import ENDED, InstanceUsage, InstanceView, JobView, MachineView, Series
+from gpufleet.schemas.messages.ledger import Charges, Terms
 
-MINUTE_S, HOUR_S = 60.0, 3600.0
+HOUR_S = 3600.0
 JOULES_PER_KWH = 3.6e6
 
 Grouping = Literal["user", "job", "pool", "model", "model-id"]
@@ -29,35 +29,6 @@ KEYS: dict[Grouping, tuple[str, ...]] = {
 class TimeSpan(NamedTuple):
     start: float
     end: float
-
-
-class Step(NamedTuple):
-    """A point of a series, with the time that it stands for."""
-
-    start: float
-    end: float
-    value: float | None
-
-
-class Holding(Struct, kw_only=True):
-    """One instance's hold on one GPU. Amounts are in GPU-seconds, so a quarter of a card counts a quarter."""
-
-    job: str
-    name: str
-    user: str
-    model_id: str | None
-    machine: str
-    index: int | None  # None if it is not known which card an earlier attempt had
-    pool: str | None
-    model: str | None
-    simulated: bool
-    share: float
-    spans: list[TimeSpan]
-    booked_s: float
-    measured_s: float  # the part of `booked_s` that has a reading of utilization
-    used_s: float
-    metered_s: float = 0.0  # the part that has a reading of power
-    joules: float = 0.0
 
 
 class Figures(Struct, kw_only=True):
@@ -78,155 +49,156 @@ class Row(NamedTuple):
     figures: Figures
 
 
-def steps_of(series: Series, step_s: float) -> list[Step]:
-    """Steps are aligned to the Unix epoch, though the first point may carry the range's start time.
+class Amounts(Struct, gc=False):
+    """Times are in GPU-seconds, so a quarter of a card counts a quarter."""
 
-    Where a full stream has dropped the samples, there is a point for each minute, whatever the step.
-    """
-    times = [at for at, _ in series]
-    steps = []
-    for (at, value), following in zip_longest(series, times[1:]):
-        is_minute = at % MINUTE_S == 0 and following == at + MINUTE_S
-        steps.append(Step(at, following if is_minute else (at // step_s + 1) * step_s, value))
-    return steps
+    booked_s: float = 0.0
+    measured_s: float = 0.0  # the part of `booked_s` that has a reading of utilization
+    used_s: float = 0.0
+    idle_s: float = 0.0
+    metered_s: float = 0.0  # the part that has a reading of power
+    joules: float = 0.0
+    simulated: bool = False
 
+    def add(self, other: "Amounts", part: float = 1.0) -> None:
+        self.booked_s += other.booked_s * part
+        self.measured_s += other.measured_s * part
+        self.used_s += other.used_s * part
+        self.idle_s += other.idle_s * part
+        self.metered_s += other.metered_s * part
+        self.joules += other.joules * part
+        self.simulated |= other.simulated
 
-def integrate(steps: Sequence[Step], spans: Iterable[TimeSpan]) -> tuple[float, float]:
-    """The seconds of the spans that have a reading, and the sum of reading times seconds."""
-    seconds = total = 0.0
-    for span in spans:
-        for at in range(bisect_right(steps, span.start, key=attrgetter("end")), len(steps)):
-            start, end, value = steps[at]
-            if start >= span.end:
-                break
-            if value is not None:
-                overlap_s = min(end, span.end) - max(start, span.start)
-                seconds, total = seconds + overlap_s, total + overlap_s * value
-    return seconds, total
-
-
-def within(period: TimeSpan, start: float | None, end: float | None) -> list[TimeSpan]:
-    """The part of the period from `start` to `end`, if there is one. With no `end`, it still goes on."""
-    if start is None:
-        return []
-    span = TimeSpan(max(start, period.start), period.end if end is None else min(end, period.end))
-    return [span] if span.start < span.end else []
-
-
-def earlier_spans(steps: Sequence[Step], period: TimeSpan, latest_start: float | None) -> list[TimeSpan]:
-    """When the earlier attempts ran. The API lacks their times, so samples stand in."""
-    before = period.end if latest_start is None else latest_start
-    spans: list[TimeSpan] = []
-    for start, end, _ in steps:
-        if start >= before:
-            break
-        if spans and spans[-1].end == start:
-            spans[-1] = TimeSpan(spans[-1].start, min(end, before))
-        elif latest_start is None or end <= before:  # else the samples may all be the latest attempt's
-            spans.append(TimeSpan(start, end))
-    return [part for span in spans for part in within(period, *span)]
+    def figures(self) -> Figures:
+        measured = bool(self.measured_s)
+        return Figures(
+            booked_gpu_hours=_hours(self.booked_s),
+            used_gpu_hours=_hours(self.used_s) if measured else None,
+            idle_gpu_hours=_hours(self.idle_s) if measured else None,
+            unmeasured_gpu_hours=_hours(self.booked_s - self.measured_s),
+            utilization=round(100 * self.used_s / self.measured_s, 1) if measured else None,
+            energy_kwh=round(self.joules / JOULES_PER_KWH, 6) if self.metered_s else None,
+            unmetered_gpu_hours=_hours(self.booked_s - self.metered_s),
+            simulated=self.simulated,
+        )
 
 
-def holdings_of(
-    job: JobView,
-    instance: InstanceView,
-    usage: InstanceUsage | None,
-    machines: Mapping[str, MachineView],
-    period: TimeSpan,
-) -> list[Holding]:
-    steps = steps_of(usage.gpu_utilization, usage.step) if usage and usage.step else []
-    stays: list[tuple[str, Sequence[int | None], list[TimeSpan]]] = []
-    if instance.machine is not None:
-        ended_at = instance.ended_at if instance.state in ENDED else None
-        stays.append((instance.machine, instance.gpus, within(period, instance.started_at, ended_at)))
-    if instance.earlier:
-        end = TimeSpan(period.start, min(period.end, instance.ended_at or period.end))
-        spans = earlier_spans(steps, end, instance.started_at)
-        stays.append((instance.earlier[-1].machine, _earlier_gpus(job, instance), spans))
+def _hours(seconds: float) -> float:
+    return round(max(seconds, 0.0) / HOUR_S, 6)
 
-    holdings = []
-    for name, indexes, spans in stays:
-        machine = machines.get(name)
-        held_s = sum(end - start for start, end in spans)
-        measured_s, percent_s = integrate(steps, spans)
-        for index in indexes if spans else ():
-            model, share = _card(machine, index, job.request.vram)
-            # A per-process reading is already relative to the whole card, so only a card's is scaled.
-            weight = share if usage and usage.gpu_device_wide else 1.0
-            holding = Holding(
-                job=job.id,
-                name=job.name,
-                user=job.user,
-                model_id=job.model_id,
-                machine=name,
-                index=index,
-                pool=machine.pool if machine else job.request.pool,
-                model=model,
-                simulated=machine.simulated if machine else instance.simulated,
-                share=share,
-                spans=spans,
-                booked_s=held_s * share,
-                measured_s=measured_s * share,
-                used_s=percent_s / 100 * weight,
+
+class Sums:
+    """Adds up tables of the ledger. Sums by job cost far more than the others, so they are made on demand."""
+
+    def __init__(self, period: TimeSpan, user: str | None = None) -> None:
+        self.period = period
+        self._user = user
+        self._by_terms: defaultdict[Terms, Amounts] = defaultdict(Amounts)
+        self._idle_s: defaultdict[int, float] = defaultdict(float)  # by job
+        self._tables: list[tuple[int, int, bytes]] = []  # the first and last job of each; packed, to be small
+
+    def add(self, table: Charges) -> None:
+        if any(map(self._counts, table.known_terms)) and table.job:
+            self._tables.append((min(table.job), max(table.job), msgspec.msgpack.encode(table)))
+            self._charge(
+                table, [self._by_terms[terms] for terms in table.known_terms], table.terms, self._idle_s
             )
-            holdings.append(holding)
-    return holdings
+
+    def total(self) -> Figures:
+        total = Amounts()
+        for amounts in self._by_terms.values():
+            total.add(amounts)
+        return total.figures()
+
+    def rows(self, by: Grouping, most: str = "booked_gpu_hours") -> list[Row]:
+        """One row for each group, with the largest of the figure named `most` first."""
+        return _rows(self._by_job(None) if by == "job" else self._by_other(by), by, most)
+
+    def idle_holders(self, count: int) -> list[Row]:
+        worst = heapq.nlargest(count, self._idle_s, key=self._idle_s.__getitem__)
+        rows = _rows(self._by_job(set(worst)), "job", "idle_gpu_hours")
+        return [row for row in rows[:count] if row.figures.idle_gpu_hours]
+
+    def _by_other(self, by: Grouping) -> dict[tuple[str | None, ...], Amounts]:
+        groups: defaultdict[tuple[str | None, ...], Amounts] = defaultdict(Amounts)
+        for terms, amounts in self._by_terms.items():
+            for model, cards in Counter(terms.gpu_models).items():
+                name = model if by == "model" else getattr(terms, KEYS[by][0])
+                groups[name,].add(amounts, cards / len(terms.gpu_models))
+        return groups
+
+    def _by_job(self, jobs: set[int] | None) -> dict[tuple[str | None, ...], Amounts]:
+        groups: defaultdict[tuple[str | None, ...], Amounts] = defaultdict(Amounts)
+        for table in self._tables_with(jobs):
+            users, other = [terms.user for terms in table.known_terms], Amounts()
+            targets = [
+                groups[str(job), name, users[terms]] if jobs is None or job in jobs else other
+                for job, name, terms in zip(table.job, table.name, table.terms, strict=True)
+            ]
+            self._charge(table, targets, list(range(len(targets))), defaultdict(float))
+        return groups
+
+    def _tables_with(self, jobs: set[int] | None) -> Iterator[Charges]:
+        for first, last, packed in self._tables:
+            if jobs is None or (
+                any(first <= job <= last for job in jobs)
+                and not jobs.isdisjoint(msgspec.msgpack.decode(packed, type=_Jobs).job)
+            ):
+                yield msgspec.msgpack.decode(packed, type=Charges)
+
+    def _counts(self, terms: Terms) -> bool:
+        return bool(terms.gpu_models) and self._user in (None, terms.user)
+
+    def _charge(
+        self, table: Charges, targets: list[Amounts], which: list[int], idle_s: defaultdict[int, float]
+    ) -> None:
+        """Adds each row to `targets[which[row]]`. It runs for millions of rows, so it makes no calls.
+
+        An attempt that the period cuts has that part of its use and energy.
+        """
+        since, until = self.period
+        sizes = [
+            (len(each.gpu_models), len(each.gpu_models) * each.share, each.simulated)
+            if self._counts(each)
+            else None
+            for each in table.known_terms
+        ]
+        columns = table.started_at, table.ended_at, table.gpu_mean, table.measured_s, table.joules
+        rows = zip(which, table.terms, table.job, *columns, table.metered_s, strict=True)
+        for target, terms, job, start, end, mean, measured_s, joules, metered_s in rows:
+            if (size := sizes[terms]) is None or start is None:
+                continue
+            if end is None:
+                end = until
+            ran_s = end - start
+            held_s = (end if end < until else until) - (start if start > since else since)
+            if held_s <= 0:
+                continue
+            cards, booked, simulated = size
+            amounts, part = targets[target], held_s / ran_s
+            amounts.booked_s += held_s * booked
+            amounts.simulated |= simulated
+            if measured_s and mean is not None:
+                seconds = measured_s * part if measured_s < ran_s else held_s
+                measured, used = seconds * booked, seconds * cards * mean / 100
+                amounts.measured_s += measured
+                amounts.used_s += used
+                if measured > used:  # a share can use more than it booked
+                    amounts.idle_s += measured - used
+                    idle_s[job] += measured - used
+            if metered_s and joules is not None:
+                amounts.metered_s += (metered_s * part if metered_s < ran_s else held_s) * booked
+                amounts.joules += joules * part
 
 
-def _earlier_gpus(job: JobView, instance: InstanceView) -> Sequence[int | None]:
-    """A service restarts on the cards that it has. A task's retry is placed anew."""
-    if job.kind == "service" and all(each.machine == instance.machine for each in instance.earlier):
-        return instance.gpus
-    asked = sum(ask.count for ask in job.request.gpus) or int(job.request.vram is not None)
-    if job.request.span:
-        asked = round(asked / max(job.totals.instances, 1))
-    return [None] * (len(instance.gpus) or asked)
+class _Jobs(Struct):
+    job: list[int]
 
 
-def _card(machine: MachineView | None, index: int | None, vram: int | None) -> tuple[str | None, float]:
-    """Its model, and the part of it that is booked: the whole, if the card's size is not known."""
-    kinds = {(g.model, g.memory_total) for g in machine.gpus if index in (None, g.index)} if machine else ()
-    if machine is None or len(kinds) != 1:
-        return None, 1.0
-    [(model, memory)] = kinds
-    return model, min(vram / (memory or machine.memory), 1.0) if vram else 1.0
-
-
-def meter(holding: Holding, power: Sequence[Step]) -> None:
-    """Adds to the holding its share of the energy that the card drew while it was held."""
-    seconds, joules = integrate(power, holding.spans)
-    holding.metered_s, holding.joules = seconds * holding.share, joules * holding.share
-
-
-def figures_of(holdings: Sequence[Holding]) -> Figures:
-    def total(name: str) -> float:
-        return float(sum(map(attrgetter(name), holdings)))
-
-    def hours(seconds: float) -> float:
-        return round(max(seconds, 0.0) / HOUR_S, 6)
-
-    booked_s, measured_s, used_s, metered_s = map(total, ("booked_s", "measured_s", "used_s", "metered_s"))
-    idle_s = sum(max(each.measured_s - each.used_s, 0.0) for each in holdings)
-    return Figures(
-        booked_gpu_hours=hours(booked_s),
-        used_gpu_hours=hours(used_s) if measured_s else None,
-        idle_gpu_hours=hours(idle_s) if measured_s else None,
-        unmeasured_gpu_hours=hours(booked_s - measured_s),
-        utilization=round(100 * used_s / measured_s, 1) if measured_s else None,
-        energy_kwh=round(total("joules") / JOULES_PER_KWH, 6) if metered_s else None,
-        unmetered_gpu_hours=hours(booked_s - metered_s),
-        simulated=any(each.simulated for each in holdings),
-    )
-
-
-def rows_of(holdings: Iterable[Holding], by: Grouping, most: str = "booked_gpu_hours") -> list[Row]:
-    """One row for each group, with the largest of the figure named `most` first."""
-    groups: dict[tuple[str | None, ...], list[Holding]] = {}
-    for holding in holdings:
-        groups.setdefault(tuple(getattr(holding, name) for name in KEYS[by]), []).append(holding)
-    rows = [Row(dict(zip(KEYS[by], key, strict=True)), figures_of(own)) for key, own in groups.items()]
+def _rows(groups: dict[tuple[str | None, ...], Amounts], by: Grouping, most: str) -> list[Row]:
+    rows = [
+        Row(dict(zip(KEYS[by], key, strict=True)), amounts.figures())
+        for key, amounts in groups.items()
+        if amounts.booked_s
+    ]
     return sorted(rows, key=lambda row: (-(getattr(row.figures, most) or 0), *map(str, row.key.values())))
-
-
-def idle_holders(holdings: Iterable[Holding], count: int) -> list[Row]:
-    return [row for row in rows_of(holdings, "job", "idle_gpu_hours")[:count] if row.figures.idle_gpu_hours]

@@ -124,6 +124,7 @@ class StreamLimits(Struct, frozen=True, kw_only=True):
     minutes_size: Size | None = None
     minutes_age: Period = 35 * 86400.0
     archive_size: Size | None = None
+    ledger_size: Size | None = None
     # A bucket holds one user's uploads and datasets, and refuses more at its limit.
     bucket_size: Size = 16 * 2**30
     upload_size: Size = 4 * 2**30  # of one directory, packed

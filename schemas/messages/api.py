@@ -10,6 +10,7 @@ from gpufleet.schemas.inputs.request import Count, JobRequest, ObjectName, Prior
 from gpufleet.schemas.messages import views
 from gpufleet.schemas.messages.checkup import Checkup
 from gpufleet.schemas.messages.history import Moment
+from gpufleet.schemas.messages.ledger import AttemptView, Charges, LedgerPage
 from gpufleet.schemas.messages.policy import GpuLimits
 from gpufleet.schemas.messages.services import Autoscale, InstanceCount, Pace
 from gpufleet.schemas.messages.tails import AskTail, LogTail
@@ -38,6 +39,20 @@ class ListJobs(Listing, frozen=True, kw_only=True):
 class ListInstances(Listing, frozen=True, kw_only=True):
     job: JobRef
     all: bool = False  # also those that a live service no longer has
+
+
+class ListAttempts(Listing, frozen=True, kw_only=True):
+    """The latest attempts are on the first page. One that ends meanwhile may be on a later page too."""
+
+    job: JobRef
+
+
+class AskLedger(Struct, frozen=True, kw_only=True):
+    """Asks what all attempts booked and used. The times are as for `usage`, but the default is a week."""
+
+    since: Moment | None = None
+    until: Moment = 0.0
+    cursor: Annotated[str, Meta(max_length=200)] | None = None
 
 
 class ListEndpoints(Listing, frozen=True, kw_only=True):
@@ -227,6 +242,8 @@ VERBS = {
     "wait": Verb(WaitForJob, JobView, "Answer when a job has ended", _JOB | {"timeout": "1m"}),
     "jobs": Verb(ListJobs, Page[JobView], "List jobs", {"all": True}),
     "instances": Verb(ListInstances, Page[views.InstanceView], "List a job's instances", _JOB),
+    "attempts": Verb(ListAttempts, Page[AttemptView], "List a job's attempts, with their use", _JOB),
+    "ledger": Verb(AskLedger, LedgerPage[Charges], "What attempts booked and used", {"since": "7d"}),
     "usage": Verb(
         AskUsage, views.UsageView, "Usage history of a job, model, machine or GPU", _JOB | {"since": "1h"}
     ),

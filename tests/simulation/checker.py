@@ -8,8 +8,9 @@ from collections import Counter
 import msgspec
 
 from gpufleet.coordinator.etcd.keyspace import decode_record
+from gpufleet.schemas.messages.link import attempt_key
 from gpufleet.schemas.messages.views import Event
-from gpufleet.schemas.records import BOOKED, Instance, Job
+from gpufleet.schemas.records import BOOKED, Instance, Job, LedgerPart
 from tests.simulation.etcd import KEYS
 from tests.simulation.machine import GPU_MEMORY
 from tests.simulation.story import Broken
@@ -20,6 +21,7 @@ ONE_OWNER = "a GPU never has two owners"
 UNDISTURBED = "running work is not stopped"
 ONE_LEADER = "only the leader writes"
 TRUE_RESULT = "a result is true"
+ONE_ENTRY = "every attempt that ran has one entry in the ledger"
 
 
 class Checker:
@@ -30,6 +32,7 @@ class Checker:
         self.jobs = {}  # each job's last record, also after it has been archived
         self.runs = {}  # by attempt, for ever
         self.live = {}
+        self.entries = {}  # of the ledger, by attempt
         self._harmed_at = {}  # by machine and by the cause of failure that its fault may give
         self._unheard = set()  # attempts that were booked on a machine when users were told it is silent
         self._unsealed = []
@@ -80,12 +83,37 @@ class Checker:
                 self.records[key] = new
             if isinstance(old or new, Job):
                 self._job_stored(old, new)
+            elif isinstance(new, LedgerPart) and new != old:
+                self._entered(new.entries)
             elif isinstance(old or new, Instance):
                 self._instance_stored(key, old, new)
                 machines.add(new and new.machine)
         for machine in sorted(machines - {None}):
             holders = [(each.id, each.job, each.booking) for each in self.booked.get(machine, {}).values()]
             _check_owners(holders, "is booked for")
+
+    def _entered(self, entries):
+        for entry in entries:
+            key = attempt_key(entry.job, entry.index, entry.attempt)
+            self.story.add(f"etcd: {key} is in the ledger, as {entry.cause}", entry.job)
+            if self.entries.setdefault(key, entry) is not entry:
+                raise Broken(ONE_ENTRY, f"{key} has a second entry", entry.job)
+            if run := self.runs.get(key):
+                if (entry.machine, entry.gpu_uuids) != (run.machine.name, run.booking.gpus):
+                    raise Broken(ONE_ENTRY, f"{key} ran on other GPUs than its entry says", entry.job)
+            elif entry.cause in ("exited", "signalled"):
+                raise Broken(ONE_ENTRY, f"{key} never ran", entry.job)
+
+    def check_ledger(self):
+        """For when all has ended. Only an agent knows of a service's restarts, so they go with its state."""
+        for key, run in self.runs.items():
+            restarted = key != run.note.assignment.key
+            if key not in self.entries and not (restarted and self._may_be_forgotten(run)):
+                raise Broken(ONE_ENTRY, f"{key} has no entry", run.job)
+
+    def _may_be_forgotten(self, run):
+        wiped = self._harmed_at.get((run.machine.name, "lost"), -1) >= run.started_at
+        return wiped or self._was_removed(run.note.assignment.key, run.machine.name)
 
     def _job_stored(self, old, new):
         if new is None:

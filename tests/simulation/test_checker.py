@@ -1,6 +1,8 @@
 """The checker can fail: each test takes one safeguard out, and some seed must then break a promise."""
 
-from gpufleet.coordinator.core.jobs import attempts
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.jobs import attempts, ledger
 from gpufleet.coordinator.core.machines import reports, silence
 from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.edge_agent.core import reconcile
@@ -68,6 +70,20 @@ def test_with_an_answer_before_the_commit_a_job_is_lost(monkeypatch):
 
     monkeypatch.setattr(EtcdStore, "commit", skip)
     assert_breaks(checker.NEVER_LOST)
+
+
+def test_without_the_note_of_what_is_recorded_a_restart_is_entered_twice(monkeypatch):
+    def forgetfully(fleet, instance, past, record_restarts=ledger.record_restarts):
+        record_restarts(fleet, instance, past)
+        return record_restarts(fleet, instance, past)
+
+    monkeypatch.setattr(ledger, "record_restarts", forgetfully)
+    assert "has a second entry" in assert_breaks(checker.ONE_ENTRY)
+
+
+def test_without_the_agents_past_endings_a_restart_has_no_entry(monkeypatch):
+    monkeypatch.setattr(ledger, "record_restarts", lambda _, i, past: replace(i, recorded=max(past) + 1))
+    assert "has no entry" in assert_breaks(checker.ONE_ENTRY)
 
 
 def test_without_resending_the_fleet_does_not_converge(monkeypatch):

@@ -57,6 +57,7 @@ class World:
                 if job.service:
                     self.users.ask("service-delete", job=job.id)
             self._await(convergence.leftovers)
+            self.checker.check_ledger()
 
     def leader(self):
         terms = (host.term for host in self.coordinators)

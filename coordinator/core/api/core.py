@@ -9,15 +9,26 @@ from typing import Any, NamedTuple
 
 from gpufleet.coordinator.core.api.receipts import Receipts
 from gpufleet.coordinator.core.api.settle import is_settled, refresh, settle
-from gpufleet.coordinator.core.api.verbs import policies, queries, retries, services, tasks, usage, why
+from gpufleet.coordinator.core.api.verbs import (
+    ledger,
+    policies,
+    queries,
+    retries,
+    services,
+    tasks,
+    usage,
+    why,
+)
 from gpufleet.coordinator.core.api.waiters import MAX_ANSWERS_AT_ONCE, Waiters
 from gpufleet.coordinator.core.jobs import attempts
+from gpufleet.coordinator.core.jobs.ledger import close_old_batch
 from gpufleet.coordinator.core.machines import conduct, desired, drain, health, reports, restoration, silence
 from gpufleet.coordinator.core.model.effects import (
     Answer,
     Call,
     Effect,
     ListArchive,
+    ReadLedger,
     ReadTail,
     ReadUsage,
     Recall,
@@ -83,6 +94,8 @@ _QUERIES: dict[str, Handler] = {
     "instances": queries.instances,
     "machines": queries.machines,
     "gpus": queries.gpus,
+    "attempts": ledger.attempts,
+    "ledger": ledger.ledger,
     "usage": usage.usage,
     "log-tail": queries.log_tail,
 }
@@ -132,7 +145,7 @@ class Core:
             if not isinstance(error, FleetError | NotInStore):
                 raise
             result = Recall(call, error.reference) if isinstance(error, NotInStore) else error
-        if isinstance(result, Recall | ReadUsage | ReadTail | ListArchive):
+        if isinstance(result, Recall | ReadUsage | ReadTail | ReadLedger | ListArchive):
             fleet.outbox.effects.append(result)
         elif result is not None:
             fleet.outbox.effects.append(Answer(call.reply, result))
@@ -156,6 +169,7 @@ class Core:
             fleet.services.due |= fleet.services.restless
             drain.enforce_deadlines(fleet)
             accounts.accrue(fleet)
+            close_old_batch(fleet)
             self._receipts.expire()
             if now.mono >= self._capacity_due:
                 self._capacity_due = now.mono + CAPACITY_INTERVAL_S

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec.structs import asdict, replace
 
+from gpufleet.coordinator.core.jobs import ledger
 from gpufleet.coordinator.core.jobs.transitions import RequeueCause, move
 from gpufleet.coordinator.core.model import streaks
 from gpufleet.coordinator.core.model.fleet import LiveFleet
@@ -50,6 +51,7 @@ def evict(
 
 def end_attempt(fleet: LiveFleet, instance: Instance, ending: Ending) -> None:
     """Releases the booking. The caller knows that the attempt's last process is gone."""
+    ledger.record_end(fleet, instance, ending)
     job = fleet.state.jobs[instance.job]
     last = replace(
         instance,

@@ -77,5 +77,5 @@ def list_warnings(fleet: LiveFleet, _call: Call, request: Listing) -> Page[Raw]:
     for job in fleet.state.with_streaks:
         for warning in streaks.warnings(fleet.state, fleet.outlook, fleet.state.jobs[job]):
             current[f"{job} {warning.machine}"] = warning
-    current |= fleet.history_warnings
+    current |= fleet.history_warnings | fleet.books.warnings
     return page_by_name(current, request, current.get)

@@ -112,6 +112,7 @@ def _assign(fleet: LiveFleet, instance: Instance) -> Assignment:
         booking=instance.booking,
         stop=instance.phase == "stopping",
         values=grid_values(request.grid, instance.index) if request.grid else {},
+        recorded=instance.recorded,
         rendezvous=rendezvous_of(job, instance.index),
         results_key=secret_of(fleet.state.identity.archive_key, "results", str(job.id)) if keeps else "",
         earlier=tuple((each.attempt, each.machine) for each in reversed(instance.earlier)) if keeps else (),

@@ -116,7 +116,12 @@ def _check_held(held: Held) -> None:
     assignment, booking = held.assignment, held.assignment.booking
     numbers = [assignment.job - 1, assignment.index, assignment.attempt - 1, booking.vram, booking.memory]
     _require(
-        _in_range(*numbers, booking.pieces, *(number for pair in booking.cores for number in pair))
+        _in_range(
+            *numbers,
+            booking.pieces,
+            assignment.recorded,
+            *(number for pair in booking.cores for number in pair),
+        )
         and (held.spec.service or assignment.index < MAX_ELEMENTS),
         "a number of an attempt that it holds is out of range",
     )

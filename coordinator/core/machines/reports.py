@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from gpufleet.coordinator.core.jobs import ledger
 from gpufleet.coordinator.core.jobs.attempts import MAX_EARLIER, end_attempt, lose
 from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.machines import conduct, desired, health, restoration
@@ -10,6 +11,7 @@ from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.schemas.messages.link import (
     MAX_DATASETS_REPORTED,
     AttemptStatus,
+    Ending,
     GpuLoad,
     Inventory,
     Refusal,
@@ -159,6 +161,8 @@ def _take_attempts(fleet: LiveFleet, name: str, report: Report, is_new: bool) ->
     utilization = presence.utilization = {}
     for key, instance in list(fleet.state.booked_on(name).items()):
         status = attempts.get(key)
+        if status is not None and status.past and max(status.past) >= instance.recorded:
+            instance = _take_past(fleet, instance, status, presence.skew_s)
         if status is not None and status.ending is None and jobs[instance.job].service:
             utilization[key] = status.gpu_utilization
             _take_service_status(fleet, instance, status, presence.skew_s)
@@ -169,6 +173,7 @@ def _take_attempts(fleet: LiveFleet, name: str, report: Report, is_new: bool) ->
             instance.started_at is None or status.ending is not None or status.note != instance.note
         ):
             _take_status(fleet, name, instance, status)
+    presence.attempts = attempts  # only now, as an attempt that was lost keeps the use that was last known
 
     strays: set[str] = set()
     for key in attempts.keys() - fleet.state.booked_on(name).keys():
@@ -179,8 +184,23 @@ def _take_attempts(fleet: LiveFleet, name: str, report: Report, is_new: bool) ->
         fleet.dirty.machines[name] = None
 
 
+def _take_past(fleet: LiveFleet, instance: Instance, status: AttemptStatus, skew_s: float) -> Instance:
+    if fleet.state.jobs[instance.job].service:
+        past = {n: _on_our_clock(each, skew_s) for n, each in status.past.items() if n <= status.restarts}
+        if (recorded := ledger.record_restarts(fleet, instance, past)) is not instance:
+            fleet.put(instance := recorded)
+    return instance
+
+
+def _on_our_clock(ending: Ending, skew_s: float) -> Ending:
+    return replace(ending, at=ending.at - skew_s, started_at=ending.started_at and ending.started_at - skew_s)
+
+
 def _take_status(fleet: LiveFleet, name: str, instance: Instance, status: AttemptStatus) -> None:
     skew_s = fleet.attendance[name].skew_s
+    if status.ending is not None and status.restarts > instance.restarts:  # the start is an earlier attempt's
+        first_started_at = instance.first_started_at or instance.started_at
+        instance = replace(instance, first_started_at=first_started_at, started_at=None)
     if status.started_at is not None and instance.started_at is None:
         started_at = status.started_at - skew_s
         if instance.phase == "starting":
@@ -195,7 +215,7 @@ def _take_status(fleet: LiveFleet, name: str, instance: Instance, status: Attemp
     if status.ending is not None:
         health.note_ending(fleet, name, instance, status.ending)
         instance = replace(instance, restarts=status.restarts)
-        end_attempt(fleet, instance, replace(status.ending, at=status.ending.at - skew_s))
+        end_attempt(fleet, instance, _on_our_clock(status.ending, skew_s))
 
 
 def _take_service_status(fleet: LiveFleet, instance: Instance, status: AttemptStatus, skew_s: float) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from gpufleet.coordinator.core.jobs import ledger
 from gpufleet.coordinator.core.jobs.attempts import lose, next_attempt, stop_instance
 from gpufleet.coordinator.core.jobs.lifecycle import reopened
 from gpufleet.coordinator.core.jobs.transitions import move
@@ -22,9 +23,9 @@ from gpufleet.coordinator.core.scheduling.bookings import address_of
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.request import AUTO_PORT, GpuAsk, JobRequest
 from gpufleet.schemas.messages.api import ReleaseJobs
-from gpufleet.schemas.messages.link import Held, Report
+from gpufleet.schemas.messages.link import Ending, Held, Report
 from gpufleet.schemas.messages.views import ReleasedView
-from gpufleet.schemas.records import Identity, Instance, Job, Record, Service, Template
+from gpufleet.schemas.records import BOOKED, Identity, Instance, Job, Record, Service, Template
 
 # Ids that were given out after the backup must not be given again. The gap grows with the backup's age,
 # so that restoring it a second time also clears the ids that followed the first.
@@ -136,6 +137,8 @@ def _adopt_attempt(fleet: LiveFleet, name: str, held: Held) -> None:
     known = fleet.state.members(assignment.job).by_index.get(assignment.index)
     job = _job_for(fleet, held)
     instance = known or Instance(job=job.id, index=assignment.index)
+    if instance.phase in BOOKED:  # the backup has an earlier attempt, on another machine
+        ledger.record_end(fleet, instance, Ending(cause="lost", at=fleet.now.wall))
     fleet.put(
         move(
             next_attempt(instance, "superseded"),
@@ -143,6 +146,7 @@ def _adopt_attempt(fleet: LiveFleet, name: str, held: Held) -> None:
             "stopping" if assignment.stop else "starting",
             version=job.version if job.service else next_version(job, instance),
             attempt=assignment.attempt,
+            recorded=assignment.recorded,
             stop_as="stopped" if assignment.stop else None,
             reason=None,
             machine=name,

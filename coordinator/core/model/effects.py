@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from gpufleet.schemas.messages.history import UsageQuery
+from gpufleet.schemas.messages.ledger import Entry
 from gpufleet.schemas.messages.link import DesiredSet, Refusal
 from gpufleet.schemas.messages.views import Capacity, Event
 from gpufleet.schemas.records import ArchivedJob
@@ -59,4 +60,21 @@ class ListArchive(NamedTuple):
     sequence: int
 
 
-Effect = Answer | Tell | ReadUsage | ReadTail | Recall | ListArchive | Event | Capacity
+class LedgerScope(NamedTuple):
+    """The attempts that ran between two times: those of one job, or all."""
+
+    since: float
+    until: float
+    job: int | None = None
+
+
+class ReadLedger(NamedTuple):
+    """Answer a call with these attempts that run, and with the ledger's batches from `cursor` on."""
+
+    call: Call
+    scope: LedgerScope
+    running: list[Entry]
+    cursor: str
+
+
+Effect = Answer | Tell | ReadUsage | ReadTail | ReadLedger | Recall | ListArchive | Event | Capacity

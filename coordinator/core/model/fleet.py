@@ -19,7 +19,7 @@ from gpufleet.coordinator.core.placement.model import Room
 from gpufleet.schemas.inputs.config import CoordinatorConfig, Role
 from gpufleet.schemas.messages.link import Spec
 from gpufleet.schemas.messages.views import Endpoint, Event, WarningView
-from gpufleet.schemas.records import Instance, Job, Machine, Record, Stored
+from gpufleet.schemas.records import Instance, Job, LedgerPart, Machine, Record, Stored
 
 
 class Now(NamedTuple):
@@ -77,6 +77,26 @@ class SetParts:
 
 
 @dataclass(slots=True)
+class OpenBatch:
+    """The batch of the ledger that new entries join."""
+
+    name: str
+    opened_at: float
+    entries: int = 0
+    size: int = 0
+    last_part: LedgerPart | None = None
+
+
+@dataclass(slots=True)
+class Books:
+    """How far this leader is with the ledger. `jobs/ledger.py` owns it."""
+
+    batches: int = 0  # how many it has opened
+    open: OpenBatch | None = None
+    warnings: dict[str, WarningView] = field(default_factory=dict)  # by stream; set from outside the core
+
+
+@dataclass(slots=True)
 class Dirty:
     """What has to be derived again. Anyone may add to it, and `api/settle.py` works it off.
 
@@ -130,6 +150,7 @@ class LiveFleet:
         self.queue = Queue(now.mono)
         self.services = ServiceWatch()
         self.sets = SetParts()
+        self.books = Books()
 
         # Work in progress.
         self.dirty = Dirty(dict.fromkeys(state.live_jobs), dict.fromkeys(state.machines))

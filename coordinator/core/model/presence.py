@@ -23,6 +23,7 @@ class Presence:
     utilization: dict[str, float | None] = field(default_factory=dict)  # of services, by attempt key
     foreign: frozenset[str] = frozenset()  # GPUs with processes that were started outside the fleet
     faults: tuple[GpuFault, ...] = ()
+    attempts: dict[str, AttemptStatus] = field(default_factory=dict)  # as last reported
     # The attempts of its last report. A report with the same ones is skipped, unless this is reset to None.
     known_attempts: dict[str, AttemptStatus] | None = None
     failed_starts: int = 0  # in a row
@@ -79,7 +80,8 @@ class Attendance:
     def enrol(self, name: str) -> None:
         if name in self._all:
             self.set_datasets(name, ())
-        self._all[name] = Presence()
+        # The attempts that a reboot has ended are entered in the ledger with their last known use.
+        self._all[name] = Presence(attempts=self._all[name].attempts if name in self._all else {})
 
     def strike(self, name: str) -> None:
         self.set_datasets(name, ())

@@ -23,6 +23,7 @@ from gpufleet.schemas.records import (
     Identity,
     Instance,
     Job,
+    LedgerPart,
     Machine,
     Phase,
     Pool,
@@ -103,6 +104,7 @@ class StoredState:
         self.live_by_user: Counter[str] = Counter()
         self.dependencies_by_user: Counter[str] = Counter()
         self.bytes_by_user: Counter[str] = Counter()  # of their jobs' templates
+        self.ledger: dict[str, dict[int, LedgerPart]] = {}  # by batch, and then by `first`
         self._bytes_by_job: dict[int, int] = {}
         self._services: SortedList[int] = SortedList()
         self._named: SortedList[tuple[str, str, float, int]] = SortedList()
@@ -133,6 +135,8 @@ class StoredState:
             case Template():
                 self._templates.setdefault(record.job, {})[record.version] = record
                 self._weigh(record, 1)
+            case LedgerPart():
+                self.ledger.setdefault(record.batch, {})[record.first] = record
             case Machine() | Removal() | Pool() | Alias() | Account():
                 self._by_name[type(record)][record.name] = record
 
@@ -156,6 +160,8 @@ class StoredState:
             case Template():
                 _discard(self._templates, record.job, record.version)
                 self._weigh(record, -1)
+            case LedgerPart():
+                _discard(self.ledger, record.batch, record.first)
             case Machine() | Removal() | Pool() | Alias() | Account():
                 del self._by_name[type(record)][record.name]
 

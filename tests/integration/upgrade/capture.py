@@ -22,6 +22,7 @@ from gpufleet.bus.connection import close, connect
 from gpufleet.bus.context import load_context
 from gpufleet.coordinator.core.api import retirement
 from gpufleet.coordinator.core.api.core import Core
+from gpufleet.coordinator.core.jobs import ledger
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import Now
 from gpufleet.coordinator.etcd.client import Etcd
@@ -30,6 +31,7 @@ from gpufleet.coordinator.etcd.lease import Deposed, Lease
 from gpufleet.coordinator.etcd.mirror import Mirror
 from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.coordinator.jetstream import archive
+from gpufleet.coordinator.jetstream.ledger import LedgerStream
 from gpufleet.edge_agent.keeper_link import sightings_on_disk
 from gpufleet.local import servers
 from gpufleet.schemas.inputs.config import CoordinatorConfig
@@ -152,6 +154,9 @@ async def save_control_state(fleet, folder):
     )
     retirement.forget(core.fleet, state.jobs[1])
     await store.commit(core.take_batch(now).changes)
+    books = LedgerStream(client, state.identity)
+    for batch in state.ledger:  # they stay in etcd too, as they do until their copies have settled
+        await books.file(books.label(batch, entries := ledger.entries_in(core.fleet, batch)), entries)
     fleet.cli("backup", folder / "fleet.backup", "--dir", fleet.dir)
 
     for _ in range(BURST):

@@ -60,7 +60,8 @@ JOBS = {
 }
 SEALED_JOBS = dict.fromkeys(range(11, 75), ("carol", "burst", "pending"))
 SMALL_STREAMS = StreamLimits(
-    **dict.fromkeys(["telemetry_size", "samples_size", "minutes_size", "archive_size", "tails_size"], MIB)
+    **dict.fromkeys(["telemetry_size", "samples_size", "minutes_size", "archive_size", "tails_size"], MIB),
+    ledger_size=MIB,
 )
 
 

@@ -38,7 +38,7 @@ async def test_a_newer_message_is_refused_and_not_taken_for_a_gap(nats_server):
         subjects.tail("m", "f", "1-0", 1, "stdout"),
     ):
         await machine.request(subject, msgpack.packb({"v": 2, "rows": []}), 10)
-    await client.jetstream().publish(f"{subjects.ARCHIVE}.k.job.alice.new.1", b'{"format": 2}')
+    await client.jetstream().publish(f"{subjects.ARCHIVE}.k.job.alice.new.1", b'{"format": 3}')
 
     with pytest.raises(FleetError, match=f"the history of m {REFUSAL}"):
         await StoredUsage(client).chunks(SAMPLES, "m", ("machine",), {}, 0, 1)
@@ -46,7 +46,7 @@ async def test_a_newer_message_is_refused_and_not_taken_for_a_gap(nats_server):
         await StoredUsage(client).replay("m", 10**6, 10**15, print)
     with pytest.raises(FleetError, match=f"that output {REFUSAL}"):
         await read_tail(client, ReadTail("", "m", "f", "1-0", 1, "stdout"))
-    with pytest.raises(msgspec.DecodeError, match=f"an archived job {REFUSAL}"):
+    with pytest.raises(msgspec.DecodeError, match=r"an archived job is in format 3, .* only 2; upgrade"):
         await Archive(client.jetstream(), Identity(fleet="f", archive_key="k")).recall("alice", "1")
     await asyncio.gather(close(client), close(machine))
 

@@ -121,6 +121,8 @@ def test_a_sweep_is_followed_as_it_runs_and_its_files_come_back(fleet, tmp_path,
 def test_lists_go_on_past_their_first_page(fleet):
     job = fleet.submit(["sleep", 600], array=450, gpus=4)
     assert [each.id for each in fleet.instances(job)] == [f"{job.id}-{index}" for index in range(450)]
+    assert {each.job for each in fleet.attempts(job)} <= {job.id}
+    assert list(fleet.ledger_pages())[-1].next is None
     others = [fleet.submit(["true"], after_ok=job, no_inherit_env=True).id for _ in range(205)]
     assert [each.id for each in fleet.jobs()] == [job.id, *others]
     assert [each.id for each in fleet.jobs(limit=2)] == [job.id, others[0]]

@@ -1,14 +1,12 @@
 """`gpufleet report` on a real fleet, whose ended jobs go to the archive at once."""
 
 import csv
-import time
+import re
+from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
 
-from gpufleet.client.fleet import AsyncFleet
-from gpufleet.report.ledger import FINE_STEP_S, Ledger
-from gpufleet.report.sums import TimeSpan
 from gpufleet.schemas.messages.views import ENDED
 from tests.support.fleet import Fleet, machine
 from tests.support.waiting import until
@@ -24,7 +22,7 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    with Fleet(tmp_path_factory.mktemp("fleet"), [machine(gpus=5, pool="lab")], 1, SETTINGS) as fleet:
+    with Fleet(tmp_path_factory.mktemp("fleet"), [machine(gpus=8, pool="lab")], 2, SETTINGS) as fleet:
         yield fleet
 
 
@@ -78,24 +76,16 @@ def test_csv_cuts_an_attempt_at_the_start_of_the_range(fleet, ran):
     assert float(row["booked_gpu_hours"]) * HOUR_S == pytest.approx(2 * 1.5, abs=ROUNDING_S)
 
 
-def test_each_query_has_words_for_how_far_it_has_come(fleet, ran):
-    async def progress(link):
-        class Listening(AsyncFleet):
-            async def call(self, *args, **options):
-                heard.append(ledger.progress)
-                return await link.call(*args, **options)
-
-        heard, listening = [], Listening(fleet.context(), link.client)
-        ledger = Ledger(listening, await link.machines(), time.time())
-        await ledger.holdings(TimeSpan(time.time() - HOUR_S, time.time()), "ana")
-        return list(dict.fromkeys(heard))
-
-    assert fleet.ask("admin", progress) == [
-        "listing the jobs",
-        "reading the history of jobs: 1 of 1",
-        "reading the power of GPUs: 1 of 2",
-        "reading the power of GPUs: 2 of 2",
-    ]
+def test_attempts_and_job_say_what_was_booked_and_what_was_used(fleet, ran):
+    [attempt], instance = fleet.json("attempts", "busy"), ran["busy"]
+    assert attempt["instance"] == instance["id"]
+    for key in ("attempt", "machine", "gpus", "started_at", "ended_at", "exit_code", "cause"):
+        assert attempt[key] == instance[key]
+    assert (attempt["pool"], attempt["gpu_models"]) == ("lab", ["NVIDIA A100-SXM4-80GB"])
+    assert 0 < attempt["cpu_mean"] <= attempt["cpu_peak"] and attempt["joules"] > 0
+    assert fleet.cli("attempts", "busy").stdout.splitlines()[1].split()[:3] == [instance["id"], "1", "gpu1*"]
+    last = fleet.cli("job", "busy").stdout.splitlines()[-1]
+    assert re.match(r"efficiency: \S+ GPU-hours booked, \d+% used; \S+ CPU-hours booked, \d+% used", last)
 
 
 def test_an_empty_report_names_the_user_that_was_asked_for(fleet):
@@ -105,8 +95,7 @@ def test_an_empty_report_names_the_user_that_was_asked_for(fleet):
 def test_an_earlier_attempt_and_an_instance_that_a_service_lost_are_counted(fleet, ran):
     request = {"name": "chat", "model_id": "org/m", "command": ["sleep", "600"], "gpus": 1, "count": 2}
     service = fleet.call("service-create", request)["id"]
-    first_s = FINE_STEP_S + 2  # an earlier attempt is counted in steps
-    script = f'[ "$GPUFLEET_ATTEMPT" = 2 ] || {{ sleep {first_s}; exit 1; }}'
+    script = 'sleep 0.2; [ "$GPUFLEET_ATTEMPT" = 2 ]'
     retried = fleet.submit("sh", "-c", script, name="retried", gpus=1, retries=1)
     until(lambda: fleet.job(service)["counts"] == {"running": 2})
     fleet.call("service-scale", {"job": service, "count": 1})
@@ -120,8 +109,9 @@ def test_an_earlier_attempt_and_an_instance_that_a_service_lost_are_counted(flee
     rows = {row["name"]: row["booked_gpu_hours"] * HOUR_S for row in report["rows"]}
     expected_s = sum((each["ended_at"] or report["until"]) - each["started_at"] for each in instances())
     assert rows["chat"] == pytest.approx(expected_s, abs=ROUNDING_S)
-    [latest] = fleet.job(retried)["instances"]
-    assert rows["retried"] - seconds(latest) == pytest.approx(first_s, abs=FINE_STEP_S + 1)
+    first, second = fleet.json("attempts", retried)
+    assert (first["exit_code"], seconds(second)) == (1, seconds(fleet.job(retried)["instances"][0]))
+    assert rows["retried"] == pytest.approx(seconds(first) + seconds(second), abs=ROUNDING_S)
 
 
 @pytest.mark.parametrize(
@@ -135,3 +125,22 @@ def test_an_earlier_attempt_and_an_instance_that_a_service_lost_are_counted(flee
 def test_bad_flags_name_their_fault(fleet, flags, words):
     done = fleet.cli("report", *flags, check=False)
     assert done.returncode == 2 and words in done.stderr
+
+
+def test_200_short_attempts_with_retries_and_a_killed_leader_give_200_entries(fleet, ran):
+    fleet.stop_all()
+    log = fleet.folder / "attempts.txt"
+    script = f'echo "$GPUFLEET_INSTANCE $GPUFLEET_ATTEMPT" >> {log}; sleep 0.2; '
+    script += '[ $(({index} % 9)) != 0 ] || [ "$GPUFLEET_ATTEMPT" = 2 ]'
+    job = fleet.submit("sh", "-c", script, name="burst", gpus=1, cpus=0.5, array=180, retries=1)
+    until(lambda: fleet.job(job)["counts"].get("succeeded", 0) >= 60)
+    fleet.kill("coordinator", fleet.leader())
+    assert fleet.wait(job)["counts"] == {"succeeded": 180}
+
+    attempts = fleet.json("attempts", job)
+    assert len(attempts) == len(fleet.items("attempts", {"job": job, "limit": 30})) == 200
+    listed = sorted(f"{each['instance']} {each['attempt']}" for each in attempts)
+    assert listed == sorted(log.read_text().splitlines())
+    assert Counter(each["exit_code"] for each in attempts) == {0: 180, 1: 20}
+    booked_s = by_name(fleet)["burst"]["booked_gpu_hours"] * HOUR_S
+    assert booked_s == pytest.approx(sum(map(seconds, attempts)), abs=ROUNDING_S)

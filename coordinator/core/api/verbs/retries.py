@@ -8,7 +8,7 @@ from gpufleet.coordinator.core.api.verbs.tasks import (
     settled_view,
     with_dependencies,
 )
-from gpufleet.coordinator.core.jobs import lifecycle
+from gpufleet.coordinator.core.jobs import lifecycle, old_jobs
 from gpufleet.coordinator.core.jobs.attempts import away_from, next_attempt
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import LiveFleet
@@ -54,6 +54,7 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
     )
 
     if old.id not in fleet.state.jobs:  # it comes back from the archive
+        old_jobs.enter(fleet, dossier)
         for instance in members.in_order():
             fleet.put(instance)
         for template in templates.values():

@@ -21,7 +21,7 @@ Place = tuple[int, int]  # a job's id and an instance's index
 
 
 def usage(fleet: LiveFleet, call: Call, request: api.AskUsage) -> ReadUsage:
-    since, until = _range(request, fleet.now.wall)
+    since, until = time_range(request, fleet.now.wall, DEFAULT_RANGE_S)
     query = UsageQuery(
         fleet=fleet.state.identity.fleet,
         since=since,
@@ -49,12 +49,12 @@ def usage(fleet: LiveFleet, call: Call, request: api.AskUsage) -> ReadUsage:
     return ReadUsage(call.reply, replace(query, instances=tuple(targets)))
 
 
-def _range(request: api.AskUsage, now: float) -> tuple[float, float]:
+def time_range(request: api.AskUsage | api.AskLedger, now: float, default_s: float) -> tuple[float, float]:
     def unix(moment: float) -> float:
         return moment if moment >= UNIX_FROM else now - moment
 
     until = min(unix(request.until), now)
-    since = until - DEFAULT_RANGE_S if request.since is None else unix(request.since)
+    since = until - default_s if request.since is None else unix(request.since)
     if since >= until:
         raise FleetError("invalid_request", "since must be earlier than until, and in the past")
     return since, until

@@ -1,6 +1,5 @@
 """`gpufleet report`: GPU-hours booked and used, and energy, as a table, CSV or JSON."""
 
-import asyncio
 import csv
 import sys
 from collections.abc import Sequence
@@ -8,19 +7,16 @@ from typing import Annotated, Any, Literal
 
 from msgspec.structs import asdict
 
-from gpufleet.bus.background import in_background
 from gpufleet.cli.commands.jobs.usage import as_text
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Option
 from gpufleet.console.tables import ABSENT, hardware, moment, percent, print_json, print_table
 from gpufleet.console.terminal import plain, say
-from gpufleet.report.ledger import Ledger
-from gpufleet.report.sums import KEYS, Figures, Grouping, Row, TimeSpan, figures_of, idle_holders, rows_of
-from gpufleet.schemas.errors import BadUsage
+from gpufleet.report.reading import sum_up
+from gpufleet.report.sums import KEYS, Figures, Grouping, Row, TimeSpan
+from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.history import parse_moment
 
-DEFAULT_RANGE_S = 7 * 86400
-QUIET_S, MOST_QUIET_S = 3.0, 30.0
 SORTS = {
     "booked": "booked_gpu_hours",
     "used": "used_gpu_hours",
@@ -61,16 +57,17 @@ async def report(
         raise BadUsage("--user is empty; give a name, or leave it out for everyone")
     start, end = _read_moment("--since", since), _read_moment("--until", until)
     async with connected(context) as fleet:
-        ledger = await Ledger.open(fleet)
-        end = ledger.unix(end or 0.0)
-        period = TimeSpan(end - DEFAULT_RANGE_S if start is None else ledger.unix(start), end)
-        if period.start >= period.end:
-            raise BadUsage("--since must be earlier than --until, and in the past")
-        async with in_background(_tell_progress(ledger)):
-            holdings = await ledger.holdings(period, user)
+        try:
+            sums, incomplete = await sum_up(fleet.ledger_pages(start, end or 0.0), user)
+        except FleetError as error:
+            if error.code != "invalid_request":
+                raise
+            raise BadUsage("--since must be earlier than --until, and in the past") from None
+    if incomplete:
+        say("some jobs from before the upgrade are missing; the leader is still entering them")
 
-    rows, total = rows_of(holdings, by, SORTS[sort]), figures_of(holdings)
-    idle = idle_holders(holdings, worst)
+    period, rows, total = sums.period, sums.rows(by, SORTS[sort]), sums.total()
+    idle = [] if as_csv else sums.idle_holders(worst)
     if as_json:
         document = {"since": period.start, "until": period.end, "by": by, "rows": _documents(rows)}
         print_json(document | {"total": asdict(total), "idle_holders": _documents(idle)})
@@ -87,14 +84,6 @@ def _read_moment(flag: str, text: str | None) -> float | None:
         return None if text is None else parse_moment(text, local=True)
     except ValueError as error:
         raise BadUsage(f"{flag}: {error}") from None
-
-
-async def _tell_progress(ledger: Ledger) -> None:
-    pause_s = QUIET_S
-    while True:
-        await asyncio.sleep(pause_s)
-        say(ledger.progress)
-        pause_s = min(2 * pause_s, MOST_QUIET_S)
 
 
 def _when(period: TimeSpan) -> str:

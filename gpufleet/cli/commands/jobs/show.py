@@ -1,5 +1,6 @@
-"""`gpufleet job` and `gpufleet instances`."""
+"""`gpufleet job`, `gpufleet instances` and `gpufleet attempts`."""
 
+import asyncio
 import shlex
 import time
 from typing import Annotated
@@ -7,11 +8,25 @@ from typing import Annotated
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.parameters import Option
 from gpufleet.cli.running.results import describe_results, print_with_results
+from gpufleet.client.fleet import AsyncFleet
+from gpufleet.console.efficiency import efficiency
 from gpufleet.console.job_words import is_array, resources, tally, totals
 from gpufleet.console.service_words import service_fields
-from gpufleet.console.tables import hardware, moment, print_fields, print_json, print_table
+from gpufleet.console.tables import (
+    hardware,
+    moment,
+    percent,
+    print_fields,
+    print_json,
+    print_sentence,
+    print_table,
+    size,
+)
+from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.views import InstanceView
 from gpufleet.schemas.units import format_duration
+
+LEDGER_PATIENCE_S = 3.0
 
 
 async def job(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
@@ -22,6 +37,7 @@ async def job(reference: JobArgument, context: ContextFlag = None, as_json: Json
         if as_json:
             print_with_results(found, results)
             return
+        used = await _efficiency(fleet, found.id)
     request = found.request
     print_fields(
         [
@@ -48,6 +64,52 @@ async def job(reference: JobArgument, context: ContextFlag = None, as_json: Json
     _print_instances(found.instances, found.kind)
     if (more := found.size - len(found.instances)) > 0:
         print(f"and {more} more: see `gpufleet instances {found.id}`")
+    if used:
+        print()
+        print_sentence(used)
+
+
+async def _efficiency(fleet: AsyncFleet, job: str) -> str | None:
+    """From one page of attempts, so that a huge job shows as quickly as any. It must show without it, too."""
+    try:
+        async with asyncio.timeout(LEDGER_PATIENCE_S):
+            page = await anext(fleet.attempt_pages(job))
+    except (FleetError, TimeoutError):
+        return "efficiency: not known, as the ledger cannot be read now"
+    which = f" of its last {len(page.items)} attempts" if page.next else ""
+    return (words := efficiency(page.items, time.time())) and f"efficiency{which}: {words}"
+
+
+async def attempts(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
+    """List a job's attempts, and what each used.
+
+    GPU and CPU are means, in percent of one card and of one core. MEMORY and VRAM are peaks.
+    """
+    async with connected(context) as fleet:
+        listed = await fleet.attempts(reference)
+    if as_json:
+        print_json(listed)
+        return
+    now = time.time()
+    rows = [
+        [
+            each.instance,
+            each.attempt,
+            hardware(each.machine, each.simulated),
+            ",".join(map(str, each.gpus)),
+            moment(each.started_at, "%m-%d %H:%M:%S"),
+            each.started_at and format_duration((each.ended_at or now) - each.started_at),
+            each.exit_code,
+            each.cause or (each.started_at and not each.ended_at and "running") or None,
+            percent(each.gpu_mean),
+            size(each.gpu_memory_peak),
+            percent(each.cpu_mean),
+            size(each.memory_peak),
+        ]
+        for each in listed
+    ]
+    headings = ["ID", "ATTEMPT", "MACHINE", "GPUS", "STARTED", "TIME", "EXIT", "CAUSE"]
+    print_table([*headings, "GPU", "VRAM", "CPU", "MEMORY"], rows)
 
 
 async def instances(

@@ -1,0 +1,139 @@
+"""Writes each attempt's entry in the ledger, in the same commit as the attempt's end.
+
+Entries gather in etcd, in numbered batches. Only the leader that opened a batch adds to it. So a batch never
+changes once it is closed or its leader is gone, and every leader would file the same copy in JetStream.
+"""
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from gpufleet.coordinator.core.model.fleet import LiveFleet, OpenBatch
+from gpufleet.coordinator.core.model.lookup import Dossier, dossier_of
+from gpufleet.schemas.messages.ledger import Entry
+from gpufleet.schemas.messages.link import PIECES_PER_CORE, Ending, Use
+from gpufleet.schemas.records import Instance, LedgerPart
+
+# A report's time grows with the number of batches, so they are large. The bytes fit one message and one
+# transaction, even with one more entry of the largest size.
+MAX_BATCH_ENTRIES = 1000
+MAX_BATCH_BYTES = 600 * 1024
+MAX_BATCH_AGE_S = 3600.0
+
+_encode = msgspec.json.Encoder().encode
+
+
+def entry_of(fleet: LiveFleet, dossier: Dossier, instance: Instance, use: Use | None) -> Entry:
+    """The instance's latest attempt, as its record and its machine's are now."""
+    job, booking = dossier.job, instance.booking
+    machine = fleet.state.machines.get(instance.machine or "")
+    cards = {gpu.uuid: gpu for gpu in machine.inventory.gpus} if machine and booking.gpus else {}
+    share = 1.0
+    if machine and booking.vram and booking.gpus and (card := cards.get(booking.gpus[0])):
+        share = min(booking.vram / (card.memory_total or machine.inventory.memory), 1.0)
+    template = dossier.templates.get(instance.version)
+    request = template.request if template else dossier.request
+    return Entry(
+        job=job.id,
+        index=instance.index,
+        attempt=instance.attempt + instance.restarts,
+        name=job.name,
+        user=job.user,
+        model_id=request.model_id,
+        machine=instance.machine or "",
+        pool=machine.inventory.pool if machine else request.pool,
+        gpus=instance.gpu_indexes,
+        gpu_uuids=booking.gpus,
+        gpu_models=tuple(cards[uuid].model if uuid in cards else None for uuid in booking.gpus),
+        share=share,
+        cpus=booking.pieces / PIECES_PER_CORE,
+        memory=booking.memory,
+        simulated=instance.simulated,
+        started_at=instance.started_at,
+        ended_at=instance.ended_at,
+        exit_code=instance.exit_code,
+        cause=instance.cause,
+        stop_cause=instance.stop_cause,
+        **(asdict(use) if use else {}),
+    )
+
+
+def running_entry(fleet: LiveFleet, instance: Instance) -> Entry | None:
+    """The entry so far of a booked instance, if its attempt has started."""
+    if instance.started_at is None or instance.restarts < instance.recorded:
+        return None
+    return entry_of(fleet, dossier_of(fleet, instance.job), instance, _use_so_far(fleet, instance))
+
+
+def record_end(fleet: LiveFleet, instance: Instance, ending: Ending) -> None:
+    """`instance` is still booked, and `ending` has the leader's times."""
+    started_at = instance.started_at or ending.started_at
+    # An attempt that could not start counts. A service that is lost while it waits for a restart has none.
+    never_tried = ending.cause in ("refused", "cancelled") or (instance.restarts and ending.cause == "lost")
+    if instance.restarts < instance.recorded or (started_at is None and never_tried):
+        return
+    ended = replace(
+        instance,
+        started_at=started_at,
+        ended_at=ending.at,
+        exit_code=ending.exit_code,
+        cause=instance.cause or ending.cause,
+    )
+    use = ending.use or _use_so_far(fleet, instance)
+    write(fleet, entry_of(fleet, dossier_of(fleet, instance.job), ended, use))
+
+
+def record_restarts(fleet: LiveFleet, instance: Instance, past: dict[int, Ending]) -> Instance:
+    """Enters the attempts of a service that its agent has restarted. The caller stores the instance."""
+    for number in sorted(past):
+        if number >= instance.recorded:
+            started_at = instance.started_at if number == instance.restarts else None
+            then = replace(instance, restarts=number, started_at=started_at, cause=None, stop_cause=None)
+            record_end(fleet, then, past[number])
+            instance = replace(instance, recorded=number + 1)
+    return instance
+
+
+def _use_so_far(fleet: LiveFleet, instance: Instance) -> Use | None:
+    status = fleet.attendance[instance.machine or ""].attempts.get(instance.attempt_key)
+    return status.use if status and status.restarts == instance.restarts else None
+
+
+def write(fleet: LiveFleet, entry: Entry) -> None:
+    """The entries of one commit share a record, so that a busy leader writes few."""
+    books = fleet.books
+    if (batch := books.open) is None:
+        books.batches += 1
+        name = f"{fleet.state.identity.generation:010}-{fleet.epoch:012}-{books.batches:09}"
+        batch = books.open = OpenBatch(name, fleet.now.mono)
+    part = batch.last_part
+    if part is not None and part.key in fleet.outbox.changes:
+        batch.last_part = replace(part, entries=(*part.entries, entry))
+    else:
+        batch.last_part = LedgerPart(batch=batch.name, first=batch.entries, entries=(entry,))
+    fleet.put_quietly(batch.last_part)
+    batch.entries += 1
+    batch.size += len(_encode(entry))
+    if batch.entries == MAX_BATCH_ENTRIES or batch.size >= MAX_BATCH_BYTES:
+        books.open = None
+
+
+def close_old_batch(fleet: LiveFleet) -> None:
+    if fleet.books.open and fleet.now.mono - fleet.books.open.opened_at >= MAX_BATCH_AGE_S:
+        fleet.books.open = None
+
+
+def closed_batches(fleet: LiveFleet) -> list[str]:
+    """Those that are still in etcd, oldest first."""
+    return sorted(fleet.state.ledger.keys() - {fleet.books.open and fleet.books.open.name})
+
+
+def entries_in(fleet: LiveFleet, batch: str) -> list[Entry]:
+    parts = fleet.state.ledger.get(batch, {})
+    return [entry for first in sorted(parts) for entry in parts[first].entries]
+
+
+def forget(fleet: LiveFleet, batch: str) -> None:
+    """The caller knows that JetStream has the batch on disk."""
+    with fleet.fuse:
+        for part in list(fleet.state.ledger[batch].values()):
+            fleet.delete(part)

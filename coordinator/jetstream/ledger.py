@@ -1,0 +1,173 @@
+"""The ledger's batches in JetStream: one message each, which is written once and never dropped.
+
+A message's subject says which jobs and times it covers. So the list of subjects is an index, and a reader
+fetches only the batches that it needs.
+"""
+
+import asyncio
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
+from nats.aio.client import Client
+from nats.js.errors import APIError, NotFoundError
+
+from gpufleet.bus import subjects
+from gpufleet.bus.streams import LEDGER_STREAM
+from gpufleet.coordinator.core.model.effects import LedgerScope
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.formats import refuse_newer
+from gpufleet.schemas.messages.ledger import CHARGE_COLUMNS, Charges, Entry, Terms, charges_of
+from gpufleet.schemas.records import Identity
+
+TIMEOUT_S = 10.0
+NO_MESSAGE = 10037
+_DETAILS = [
+    name for name in Entry.__struct_fields__ if name not in (*CHARGE_COLUMNS, *Terms.__struct_fields__)
+]
+
+
+class Label(NamedTuple):
+    """The tokens of a batch's subject. Labels sort by age."""
+
+    generation: int  # in which it was filed. After a restore, a batch from the backup is filed again
+    batch: str
+    fleet_key: str  # tells this fleet's batches from those of an etcd that was wiped
+    first_job: int
+    last_job: int
+    since: int
+    until: int
+
+    @property
+    def subject(self) -> str:
+        return ".".join(map(str, (subjects.LEDGER, *self)))
+
+    def may_hold(self, scope: LedgerScope) -> bool:
+        in_range = self.since <= scope.until and scope.since <= self.until
+        return in_range and (scope.job is None or self.first_job <= scope.job <= self.last_job)
+
+
+class Batch(Struct, frozen=True, kw_only=True):
+    """Entries as columns, in two parts. A report needs only the first, which is sent on without decoding."""
+
+    v: Literal[1] = 1
+    jobs: frozenset[int]
+    charges: bytes  # zlib of JSON: `Charges`
+    details: bytes  # zlib of JSON: a column for each other field of `Entry`
+
+    def charges_json(self) -> bytes:
+        return zlib.decompress(self.charges)
+
+    def entries(self, jobs: set[int]) -> list[Entry]:
+        """Those of these jobs, in the order in which they were written."""
+        if self.jobs.isdisjoint(jobs):
+            return []
+        charges = msgspec.json.decode(self.charges_json(), type=Charges)
+        columns = msgspec.json.decode(zlib.decompress(self.details))
+        columns |= {name: getattr(charges, name) for name in CHARGE_COLUMNS}
+        terms = [asdict(each) for each in charges.known_terms]
+        rows = [
+            {name: column[row] for name, column in columns.items()} | terms[charges.terms[row]]
+            for row, job in enumerate(charges.job)
+            if job in jobs
+        ]
+        return msgspec.convert(rows, list[Entry])
+
+
+def pack(entries: Sequence[Entry]) -> bytes:
+    details = {name: [getattr(each, name) for each in entries] for name in _DETAILS}
+    batch = Batch(
+        jobs=frozenset(each.job for each in entries),
+        charges=zlib.compress(msgspec.json.encode(charges_of(entries, final=True))),
+        details=zlib.compress(msgspec.json.encode(details)),
+    )
+    return msgspec.msgpack.encode(batch)
+
+
+class _Message(Struct):
+    data: bytes = b""
+
+
+class _State(Struct):
+    subjects: dict[str, int] = {}
+
+
+class _Reply(Struct):
+    error: dict[str, Any] | None = None
+    message: _Message | None = None
+    state: _State | None = None
+    total: int = 0
+
+
+class LedgerStream:
+    """For one term of a leader. Nobody else writes to the stream, so its index is read only once."""
+
+    def __init__(self, client: Client, identity: Identity) -> None:
+        self._client = client
+        self._identity = identity
+        self._labels: set[Label] | None = None
+        self._listing = asyncio.Lock()
+
+    def label(self, batch: str, entries: Sequence[Entry]) -> Label:
+        times = [at for each in entries for at in (each.started_at, each.ended_at) if at is not None]
+        jobs = [each.job for each in entries]
+        # An earlier attempt from before the ledger has no times, and must still be found by its job.
+        timeless = any(each.ended_at is None for each in entries)
+        since = 0 if timeless else max(math.floor(min(times)), 0)
+        until = math.ceil(max(0.0, *times, since))
+        identity = self._identity
+        return Label(identity.generation, batch, identity.archive_key, min(jobs), max(jobs), since, until)
+
+    async def labels(self) -> set[Label]:
+        async with self._listing:
+            if self._labels is None:
+                self._labels = set(filter(None, map(_label_in, await self._subjects())))
+            return self._labels
+
+    async def _subjects(self) -> list[str]:
+        found: list[str] = []
+        while True:
+            reply = await self._ask("INFO", {"subjects_filter": ">", "offset": len(found)})
+            found += (more := reply.state.subjects if reply.state else {})
+            if not more or len(found) >= reply.total:
+                return found
+
+    async def file(self, label: Label, entries: Sequence[Entry]) -> None:
+        labels = await self.labels()
+        await self._client.jetstream().publish(label.subject, pack(entries), TIMEOUT_S)
+        labels.add(label)
+
+    async def read(self, label: Label) -> Batch | None:
+        """None if JetStream has lost it."""
+        try:
+            message = (await self._ask("MSG.GET", {"last_by_subj": label.subject})).message
+        except NotFoundError as error:
+            if error.err_code != NO_MESSAGE:
+                raise
+            return None
+        data = message.data if message else b""
+        try:
+            return msgspec.msgpack.decode(data, type=Batch)
+        except msgspec.DecodeError as error:
+            refuse_newer("the ledger", data)
+            problem = f"batch {label.batch} of the ledger is damaged ({error}); restore a backup"
+            raise FleetError("unavailable", problem) from None
+
+    async def _ask(self, verb: str, request: dict[str, Any]) -> _Reply:
+        """nats-py's wrappers cannot page subjects, and decode a large message several times slower."""
+        subject, body = f"$JS.API.STREAM.{verb}.{LEDGER_STREAM}", msgspec.json.encode(request)
+        reply = msgspec.json.decode((await self._client.request(subject, body, TIMEOUT_S)).data, type=_Reply)
+        if reply.error:
+            APIError.from_error(reply.error)  # it raises the subclass for the code
+        return reply
+
+
+def _label_in(subject: str) -> Label | None:
+    try:
+        return msgspec.convert(subject.removeprefix(f"{subjects.LEDGER}.").split("."), Label, strict=False)
+    except msgspec.ValidationError:
+        return None

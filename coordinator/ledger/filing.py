@@ -1,0 +1,96 @@
+"""Copies closed batches to JetStream, and deletes each from etcd only if its copy is still there later."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+from nats.js.errors import APIError
+
+from gpufleet.bus.streams import LEDGER_STREAM
+from gpufleet.coordinator.core.jobs import ledger
+from gpufleet.coordinator.core.model.effects import LedgerScope
+from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.jetstream.ledger import Label, LedgerStream
+from gpufleet.coordinator.ledger.old_use import with_figures
+from gpufleet.coordinator.usage.stored import StoredUsage
+from gpufleet.schemas.messages.ledger import Entry
+from gpufleet.schemas.messages.views import WarningView
+
+
+class Filer:
+    def __init__(
+        self,
+        fleet: LiveFleet,
+        stream: LedgerStream,
+        history: StoredUsage,
+        committed: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._fleet = fleet
+        self._stream = stream
+        self._history = history
+        self._committed = committed
+        self._settling: dict[str, tuple[Label, float]] = {}  # by batch: its copy, and when that is on disk
+
+    async def step(self) -> None:
+        fleet = self._fleet
+        if not (batches := ledger.closed_batches(fleet)):
+            return
+        await self._committed()  # nothing may be filed before it is in etcd
+        for batch in batches:
+            if batch not in self._settling:
+                label = await self._file(batch)
+                self._settling[batch] = label, time.monotonic() + fleet.settings.archive_settle
+            label, settled_at = self._settling[batch]
+            if settled_at <= time.monotonic():
+                if await self._stream.read(label) is not None:
+                    ledger.forget(fleet, batch)
+                    await self._committed()
+                del self._settling[batch]
+
+    async def _file(self, batch: str) -> Label:
+        entries = ledger.entries_in(self._fleet, batch)
+        label = self._stream.label(batch, entries)
+        if await self._stream.read(label) is None:  # or else an earlier leader has filed it
+            fleet_id = self._fleet.state.identity.fleet
+            entries = [await with_figures(self._history, fleet_id, each) for each in entries]
+            try:
+                await self._stream.file(label, await self._not_filed_before(label, entries))
+            except APIError as error:
+                self._fleet.books.warnings = {LEDGER_STREAM: _refusal(error)}
+                raise
+        (await self._stream.labels()).add(label)
+        self._fleet.books.warnings = {}
+        return label
+
+    async def _not_filed_before(self, label: Label, entries: list[Entry]) -> list[Entry]:
+        """A restore takes etcd back in time, but the stream keeps the attempts that ended since the backup.
+
+        Their entries come again from the backup, or as attempts that were lost. The first entry counts.
+        """
+        filed: set[tuple[int, int, int, float | None]] = set()
+        for other in sorted(await self._stream.labels()):
+            if other.fleet_key != label.fleet_key or other.generation >= label.generation:
+                continue
+            if other.last_job < label.first_job or other.until < label.since:
+                continue
+            scopes = (LedgerScope(each.started_at or 0.0, label.until, each.job) for each in entries)
+            jobs = {scope.job for scope in scopes if scope.job and other.may_hold(scope)}
+            if jobs and (batch := await self._stream.read(other)):
+                for each in batch.entries(jobs):
+                    # The backup may have been taken before the attempt's start was known.
+                    filed |= {each.identity, (each.job, each.index, each.attempt, None)}
+        return [each for each in entries if each.identity not in filed]
+
+
+def _refusal(error: APIError) -> WarningView:
+    return WarningView(
+        kind="history",
+        stream=LEDGER_STREAM,
+        message=f"{LEDGER_STREAM} takes no more ({error.description}), so new entries are filling etcd",
+        remedy="add space on NATS's disk, or raise `streams.ledger_size` if it is set",
+        instance="",
+        job="",
+        user="",
+        machine="",
+        gpus=[],
+        simulated=False,
+    )

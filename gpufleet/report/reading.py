@@ -1,0 +1,60 @@
+"""Takes each attempt once from the pages of the ledger."""
+
+from collections.abc import AsyncIterator
+from itertools import compress
+
+from msgspec.structs import replace
+
+from gpufleet.report.sums import Sums, TimeSpan
+from gpufleet.schemas.messages.ledger import CHARGE_COLUMNS, Charges, LedgerPage
+
+Identity = tuple[int, int, int, float | None]
+
+
+async def sum_up(pages: AsyncIterator[LedgerPage[Charges]], user: str | None) -> tuple[Sums, bool]:
+    """Also says whether the ledger is incomplete."""
+    first = await anext(pages)
+    sums, latest = Sums(TimeSpan(first.since, first.until), user), Latest()
+    page: LedgerPage[Charges] | None = first
+    while page is not None:
+        for table in page.tables:
+            latest.note(table)
+            if table.final:
+                sums.add(table)
+        page = await anext(pages, None)
+    for table in latest.tables():
+        sums.add(table)
+    return sums, first.incomplete
+
+
+class Latest:
+    """Holds back the attempts of tables that are not final, until it is known whether they come again."""
+
+    def __init__(self) -> None:
+        self._held: list[Charges] = []
+        self._holder: dict[Identity, int] = {}  # the table that counts for each attempt
+        self._jobs: set[int] = set()
+
+    def note(self, table: Charges) -> None:
+        if not table.final:
+            self._holder |= dict.fromkeys(_identities(table), len(self._held))
+            self._jobs.update(table.job)
+            self._held.append(table)
+        elif not self._jobs.isdisjoint(table.job):
+            for identity in self._holder.keys() & _identities(table):
+                del self._holder[identity]
+
+    def tables(self) -> list[Charges]:
+        """What was held back, without the attempts that came again."""
+        tables = []
+        for number, table in enumerate(self._held):
+            counts = [self._holder.get(identity) == number for identity in _identities(table)]
+            columns = {
+                name: list(compress(getattr(table, name), counts)) for name in ("terms", *CHARGE_COLUMNS)
+            }
+            tables.append(replace(table, **columns))
+        return tables
+
+
+def _identities(table: Charges) -> list[Identity]:
+    return list(zip(table.job, table.index, table.attempt, table.started_at, strict=True))

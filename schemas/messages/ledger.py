@@ -1,0 +1,131 @@
+"""The ledger: one entry for each attempt, and the two forms in which the API gives entries."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from gpufleet.schemas.messages.link import Use
+
+T = TypeVar("T")
+
+
+class Entry(Use, frozen=True, kw_only=True, omit_defaults=True):
+    """What one attempt held and used, with the settings of that time."""
+
+    job: int
+    index: int
+    attempt: int
+    name: str
+    user: str
+    model_id: str | None = None
+    machine: str
+    pool: str | None = None
+    gpus: tuple[int, ...] = ()
+    gpu_uuids: tuple[str, ...] = ()
+    gpu_models: tuple[str | None, ...] = ()  # one for each card that it held, even if it is not known which
+    share: float = 1.0  # the part of each card that it booked
+    cpus: float = 0.0
+    memory: int = 0
+    simulated: bool = False
+    started_at: float | None = None  # None if it is not known to have started
+    ended_at: float | None = None
+    exit_code: int | None = None
+    cause: str | None = None
+    stop_cause: str | None = None  # why the leader stopped it, if it did
+    # Set while an attempt from before the ledger waits for figures from usage history: its use, or, if it
+    # stands for several attempts between these times, also how long they ran.
+    lacks: Literal["use", "times"] | None = None
+
+    @property
+    def identity(self) -> tuple[int, int, int, float | None]:
+        """It includes the start, because numbers are used again after a restore or with a new etcd."""
+        return self.job, self.index, self.attempt, self.started_at
+
+
+class AttemptView(Use, frozen=True, kw_only=True, omit_defaults=False):
+    """One attempt, with what it booked and what it used. While it runs, `ended_at` is null."""
+
+    instance: str
+    attempt: int
+    job: str
+    name: str
+    user: str
+    model_id: str | None
+    machine: str
+    pool: str | None
+    gpus: tuple[int, ...]
+    gpu_uuids: tuple[str, ...]
+    gpu_models: tuple[str | None, ...]
+    share: float
+    cpus: float
+    memory: int
+    simulated: bool
+    started_at: float | None
+    ended_at: float | None
+    exit_code: int | None
+    cause: str | None
+    stop_cause: str | None
+
+
+def attempt_view(entry: Entry) -> AttemptView:
+    fields: dict[str, Any] = asdict(entry) | {"job": str(entry.job), "instance": f"{entry.job}-{entry.index}"}
+    return AttemptView(**{name: fields[name] for name in AttemptView.__struct_fields__})
+
+
+class Terms(Struct, frozen=True, kw_only=True):
+    """Who booked what. Many attempts have the same terms, so a table lists them once."""
+
+    user: str
+    model_id: str | None
+    pool: str | None
+    gpu_models: tuple[str | None, ...]
+    share: float
+    simulated: bool
+
+
+class Charges(Struct, kw_only=True):
+    """The part of some entries that a report needs, as columns. `terms` are positions in `known_terms`.
+
+    An attempt in a table that is not `final` may come again in a later table, which then counts instead.
+    """
+
+    final: bool
+    known_terms: list[Terms]
+    terms: list[int]
+    job: list[int]
+    index: list[int]
+    attempt: list[int]
+    name: list[str]
+    started_at: list[float | None]
+    ended_at: list[float | None]
+    gpu_mean: list[float | None]
+    measured_s: list[float | None]
+    joules: list[float | None]
+    metered_s: list[float | None]
+
+
+CHARGE_COLUMNS = Charges.__struct_fields__[Charges.__struct_fields__.index("job") :]
+
+
+def charges_of(entries: Sequence[Entry], *, final: bool) -> Charges:
+    known: dict[Terms, int] = {}
+    terms = [
+        known.setdefault(Terms(**{name: getattr(each, name) for name in Terms.__struct_fields__}), len(known))
+        for each in entries
+    ]
+    columns = {name: [getattr(each, name) for each in entries] for name in CHARGE_COLUMNS}
+    return Charges(final=final, known_terms=list(known), terms=terms, **columns)
+
+
+class LedgerPage(Struct, Generic[T], kw_only=True):
+    """Tables with at least the attempts that ran in the range. For more, repeat the request with this range,
+    and `next` as its `cursor`.
+    """
+
+    since: float
+    until: float
+    tables: list[T]
+    next: str | None
+    incomplete: bool  # some jobs that ended before the fleet had a ledger have yet to be entered
