@@ -44,7 +44,7 @@ def running(slots, variant=None):
 
 
 def other_account(fleet, directory):
-    """Tasks run as `nobody`, as in a deployment, and not as the agent's own account."""
+    """Tasks run under their user's own uid, as in a deployment, and not as the agent's own account."""
     folder = directory.folder("agent", "gpu1")
     command = processes.gpufleet_command("agent", "--config", str(folder / "settings.json"))
     environment = os.environ | fleet.env | {variable_for("agent", "run_as_agent"): "false"}

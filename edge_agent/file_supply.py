@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -20,6 +21,7 @@ from gpufleet.edge_agent.files import cache
 from gpufleet.edge_agent.files.archive import Owner, Unusable, unpack
 from gpufleet.edge_agent.files.cache import Cached, Key
 from gpufleet.edge_agent.files.download import fetch
+from gpufleet.edge_agent.host import accounts
 from gpufleet.edge_agent.results import workspace
 from gpufleet.edge_agent.results.handover import Handover
 from gpufleet.edge_agent.results.store import ResultStore
@@ -29,6 +31,7 @@ from gpufleet.schemas.messages.link import MAX_DATASETS_REPORTED
 
 SWEEP_INTERVAL_S = 1.0
 TOUCH_INTERVAL_S = 60.0
+RECHECK_ACCOUNTS_S = 60.0  # a machine may gain an account with a fleet account's uid, or lose a home
 MAX_FETCHES = 4
 MAX_UNPACKINGS = 2
 DISK_FULL = "the disk of {} is nearly full; free some room, as with `gpufleet clean JOB`"
@@ -55,9 +58,10 @@ class FileSupply:
         self._changed = asyncio.Event()
         self._cached: dict[Key, Cached] = {}
         self._drafts: set[str] = set()  # the names of the drafts in use, which the sweep must leave
-        self._locks: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._locks: weakref.WeakValueDictionary[Key | int, asyncio.Lock] = weakref.WeakValueDictionary()
         self._fetches = asyncio.Semaphore(MAX_FETCHES)
         self._unpackings = asyncio.Semaphore(MAX_UNPACKINGS)
+        state.has_fleet_account = functools.partial(accounts.has_fleet_account, config)
 
     def attempts_changed(self) -> None:
         self._changed.set()
@@ -71,6 +75,7 @@ class FileSupply:
         working: dict[needed_files.Need, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             group.create_task(self._keep_sweeping())
+            group.create_task(self._keep_rechecking_accounts())
             while True:
                 self._changed.clear()
                 needs = needed_files.needs(self._state)
@@ -91,7 +96,9 @@ class FileSupply:
         outcome: Staged | str
         try:
             cache.prepare(self._root)
-            owner = await asyncio.to_thread(cache.owner_for, self._config, need.user)
+            what = f"the account of {need.user}"
+            owner = await self._owner(need)
+            what = "its files"
             if need.dataset:
                 what = f"the dataset {need.dataset[:19]}"
                 dataset = str(await self._obtain(need, need.dataset, owner, on_progress) / cache.DATA)
@@ -120,6 +127,22 @@ class FileSupply:
         reconcile.on_staged(self._state, need, outcome, time.time())
         self._apply_effects()
         self._changed.set()
+
+    async def _owner(self, need: needed_files.Need) -> Owner:
+        """The ids of the attempt's account. Sets up a fleet account, once for all that wait for it."""
+        if (account := accounts.fleet_account(self._config, self._root, need.user, need.uid)) is None:
+            return await asyncio.to_thread(accounts.owner_for, self._config, need.user)
+        async with self._locks.setdefault(account["uid"], asyncio.Lock()):
+            if (need.user, need.uid) not in self._state.ready_accounts:
+                await asyncio.to_thread(accounts.set_up, account)
+                self._state.ready_accounts.add((need.user, need.uid))
+        return Owner(account["uid"], account["gid"])
+
+    async def _keep_rechecking_accounts(self) -> None:
+        while True:
+            await asyncio.sleep(RECHECK_ACCOUNTS_S)
+            self._state.ready_accounts.clear()
+            self._changed.set()
 
     async def _obtain(
         self, need: needed_files.Need, name: str, reader: Owner | None, on_progress: Callable[[str], None]

@@ -12,8 +12,8 @@ import msgspec
 
 from gpufleet.edge_agent.core import environment
 from gpufleet.edge_agent.core.state import Find, Forget, Note, Order, Sighting, Start, Stop
-from gpufleet.edge_agent.files.cache import runs_as_agent
-from gpufleet.edge_agent.host import confinement
+from gpufleet.edge_agent.files.cache import root_of
+from gpufleet.edge_agent.host import accounts, confinement
 from gpufleet.edge_agent.host.containers import container
 from gpufleet.edge_agent.host.inventory import machine_memory, real_cores
 from gpufleet.edge_agent.keeper.command import keeper_command
@@ -167,11 +167,13 @@ def _task_order(order: Order, config: AgentConfig, directory: Path) -> TaskOrder
 def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
     spec, assignment, memory = start.spec, start.note.assignment, machine_memory(config)
     limit = assignment.booking.memory or memory
+    given = accounts.fleet_account(config, root_of(config, directory), spec.user, assignment.uid)
     return Launch(
         argv=environment.arguments(start, memory),
         env=environment.variables(start, config.name, memory),
         workdir=start.files.workdir or spec.workdir,
-        account=None if runs_as_agent(config) else config.accounts.get(spec.user, config.default_account),
+        account=given["name"] if given else accounts.local_account(config, spec.user),
+        fleet_account=given,
         log_dir=str(instance_dir(directory, start.note.fleet, start.note.instance)),
         attempt=start.note.number,
         owner=spec.user,

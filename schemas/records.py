@@ -222,8 +222,9 @@ class Alias(Named, frozen=True, kw_only=True):
 
 
 class Account(Named, frozen=True, kw_only=True):
-    """A user's quota, and their recent use for fair share."""
+    """A user's uid and quota, and their recent use for fair share."""
 
+    uid: int | None = None  # given when their first attempt is sent to a machine
     quota: tuple[GpuLimit, ...] = ()
     gpu_hours: float = 0.0  # decayed up to `as_of`
     as_of: float = 0.0

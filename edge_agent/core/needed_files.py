@@ -1,4 +1,4 @@
-"""Decides which attempts must wait for an upload, a dataset or earlier results, and which files to keep."""
+"""Decides which attempts wait for an upload, a dataset, earlier results or a home, and what to keep."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ class Need(Struct, frozen=True):
     key: str  # the assignment's key
     run_key: str
     user: str
+    uid: int | None
     bucket: str
     upload: str | None
     dataset: str | None
@@ -24,7 +25,13 @@ class Need(Struct, frozen=True):
 
 def lacks_files(state: AgentState, attempt: Attempt, spec: Spec) -> bool:
     wants_some = spec.upload or spec.dataset or attempt.assignment.earlier
-    return bool(wants_some) and attempt.run_key not in state.staged
+    uid = attempt.assignment.uid
+    lacks_account = (
+        uid is not None
+        and state.has_fleet_account(spec.user)
+        and (spec.user, uid) not in state.ready_accounts
+    )
+    return bool(wants_some or lacks_account) and attempt.run_key not in state.staged
 
 
 def take_files(state: AgentState, attempt: Attempt, spec: Spec) -> Staged | None:
@@ -48,7 +55,8 @@ def needs(state: AgentState) -> set[Need]:
 
 def waiting_for(state: AgentState, need: Need) -> Attempt | None:
     attempt = state.attempts.get(need.key)
-    return attempt if attempt and _is_due(attempt) and attempt.run_key == need.run_key else None
+    is_same = attempt and (attempt.run_key, attempt.assignment.uid) == (need.run_key, need.uid)
+    return attempt if attempt and is_same and _is_due(attempt) else None
 
 
 def take_progress(state: AgentState, need: Need, progress: str) -> None:
@@ -83,7 +91,7 @@ def objects_in_use(state: AgentState) -> set[tuple[str, str]] | None:
 def _need(state: AgentState, attempt: Attempt, spec: Spec) -> Need:
     assignment = attempt.assignment
     place = place_of(state.membership.fleet, assignment, spec.user)
-    sent = spec.user, spec.bucket, spec.upload, spec.dataset
+    sent = spec.user, assignment.uid, spec.bucket, spec.upload, spec.dataset
     return Need(assignment.key, attempt.run_key, *sent, place, assignment.results_key, assignment.earlier)
 
 

@@ -254,6 +254,11 @@ def _take_assignments(state: AgentState, entries: Mapping[str, Raw]) -> None:
         elif not attempt.listed:
             attempt.listed = True
             save(state, attempt)
+        if attempt.service and attempt.assignment.uid != assignment.uid:
+            # It was stored with no uid, or with none free. It takes this one at its next restart.
+            attempt.assignment = msgspec.structs.replace(attempt.assignment, uid=assignment.uid)
+            needed_files.release(state, attempt)
+            save(state, attempt)
         past.drop(state, key, below=assignment.recorded)
         if assignment.stop:
             stop(state, attempt)

@@ -1,6 +1,6 @@
 """The agent's state, the core's effects, and how the state is saved. Field names are stored."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 from msgspec import Struct, field
@@ -192,6 +192,9 @@ class AgentState(Struct, kw_only=True):
     unreadable_specs: set[str] = field(default_factory=set)
     staged: dict[str, Staged] = field(default_factory=dict)  # by run key, until the start
     fetching: dict[str, str] = field(default_factory=dict)  # by run key: the progress of fetching its files
+    # A fleet account (see `host/accounts.py`) is checked and set up, like files, before an attempt starts.
+    has_fleet_account: Callable[[str], bool] = lambda _user: False
+    ready_accounts: set[tuple[str, int | None]] = field(default_factory=set)  # (user, uid)
     datasets: tuple[str, ...] = ()  # the cached datasets
     results_dir: str = ""  # see `places.py`
     disk_problem: str | None = None  # why the machine should get no new work

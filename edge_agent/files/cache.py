@@ -4,6 +4,7 @@
     cache/<user>.<name>.<size>.<uid>/   a "gate": only that account may enter it; the dataset is in `data/`
     work/<attempt>.<random>/            a service's copy of its upload, for one attempt
     results/<fleet>/<place>/            a task's own directory, kept after it ends: see `core/places.py`
+    homes/<uid>/                        the home of a fleet account: see `host/accounts.py`
     drafts/                             things being built or deleted; only the agent may enter it
 
 Entries are renamed into and out of `cache` and `work`, so those folders never hold a partial one.
@@ -13,7 +14,6 @@ import contextlib
 import errno
 import hashlib
 import os
-import pwd
 import struct
 import threading
 from pathlib import Path
@@ -24,7 +24,7 @@ from gpufleet.edge_agent.files.archive import Owner, Unusable, unpack
 from gpufleet.edge_agent.storage.disk import remove_tree
 from gpufleet.schemas.inputs.config import AgentConfig
 
-CACHE, WORK, RESULTS, DRAFTS = "cache", "work", "results", "drafts"
+CACHE, WORK, RESULTS, HOMES, DRAFTS = "cache", "work", "results", "homes", "drafts"
 DATA = "data"
 ARCHIVE = "tar"
 
@@ -53,25 +53,13 @@ def root_of(config: AgentConfig, state_dir: Path) -> Path:
     return state_dir / "files" if runs_as_agent(config) else state_dir.with_name(f"{state_dir.name}-files")
 
 
-def owner_for(config: AgentConfig, user: str) -> Owner:
-    if runs_as_agent(config):
-        return Owner(os.geteuid(), os.getegid())
-    account = config.accounts.get(user, config.default_account)
-    try:
-        entry = pwd.getpwnam(account)
-    except KeyError:
-        message = f"this machine has no account {account!r}; see `accounts` in its agent's settings"
-        raise Unusable(message) from None
-    return Owner(entry.pw_uid, entry.pw_gid)
-
-
 def runs_as_agent(config: AgentConfig) -> bool:
     return config.run_as_agent or os.geteuid() != 0
 
 
 def prepare(root: Path) -> None:
-    for name, mode in [("", 0o711), (CACHE, 0o711), (WORK, 0o711), (RESULTS, 0o711), (DRAFTS, 0o700)]:
-        path = root / name
+    for name in ("", CACHE, WORK, RESULTS, HOMES, DRAFTS):
+        path, mode = root / name, 0o700 if name == DRAFTS else 0o711
         path.mkdir(0o700, exist_ok=True)
         if (found := path.lstat()).st_uid != os.geteuid() or path.stat().st_mode & 0o022:
             raise Unusable(f"{path} is not the agent's alone; set files_dir to a folder that is")

@@ -28,11 +28,20 @@ class SentScript(TypedDict):
     content: str | None  # base64
 
 
+class UnixAccount(TypedDict):
+    name: str
+    uid: int
+    gid: int
+    home: str
+
+
 class Launch(TypedDict):
     argv: list[str]
     env: dict[str, str]
     workdir: str | None  # default: a scratch directory
     account: str | None  # default: the keeper's own
+    # If set, `account` is not looked up. The task has no other groups, and a private TMPDIR by default.
+    fleet_account: NotRequired[UnixAccount | None]
     log_dir: str
     attempt: int
     owner: str  # who may read the logs
@@ -52,13 +61,6 @@ class Launch(TypedDict):
     cgroup_doors: NotRequired[list[str]]  # the files that a process writes to in order to join its cgroups
     temporary: NotRequired[str]  # a private folder, used if TMPDIR or the script's folder is not writable
     oom_score_adj: NotRequired[int]
-
-
-class UnixAccount(TypedDict):
-    name: str
-    uid: int
-    gid: int
-    home: str
 
 
 class ParentOrder(Launch):

@@ -22,7 +22,11 @@ def plan(task: Task, launch: Launch) -> None:
     """Plans a temporary folder if one may be needed: we only know after privileges drop, too late."""
     if launch["workdir"] is None:
         task.scratch = path_for(task)
-    may_need = launch.get("script") or any(map(launch["env"].get, TEMPORARY_VARIABLES))
+    may_need = (
+        launch.get("script")
+        or launch.get("fleet_account")
+        or any(map(launch["env"].get, TEMPORARY_VARIABLES))
+    )
     if may_need and not launch.get("container"):
         task.temporary = launch["temporary"] = path_for(task, "tmp")
 

@@ -98,6 +98,10 @@ class Handover:
                 notice = "; ".join(said)[:MAX_NOTICE_CHARS]
                 (draft / workspace.NOTICE).write_text(notice, "utf-8", "backslashreplace")
             self._store.install(draft, self._place)
+            if old:
+                await asyncio.to_thread(
+                    _pass_on, self._store.folder(old), self._store.folder(self._place), self._linked, owner
+                )
             if old is None or old in self._store.in_use():
                 return
             if gaps:
@@ -240,6 +244,21 @@ def _link(entry: FileEntry, old: Folder, new: Folder) -> None:
             return
         with old.parent_of(path) as (old_parent, _):
             os.link(name, name, src_dir_fd=old_parent, dst_dir_fd=parent, follow_symlinks=False)
+
+
+def _pass_on(old: Path, new: Path, linked: list[str], owner: Owner) -> None:
+    """Gives the linked files to the new attempt's account, if the old attempt ran under another.
+
+    Only that account's own files change hands, and never root's: a task can move in a file of someone else's.
+    """
+    with contextlib.suppress(FileNotFoundError):
+        if (former := os.lstat(old / WORK).st_uid) in (0, owner.uid):
+            return
+        work = Folder(new / WORK, owner)
+        for path in linked:
+            with work.parent_of(path) as (parent, name):
+                if (found := look_at(parent, name)) and found.st_uid == former:
+                    work.hand_over(parent, name)
 
 
 def _some(paths: list[str]) -> str:

@@ -10,7 +10,7 @@ from gpufleet.doctor import gpus
 from gpufleet.doctor.findings import Finding, failure, ok, warning
 from gpufleet.edge_agent.gpus import driver
 from gpufleet.edge_agent.gpus.cards import GpuSurvey, judge
-from gpufleet.edge_agent.host import containers
+from gpufleet.edge_agent.host import accounts, containers
 from gpufleet.edge_agent.keeper.isolation import enforcement
 from gpufleet.schemas.inputs.config import AgentConfig
 from gpufleet.schemas.units import GIB, MIB, format_size
@@ -54,8 +54,8 @@ def _isolation(config: AgentConfig, state_dir: Path) -> Finding:
 
 
 def _containers(config: AgentConfig, survey: GpuSurvey) -> Iterator[Finding]:
-    accounts = () if config.run_as_agent else filter(_uid_of, _account_names(config))
-    probe = containers.probe([gpu.uuid for gpu in survey.known], accounts)
+    names = () if config.run_as_agent else filter(_uid_of, _account_names(config))
+    probe = containers.probe([gpu.uuid for gpu in survey.known], names)
     if probe.podman:
         yield warning("podman", probe.podman.problem, probe.podman.remedy)
         return
@@ -97,12 +97,16 @@ def _accounts(config: AgentConfig) -> Iterator[Finding]:
             yield failure(check, f"this machine has no account {name!r}", remedy)
         elif uid == 0:
             yield warning(check, f"tasks that run as {name!r} are root", "map their users to other accounts")
-    if all(uids.values()):
-        yield ok(check, f"tasks run as {', '.join(uids)}")
+    own = ["a uid of their user's own"] if config.default_account is None else []
+    if own and not accounts.resolves_names():
+        remedy = "install libnss-systemd, so that /etc/nsswitch.conf lists `systemd` for passwd and group"
+        yield warning(check, "users' own uids have no names here, which `whoami` and ssh need", remedy)
+    elif all(uids.values()):
+        yield ok(check, f"tasks run as {', '.join([*uids, *own])}")
 
 
 def _account_names(config: AgentConfig) -> list[str]:
-    return sorted({config.default_account, *config.accounts.values()})
+    return sorted(name for name in {config.default_account, *config.accounts.values()} if name is not None)
 
 
 def _uid_of(name: str) -> int | None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from gpufleet.schemas.fields import Duration, Name, Period, Size, from_text, parsed
-from gpufleet.schemas.messages.link import DEFAULT_PORTS
+from gpufleet.schemas.messages.link import DEFAULT_PORTS, FLEET_UIDS
 from gpufleet.schemas.units import parse_duration
 
 Role = Literal["admin", "user", "reader"]
@@ -61,15 +61,25 @@ class UsersFile(Struct, frozen=True, kw_only=True):
     users: dict[str, Role] = {}
 
 
-def _parse_ports(value: Any) -> tuple[int, int]:
-    text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    found = re.fullmatch(r" *([0-9]{1,5}) *- *([0-9]{1,5}) *", text)
-    if not found or not 1 <= int(found[1]) <= int(found[2]) <= 65535:
-        raise ValueError(f"{text!r} is not FIRST-LAST within 1-65535, such as 20000-29999")
-    return int(found[1]), int(found[2])
+def _range_within(lowest: int, highest: int, example: tuple[int, int]) -> Meta:
+    def parse(value: Any) -> tuple[int, int]:
+        text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        found = re.fullmatch(r" *([0-9]{1,10}) *- *([0-9]{1,10}) *", text)
+        if not found or not lowest <= int(found[1]) <= int(found[2]) <= highest:
+            raise ValueError(
+                f"{text!r} is not FIRST-LAST within {lowest}-{highest}, such as {example[0]}-{example[1]}"
+            )
+        return int(found[1]), int(found[2])
+
+    return parsed(parse, type=["string", "array"])
 
 
-PortRange = Annotated[tuple[int, int], parsed(_parse_ports, type=["string", "array"])]
+# Above the defaults of /etc/subuid (to 600,100,000), systemd's containers (1,879,048,191) and SSSD's mapping
+# of Active Directory (2,000,200,000), and below systemd's foreign range (from 2,147,352,576).
+DEFAULT_UIDS = (2_010_000_000, 2_139_999_999)
+
+PortRange = Annotated[tuple[int, int], _range_within(1, 65535, DEFAULT_PORTS)]
+UidRange = Annotated[tuple[int, int], _range_within(*FLEET_UIDS, DEFAULT_UIDS)]
 ChunkSpan = Annotated[float, Meta(ge=2, le=300), parsed(from_text(parse_duration), type=["number", "string"])]
 
 # The Xid errors for which NVIDIA's catalog asks for a GPU reset or a reboot, and 74, an NVLink error.
@@ -89,7 +99,7 @@ class AgentConfig(Struct, frozen=True, kw_only=True):
     pool: Name = "default"
     labels: dict[str, str] = {}
     accounts: dict[str, str] = {}  # fleet user to Unix account
-    default_account: str = "nobody"
+    default_account: str | None = None  # without one, every other user has a uid of their own
     run_as_agent: bool = False  # run every task as the agent's own account, even if that is root
     isolation: Literal["auto", "off", "required"] = "auto"  # `required`: refuse to start without it
     start_keeper: bool = True  # start a keeper if none runs; off where systemd does that
@@ -160,6 +170,7 @@ class CoordinatorConfig(Struct, frozen=True, kw_only=True):
     etcd_quota: Size = 2**31  # etcd's own --quota-backend-bytes
     etcd_compact: bool = True  # turn off for an etcd that others use too
     users_file: str | None = None  # without one, the only admin is `admin`
+    uid_range: UidRange = DEFAULT_UIDS
     lease_ttl: Period = 2.0
     silent_after: Period = 5.0
     replace_after: Duration = 60.0  # how long a machine is silent before `on_silence: replace` acts

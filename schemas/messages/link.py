@@ -29,6 +29,11 @@ MAX_TEXT_CHARS = 8192
 IMAGES = "images"
 PIECES_PER_CORE = 100  # the unit in which CPUs are booked
 DEFAULT_PORTS = (20000, 29999)  # below the range from which Linux gives out ports by itself
+FLEET_UIDS = (
+    2**16,
+    2**31 - 1,
+)  # above those of root, the system and local accounts; many programs fail on more
+NO_FREE_UID = -1
 
 # Bounded so that sums stay finite. JSON has no infinity, so a record that held one could not be read back.
 Moderate = Annotated[float, Meta(ge=-1e12, le=1e12)]
@@ -157,6 +162,7 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     spec: str
     booking: Booking
     stop: bool = False
+    uid: int | None = None  # its user's, for a machine that maps them to no account; or NO_FREE_UID
     values: dict[str, str] = {}  # its element of the job's grid
     rendezvous: Rendezvous | None = None
     # Set if the attempt's working directory is its own, and is kept. A machine that holds the files of an

@@ -130,13 +130,19 @@ class Leader:
     async def refuse(self, code):
         await self.send(Refusal(incarnation=self.report.incarnation, code=code, message=f"because of {code}"))
 
-    async def place(self, *command, gpus=(), index=0, booking=None, rendezvous=None, **spec):
+    async def place(self, *command, gpus=(), index=0, booking=None, rendezvous=None, uid=None, **spec):
         """The key of a new attempt. `booking` is the fields of its booking, other than the GPUs."""
         spec = Spec(**{"user": "alice", "command": tuple(map(str, command)), "stop_grace_s": 30} | spec)
         self.jobs += 1
         booking = Booking(gpus=tuple(self.inventory.gpus[gpu].uuid for gpu in gpus), **booking or {})
         assignment = Assignment(
-            job=self.jobs, index=index, attempt=1, spec=digest(spec), booking=booking, rendezvous=rendezvous
+            job=self.jobs,
+            index=index,
+            attempt=1,
+            spec=digest(spec),
+            booking=booking,
+            rendezvous=rendezvous,
+            uid=uid,
         )
         self.assignments[assignment.key], self.specs[assignment.spec] = assignment, raw(spec)
         await self.publish()

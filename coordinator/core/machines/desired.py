@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Raw
 
+from gpufleet.coordinator.core.machines.uids import uid_of
 from gpufleet.coordinator.core.model.effects import Tell
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.groups import rendezvous_of
@@ -111,6 +112,7 @@ def _assign(fleet: LiveFleet, instance: Instance) -> Assignment:
         spec=_spec(fleet, instance)[0],
         booking=instance.booking,
         stop=instance.phase == "stopping",
+        uid=uid_of(fleet, job.user),
         values=grid_values(request.grid, instance.index) if request.grid else {},
         recorded=instance.recorded,
         rendezvous=rendezvous_of(job, instance.index),

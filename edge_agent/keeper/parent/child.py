@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 TEMPORARY_VARIABLES = ("TMPDIR", "TMP", "TEMP")
+SHARED_TMPDIRS = ("", "/tmp", "/tmp/")  # each means /tmp, which all accounts share
 ULIMITS = {
     "nofile": resource.RLIMIT_NOFILE,
     "memlock": resource.RLIMIT_MEMLOCK,
@@ -83,7 +84,7 @@ def become_task(order: ParentOrder, streams: list[int], report_fd: int) -> NoRet
         script = SubmittedScript(sent) if (sent := order.get("script")) else None
         _confine(order)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, ())  # unblock first, so a stop can end a slow lookup
-        account = order["own_account"] if order["account"] is None else look_up(order["account"])
+        account = _account(order)
         if account["uid"] != os.geteuid():
             _become(account, order)
         # Only now that privileges are dropped may paths chosen by the user be touched.
@@ -102,6 +103,12 @@ def become_task(order: ParentOrder, streams: list[int], report_fd: int) -> NoRet
         _report(report_fd, "failure", 0, f"cannot start as {name}: {error}")
     finally:
         os._exit(NOT_FOUND)
+
+
+def _account(order: ParentOrder) -> UnixAccount:
+    if order["account"] is None:
+        return order["own_account"]
+    return order.get("fleet_account") or look_up(order["account"])
 
 
 def look_up(name: str) -> UnixAccount:
@@ -142,7 +149,7 @@ def _put(path: str, number: int) -> None:
 
 def _become(account: UnixAccount, order: ParentOrder) -> None:
     uid, gid = account["uid"], account["gid"]
-    os.setgroups(os.getgrouplist(account["name"], gid))
+    os.setgroups([] if order.get("fleet_account") else os.getgrouplist(account["name"], gid))
     for fd in (0, 1, 2) if "input_fd" in order else (1, 2):  # so that it can open /dev/stdout
         os.fchown(fd, uid, gid)
     for path in order.get("handed_over", []):
@@ -164,6 +171,8 @@ def _environment(order: ParentOrder, account: UnixAccount, workdir: str) -> dict
     name = account["name"]
     env = {"PATH": STANDARD_PATH, "HOME": account["home"], "USER": name, "LOGNAME": name}
     env |= order["env"] | {"PWD": workdir}
+    if order.get("fleet_account") and "temporary" in order and env.get("TMPDIR", "") in SHARED_TMPDIRS:
+        env["TMPDIR"] = order["temporary"]
     for variable in TEMPORARY_VARIABLES:
         folder = env.get(variable)
         if folder and "temporary" in order and not os.access(folder + "/", os.W_OK | os.X_OK):

@@ -19,6 +19,7 @@ from gpufleet.client import connect_async
 from gpufleet.local.directory import Directory
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.uploads import CHUNK_BYTES
+from tests.support.accounts import fleet_accounts
 from tests.support.fleet import Fleet
 from tests.support.link import Link
 from tests.support.waiting import eventually, finish, until
@@ -266,12 +267,15 @@ def test_a_fetch_says_so_rides_out_a_cut_and_can_be_stopped(fleet, tmp_path):
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can run tasks as another account")
 def test_a_task_of_another_account_owns_its_copy_and_only_reads_its_dataset(fleet, tmp_path):
     tree(tmp_path, {"word": "hello"})
-    script = 'id -un; echo >> word && cat "$GPUFLEET_DATASET/word" && ! touch "$GPUFLEET_DATASET/word"'
+    script = 'echo $USER; echo >> word && cat "$GPUFLEET_DATASET/word" && ! touch "$GPUFLEET_DATASET/word"'
     with tempfile.TemporaryDirectory() as folder:
         env = {"GPUFLEET_AGENT_RUN_AS_AGENT": "false", "GPUFLEET_AGENT_FILES_DIR": folder}
-        with Link(fleet, env=env):
+        with fleet_accounts(), Link(fleet, env=env):
             flags = ("--no-inherit-env", "--upload", tmp_path, "--dataset", tmp_path)
-            assert fleet.cli("run", *flags, "--", "sh", "-c", script).stdout.split() == ["nobody", "hello"]
+            assert fleet.cli("run", *flags, "--", "sh", "-c", script).stdout.split() == [
+                "fleet-admin",
+                "hello",
+            ]
 
 
 def test_a_service_whose_restarts_are_refused_keeps_one_copy_of_its_upload(make_fleet, tmp_path):

@@ -9,7 +9,16 @@ from gpufleet.local.disk import locked
 
 SUITE = "bookworm"
 PYTHON = "3.11"  # that suite's
-PACKAGES = ("systemd", "systemd-sysv", "dbus", "openssh-server", "sudo", "python3-venv", "python3-packaging")
+PACKAGES = (
+    "systemd",
+    "systemd-sysv",
+    "libnss-systemd",
+    "dbus",
+    "openssh-server",
+    "sudo",
+    "python3-venv",
+    "python3-packaging",
+)
 # They would act at a time of their own choosing, or wait for a network.
 MASKED = (
     "apt-daily.timer",

@@ -128,7 +128,7 @@ def test_a_gpu_task_runs_unprivileged_and_shows_in_usage(fleet):
     assert task.process()[1] == "alice"
     assert task.history_goes_on()[-1][1] == 73
     task.ends_truly(0)
-    assert fleet.cli("run", "--", "id", "-un", user="carol").stdout == "nobody\n"
+    assert fleet.cli("run", "--", "id", "-un", user="carol").stdout == "fleet-carol\n"
 
 
 def test_the_exporter_shows_who_holds_a_gpu(fleet):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.integration.edge_agent.test_logs import mounted
+from tests.support.accounts import fleet_accounts
 from tests.support.file_trees import contents
 from tests.support.link import Link
 from tests.support.waiting import until
@@ -57,12 +58,12 @@ def test_a_machine_short_of_disk_keeps_its_results_and_takes_no_new_work(fleet, 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can run tasks as another account")
 def test_another_account_owns_what_its_attempts_start_with(fleet, tmp_path):
-    script = 'id -un; mkdir -p d; echo $GPUFLEET_ATTEMPT | tee -a d/a >> b; test "$GPUFLEET_ATTEMPT" = 2'
+    script = 'echo $USER; mkdir -p d; echo $GPUFLEET_ATTEMPT | tee -a d/a >> b; test "$GPUFLEET_ATTEMPT" = 2'
     with tempfile.TemporaryDirectory() as folder:
         env = {"GPUFLEET_AGENT_RUN_AS_AGENT": "false", "GPUFLEET_AGENT_FILES_DIR": folder}
-        with Link(fleet, "gpu1", env=env):
+        with fleet_accounts(), Link(fleet, "gpu1", env=env):
             job = fleet.submit("sh", "-c", script, on="gpu1", retries=1)
             assert fleet.wait(job)["state"] == "succeeded"
-            assert fleet.cli("logs", job).stdout.split() == ["nobody"] * 2
+            assert fleet.cli("logs", job).stdout.split() == ["fleet-admin"] * 2
             fleet.cli("fetch", job, "--into", tmp_path)
     assert contents(tmp_path) == {"d/a": "1\n2\n", "b": "1\n2\n"}

@@ -7,6 +7,21 @@
     mode: "0600"
   diff: false
 
+- name: See whether programs look for accounts in systemd's user database
+  ansible.builtin.command: grep -Eq '^passwd:[^#]*systemd' /etc/nsswitch.conf
+  register: gpufleet_userdb
+  check_mode: false
+  changed_when: false
+  failed_when: false
+
+- name: Let programs find the names of users' own uids
+  ansible.builtin.apt:
+    name: libnss-systemd
+    cache_valid_time: 86400
+  when: gpufleet_userdb.rc != 0
+  # A host with no mirror still runs tasks, and `gpufleet doctor --local` says what it lacks.
+  failed_when: false
+
 - name: Write the settings and units
   ansible.builtin.template:
     src: "{{ item | basename }}.j2"

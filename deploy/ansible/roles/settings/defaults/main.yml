@@ -6,6 +6,9 @@
 # their tasks run as, which must exist on the agents. At least one must be an admin.
 gpufleet_users:
   - {name: admin, role: admin}
+# A user without an `account` gets a uid from this range, the same on every agent, and keeps it for good.
+# No account, group or range in /etc/subuid on the agents may lie in it.
+gpufleet_uid_range: 2010000000-2139999999
 
 # On the controller: the CA, keys and passwords. Keep it, and keep it private.
 # A user's context is users/NAME/gpufleet.json, with the CA's certificate beside it.

@@ -1,0 +1,58 @@
+"""A root agent runs a user whom it does not map under the uid that the leader gave."""
+
+import os
+import tempfile
+
+import pytest
+from msgspec.structs import replace
+
+from gpufleet.edge_agent.files.archive import Unusable
+from gpufleet.edge_agent.host import accounts
+from gpufleet.edge_agent.keeper.protocol import UnixAccount
+from gpufleet.schemas.messages.link import NO_FREE_UID
+from tests.support.accounts import fleet_accounts
+from tests.support.leader import Leader
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can run tasks as another account")
+UID = 2_140_000_000 + os.getpid()
+USER = f"tester{os.getpid()}"
+
+
+@pytest.fixture
+async def leader(nats_server, tmp_path):
+    with tempfile.TemporaryDirectory() as folder, fleet_accounts(USER):
+        settings = {"run_as_agent": False, "files_dir": folder, "accounts": {"bob": "daemon"}}
+        async with Leader(nats_server, tmp_path, **settings) as leader:
+            yield leader
+
+
+async def test_only_a_uid_that_is_free_on_the_machine_is_used(leader):
+    assert await leader.run("id -u; id -G", user=USER, uid=UID) == f"{UID}\n{UID}\n"
+    assert await leader.run("id -un", user="bob", uid=NO_FREE_UID) == "daemon\n"
+    refusals = {0: "is reserved", 33: "is reserved", 65534: "is reserved", 2**32 - 1: "is reserved"}
+    refusals[NO_FREE_UID] = "no uid left"
+    if accounts.resolves_names():
+        refusals[UID] = f"belongs to this machine's account 'fleet-{USER}'"
+    for uid, words in refusals.items():
+        ending = await leader.ending(await leader.place("true", uid=uid))
+        assert ending.cause == "start_failed" and words in ending.reason
+
+
+def test_a_uid_that_another_account_may_act_as_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "subuid").write_text(f"ann:100000:65536\nbo:{UID - 5}:6\n")
+    monkeypatch.setattr(accounts, "SUBORDINATE_IDS", [tmp_path / "subuid"])
+    with pytest.raises(Unusable, match=f"lets 'bo' act as {UID}"):
+        accounts.set_up(UnixAccount(name=f"fleet-{USER}", uid=UID, gid=UID, home=str(tmp_path / "home")))
+
+
+async def test_a_service_that_was_stored_with_no_uid_runs_on_and_takes_one_when_it_restarts(leader):
+    key = await leader.shell("echo $$ $(id -u); exec sleep 600", user=USER, service=True)
+    pid, uid = map(int, (await leader.output(key, "admin")).split())
+    leader.assignments[key] = replace(leader.assignments[key], uid=UID)
+    await leader.publish()
+    await eventually(lambda: leader.report.stamp.revision == leader.revision)
+    assert (uid, leader.report.attempts[key].restarts) == (65534, 0)
+    os.kill(pid, 9)
+    await eventually(lambda: (now := leader.report.attempts[key]).restarts and now.started_at)
+    assert (await leader.output(key, "admin", attempt=2)).split()[1] == str(UID)
