@@ -10,9 +10,11 @@ TELEMETRY = "gpufleet.telemetry"
 EVENT = "gpufleet.event"
 CAPACITY = "gpufleet.capacity"
 PLACEMENT = "gpufleet.placement"
+SPEC = "gpufleet.spec"  # a desired set with its specs, which hold environments
 REPORT = "gpufleet.report"
 USAGE = "gpufleet.usage"
-ARCHIVE = "gpufleet.archive"
+ARCHIVE = "gpufleet.archive2"
+CLEAR_ARCHIVE = "gpufleet.archive"  # of format 1
 LEDGER = "gpufleet.ledger"
 UPLOAD = "gpufleet.upload"
 TAIL = "gpufleet.tail"
@@ -45,6 +47,10 @@ def event(kind: str, name: str, change: str) -> str:
 
 def placement(machine: str) -> str:
     return f"{PLACEMENT}.{token(machine)}"
+
+
+def spec(machine: str) -> str:
+    return f"{SPEC}.{token(machine)}"
 
 
 def report(machine: str) -> str:

@@ -33,6 +33,7 @@ from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.coordinator.hooks import Hooks
 from gpufleet.coordinator.leader import Leader, load_core
 from gpufleet.coordinator.roles import Roles
+from gpufleet.coordinator.sealing import Keyring
 from gpufleet.coordinator.usage.reader import UsageReader
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
@@ -42,6 +43,7 @@ from gpufleet.schemas.version import __version__
 log = structlog.get_logger()
 
 MAX_BACKOFF_S = 2.0
+KEY_FILE_POLL_S = 1.0
 # A standby that sees no leader waits this long before it answers `status`, in case a leader does.
 LEADERLESS_DELAY_S = 0.3
 MAX_LATE_ANSWERS = 1000
@@ -73,6 +75,7 @@ class Coordinator:
         self.hooks = Hooks(config.name)
         self._keys = Keyspace(config.etcd_prefix)
         self._roles = Roles(config.users_file)
+        self._keyring = Keyring.load(config.key_file)
         self._me = CoordinatorView(name=config.name, version=__version__)
         self._mirror: Mirror | None = None
         self._problem: str | None = None  # why this coordinator cannot lead
@@ -99,7 +102,9 @@ class Coordinator:
         lease = None
         try:
             lease = await Lease.grant(self.etcd, self.config.lease_ttl)
-            await until_first_ends(lease.keep_alive(), self._stand_by_then_lead(client, lease))
+            await until_first_ends(
+                lease.keep_alive(), self._stand_by_then_lead(client, lease), self._follow_key_file()
+            )
         except EtcdError as error:
             if self._problem is None:
                 log.warning("cannot reach etcd; retrying until it answers", cause=str(error))
@@ -117,9 +122,24 @@ class Coordinator:
                 await self.hooks.wait(HOOK_HEAD_START_S)
                 await lease.revoke()
 
+    async def _follow_key_file(self) -> NoReturn:
+        """Starts over when the keys change. A file that has become invalid leaves them as they were."""
+        problem = None
+        while True:
+            await asyncio.sleep(KEY_FILE_POLL_S)
+            try:
+                keyring = Keyring.load(self.config.key_file)
+            except FleetError as error:
+                if problem != error.message:
+                    log.error("keeping the fleet keys as they were", cause=(problem := error.message))
+                continue
+            if list(keyring.keys.items()) != list(self._keyring.keys.items()):
+                self._keyring = keyring
+                raise Deposed("the fleet keys have changed")
+
     async def _stand_by_then_lead(self, client: Client, lease: Lease) -> None:
         keys = self._keys
-        mirror = Mirror(keys)
+        mirror = Mirror(keys, self._keyring)
         async for revision, entries in self.etcd.pages(keys.root):
             mirror.apply(revision, entries)
         await self.etcd.create(keys.coordinators + b"%x" % lease.id, msgspec.json.encode(self._me), lease.id)
@@ -127,12 +147,12 @@ class Coordinator:
         log.info("standing by", leader=mirror.status().leader)
         epoch = await self._win(client, lease, mirror)
 
-        store = EtcdStore(self.etcd, keys, lease, epoch)
+        store = EtcdStore(self.etcd, keys, lease, epoch, self._keyring)
         for key, value in await store.open():
             mirror.apply_record(key, value)
         if obstacle := mirror.obstacle():
             raise Deposed(obstacle)
-        core = await load_core(self.config, mirror.state, epoch)
+        core = await load_core(self.config, mirror.state, epoch, store.keyring.current)
         leader = Leader(self.config, client, store, mirror, self._roles, self.usage, core, self._culprits)
         log.info("leading", epoch=epoch, jobs=len(mirror.state.jobs), machines=len(mirror.state.machines))
         self.hooks.start("on_elected", self.config.on_elected, epoch)

@@ -20,7 +20,7 @@ from gpufleet.bus.intake import MAX_BUSY_S, Intake
 from gpufleet.bus.nats_internals import pace
 from gpufleet.bus.replies import answer, caller_of, read_request
 from gpufleet.bus.streams import ARCHIVE_STREAM
-from gpufleet.coordinator import checkup, upkeep
+from gpufleet.coordinator import checkup, resealing, upkeep
 from gpufleet.coordinator.core.api.core import Core
 from gpufleet.coordinator.core.api.verbs import queries
 from gpufleet.coordinator.core.jobs import old_jobs
@@ -58,6 +58,7 @@ from gpufleet.coordinator.usage.stored import StoredUsage
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.messages.api import ALIASES, VERBS, help_view
+from gpufleet.schemas.messages.link import DesiredSet, Refusal
 from gpufleet.schemas.messages.uploads import BeginUpload, EndUpload
 from gpufleet.schemas.messages.views import Capacity, Event
 from gpufleet.schemas.records import Identity
@@ -85,9 +86,9 @@ def reading_pause_s(machines: int) -> float:
     return 0.0 if machines < 2000 else min(machines * 2e-6, 0.01)
 
 
-async def load_core(config: CoordinatorConfig, state: StoredState, epoch: int) -> Core:
+async def load_core(config: CoordinatorConfig, state: StoredState, epoch: int, key: str = "") -> Core:
     """Builds the core in a thread: a long queue takes seconds, and the lease must be renewed meanwhile."""
-    fresh = Identity(fleet=secrets.token_hex(6), archive_key=secrets.token_hex(12))
+    fresh = Identity(fleet=secrets.token_hex(6), archive_key=secrets.token_hex(12), sealed_with=key)
     core = await asyncio.to_thread(Core, state, epoch, config, now(), fresh)
     core.begin(now())
     return core
@@ -114,7 +115,7 @@ class Leader:
         self._usage = usage
         self._core = core
         self._culprits = culprits
-        self._archive = Archive(client.jetstream(), mirror.state.identity)
+        self._archive = Archive(client.jetstream(), mirror.state.identity, mirror.state.day_keys)
         self._ledger = LedgerStream(client, mirror.state.identity)
         self._buckets = Buckets(client, self._core.fleet, config.streams)
         self._discovery = Discovery(client, config.name)
@@ -175,6 +176,9 @@ class Leader:
             upkeep.repeat("file the ledger", filer.step, 0.2),
             upkeep.repeat("enter archived jobs in the ledger", old_archive.step, 1),
             upkeep.repeat("collect unused files", self._buckets.sweep, sweep_interval_s),
+            upkeep.repeat(
+                "seal etcd anew", lambda: resealing.reseal(fleet, self._store, self._committed), 3600
+            ),
             upkeep.repeat("look after etcd", maintenance.step, 5),
         )
 
@@ -317,7 +321,7 @@ class Leader:
             case Answer():
                 await answer(self._client, effect.reply, effect.document)
             case Tell():
-                await publish(self._client, subjects.placement(effect.machine), encode(effect.message))
+                await self._tell(*effect)
             case Event():
                 await publish(
                     self._client, subjects.event(effect.kind, effect.id, effect.change), encode(effect)
@@ -339,6 +343,12 @@ class Leader:
 
     async def _read_ledger(self, effect: ReadLedger) -> None:
         self._answer_in_batch(effect.call, await read_ledger(self._core.fleet, self._ledger, effect))
+
+    async def _tell(self, machine: str, message: DesiredSet | Refusal) -> None:
+        if isinstance(message, DesiredSet) and message.specs:  # only the machine itself may hear those
+            await publish(self._client, subjects.spec(machine), msgspec.json.encode(message))
+            message = msgspec.structs.replace(message, specs={})
+        await publish(self._client, subjects.placement(machine), msgspec.json.encode(message))
 
     async def _read_archive(self, effect: Recall | ListArchive) -> None:
         call, fleet = effect.call, self._core.fleet

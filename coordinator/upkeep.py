@@ -1,6 +1,7 @@
 """The leader's periodic chores, which keep etcd small. A chore that fails is retried, and it leads on."""
 
 import asyncio
+import os
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -16,9 +17,10 @@ from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.state import archive_order
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError
 from gpufleet.coordinator.jetstream.archive import Archive, ArchiveCopy
+from gpufleet.key_file import KEY_BYTES
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
-from gpufleet.schemas.records import Job
+from gpufleet.schemas.records import DayKey, Job
 from gpufleet.schemas.units import format_size
 
 log = structlog.get_logger()
@@ -29,6 +31,8 @@ JOBS_PER_ROUND = 2000
 JOBS_AT_ONCE = 100
 QUOTA_SHARE = 0.8  # the rest is for ending and archiving the jobs that exist
 HISTORY_KEPT_S = 60.0
+DAY_S = 86400.0
+_COPIES_LOST = "JetStream has lost some copies of the old archive"
 
 
 async def repeat(name: str, chore: Callable[[], Awaitable[None]], interval_s: float) -> NoReturn:
@@ -70,6 +74,11 @@ class Archiver:
 
     async def step(self) -> None:
         fleet = self._fleet
+        for key in list(fleet.state.day_keys.values()):
+            if key.used_until + self._config.retry_age < time.time():
+                fleet.delete(key)
+        if await self._archive.has_clear():
+            await self._replace_clear_archive()
         due = retirement.due(fleet, time.time() - self._config.archive_after, self._last, JOBS_PER_ROUND)
         await self._committed()  # nothing may be archived before it is in etcd
         for start in range(0, len(due), JOBS_AT_ONCE):
@@ -87,7 +96,35 @@ class Archiver:
                     retirement.forget(fleet, job)
                 self._settling.popleft()
 
+    async def _replace_clear_archive(self) -> None:
+        """A leader that is killed on the way costs nothing: the next one copies every job again."""
+        await self._ensure_day_key()
+        sequence: int | None = 1
+        last: ArchiveCopy | None = None
+        while sequence is not None:
+            copy, sequence = await self._archive.copy_clear(sequence)
+            # A crash of JetStream loses the end of a stream, whose sequences are then given out again.
+            if copy and last and copy.sequence <= last.sequence:
+                raise TimeoutError(_COPIES_LOST)
+            last = copy or last
+        if last:
+            await asyncio.sleep(self._config.archive_settle)
+            if not await self._archive.holds(last):
+                raise TimeoutError(_COPIES_LOST)
+        await self._archive.delete_clear()
+        log.info("sealed the environments of the archive")
+
+    async def _ensure_day_key(self) -> None:
+        if all(key.used_until <= time.time() for key in self._fleet.state.day_keys.values()):
+            until = time.time() + min(DAY_S, self._config.retry_age)
+            self._fleet.put(
+                DayKey(name=os.urandom(6).hex(), material=os.urandom(KEY_BYTES), used_until=until)
+            )
+            await self._committed()
+
     async def _file(self, jobs: list[Job]) -> None:
+        if jobs:
+            await self._ensure_day_key()
         jobs = [job for job in jobs if self._fleet.state.jobs.get(job.id) == job]
         copies = await self._archive.file(*(retirement.bundle(self._fleet, job) for job in jobs))
         settled_at = time.monotonic() + self._config.archive_settle

@@ -163,6 +163,7 @@ class _Agent:
             reconcile.on_address(self._state, address)
             reconcile.on_interface(self._state, interface, time.time())
             self._apply_effects()
+            await client.subscribe(subjects.spec(self._config.name), cb=self._on_placement)
             await client.subscribe(subjects.placement(self._config.name), cb=self._on_placement)
             await client.subscribe(f"{subjects.EVENT}.leader.*.elected", cb=self._on_election)
             await self._api.subscribe(client)
@@ -173,7 +174,7 @@ class _Agent:
 
     async def _keep_reporting(self, client: Client, inventory: Inventory) -> None:
         while True:
-            if self._journal.behind:
+            if self._journal.behind or not self._journal.write_due_in_s:
                 self._apply_effects()
             self._report_due.clear()
             # Report only after the first GPU poll, or the leader would register a machine without GPUs.
@@ -208,7 +209,7 @@ class _Agent:
 
     async def _on_placement(self, message: Msg) -> None:
         # A JetStream consumer could be pointed at this subject. Its messages keep their own subject.
-        if message.subject != subjects.placement(self._config.name):
+        if message.subject not in (subjects.placement(self._config.name), subjects.spec(self._config.name)):
             return
         try:
             placement = _FROM_LEADER.decode(message.data)

@@ -58,6 +58,7 @@ class Identity(Stored, frozen=True, kw_only=True):
     generation: int = 1
     next_job: int = 1
     old_jobs: OldJobs | None = None  # None until a leader that keeps a ledger has taken over
+    sealed_with: str = ""  # the name of the fleet key, once no record needs another or lies in clear
 
     @property
     def key(self) -> str:
@@ -123,11 +124,14 @@ class Job(Stored, frozen=True, kw_only=True):
 
 
 class Template(Stored, frozen=True, kw_only=True):
-    """A job's request. It is large and never changes, so it is kept apart from the job."""
+    """A job's request. It is large and seldom changes, so it is kept apart from the job."""
 
     job: int
     version: int = 1
     request: JobRequest
+    secrets: dict[str, str] = field(default_factory=dict)  # their values by variable, while the job is live
+    env_dropped: bool = False  # `request.env` has only the names
+    sealed_env: bytes = b""  # in the archive: the values of `request.env`, sealed with a `DayKey`
 
     @property
     def key(self) -> str:
@@ -230,6 +234,24 @@ class Account(Named, frozen=True, kw_only=True):
     as_of: float = 0.0
 
 
+class Secret(Stored, frozen=True, kw_only=True):
+    user: str
+    name: str
+    value: str
+    set_at: float
+
+    @property
+    def key(self) -> str:
+        return f"secret/{self.user}\t{self.name}"
+
+
+class DayKey(Named, frozen=True, kw_only=True):
+    """Seals the environments of the jobs that are archived on one day. They are gone when it is deleted."""
+
+    material: bytes
+    used_until: float
+
+
 class Receipt(Stored, frozen=True, kw_only=True):
     """The reply to a request with a `request_id`, kept to answer repeats. It is committed with the change."""
 
@@ -263,7 +285,19 @@ class LedgerPart(Stored, frozen=True, kw_only=True, tag="ledger"):
 
 
 Record = (
-    Identity | Job | Template | Instance | Machine | Removal | Pool | Alias | Account | Receipt | LedgerPart
+    Identity
+    | Job
+    | Template
+    | Instance
+    | Machine
+    | Removal
+    | Pool
+    | Alias
+    | Account
+    | Receipt
+    | LedgerPart
+    | Secret
+    | DayKey
 )
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpufleet.bus import subjects as s
 from gpufleet.bus.context import Context
-from gpufleet.bus.streams import STREAMS, TELEMETRY_STREAM
+from gpufleet.bus.streams import CLEAR_ARCHIVE_STREAM, STREAMS, TELEMETRY_STREAM
 from gpufleet.schemas.inputs.config import Role
 
 Permissions = dict[str, dict[str, list[str]]]
@@ -74,6 +74,7 @@ def machine(name: str) -> BusIdentity:
         ],
         subscribe=[
             s.placement(name),
+            s.spec(name),
             f"{s.HANDOVER}.{token}.>",
             f"{s.AGENT}.{token}.>",
             f"{s.EVENT}.leader.>",
@@ -82,7 +83,9 @@ def machine(name: str) -> BusIdentity:
     )
     # A wildcard cannot match part of a stream's name, so allow all streams and deny all but the buckets.
     permissions["publish"]["allow"].append("$JS.API.STREAM.MSG.GET.*")
-    permissions["publish"]["deny"] = [f"$JS.API.STREAM.MSG.GET.{stream}" for stream in STREAMS]
+    permissions["publish"]["deny"] = [
+        f"$JS.API.STREAM.MSG.GET.{stream}" for stream in (*STREAMS, CLEAR_ARCHIVE_STREAM)
+    ]
     return BusIdentity(f"machine.{token}", s.machine_inbox(name), permissions)
 
 
@@ -91,10 +94,12 @@ def coordinator(name: str | None = None) -> BusIdentity:
     permissions = _allow(
         publish=[
             f"{s.PLACEMENT}.*",
+            f"{s.SPEC}.*",
             f"{s.EVENT}.>",
             s.CAPACITY,
             f"{s.ARCHIVE}.>",
             f"{s.LEDGER}.>",
+            f"{s.CLEAR_ARCHIVE}.>",
             f"{s.USAGE}.>",  # this and the next let a restore publish newer history again
             f"{s.TAIL}.>",
             f"{s.UPLOAD}.>",

@@ -12,12 +12,15 @@ import msgspec
 from msgspec import Struct
 
 from gpufleet.atomic_file import replacing
+from gpufleet.coordinator.etcd.keyspace import from_clear
+from gpufleet.coordinator.sealing import Keyring, MissingKey
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.records import FORMAT, Identity, Record
 
-FILE_FORMAT = 1
+FILE_FORMAT = 2
 MANIFEST = "gpufleet-backup.json"
-RECORDS = "records.json"
+RECORDS = "records.sealed"  # JSON, compressed with zlib and sealed with the fleet key
+CLEAR_RECORDS = "records.json"  # in format 1
 CHUNK_BYTES = 128 * 1024  # well below NATS's largest message
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
@@ -48,6 +51,7 @@ class _Formats(Struct, frozen=True, kw_only=True):
 class Manifest(_Formats, frozen=True, kw_only=True):
     version: str  # of gpufleet
     fleet: str
+    key: str | None = None  # the name of the fleet key that opens it; format 1 needs none
     taken_at: float
     revision: int  # etcd's
     jobs: int
@@ -62,9 +66,10 @@ class Draft:
         self._archive = archive
         self.sha256: dict[str, str] = {}
 
-    def add_records(self, encoded: bytes) -> None:
-        self._archive.writestr(RECORDS, encoded, zipfile.ZIP_DEFLATED)
-        self.sha256[RECORDS] = hashlib.sha256(encoded).hexdigest()
+    def add_records(self, records: list[Record], keyring: Keyring) -> None:
+        sealed = keyring.seal(zlib.compress(msgspec.json.encode(records)))
+        self._archive.writestr(RECORDS, sealed)
+        self.sha256[RECORDS] = hashlib.sha256(sealed).hexdigest()
 
     async def add_stream(self, saved: SavedStream, chunks: AsyncIterator[bytes]) -> None:
         digest = hashlib.sha256()
@@ -102,7 +107,7 @@ def fleet_in(path: Path) -> str | None:
 class Backup:
     """A backup file, every byte of which has been checked."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
+    def __init__(self, archive: zipfile.ZipFile, key_file: str) -> None:
         self._archive = archive
         text = archive.read(MANIFEST)
         formats = msgspec.json.decode(text, type=_Formats)
@@ -110,15 +115,31 @@ class Backup:
             message = f"{archive.filename} was written by a newer gpufleet; restore it with that version"
             raise FleetError("invalid_request", message)
         self.manifest = msgspec.json.decode(text, type=Manifest)
-        for part in (RECORDS, *(saved.part for saved in self.manifest.streams)):
+        records = RECORDS if self.manifest.key else CLEAR_RECORDS
+        for part in (records, *(saved.part for saved in self.manifest.streams)):
             digest = hashlib.sha256()
             for chunk in self.chunks(part):
                 digest.update(chunk)
             if digest.hexdigest() != self.manifest.sha256[part]:
                 raise ValueError(f"the checksum of {part} is wrong")
-        self.records: list[Record] = msgspec.json.decode(archive.read(RECORDS), type=list[Record])
+        self.records = self._open(archive.read(records), key_file)
         if not any(isinstance(record, Identity) for record in self.records):
             raise ValueError("it names no fleet")
+
+    def _open(self, stored: bytes, key_file: str) -> list[Record]:
+        if self.manifest.key is None:
+            return list(map(from_clear, msgspec.json.decode(stored, type=list[Record])))
+        try:
+            clear = Keyring.load(key_file).open(stored)
+        except (FleetError, MissingKey) as error:  # the checksum was right, so it is no damage
+            lack = error.message if isinstance(error, FleetError) else f"{key_file} lacks it"
+            raise FleetError(
+                "invalid_request",
+                f"{self._archive.filename} needs the fleet key {self.manifest.key}, and {lack}. Nothing was "
+                "changed; add that key's line from the old fleet's key file, and restore again",
+            ) from None
+        records: list[Record] = msgspec.json.decode(zlib.decompress(clear), type=list[Record])
+        return records
 
     def chunks(self, part: str) -> Iterator[bytes]:
         with self._archive.open(part) as file:
@@ -127,10 +148,10 @@ class Backup:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[Backup]:
+def reading(path: Path, key_file: str) -> Iterator[Backup]:
     with contextlib.ExitStack() as stack:
         try:
-            backup = Backup(stack.enter_context(zipfile.ZipFile(path)))
+            backup = Backup(stack.enter_context(zipfile.ZipFile(path)), key_file)
         except OSError as error:
             raise FleetError("invalid_request", f"cannot read {path}: {error.strerror}") from None
         except (msgspec.DecodeError, *_DAMAGE) as error:

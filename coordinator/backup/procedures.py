@@ -21,9 +21,10 @@ from gpufleet.coordinator.backup.file import Backup, Manifest
 from gpufleet.coordinator.core.machines.restoration import restored
 from gpufleet.coordinator.core.model.state import Changes
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError, Write
-from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record
+from gpufleet.coordinator.etcd.keyspace import Keyspace, from_stored
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
 from gpufleet.coordinator.etcd.store import EtcdStore
+from gpufleet.coordinator.sealing import Keyring, MissingKey
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.records import FORMAT, Identity, Job, Record
@@ -63,7 +64,8 @@ async def back_up(config: CoordinatorConfig, path: Path, force: bool) -> Manifes
     """Saves the records before the streams, so a job that is archived in between is in both, not neither."""
     async with _reaching(config, "no backup was written") as (etcd, client):
         taken_at, stored = time.time(), await _read(etcd, Keyspace(config.etcd_prefix))
-        fleet = _check_readable(stored).fleet
+        keyring = Keyring.load(config.key_file)
+        fleet, records = _readable(stored, keyring)
         # A nightly backup of a fleet that was wiped must not replace the one that can bring it back.
         if path.exists() and not (force and path.is_file()) and file.fleet_in(path) != fleet:
             raise FleetError(
@@ -72,21 +74,23 @@ async def back_up(config: CoordinatorConfig, path: Path, force: bool) -> Manifes
             )
         buckets = [objects.STREAM_PREFIX + name for name in await objects.bucket_names(client)]
         with file.writing(path) as draft:
-            draft.add_records(b"[" + b",\n".join(stored.records.values()) + b"]")
+            draft.add_records(records, keyring)
             saved_streams = []
-            for name in (*SAVED_STREAMS, *buckets):
+            # The archive of format 1 goes first: if it is gone, its jobs are in the new one by then.
+            for name in (streams.CLEAR_ARCHIVE_STREAM, *SAVED_STREAMS, *buckets):
                 try:
                     async with snapshots.snapshot(client, name) as (saved, chunks):
                         await draft.add_stream(saved, chunks)
                     saved_streams.append(saved)
                 except NotFoundError:
-                    if name not in buckets:  # the leader deletes a bucket that is empty
+                    if name in SAVED_STREAMS:  # the leader deletes a bucket that is empty
                         raise
             manifest = Manifest(
                 format=file.FILE_FORMAT,
                 records_format=stored.format,
                 version=__version__,
                 fleet=fleet,
+                key=keyring.current,
                 taken_at=taken_at,
                 revision=stored.revision,
                 jobs=stored.jobs(),
@@ -103,7 +107,7 @@ async def restore(config: CoordinatorConfig, path: Path, force: bool) -> Restora
     outcomes: list[snapshots.StreamOutcome] = []
 
     async def replace_all(etcd: Etcd, client: Client, lease: Lease, backup: Backup) -> None:
-        store = EtcdStore(etcd, keys, lease, await _depose(etcd, keys, lease))
+        store = EtcdStore(etcd, keys, lease, await _depose(etcd, keys, lease), keyring)
         await store.open()
         present = await _read(etcd, keys)
         _check_unused(present, force)  # again, now that nobody else can write
@@ -113,7 +117,8 @@ async def restore(config: CoordinatorConfig, path: Path, force: bool) -> Restora
         changes: Changes = dict.fromkeys(present.records)
         await store.commit(changes | {record.key: record for record in records})
 
-    with file.reading(path) as backup:
+    with file.reading(path, config.key_file) as backup:
+        keyring = Keyring.load(config.key_file)
         async with _reaching(config, "run the restore again once that is mended") as (etcd, client):
             _check_unused(await _read(etcd, keys), force)
             lease = await Lease.grant(etcd, LEASE_TTL_S)
@@ -159,19 +164,23 @@ async def _read(etcd: Etcd, keys: Keyspace) -> _EtcdRecords:
     return _EtcdRecords(revision, int(values.get(keys.format) or FORMAT), records)
 
 
-def _check_readable(stored: _EtcdRecords) -> Identity:
-    """Whatever would stop a restore should stop the backup, while there is time to mend it."""
+def _readable(stored: _EtcdRecords, keyring: Keyring) -> tuple[str, list[Record]]:
+    """The fleet's id and records. What would stop a restore stops the backup, while it can be mended."""
     if stored.format > FORMAT:
         raise FleetError("invalid_request", f"etcd holds format {stored.format}; use a newer gpufleet")
+    records = []
     for key, value in stored.records.items():
         try:
-            decode_record(value)
+            records.append(from_stored(value, keyring))
+        except MissingKey as missing:
+            message = f"etcd is sealed with the fleet key {missing.name}, which the key_file lacks"
+            raise FleetError("invalid_request", message) from None
         except msgspec.DecodeError as error:
             message = f"the record {key} in etcd cannot be read ({error}); mend or delete it"
             raise FleetError("invalid_request", message) from None
     if (identity := stored.identity()) is None:
         raise FleetError("not_found", "etcd holds no fleet, as no coordinator has led yet; start one")
-    return identity
+    return identity.fleet, records
 
 
 def _check_unused(present: _EtcdRecords, force: bool) -> None:

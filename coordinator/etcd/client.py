@@ -19,6 +19,7 @@ from gpufleet.schemas.inputs.config import EtcdTls
 from gpufleet.schemas.messages.checkup import EtcdEndpoint
 
 CALL_TIMEOUT_S = 2.0
+ERASE_TIMEOUT_S = 300.0
 PAGE_KEYS = 1000
 
 # A member that is cut off from its cluster then fails our calls, instead of leaving a watch silent.
@@ -222,6 +223,24 @@ class Etcd:
 
     async def compact(self, revision: int) -> None:
         await self._call(lambda m: m.kv.Compact, rpc.CompactionRequest(revision=revision))
+
+    async def erase_history(self) -> None:
+        """Compacts all history, and has each member rewrite its database, whose free pages still hold it."""
+        request = rpc.CompactionRequest(revision=(await self.usage())[1], physical=True)
+        try:
+            await self._call(lambda m: m.kv.Compact, request, ERASE_TIMEOUT_S)
+        except EtcdError as error:
+            if "has been compacted" not in str(error):
+                raise
+        try:
+            # A member that is down fails this first, so that the others are not stalled at every retry.
+            for member in self._members:
+                await member.open().maintenance.Status(rpc.StatusRequest(), timeout=CALL_TIMEOUT_S)
+            for member in self._members:
+                await member.maintenance.Defragment(rpc.DefragmentRequest(), timeout=ERASE_TIMEOUT_S)
+        except (grpc.aio.AioRpcError, OSError) as error:
+            cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error.strerror
+            raise EtcdError(f"etcd at {member.endpoint}: {cause}") from None
 
     async def _call(
         self,

@@ -2,7 +2,9 @@
 
 import msgspec
 
-from gpufleet.schemas.records import Instance, Record
+from gpufleet.coordinator.core.model.values import all_private
+from gpufleet.coordinator.sealing import Keyring, is_sealed
+from gpufleet.schemas.records import DayKey, Instance, Receipt, Record, Secret, Template
 
 encode_record = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
@@ -20,6 +22,30 @@ def decode_record(encoded: bytes) -> Record:
     return record
 
 
+def holds_values(record: Record) -> bool:
+    """Whether it is stored sealed. A receipt has a hash of its request, against which one could guess."""
+    kind = type(record)
+    return kind in (Template, Receipt, Secret, DayKey) or (type(record) is Instance and bool(record.env))
+
+
+def to_stored(record: Record, keyring: Keyring) -> bytes:
+    """Decodes the record again to check its limits. An unreadable one would keep everyone from leading."""
+    decode_record(encoded := encode_record(record))
+    return keyring.seal(encoded) if holds_values(record) else encoded
+
+
+def from_stored(stored: bytes, keyring: Keyring) -> Record:
+    """Raises MissingKey or msgspec.DecodeError."""
+    if is_sealed(stored):
+        return decode_record(keyring.open(stored))
+    return from_clear(decode_record(stored))
+
+
+def from_clear(record: Record) -> Record:
+    """Only format 1 stored a template in clear."""
+    return all_private(record) if type(record) is Template else record
+
+
 class Keyspace:
     def __init__(self, prefix: str) -> None:
         self.root = prefix.rstrip("/").encode() + b"/"
@@ -30,4 +56,5 @@ class Keyspace:
         self.commit = self.root + b"commit"  # the commit mark, which names the last transaction
         self.staged = self.root + b"staged/"  # the parts of a commit that needs several transactions
         self.sealed = self.root + b"sealed"  # present once all parts are staged, so the commit counts
+        self.unscrubbed = self.root + b"unscrubbed"  # present while history may hold what was sealed anew
         self.records = self.root + b"records/"

@@ -4,20 +4,22 @@ import msgspec
 
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.etcd.client import KeyValue
-from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record
+from gpufleet.coordinator.etcd.keyspace import Keyspace, from_stored
+from gpufleet.coordinator.sealing import Keyring, MissingKey
 from gpufleet.schemas.messages.views import CoordinatorView, StatusView
-from gpufleet.schemas.records import FORMAT
+from gpufleet.schemas.records import FORMAT, Identity
 
 
 class Mirror:
-    def __init__(self, keys: Keyspace) -> None:
+    def __init__(self, keys: Keyspace, keyring: Keyring) -> None:
         self.keys = keys
+        self._keyring = keyring
         self.state = StoredState()
         self.revision = 0
         self.leader: KeyValue | None = None
         self.format = FORMAT
         self._coordinators: dict[bytes, CoordinatorView] = {}
-        self._unreadable: set[str] = set()
+        self._unreadable: dict[str, str] = {}  # why, by key
 
     def apply(self, revision: int, entries: list[KeyValue]) -> None:
         keys = self.keys
@@ -36,14 +38,19 @@ class Mirror:
 
     def apply_record(self, full_key: bytes, value: bytes | None) -> None:
         key = full_key[len(self.keys.records) :].decode(errors="replace")
-        self._unreadable.discard(key)
+        self._unreadable.pop(key, None)
         try:
             if value is None:
                 self.state.delete(key)
             else:
-                self.state.put(decode_record(value))
+                self.state.put(from_stored(value, self._keyring))
+        except MissingKey as missing:
+            self._unreadable[key] = (
+                f"the record {key} in etcd needs the fleet key {missing.name}, and no key in this "
+                "coordinator's key_file opens it; put that key's line back"
+            )
         except msgspec.DecodeError:
-            self._unreadable.add(key)
+            self._unreadable[key] = f"the record {key} in etcd cannot be read; restore or delete it"
 
     def forget_election(self) -> None:
         self.leader = None
@@ -54,13 +61,15 @@ class Mirror:
         if self.format > FORMAT:
             return f"etcd holds format {self.format}, and this version knows only {FORMAT}; upgrade it"
         if self._unreadable:
-            return f"the record {min(self._unreadable)} in etcd cannot be read; restore or delete it"
+            return self._unreadable[min(self._unreadable)]
         return None
 
     def status(self) -> StatusView:
         by_name = {view.name: view for view in self._coordinators.values()}
+        identity = self.state.records.get("identity")
         return StatusView(
             leader=self.leader.value.decode() if self.leader and self.leader.value else None,
             epoch=self.leader.created if self.leader else None,
             coordinators=[by_name[name] for name in sorted(by_name)],
+            key=identity.sealed_with or None if isinstance(identity, Identity) else None,
         )

@@ -13,9 +13,10 @@ import msgspec
 
 from gpufleet.coordinator.core.model.state import Changes
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError, Write
-from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record, encode_record
+from gpufleet.coordinator.etcd.keyspace import Keyspace, to_stored
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
-from gpufleet.schemas.records import FORMAT, Record
+from gpufleet.coordinator.sealing import Keyring
+from gpufleet.schemas.records import FORMAT
 
 # etcd's defaults are 128 operations and 1.5 MiB. The commit mark takes one operation.
 MAX_WRITES = 127
@@ -27,9 +28,10 @@ PATIENCE_S = 10.0  # for an etcd that renews the lease but takes no writes, as w
 class EtcdStore:
     """Commits the core's changes. The caller must let one commit finish before it starts another."""
 
-    def __init__(self, etcd: Etcd, keys: Keyspace, lease: Lease, epoch: int) -> None:
+    def __init__(self, etcd: Etcd, keys: Keyspace, lease: Lease, epoch: int, keyring: Keyring) -> None:
         self.etcd = etcd
-        self._keys = keys
+        self.keys = keys
+        self.keyring = keyring
         self.lease = lease
         self.epoch = epoch
         self._count = 0
@@ -37,7 +39,7 @@ class EtcdStore:
 
     async def open(self) -> list[Write]:
         """Finishes or discards a large commit that an earlier leader left. Gives the writes it finished."""
-        keys = self._keys
+        keys = self.keys
         self._last_mark = await self.etcd.get(keys.commit)
         await self._transact([(keys.format, b"%d" % FORMAT)])
         parts = [entry async for _, page in self.etcd.pages(keys.staged) for entry in page]
@@ -52,7 +54,7 @@ class EtcdStore:
     async def commit(self, changes: Changes) -> None:
         """Returns when the changes are durable. After any exception they may or may not be."""
         writes = [
-            (self._keys.records + key.encode(), None if record is None else _readable(record))
+            (self.keys.records + key.encode(), None if record is None else to_stored(record, self.keyring))
             for key, record in changes.items()
         ]
         groups = list(_split(writes, MAX_WRITES))
@@ -62,22 +64,22 @@ class EtcdStore:
         # Too large for one transaction. Stage it all, seal it, and only then touch the records: whoever
         # leads next applies a sealed commit again and discards any other.
         parts: list[Write] = [
-            (self._keys.staged + b"%08d" % number, msgspec.msgpack.encode(group))
+            (self.keys.staged + b"%08d" % number, msgspec.msgpack.encode(group))
             for number, group in enumerate(_split(writes, len(writes)))
         ]
-        await self._write_all([*parts, (self._keys.sealed, b"yes")])
+        await self._write_all([*parts, (self.keys.sealed, b"yes")])
         await self._apply_staged(writes, [key for key, _ in parts])
 
     async def _apply_staged(self, writes: list[Write], part_keys: list[bytes]) -> None:
         # The seal is deleted before any part is, so that a sealed commit always has all of its parts.
-        await self._write_all([*writes, (self._keys.sealed, None), *((key, None) for key in part_keys)])
+        await self._write_all([*writes, (self.keys.sealed, None), *((key, None) for key in part_keys)])
 
     async def _write_all(self, writes: list[Write]) -> None:
         for group in _split(writes, MAX_WRITES):
             await self._transact(group)
 
     async def _transact(self, writes: list[Write]) -> None:
-        keys = self._keys
+        keys = self.keys
         self._count += 1
         mark = b"%d.%d" % (self.epoch, self._count)
         fence, previous = (keys.leader, self.epoch), (keys.commit, self._last_mark)
@@ -94,12 +96,6 @@ class EtcdStore:
                 if time.monotonic() > give_up_at:
                     raise
                 await asyncio.sleep(RETRY_PAUSE_S)
-
-
-def _readable(record: Record) -> bytes:
-    """Decodes the record again to check its limits. An unreadable one would keep everyone from leading."""
-    decode_record(encoded := encode_record(record))
-    return encoded
 
 
 def _split(writes: list[Write], max_writes: int) -> Iterator[list[Write]]:

@@ -1,6 +1,11 @@
-"""Ended jobs in JetStream: writing them, and finding them again."""
+"""Ended jobs in JetStream: writing them, and finding them again.
+
+Format 1 kept them in another stream, with their environments in clear. As long as that stream exists, it is
+the one that is read, and the leader files no job. `copy_clear` and `delete_clear` end that.
+"""
 
 import asyncio
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -10,12 +15,17 @@ from nats.js.api import RawStreamMsg
 from nats.js.errors import NotFoundError
 
 from gpufleet.bus import subjects
-from gpufleet.bus.streams import ARCHIVE_STREAM
+from gpufleet.bus.streams import ARCHIVE_STREAM, CLEAR_ARCHIVE_STREAM
 from gpufleet.coordinator.core.model.lookup import job_id_in
+from gpufleet.coordinator.core.model.values import all_private, may_be_retried
+from gpufleet.coordinator.jetstream import environments
 from gpufleet.schemas.formats import too_new
-from gpufleet.schemas.records import FORMAT, ArchivedJob, Identity, Instance, Template
+from gpufleet.schemas.records import FORMAT, ArchivedJob, DayKey, Identity, Instance, Template
 
 INSTANCES_PER_MESSAGE = 250
+# A position in a scan is a stream sequence plus this, or without it one of format 1's stream. So a scan
+# during which that stream is deleted goes on at the start of the new one, and misses no job.
+_SEALED_POSITIONS = 10**12
 
 
 class ArchiveCopy(NamedTuple):
@@ -32,8 +42,14 @@ class _JobFormat(msgspec.Struct):
 
 
 class Archive:
-    def __init__(self, jetstream: JetStreamContext, identity: Identity) -> None:
+    def __init__(
+        self, jetstream: JetStreamContext, identity: Identity, day_keys: Mapping[str, DayKey] | None = None
+    ) -> None:
+        """The latest of `day_keys` seals environments, and must be in etcd. With none, they are dropped."""
         self._jetstream = jetstream
+        self._day_keys = {} if day_keys is None else day_keys
+        self._may_have_clear = True  # only a restore brings that stream back, and it ends the leader's term
+        self._clear_root = f"{subjects.CLEAR_ARCHIVE}.{identity.archive_key}"
         self._root = f"{subjects.ARCHIVE}.{identity.archive_key}"
 
     async def file(self, *jobs: ArchivedJob) -> list[ArchiveCopy]:
@@ -41,16 +57,28 @@ class Archive:
 
         The main messages are sent together but in order, because a lookup by name takes the latest.
         """
-        heads = [await self._file_further_pages(archived) for archived in jobs]
+        heads = [await self._file_further_pages(self._sealed(archived)) for archived in jobs]
         return await asyncio.gather(*map(self._file_head, heads))
+
+    def _sealed(self, archived: ArchivedJob) -> ArchivedJob:
+        key = self._latest_key() if may_be_retried(archived.job) else None
+        return replace(
+            archived,
+            template=environments.sealed(archived.template, key),
+            other_templates=tuple(environments.sealed(each, key) for each in archived.other_templates),
+            instances=tuple(replace(each, env={}) if each.env else each for each in archived.instances),
+        )
+
+    def _latest_key(self) -> DayKey | None:
+        return max(self._day_keys.values(), key=lambda key: key.used_until, default=None)
 
     async def _file_further_pages(self, archived: ArchivedJob) -> ArchivedJob:
         job, instances, step = archived.job, archived.instances, INSTANCES_PER_MESSAGE
         further = [instances[start : start + step] for start in range(step, len(instances), step)]
         for number, page in enumerate(further):
-            await self._jetstream.publish(self._page_subject(job.id, number), msgspec.json.encode(page))
+            await self._jetstream.publish(f"{self._root}.page.{job.id}.{number}", msgspec.json.encode(page))
         for template in archived.other_templates:
-            subject = self._template_subject(job.id, template.version)
+            subject = f"{self._root}.template.{job.id}.{template.version}"
             await self._jetstream.publish(subject, msgspec.json.encode(template))
         return replace(
             archived,
@@ -66,55 +94,110 @@ class Archive:
         return ArchiveCopy(subject, (await self._jetstream.publish(subject, msgspec.json.encode(head))).seq)
 
     async def holds(self, filed: ArchiveCopy) -> bool:
-        message = await self._get(seq=filed.sequence)
+        message = await self._get(ARCHIVE_STREAM, seq=filed.sequence)
         return message is not None and message.subject == filed.subject
 
     async def recall(self, user: str, reference: str) -> ArchivedJob | None:
         """A job by id, or that user's latest of that name, with all its instances and versions."""
         job_id = job_id_in(reference)
         which = f"{subjects.token(user)}.{subjects.token(reference)}.*" if job_id is None else f"*.*.{job_id}"
-        if (message := await self._get(subject=f"{self._root}.job.{which}")) is None:
+        if await self.has_clear() and (
+            clear := await self._find(CLEAR_ARCHIVE_STREAM, self._clear_root, which)
+        ):
+            return _from_format_1(clear)
+        if (found := await self._find(ARCHIVE_STREAM, self._root, which)) is None:
             return None
-        archived = _decode(message)
-        instances = list(archived.instances)
+        return replace(
+            found,
+            template=environments.opened(found.template, self._day_keys),
+            other_templates=tuple(
+                environments.opened(each, self._day_keys) for each in found.other_templates
+            ),
+        )
+
+    async def _find(self, stream: str, root: str, which: str) -> ArchivedJob | None:
+        message = await self._get(stream, subject=f"{root}.job.{which}")
+        return await self._completed(stream, root, _decode(message)) if message else None
+
+    async def _completed(self, stream: str, root: str, archived: ArchivedJob) -> ArchivedJob | None:
+        """None if the stream is at its limit, and has begun to drop this job."""
+        job, instances, templates = archived.job.id, list(archived.instances), []
         for number in range(archived.further_pages):
-            if (page := await self._get(subject=self._page_subject(archived.job.id, number))) is None:
-                return None  # the stream is at its limit, and has begun to drop this job
+            if (page := await self._get(stream, subject=f"{root}.page.{job}.{number}")) is None:
+                return None
             instances += msgspec.json.decode(page.data or b"", type=list[Instance])
-        templates = []
         for version in archived.other_versions:
-            if (kept := await self._get(subject=self._template_subject(archived.job.id, version))) is None:
+            if (kept := await self._get(stream, subject=f"{root}.template.{job}.{version}")) is None:
                 return None
             templates.append(msgspec.json.decode(kept.data or b"", type=Template))
         return replace(archived, instances=tuple(instances), other_templates=tuple(templates))
 
     async def scan(
-        self, user: str | None, sequence: int, limit: int
+        self, user: str | None, position: int, limit: int
     ) -> tuple[list[tuple[int, ArchivedJob]], int | None]:
-        """Jobs from a stream sequence on, and the sequence to go on from if there may be more."""
-        subject = f"{self._root}.job.{subjects.token(user) if user else '*'}.>"
+        """Jobs from a position on, and the position to go on from if there may be more. The first is 1."""
+        if position < _SEALED_POSITIONS and await self.has_clear():
+            found, more_from = await self._scan(CLEAR_ARCHIVE_STREAM, self._clear_root, user, position, limit)
+            return found, more_from or (None if await self.has_clear() else _SEALED_POSITIONS)
+        sequence = max(position - _SEALED_POSITIONS, 1)
+        found, more_from = await self._scan(ARCHIVE_STREAM, self._root, user, sequence, limit)
+        found = [(at + _SEALED_POSITIONS, archived) for at, archived in found]
+        return found, more_from and more_from + _SEALED_POSITIONS
+
+    async def _scan(
+        self, stream: str, root: str, user: str | None, sequence: int, limit: int
+    ) -> tuple[list[tuple[int, ArchivedJob]], int | None]:
+        subject = f"{root}.job.{subjects.token(user) if user else '*'}.>"
         found: list[tuple[int, ArchivedJob]] = []
         for _ in range(limit):
-            if (message := await self._get(seq=sequence, subject=subject, next=True)) is None:
+            if (message := await self._get(stream, seq=sequence, subject=subject, next=True)) is None:
                 return found, None
             assert message.seq is not None
             found.append((message.seq, _decode(message)))
             sequence = message.seq + 1
         return found, sequence
 
-    def _page_subject(self, job: int, number: int) -> str:
-        return f"{self._root}.page.{job}.{number}"
+    async def has_clear(self) -> bool:
+        """Whether the stream of format 1 still exists."""
+        if self._may_have_clear:
+            try:
+                await self._jetstream.stream_info(CLEAR_ARCHIVE_STREAM)
+            except NotFoundError:
+                self._may_have_clear = False
+        return self._may_have_clear
 
-    def _template_subject(self, job: int, version: int) -> str:
-        return f"{self._root}.template.{job}.{version}"
+    async def copy_clear(self, sequence: int) -> tuple[ArchiveCopy | None, int | None]:
+        """Files format 1's next job. Gives its copy, and the sequence to go on from unless there was none.
+
+        That stream may also hold the jobs of a fleet that etcd has lost, and that a restore will bring back.
+        """
+        subject = f"{subjects.CLEAR_ARCHIVE}.*.job.>"
+        if (message := await self._get(CLEAR_ARCHIVE_STREAM, sequence, subject, next=True)) is None:
+            return None, None
+        assert message.seq is not None and message.subject is not None
+        owner = Identity(fleet="", archive_key=message.subject.split(".")[2])
+        theirs = Archive(self._jetstream, owner, self._day_keys)
+        try:
+            whole = await self._completed(CLEAR_ARCHIVE_STREAM, theirs._clear_root, _decode(message))
+        except (msgspec.DecodeError, UnicodeError):  # a stray message: users could aim replies at that stream
+            whole = None
+        return (await theirs.file(_from_format_1(whole)))[0] if whole else None, message.seq + 1
+
+    async def delete_clear(self) -> None:
+        await self._jetstream.delete_stream(CLEAR_ARCHIVE_STREAM)
 
     async def _get(
-        self, seq: int | None = None, subject: str | None = None, next: bool = False
+        self, stream: str, seq: int | None = None, subject: str | None = None, next: bool = False
     ) -> RawStreamMsg | None:
         try:
-            return await self._jetstream.get_msg(ARCHIVE_STREAM, seq=seq, subject=subject, next=next)
+            return await self._jetstream.get_msg(stream, seq=seq, subject=subject, next=next)
         except NotFoundError:
             return None
+
+
+def _from_format_1(archived: ArchivedJob) -> ArchivedJob:
+    others = tuple(map(all_private, archived.other_templates))
+    return replace(archived, template=all_private(archived.template), other_templates=others)
 
 
 def _decode(message: RawStreamMsg) -> ArchivedJob:

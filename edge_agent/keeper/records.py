@@ -35,8 +35,12 @@ class Records(Generic[R]):
     def drop(self, key: str) -> None:
         self._write({key: None})
 
+    @property
+    def max_wait_s(self) -> float:
+        return self._journal.write_due_in_s
+
     def catch_up(self) -> None:
-        if self._journal.behind:
+        if self._journal.behind or not self.max_wait_s:
             self._write({})
 
     def _write(self, changes: dict[str, bytes | None]) -> None:

@@ -74,7 +74,7 @@ class Tasks:
         if self._stops or self._starting or self._adopted:
             return POLL_INTERVAL_S
         next_limit_s = min(map(_limit_s, self._own()), default=math.inf)
-        return min(max(next_limit_s - since_boot_s(), POLL_INTERVAL_S), MAX_WAIT_S)
+        return min(max(next_limit_s - since_boot_s(), POLL_INTERVAL_S), MAX_WAIT_S, self._records.max_wait_s)
 
     def log_writers(self) -> Iterator[tuple[str, int]]:
         return ((each.launch["log_dir"], each.launch["attempt"]) for each in self._own() if each.launch)

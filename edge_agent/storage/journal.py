@@ -4,13 +4,18 @@ One line is one batch of changes, so a batch survives whole or not at all. `writ
 the line, which is enough to survive a crash of the process. The sync follows in the background: a power cut
 ends every task anyway, and the leader never gives an old attempt to a rebooted machine.
 
+Values hold environments, so the lines of a removed key must not linger: a removal also compacts the file,
+at most once in `ERASE_INTERVAL_S`. The owner calls `write` again when `write_due_in_s` has passed.
+
 Disk space is reserved past the end of the file, so it can still grow when the disk is too full to compact it.
 """
 
 import contextlib
 import errno
+import math
 import os
 import threading
+import time
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +24,7 @@ from gpufleet.atomic_file import write_atomically
 from gpufleet.edge_agent.storage.allocation import reserve
 
 SYNC_DELAY_S = 0.2
+ERASE_INTERVAL_S = 5.0
 MIN_COMPACT_BYTES = 2**20
 RESERVE_BYTES = 2**21
 RETRY_COMPACT_BYTES = 2**16
@@ -53,12 +59,20 @@ class Journal:
         self._compact_at = 0
         self._reserved = False
         self._sync_pending = False
+        self._has_removed = False  # the file still has lines of a removed key
+        self._erase_at = 0.0
+
+    @property
+    def write_due_in_s(self) -> float:
+        return max(self._erase_at - time.monotonic(), 0.0) if self._has_removed else math.inf
 
     def write(self, changes: Mapping[str, bytes | None]) -> None:
         """None removes a key. After an OSError the table has the changes, and the next write saves them."""
         _apply(self.table, changes)
         self._unsaved |= changes
-        if self.behind or self._size >= self._compact_at:
+        self._has_removed |= None in changes.values()
+        if self.behind or self._size >= self._compact_at or not self.write_due_in_s:
+            self._erase_at = time.monotonic() + ERASE_INTERVAL_S
             try:
                 self._rewrite()
             except OSError as error:
@@ -92,8 +106,7 @@ class Journal:
         self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
         self._size = len(data)
         self._compact_at = MIN_COMPACT_BYTES + 4 * len(data)
-        self.behind = False
-        self._reserved = False
+        self.behind = self._has_removed = self._reserved = False
 
     def _resume(self) -> None:
         """Appends to the file without compacting it. A half-written last line is made invalid."""

@@ -48,6 +48,9 @@ COMMANDS = [
     Subcommand("clean", "jobs.fetch", JOBS, "train"),
     Subcommand("exec", "jobs.exec", JOBS, "train --time 30s -- nvidia-smi", ends_as_job=True),
     Subcommand("usage", "jobs.usage", JOBS, "train --since 15m"),
+    Subcommand("secret set", "jobs.secrets", JOBS, "HF_TOKEN < token.txt"),
+    Subcommand("secret list", "jobs.secrets", JOBS, "--json"),
+    Subcommand("secret remove", "jobs.secrets", JOBS, "HF_TOKEN"),
     Subcommand(
         "service create",
         "services.lifecycle",
@@ -94,6 +97,7 @@ COMMANDS = [
     Subcommand("alias list", "fleet.policies", ADMIN, "--json"),
     Subcommand("backup", "host.backups", ADMIN, "/var/backups/fleet.backup"),
     Subcommand("restore", "host.backups", ADMIN, "/var/backups/fleet.backup"),
+    Subcommand("key rotate", "host.backups", ADMIN, "gpufleet-secrets/fleet.key"),
     Subcommand("release", "host.backups", ADMIN, "--all"),
     Subcommand("up", "host.local", LOCAL, "--detach --simulate fleet.yaml"),
     Subcommand("down", "host.local", LOCAL, "--dir ./fleet"),

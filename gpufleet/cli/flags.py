@@ -108,6 +108,7 @@ FLAGS = [
     Flag(
         "env", "K[=V]", "Set a variable, or pass yours on. Repeatable.", repeatable=True, convert=_variables
     ),
+    Flag("secret", "[K=]SECRET", "Give it one of your secrets as a variable. Repeatable.", repeatable=True),
     Flag("workdir", "DIR", "Where the command starts.", convert=absolute),
     Flag("upload", "DIR", "Send this directory, and start in a copy of it.", convert=directory),
     Flag("dataset", "DIR", "Send this directory, to be read at $GPUFLEET_DATASET.", convert=directory),
@@ -173,6 +174,8 @@ def given_keys(flags: Mapping[str, Any], command: list[str] | None = None) -> Do
             raise BadUsage(f"{flag.name}: {error.problem.removeprefix(f'{flag.key}: ')}") from None
         except ValueError as error:
             raise BadUsage(f"{flag.name}: {error}") from None
+    if passed_on := [setting for setting in flags.get("env") or () if "=" not in setting]:
+        keys["private"] = passed_on
     return keys | ({"command": command} if command else {})
 
 

@@ -614,6 +614,22 @@ class AsyncFleet(Requester):
             "alias-set", views.AliasView, name=name, model=model, request_id=request_id
         )
 
+    # Secrets
+
+    async def secrets(self) -> list[views.SecretView]:
+        """The names of your own secrets. Nothing gives their values."""
+        return await self._list("secret-list", views.SecretView)
+
+    async def set_secret(self, name: str, value: str, *, request_id: str | None = None) -> views.SecretView:
+        """Creates or replaces a secret. Jobs that have it keep the old value."""
+        return await self._ask_checked(
+            "secret-set", views.SecretView, name=name, value=value, request_id=request_id
+        )
+
+    async def remove_secret(self, name: str, *, request_id: str | None = None) -> views.SecretView:
+        """Removes a secret. Jobs that have it keep it until they end."""
+        return await self._ask_checked("secret-remove", views.SecretView, name=name, request_id=request_id)
+
     # The fleet itself
 
     async def status(self) -> views.StatusView:

@@ -28,7 +28,7 @@ QUIET_S = 10.0
 
 # Environment variables for these settings are dropped. The user may have set them for another fleet.
 _FIXED_SETTINGS = {
-    "coordinator": ["name", "context", "etcd", "etcd_tls", "etcd_prefix", "users_file"],
+    "coordinator": ["name", "context", "etcd", "etcd_tls", "etcd_prefix", "key_file", "users_file"],
     "agent": ["name", "context", "state_dir", "simulate", "run_as_agent", "start_keeper"],
 }
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from gpufleet import key_file
 from gpufleet.bus import subjects
 from gpufleet.bus.access.identities import new_password
 from gpufleet.client.connection import local_fleet
@@ -61,6 +62,7 @@ class Directory:
         self.context = self.path / "context.json"
         self.nats = self.path / "nats"
         self.etcd = self.path / "etcd"
+        self.key_file = self.path / "fleet.key"
 
     def folder(self, role: Role, name: str) -> Path:
         """A process's working directory, which holds its settings and its log."""
@@ -123,6 +125,7 @@ class Directory:
         write_json(self.path / local_fleet.RECORD, msgspec.structs.replace(record, format=FORMAT))
         for name in ("nats", "etcd", "coordinators", "machines"):
             (self.path / name).mkdir(mode=0o700, exist_ok=True)
+        key_file.create_if_missing(self.key_file)
         write_json(self.nats / "nats.conf", record.roster.nats_config())
         write_json(self.context, record.roster.user_context(record.roster.admins()[0]))
         write_json(self.path / "coordinators/users.json", record.roster.users_file())
@@ -139,6 +142,7 @@ class Directory:
             "name": name,
             "context": str(folder.parent / "context.json"),
             "etcd": [servers.etcd_endpoint(self.etcd)],
+            "key_file": str(self.key_file),
             "users_file": str(folder.parent / "users.json"),
             "nats_dir": str(self.nats),
         }

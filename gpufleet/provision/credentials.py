@@ -2,6 +2,7 @@
 
 ca.pem                        the CA with which clients verify NATS
 authorities/                  the CAs and their keys
+fleet.key                     seals environments and secrets; only coordinators get it
 passwords.json                one for each login
 nats-authorization.conf       NATS's accounts, users and permissions
 users/NAME/                   a user's context, and the CA
@@ -17,6 +18,7 @@ from typing import Any
 
 import msgspec
 
+from gpufleet import key_file
 from gpufleet.atomic_file import write_atomically
 from gpufleet.bus.access import accounts, identities
 from gpufleet.provision import certificates
@@ -75,6 +77,9 @@ def prepare(plan: DeploymentPlan) -> bool:
     folder.write("ca.pem", Path(plan.existing_nats_ca if plan.existing_nats else site.cert).read_bytes())
     _write_certificates(plan, folder, site)
     _write_identities(plan, folder)
+    if not (folder.root / "fleet.key").exists():
+        folder.write("fleet.key", key_file.new_line())
+    key_file.read_keys(folder.root / "fleet.key")  # a mistake in it must not reach the coordinators
     folder.sweep("users")
     folder.sweep("hosts")
     return folder.changed

@@ -169,6 +169,7 @@ class CoordinatorConfig(Struct, frozen=True, kw_only=True):
     etcd_prefix: str = "/gpufleet/"
     etcd_quota: Size = 2**31  # etcd's own --quota-backend-bytes
     etcd_compact: bool = True  # turn off for an etcd that others use too
+    key_file: str = "/etc/gpufleet/fleet.key"
     users_file: str | None = None  # without one, the only admin is `admin`
     uid_range: UidRange = DEFAULT_UIDS
     lease_ttl: Period = 2.0
@@ -177,6 +178,7 @@ class CoordinatorConfig(Struct, frozen=True, kw_only=True):
     leave_delay: Duration = 2.0  # from an instance's removal from the endpoints to its SIGTERM
     archive_after: Duration = 600.0
     archive_settle: Duration = 180.0  # longer than JetStream's two minutes between syncs to disk
+    retry_age: Duration = 30 * 86400.0  # how long an archived job keeps its environment, for `retry`
     request_id_age: Period = 86400.0  # how long a repeat of a request gets the first answer
     streams: StreamLimits = StreamLimits()
     nats_dir: str | None = None  # where NATS stores, if on this host; the streams then fit its disk

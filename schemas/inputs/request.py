@@ -10,6 +10,7 @@ from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.fields import Duration, JobRef, Name, Period, Size, from_text, parsed
 from gpufleet.schemas.gpu_names import ANY, squash
 from gpufleet.schemas.inputs.grid import check_ranges, parse_values
+from gpufleet.schemas.inputs.secrets import SecretUses, split_use
 from gpufleet.schemas.messages.link import UNLIMITED, Script, Ulimit
 
 # A larger number with no model is taken for a mistake: `--gpus 4090` means a model, not a count.
@@ -35,6 +36,7 @@ KEYS_FIXED_IN_RETRY = ("name", "span", "nodes", "count", "strategy", "array", "g
 MAX_ELEMENTS = 1_000_000  # of an array or a grid
 MAX_TOGETHER = 10_000  # instances that are placed in one step
 AUTO_PORT = 0
+HIDDEN = "(hidden)"  # stands in for a value of `env` that is not shown, or no longer kept
 PLACEHOLDERS = ("port", "index", "vram_fraction")
 
 Strategy = Literal["auto", "pack", "each", "fill"]
@@ -165,6 +167,8 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     after_ok: Annotated[tuple[JobRef, ...], Meta(max_length=1000)] = ()
     after_any: Annotated[tuple[JobRef, ...], Meta(max_length=1000)] = ()
     env: dict[str, str] = {}
+    secret: SecretUses = ()  # each is NAME or VARIABLE=NAME
+    private: tuple[str, ...] = ()  # names in `env` whose values no reply shows, as for inherited ones
     # The next four describe the caller's shell, and the command line fills them in.
     inherited: tuple[str, ...] = ()  # names in `env` from the shell; placeholders in those are not filled in
     umask: Umask | None = None
@@ -194,6 +198,11 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise ValueError(f"env: {bad[0]!r} cannot be the name of a variable")
         if self.workdir is not None and not self.workdir.startswith("/"):
             raise ValueError(f"workdir must be an absolute path, not {self.workdir!r}")
+
+    @property
+    def secret_names(self) -> dict[str, str]:
+        """The name of each secret, by the variable that gets it."""
+        return dict(map(split_use, self.secret))
 
     @property
     def is_gang(self) -> bool:

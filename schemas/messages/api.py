@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 
 from gpufleet.schemas.fields import Duration, JobRef, Name, Period
 from gpufleet.schemas.inputs.request import Count, JobRequest, ObjectName, Priority, Strategy
+from gpufleet.schemas.inputs.secrets import SecretName, SecretValue
 from gpufleet.schemas.messages import views
 from gpufleet.schemas.messages.checkup import Checkup
 from gpufleet.schemas.messages.history import Moment
@@ -189,6 +190,17 @@ class SetAlias(Change, frozen=True, kw_only=True):
     model: Name | None = None
 
 
+class SetSecret(Change, frozen=True, kw_only=True):
+    """Creates or replaces one of the caller's own secrets."""
+
+    name: SecretName
+    value: SecretValue
+
+
+class RemoveSecret(Change, frozen=True, kw_only=True):
+    name: SecretName
+
+
 class AskUsage(Listing, frozen=True, kw_only=True):
     """Asks for the usage history of a job, a model's services, a machine, or a GPU as NAME:INDEX.
 
@@ -288,6 +300,9 @@ VERBS = {
     "quota-list": Verb(Listing, Page[views.QuotaView], "List quotas and recent use", {}),
     "alias-set": Verb(SetAlias, views.AliasView, "Name a GPU model", {"name": "big", "model": "a100|h100"}),
     "alias-list": Verb(Listing, Page[views.AliasView], "List GPU aliases", {}),
+    "secret-set": Verb(SetSecret, views.SecretView, "Store a secret", {"name": "HF_TOKEN", "value": "..."}),
+    "secret-list": Verb(Listing, Page[views.SecretView], "List the names of your secrets", {}),
+    "secret-remove": Verb(RemoveSecret, views.SecretView, "Remove a secret", {"name": "HF_TOKEN"}),
     "gpus": Verb(Listing, Page[views.GpuView], "List GPUs", {}),
     "status": Verb(Nothing, views.StatusView, "Show the leader and the coordinators", {}),
     "checkup": Verb(Nothing, Checkup, "Ask each coordinator what it sees of etcd and the streams", {}),

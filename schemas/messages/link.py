@@ -124,7 +124,7 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     user: str
     command: tuple[str, ...]
     env: dict[str, str] = {}
-    inherited: tuple[str, ...] = ()  # the names in `env` that came from the caller's shell
+    inherited: tuple[str, ...] = ()  # the names in `env` that came from the caller's shell, or from secrets
     umask: int | None = None
     ulimits: dict[Ulimit, int] = {}
     script: Script | None = None
@@ -189,6 +189,7 @@ class DesiredSet(Struct, frozen=True, kw_only=True, tag="desired"):
     assignments: dict[str, Raw] = {}  # by attempt key: an `Assignment`
     # By digest: a `Spec`, included only when it is new to the machine or in its `missing_specs`. The answer
     # to those may repeat the stamp, so the agent takes specs from any set, however old.
+    # They hold environments, so the copy of a set on `gpufleet.placement`, which admins may watch, has none.
     specs: dict[str, Raw] = {}
 
 

@@ -94,7 +94,7 @@ class Endpoint(Struct, kw_only=True):
 
 class JobView(Struct, kw_only=True):
     """A job with its first 100 instances. Only the verb `job` includes `request.env` and `other_requests`,
-    and only for the job's owner and admins.
+    and only for the job's owner and admins. A value is `(hidden)` unless it was typed and the job is live.
     """
 
     id: str
@@ -123,6 +123,11 @@ class JobView(Struct, kw_only=True):
     def size(self) -> int:
         """How many instances it has."""
         return sum(self.counts.values())
+
+
+class SecretView(Struct, kw_only=True):
+    name: str
+    set_at: float
 
 
 class ReleasedView(Struct, kw_only=True):
@@ -254,6 +259,7 @@ class StatusView(Struct, kw_only=True):
     epoch: int | None
     coordinators: list[CoordinatorView]
     problem: str | None = None
+    key: str | None = None  # the name of the fleet key, once the fleet needs no other
 
 
 class Page(Struct, Generic[T], omit_defaults=True):

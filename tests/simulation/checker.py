@@ -7,13 +7,14 @@ from collections import Counter
 
 import msgspec
 
-from gpufleet.coordinator.etcd.keyspace import decode_record
+from gpufleet.coordinator.etcd.keyspace import from_stored
 from gpufleet.schemas.messages.link import attempt_key
 from gpufleet.schemas.messages.views import Event
 from gpufleet.schemas.records import BOOKED, Instance, Job, LedgerPart
 from tests.simulation.etcd import KEYS
 from tests.simulation.machine import GPU_MEMORY
 from tests.simulation.story import Broken
+from tests.support.keys import KEYRING
 
 NEVER_LOST = "an acknowledged job is never lost"
 ONCE = "an attempt never runs twice"
@@ -78,7 +79,7 @@ class Checker:
             return
         writes, self._unsealed, machines = self._unsealed, [], set()
         for key, value in writes:
-            old, new = self.records.pop(key, None), value and decode_record(value)
+            old, new = self.records.pop(key, None), value and from_stored(value, KEYRING)
             if new:
                 self.records[key] = new
             if isinstance(old or new, Job):

@@ -1,8 +1,9 @@
 """What must come to hold once the faults have ended. Each function names what does not hold yet."""
 
-from gpufleet.coordinator.etcd.keyspace import encode_record
+from gpufleet.coordinator.etcd.keyspace import encode_record, from_stored
 from gpufleet.schemas.records import Instance
 from tests.simulation.etcd import KEYS
+from tests.support.keys import KEYRING
 
 CONVERGES = "the fleet converges"
 
@@ -50,7 +51,11 @@ def _leaders_errors(world):
         return
     fleet = term.core.fleet
     believed = {KEYS.records + key.encode(): encode_record(each) for key, each in fleet.state.records.items()}
-    if believed != {entry.key: entry.value for entry in world.etcd.range(KEYS.records)}:
+    stored = {
+        entry.key: encode_record(from_stored(entry.value, KEYRING))
+        for entry in world.etcd.range(KEYS.records)
+    }
+    if believed != stored:
         yield "the leader's state is not etcd's", None
     for machine in world.machines:
         room = fleet.offers.free.by_machine.get(machine.name)

@@ -16,6 +16,7 @@ from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.schemas.records import Identity
 from tests.simulation.clock import UNIX_START, Process
 from tests.simulation.etcd import KEYS, Client
+from tests.support.keys import KEYRING
 
 LEASE_TTL_S = 2
 TICK_S = 0.5
@@ -71,7 +72,7 @@ class Term(Process):
             raise Deposed("another was first")
         self.lease = Lease(self.etcd, epoch, LEASE_TTL_S, asked_at)
         self._step(self.lease.keep_alive())
-        mirror, self.store = Mirror(KEYS), EtcdStore(self.etcd, KEYS, self.lease, epoch)
+        mirror, self.store = Mirror(KEYS, KEYRING), EtcdStore(self.etcd, KEYS, self.lease, epoch, KEYRING)
         async for page in self.etcd.pages(KEYS.records):
             mirror.apply(*page)
         for key, value in await self.store.open():

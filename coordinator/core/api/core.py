@@ -14,6 +14,7 @@ from gpufleet.coordinator.core.api.verbs import (
     policies,
     queries,
     retries,
+    secrets,
     services,
     tasks,
     usage,
@@ -67,6 +68,8 @@ _CHANGES: dict[str, Handler] = _ADMIN_CHANGES | {
     "stop": tasks.stop,
     "retry": retries.retry,
     "priority": tasks.set_priority,
+    "secret-set": secrets.set_secret,
+    "secret-remove": secrets.remove,
     "service-create": services.create,
     "service-add": services.add,
     "service-scale": services.scale,
@@ -81,6 +84,7 @@ _CHANGES: dict[str, Handler] = _ADMIN_CHANGES | {
 }
 _QUERIES: dict[str, Handler] = {
     "plan": admission.plan_verb,
+    "secret-list": secrets.list_secrets,
     "service-list": services.list_services,
     "service-endpoints": services.list_endpoints,
     "why": why.why,

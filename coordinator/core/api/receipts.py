@@ -18,7 +18,7 @@ from gpufleet.schemas.records import Receipt, receipt_key
 MAX_EXPIRED_PER_TICK = 100
 OVERHEAD_BYTES = 256
 # A repeat may come from another shell, so fingerprints leave out these fields and the inherited variables.
-_OF_THE_SHELL = ("inherited", "umask", "ulimits")
+_OF_THE_SHELL = ("inherited", "private", "umask", "ulimits")
 
 
 class Receipts:

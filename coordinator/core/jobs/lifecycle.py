@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.attempts import costs_retry, may_retry, retried, stop_instance
+from gpufleet.coordinator.core.model import values
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.groups import Group, group_of, groups_with
 from gpufleet.coordinator.core.model.queue import Lane
@@ -16,9 +17,9 @@ TIME_LIMIT_EXIT_CODE = 124
 NO_EXIT_CODE = 125  # for a job that did not succeed and has no exit code of its own
 
 
-def create_job(fleet: LiveFleet, job: Job, request: JobRequest) -> None:
+def create_job(fleet: LiveFleet, job: Job, request: JobRequest, secrets: dict[str, str]) -> None:
     fleet.put(replace(fleet.state.identity, next_job=job.id + 1))
-    fleet.put(Template(job=job.id, request=request))
+    fleet.put(Template(job=job.id, request=request, secrets=secrets))
     fleet.put(job)
     announce_job(fleet, job, "submitted")
 
@@ -126,6 +127,7 @@ def _finish(fleet: LiveFleet, job: Job) -> None:
     reason = job.reason or (first and _blame(fleet, job, first))
     _change_state(fleet, replace(job, reason=reason, exit_code=exit_code, ended_at=fleet.now.wall), state)
     fleet.sets.specs.pop(job.id, None)
+    values.drop_unneeded(fleet, fleet.state.jobs[job.id])
     fleet.outbox.ended_jobs.append(job.id)
     for waiting in fleet.queue.dependents.pop(job.id, {}):
         if (dependent := fleet.state.jobs.get(waiting)) and not dependent.ended:

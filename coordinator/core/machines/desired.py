@@ -49,8 +49,10 @@ def check_delivery(fleet: LiveFleet, name: str, report: Report) -> None:
     sent = fleet.state.identity.generation, fleet.epoch, presence.revision
     lags = report.stamp != sent or report.inventory is not None
     overdue = fleet.now.mono - presence.sent_at >= RESEND_AFTER_S
-    if presence.must_send or (lags and overdue) or (report.missing_specs and not lags):
-        presence.wanted_specs = frozenset(report.missing_specs)
+    # An agent that cannot hear its specs asks for the same ones after each set.
+    asks = report.missing_specs and (overdue or report.missing_specs != presence.asked_specs)
+    if presence.must_send or (lags and overdue) or (asks and not lags):
+        presence.wanted_specs, presence.asked_specs = frozenset(report.missing_specs), report.missing_specs
         _resend(fleet, name)
 
 
@@ -126,13 +128,14 @@ def _spec(fleet: LiveFleet, instance: Instance) -> tuple[str, Spec]:
     variant = instance.version, instance.dataset, *instance.env.items()
     if variant not in variants:
         job = fleet.state.jobs[instance.job]
-        request = fleet.state.templates(instance.job)[instance.version].request
+        template = fleet.state.templates(instance.job)[instance.version]
+        request, secrets = template.request, template.secrets
         has_files = request.upload or request.dataset or instance.dataset
         spec = Spec(
             user=job.user,
             command=request.command,
-            env=request.env | instance.env,
-            inherited=tuple(name for name in request.inherited if name not in instance.env),
+            env=request.env | secrets | instance.env,
+            inherited=tuple(name for name in (*request.inherited, *secrets) if name not in instance.env),
             umask=request.umask,
             ulimits=request.ulimits,
             script=request.script,
@@ -151,5 +154,7 @@ def _spec(fleet: LiveFleet, instance: Instance) -> tuple[str, Spec]:
             time_limit_s=request.time,
             fixed_port=bool(request.port),
         )
-        variants[variant] = digest(spec), spec
+        # Admins see the name, and could check guesses of a secret against a plain digest.
+        name = secret_of(fleet.state.identity.archive_key, "spec", digest(spec)) if secrets else digest(spec)
+        variants[variant] = name, spec
     return variants[variant]

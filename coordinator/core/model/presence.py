@@ -34,6 +34,7 @@ class Presence:
     stray_gpus: frozenset[str] = frozenset()  # held by attempts that have no booking here
     must_send: bool = True  # send a desired set even if no assignment has changed
     wanted_specs: frozenset[str] = frozenset()
+    asked_specs: tuple[str, ...] = ()  # the `missing_specs` that were last answered
     revision: int = 0  # of the last desired set
     sent_at: float = 0.0
     sent: dict[str, Assignment] = field(default_factory=dict)

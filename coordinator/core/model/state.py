@@ -20,6 +20,7 @@ from gpufleet.schemas.records import (
     BOOKED,
     Account,
     Alias,
+    DayKey,
     Identity,
     Instance,
     Job,
@@ -29,6 +30,7 @@ from gpufleet.schemas.records import (
     Pool,
     Record,
     Removal,
+    Secret,
     Template,
 )
 
@@ -88,12 +90,15 @@ class StoredState:
         self.pools: dict[str, Pool] = {}
         self.aliases: dict[str, Alias] = {}
         self.accounts: dict[str, Account] = {}
+        self.day_keys: dict[str, DayKey] = {}
+        self.secrets: dict[str, dict[str, Secret]] = {}  # by user and name
         self._by_name: dict[type, MutableMapping[str, Any]] = {
             Machine: self.machines,
             Removal: self.removals,
             Pool: self.pools,
             Alias: self.aliases,
             Account: self.accounts,
+            DayKey: self.day_keys,
         }
         self.jobs: SortedDict[int, Job] = SortedDict()
         self.live_jobs: SortedList[int] = SortedList()
@@ -137,7 +142,9 @@ class StoredState:
                 self._weigh(record, 1)
             case LedgerPart():
                 self.ledger.setdefault(record.batch, {})[record.first] = record
-            case Machine() | Removal() | Pool() | Alias() | Account():
+            case Secret():
+                self.secrets.setdefault(record.user, {})[record.name] = record
+            case Machine() | Removal() | Pool() | Alias() | Account() | DayKey():
                 self._by_name[type(record)][record.name] = record
 
     def delete(self, key: str) -> None:
@@ -162,12 +169,16 @@ class StoredState:
                 self._weigh(record, -1)
             case LedgerPart():
                 _discard(self.ledger, record.batch, record.first)
-            case Machine() | Removal() | Pool() | Alias() | Account():
+            case Secret():
+                _discard(self.secrets, record.user, record.name)
+            case Machine() | Removal() | Pool() | Alias() | Account() | DayKey():
                 del self._by_name[type(record)][record.name]
 
     def _weigh(self, template: Template, sign: int) -> None:
         """Counts a template's size towards its user's limit, or with a sign of -1 takes it off."""
-        change = sign * len(msgspec.json.encode(template.request))
+        change = sign * (
+            len(msgspec.json.encode(template.request)) + sum(map(len, template.secrets.values()))
+        )
         if total := self._bytes_by_job.pop(template.job, 0) + change:
             self._bytes_by_job[template.job] = total
         if job := self.jobs.get(template.job):

@@ -7,6 +7,7 @@ that were never placed. It rises only when a retry includes them, or includes ev
 import msgspec
 
 from gpufleet.coordinator.core.model.state import StoredState
+from gpufleet.coordinator.core.model.values import shown
 from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.records import Instance, Job, Template
@@ -26,7 +27,8 @@ def other_requests(job: Job, templates: dict[int, Template]) -> dict[str, JobReq
     """The versions other than the job's own, newest first, and only as many as fit in a reply."""
     requests, room = {}, 2 * MAX_REQUEST_BYTES
     for version in sorted(templates.keys() - {job.version}, reverse=True):
-        if (room := room - len(msgspec.json.encode(templates[version].request))) < 0:
+        request = shown(job, templates[version].request)
+        if (room := room - len(msgspec.json.encode(request))) < 0:
             break
-        requests[str(version)] = templates[version].request
+        requests[str(version)] = request
     return requests

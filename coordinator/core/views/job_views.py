@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import Dossier
+from gpufleet.coordinator.core.model.values import shown
 from gpufleet.coordinator.core.model.versions import next_version, other_requests, request_for
 from gpufleet.coordinator.core.model.wants import Want, due_versions, has_unplaced
 from gpufleet.coordinator.core.placement.model import demand_of
@@ -33,7 +34,9 @@ def job_view(fleet: LiveFleet, dossier: Dossier, *, with_env: bool = False) -> J
         kind="task" if job.service is None else "service",
         user=job.user,
         model_id=request.model_id,
-        request=request if with_env else replace(request, env={}, inherited=(), script=None),
+        request=shown(job, request)
+        if with_env
+        else replace(request, env={}, inherited=(), private=(), script=None),
         submitted_at=job.submitted_at,
         ended_at=job.ended_at,
         state=job.state,

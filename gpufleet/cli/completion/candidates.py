@@ -14,8 +14,9 @@ FILES = "files"
 # A source is FILES, or a kind of name that `names.py` asks the fleet for.
 SOURCE_BY_METAVAR = {"JOB": "jobs", "MACHINE": "machines", "NAME:INDEX": "gpus", "POOL": "pools"}
 SOURCE_BY_METAVAR |= {"MODEL:N": "models", "MODEL": "models", "DIR": FILES, "FILE": FILES, "FILE|NAME": FILES}
+SOURCE_BY_METAVAR |= {"[K=]SECRET": "secrets"}
 # What the argument NAME stands for, by the command's first word.
-SOURCE_OF_NAME = {"service": "services", "machine": "machines", "machines": "machines"}
+SOURCE_OF_NAME = {"service": "services", "machine": "machines", "machines": "machines", "secret": "secrets"}
 TAKE_LIVE_JOBS = ("stop", "exec", "priority", "why", "release")
 CHOICES = {
     "--cpu-mode": ("reserve", "pin", "burst"),

@@ -1,4 +1,4 @@
-"""Asks the fleet for the names of its jobs, services, machines, GPUs, models or pools."""
+"""Asks the fleet for the names of its jobs, services, machines, GPUs, models, pools or secrets."""
 
 import asyncio
 import os
@@ -38,6 +38,9 @@ async def _ask(source: str, context: str | None, current: str) -> list[str]:
             return job_words(await _jobs(fleet), fleet.user, current)
         if source == "services":
             return [each.name for each in await fleet.services()]
+        if source == "secrets":
+            variable = "".join(current.rpartition("=")[:2])
+            return [variable + each.name for each in await fleet.secrets()]
         if source == "pools":
             return [each.name for each in await fleet.pools()]
         machines = await fleet.machines()

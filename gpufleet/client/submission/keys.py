@@ -9,7 +9,7 @@ from gpufleet.schemas.inputs.request import CpuMode, Strategy
 Command = Sequence[object]  # of text, paths and numbers; a list that mixes them is a list[object]
 Bytes = float | str  # text is a size such as "16G"
 
-NOT_GIVEN_BY_HAND = ("inherited", "script")  # keys of the wire that the client works out itself
+NOT_GIVEN_BY_HAND = ("inherited", "private", "script")  # keys of the wire that the client works out itself
 
 
 class JobKeys(TypedDict, total=False):
@@ -41,6 +41,7 @@ class JobKeys(TypedDict, total=False):
     after_ok: JobLike | Iterable[JobLike] | None
     after_any: JobLike | Iterable[JobLike] | None
     env: Mapping[str, object] | None
+    secret: str | Iterable[str] | Mapping[str, str] | None
     no_inherit_env: bool | None
     umask: int | str | None
     ulimits: Mapping[str, int] | None

@@ -16,6 +16,7 @@ from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.link import Inventory, Report
 from tests.support.fleet import GPUFLEET
+from tests.support.keys import key_file
 from tests.support.waiting import eventually
 
 
@@ -26,7 +27,7 @@ def start(tmp_path, nats_server, etcd_server):
     def start(name="one", program=(GPUFLEET,), **settings):
         config, log = tmp_path / f"{name}.json", tmp_path / f"{name}.log"
         servers = {"context": str(nats_server.coordinator_file()), "etcd": [etcd_server.endpoint]}
-        config.write_text(json.dumps({"name": name} | servers | settings))
+        config.write_text(json.dumps({"name": name, "key_file": key_file(tmp_path)} | servers | settings))
         with log.open("w") as output:
             process = subprocess.Popen([*program, "coordinator", "--config", config], stderr=output)
         process.said = lambda text: [line for line in log.read_text().splitlines() if text in line]

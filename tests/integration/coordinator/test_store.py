@@ -11,6 +11,7 @@ from gpufleet.coordinator.etcd.lease import Deposed, Lease
 from gpufleet.coordinator.etcd.mirror import Mirror
 from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.schemas.records import Job
+from tests.support.keys import KEYRING
 from tests.support.servers import EtcdServer
 
 KEYS = Keyspace("/test/")
@@ -36,7 +37,7 @@ async def etcd(etcd_server):
 
 async def elect(etcd):
     lease = await Lease.grant(etcd, 60)
-    store = EtcdStore(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"me", lease.id))
+    store = EtcdStore(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"me", lease.id), KEYRING)
     await store.open()
     return store, lease
 
@@ -46,7 +47,7 @@ def jobs(ids, name="job"):
 
 
 async def stored(etcd):
-    mirror = Mirror(KEYS)
+    mirror = Mirror(KEYS, KEYRING)
     async for revision, entries in etcd.pages(KEYS.root):
         mirror.apply(revision, entries)
     return mirror.state.records

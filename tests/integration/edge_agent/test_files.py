@@ -11,7 +11,8 @@ from gpufleet.schemas.messages.agent_api import MAX_LOG_CHUNK_BYTES
 from tests.support.checkout import CHECKOUT
 
 
-def test_a_journal_cut_anywhere_holds_whole_batches_and_takes_more(tmp_path):
+def test_a_journal_cut_anywhere_holds_whole_batches_and_takes_more(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpufleet.edge_agent.storage.journal.ERASE_INTERVAL_S", 1e9)
     path = tmp_path / "journal"
     journal = Journal(path)
     journal.write({})

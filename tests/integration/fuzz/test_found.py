@@ -20,6 +20,7 @@ from gpufleet.schemas.inputs.request import GpuAsk, JobRequest
 from gpufleet.schemas.messages.history import Chunk
 from gpufleet.schemas.messages.telemetry import GpuReading, Sample
 from gpufleet.schemas.records import Template
+from tests.support.keys import KEYRING
 from tests.support.rig import Rig
 
 
@@ -38,7 +39,7 @@ def test_aliases_that_spell_out_to_more_than_a_record_holds_are_refused(verb):
 async def test_a_record_that_no_leader_could_read_is_never_written(etcd_server):
     etcd, keys = Etcd([etcd_server.endpoint]), Keyspace("/test/")
     lease = await Lease.grant(etcd, 60)
-    store = EtcdStore(etcd, keys, lease, await etcd.create(keys.leader, b"me", lease.id))
+    store = EtcdStore(etcd, keys, lease, await etcd.create(keys.leader, b"me", lease.id), KEYRING)
     await store.open()
     template = Template(job=1, request=JobRequest(gpus=(GpuAsk("x" * 129),)))
     with pytest.raises(msgspec.ValidationError):

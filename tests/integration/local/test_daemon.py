@@ -14,6 +14,7 @@ from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import AgentConfig, CoordinatorConfig
 from tests.support.checkout import CHECKOUT
 from tests.support.fleet import GPUFLEET
+from tests.support.keys import key_file
 from tests.support.waiting import until
 
 DOCS = CHECKOUT / "docs"
@@ -96,7 +97,9 @@ assert not any(name.startswith("rich.") for name in sys.modules)
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
 def test_a_coordinator_stops_cleanly_on_a_signal(nats_server, etcd_server, tmp_path, how):
-    (file := tmp_path / "settings.json").write_text(json.dumps({"etcd": etcd_server.endpoint}))
+    (file := tmp_path / "settings.json").write_text(
+        json.dumps({"etcd": etcd_server.endpoint, "key_file": key_file(tmp_path)})
+    )
     command = [GPUFLEET, "coordinator", "--config", file, "--context", nats_server.coordinator_file()]
     log = tmp_path / "log"
     with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr) as daemon:

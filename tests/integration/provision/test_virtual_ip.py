@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gpufleet.key_file import create_if_missing
 from gpufleet.local import servers
 from gpufleet.local.disk import write_json
 from gpufleet.local.roster import Roster
@@ -40,6 +41,7 @@ def scenario(folder):
     write_json(folder / "admin.json", roster.user_context("admin"))
     for command in (servers.nats_command(), servers.etcd_command()):
         subprocess.Popen(command, cwd=folder)
+    create_if_missing(folder / "fleet.key")
     seen = []
 
     def coordinator(name):
@@ -47,6 +49,7 @@ def scenario(folder):
             "name": name,
             "context": str(folder / "coordinator.json"),
             "etcd": [servers.etcd_endpoint(folder)],
+            "key_file": str(folder / "fleet.key"),
             "on_elected": [str(HOOKS / "on-elected"), ADDRESS, name, str(folder / "admin.json")],
             "on_deposed": [str(HOOKS / "on-deposed"), ADDRESS, name],
         }

@@ -32,10 +32,13 @@ from gpufleet.coordinator.etcd.mirror import Mirror
 from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.coordinator.jetstream import archive
 from gpufleet.coordinator.jetstream.ledger import LedgerStream
+from gpufleet.coordinator.sealing import Keyring
 from gpufleet.edge_agent.keeper_link import sightings_on_disk
 from gpufleet.local import servers
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.messages.api import SetSecret
+from gpufleet.schemas.records import DayKey
 from tests.support.fleet import Fleet, machine
 from tests.support.waiting import finish, until
 
@@ -140,8 +143,9 @@ async def save_control_state(fleet, folder):
     etcd = Dying([servers.etcd_endpoint(fleet.dir / "etcd")])
     client = await connect(load_context(fleet.dir / "coordinators/context.json"), "capture")
     await etcd.delete(KEYS.leader)
-    lease, mirror, now = await Lease.grant(etcd, 600), Mirror(KEYS), Now(time.time(), 0.0)
-    store = EtcdStore(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"capture", lease.id))
+    keyring = Keyring.load(shutil.copy(fleet.dir / "fleet.key", folder))
+    lease, mirror, now = await Lease.grant(etcd, 600), Mirror(KEYS, keyring), Now(time.time(), 0.0)
+    store = EtcdStore(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"capture", lease.id), keyring)
     await store.open()
     async for page in etcd.pages(KEYS.root):
         mirror.apply(*page)
@@ -149,7 +153,9 @@ async def save_control_state(fleet, folder):
     core = Core(state, store.epoch, CoordinatorConfig(), now, state.identity)
 
     archive.INSTANCES_PER_MESSAGE = 2
-    await archive.Archive(client.jetstream(), state.identity).file(
+    core.fleet.put(DayKey(name="day", material=bytes(range(32)), used_until=now.wall))
+    core.call(Call("alice", "secret-set", SetSecret(name="TOKEN", value="é"), "reply"), now)
+    await archive.Archive(client.jetstream(), state.identity, state.day_keys).file(
         retirement.bundle(core.fleet, state.jobs[1])
     )
     retirement.forget(core.fleet, state.jobs[1])

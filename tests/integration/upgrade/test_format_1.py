@@ -15,12 +15,13 @@ from gpufleet.coordinator.backup.procedures import restore
 from gpufleet.coordinator.core.model.effects import ReadTail
 from gpufleet.coordinator.core.model.fleet import Now
 from gpufleet.coordinator.etcd.client import Etcd
-from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record, encode_record
+from gpufleet.coordinator.etcd.keyspace import Keyspace, decode_record, encode_record, from_stored
 from gpufleet.coordinator.etcd.lease import Lease
 from gpufleet.coordinator.etcd.mirror import Mirror
 from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.coordinator.jetstream.archive import Archive
 from gpufleet.coordinator.jetstream.tails import read_tail
+from gpufleet.coordinator.sealing import Keyring
 from gpufleet.coordinator.usage.stored import StoredUsage
 from gpufleet.edge_agent.core.state import load
 from gpufleet.edge_agent.history.open_chunks import OpenChunks
@@ -37,6 +38,7 @@ from gpufleet.schemas.messages.uploads import bucket_of
 from gpufleet.schemas.records import ArchivedJob, Identity, Instance, Record
 from gpufleet.schemas.units import GIB, MIB
 from tests.integration.upgrade.saved import FIRST, dropped, fill_etcd, pairs
+from tests.support.keys import KEYRING, key_file
 from tests.support.leader import Leader
 from tests.support.rig import Agent, Rig
 from tests.support.servers import EtcdServer
@@ -66,7 +68,7 @@ SMALL_STREAMS = StreamLimits(
 
 
 async def mirrored(etcd):
-    mirror = Mirror(KEYS)
+    mirror = Mirror(KEYS, KEYRING)
     async for page in etcd.pages(KEYS.root):
         mirror.apply(*page)
     assert mirror.obstacle() is None
@@ -87,7 +89,7 @@ def state(tmp_path_factory):
     async def take_over(server):
         etcd = await fill_etcd(server, FIRST)
         lease = await Lease.grant(etcd, 60)
-        await EtcdStore(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"new", lease.id)).open()
+        await EtcdStore(etcd, KEYS, lease, await etcd.create(KEYS.leader, b"new", lease.id), KEYRING).open()
         found = await mirrored(etcd)
         await etcd.close()
         return found
@@ -227,7 +229,7 @@ def test_every_value_of_every_message_arrives(stream, kind, count):
 
 async def check_archive_and_tails(client):
     found = await Archive(client.jetstream(), IDENTITY).recall("alice", "old")
-    page, head = (json.loads(body) for _, body in pairs(FIRST / f"{streams.ARCHIVE_STREAM}.jsonl"))
+    page, head = (json.loads(body) for _, body in pairs(FIRST / f"{streams.CLEAR_ARCHIVE_STREAM}.jsonl"))
     assert isinstance(found, ArchivedJob)
     assert dropped(head | {"instances": head["instances"] + page}, found) == []
     assert (found.job.id, found.template.request.array, found.counts) == (1, 3, {"succeeded": 3})
@@ -239,6 +241,7 @@ async def check_archive_and_tails(client):
 async def test_the_messages_are_found_under_their_subjects(nats_server):
     client = await connect(nats_server.coordinator(), "test")
     await streams.ensure_streams(client, SMALL_STREAMS)
+    await client.jetstream().add_stream(name=streams.CLEAR_ARCHIVE_STREAM, subjects=["gpufleet.archive.>"])
     machines = {name: await connect(nats_server.machine(name), name) for name in ("gpu1", "gpu2", "gone")}
     for path in FIRST.glob("GPUFLEET_*.jsonl"):
         for subject, body in pairs(path):
@@ -262,7 +265,11 @@ async def test_the_messages_are_found_under_their_subjects(nats_server):
 
 
 async def test_the_backup_restores(nats_server, etcd_server):
-    config = CoordinatorConfig(context=str(nats_server.coordinator_file()), etcd=(etcd_server.endpoint,))
+    config = CoordinatorConfig(
+        context=str(nats_server.coordinator_file()),
+        etcd=(etcd_server.endpoint,),
+        key_file=key_file(etcd_server.folder),
+    )
     client, etcd = await connect(nats_server.coordinator(), "test"), Etcd(config.etcd)
     await streams.ensure_streams(client, SMALL_STREAMS)
     done = await restore(config, FIRST / "fleet.backup", force=False)
@@ -331,6 +338,8 @@ def test_history_that_was_never_sent_is_still_there(tmp_path):
 
 def test_the_newest_set_has_every_kind_of_record_and_every_stream():
     newest = max(FIRST.parent.glob("format-*"), key=lambda path: int(path.name.partition("-")[2]))
-    kinds = {type(decode_record(value)) for key, value in pairs(newest / "etcd.jsonl") if "/records/" in key}
+    keyring = Keyring.load(path) if (path := newest / "fleet.key").exists() else KEYRING
+    stored = [value for key, value in pairs(newest / "etcd.jsonl") if "/records/" in key]
+    kinds = {type(from_stored(value, keyring)) for value in stored}
     assert kinds == set(Record.__args__)
     assert {path.stem for path in newest.glob("GPUFLEET_*")} == set(streams.STREAMS)

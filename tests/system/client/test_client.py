@@ -53,12 +53,14 @@ def test_a_job_inherits_directory_and_environment_and_tells_how_it_ended(fleet, 
 
 
 def test_the_client_and_the_command_send_the_same_request(fleet, local, tmp_path):
-    (tmp_path / "job.sh").write_text("true")
+    (tmp_path / "job.sh").write_text("exec sleep 600")  # typed values are shown only until the end
     (tmp_path / "job.yaml").write_text("mem: 1G\nenv: {A: 1}\ncpus: 2")
     ours = fleet.submit(["sh", Path("job.sh")], file="job.yaml", cpus=1, env={"B": True}).refresh()
     flags = ["-f", "job.yaml", "--cpus", "1", "--env", "B=true", "--", "sh", "job.sh"]
     only_ours = dict.fromkeys(local.env.keys() - {"GPUFLEET_CONTEXT"}) | dict(os.environ)
     theirs = fleet.job(local.cli("submit", *flags, cwd=tmp_path, env=only_ours).stdout.strip())
+    for job in (ours, theirs):
+        job.stop().wait()
     ours, theirs = (msgspec.to_builtins(job.request) for job in (ours, theirs))
     for request in (ours, theirs):
         request.pop("request_id", None)
@@ -202,6 +204,7 @@ def test_every_verb_has_a_method_that_reads_its_reply(fleet, tmp_path, monkeypat
     assert fleet.set_pool("default", {"max_jobs_per_gpu": None}) in fleet.pools()
     assert fleet.set_quota("ana", "a100:4") in fleet.quotas()
     assert fleet.set_alias("big", "a100") in fleet.aliases()
+    assert [fleet.set_secret("TOKEN", "x")] == fleet.secrets() == [fleet.remove_secret("TOKEN")]
     assert fleet.warnings() == [] and fleet.checkup().coordinator == fleet.status().leader
     assert {each.verb for each in fleet.help().verbs} == api.VERBS.keys()
     assert answered == {("api", verb) for verb in api.VERBS} | {("agent", verb) for verb in agent_api.VERBS}

@@ -126,7 +126,7 @@ def test_a_file_that_is_not_a_whole_backup_changes_nothing(fleet, tmp_path):
     (tmp_path / "foreign").write_text("machines: []")
     rewritten(good, tmp_path / "altered", TAILS_STREAM, lambda data: data[:-1])
     rewritten(
-        good, tmp_path / "newer", file.MANIFEST, lambda data: json.dumps(json.loads(data) | {"format": 2})
+        good, tmp_path / "newer", file.MANIFEST, lambda data: json.dumps(json.loads(data) | {"format": 3})
     )
     said = {
         "cut": "cut short",
@@ -155,7 +155,7 @@ def test_a_large_commit_is_in_a_backup_once_it_is_sealed(fleet, tmp_path, sealed
 
     finish(stage())
     fleet.cli("backup", tmp_path / "saved")
-    with file.reading(tmp_path / "saved") as backup:
+    with file.reading(tmp_path / "saved", fleet.dir / "fleet.key") as backup:
         assert (alias in backup.records) == sealed
 
 

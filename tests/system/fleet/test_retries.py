@@ -37,7 +37,7 @@ def test_a_retry_changes_only_what_it_retries_and_the_archive_remembers(fleet, t
         case $GPUFLEET_INDEX$LR in 01) exit 1;; 11) until [ -e go ]; do sleep 0.05; done;; esac"""
     job = fleet.submit("sh", "-c", script, array=3, max_parallel=1, env={"LR": "1"})
     until(lambda: fleet.job(job)["counts"].get("failed"))
-    fleet.cli("retry", job, "--env", "LR=2")
+    fleet.cli("retry", job, "--env", "LR=2", "--time", "1h")
     (tmp_path / "go").touch()
     assert fleet.wait(job)["state"] == "succeeded"
     assert sorted((tmp_path / "ran").read_text().splitlines()) == ["0 1", "0 2", "1 1", "2 1"]
@@ -46,7 +46,8 @@ def test_a_retry_changes_only_what_it_retries_and_the_archive_remembers(fleet, t
     view = fleet.json("job", job)
     assert [each["version"] for each in view["instances"]] == [2, 1, 1]
     assert view["instances"][0]["earlier"][0]["version"] == view["version"] == 1
-    assert (view["request"]["env"]["LR"], view["other_requests"]["2"]["env"]["LR"]) == ("1", "2")
+    assert (view["request"].get("time"), view["other_requests"]["2"]["time"]) == (None, 3600)
+    assert view["request"]["env"] == view["other_requests"]["2"]["env"] == {"LR": "(hidden)"}
 
 
 def test_a_request_id_answers_a_repeat_and_refuses_another_request(fleet):

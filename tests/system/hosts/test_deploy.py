@@ -77,6 +77,7 @@ def served_certificate(fleet, name, port):
 def secrets(fleet):
     """Every password, and a line from the heart of every private key."""
     passwords = set(json.loads((fleet.secrets / "passwords.json").read_text()).values())
+    passwords |= set((fleet.secrets / "fleet.key").read_text().split()[1::2])
     files = [*fleet.secrets.glob("hosts/*/*.pem"), *fleet.secrets.glob("authorities/*.key")]
     return passwords | {re.search(r"PRIVATE KEY-----\n.{48}(.{16})\n", file.read_text())[1] for file in files}
 

@@ -17,6 +17,7 @@ from gpufleet.local import binaries, servers
 from gpufleet.local.disk import write_json
 from gpufleet.local.processes import gpufleet_command, log_tail
 from gpufleet.local.roster import LocalUser, Roster
+from tests.support.keys import key_file
 from tests.system.soak.network import Network
 
 ETCDS = ("etcd1", "etcd2", "etcd3")
@@ -229,6 +230,7 @@ class Site:
                 host, "context.json", self._on_cluster(self._roster.coordinator_context())
             ),
             "etcd": [self.etcd_endpoint(name) for name in ETCDS[first:] + ETCDS[:first]],
+            "key_file": key_file(self.folder),
             "replace_after": "5s",
             "archive_after": f"{ARCHIVE_AFTER_S}s",
             "archive_settle": f"{ARCHIVE_SETTLE_S}s",

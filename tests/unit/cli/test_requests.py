@@ -28,6 +28,7 @@ def test_flags_become_typed_keys(tmp_path, monkeypatch):
         "gpus": ({"model": "a100", "count": 2}, {"model": "any", "count": 1}),
         "memory": 1024,
         "env": {"A": "b=c", "EMPTY": "", "MINE": "1"},
+        "private": ("MINE",),
         "workdir": str(tmp_path / "sub"),
         "request_id": "r",
     }
@@ -88,7 +89,7 @@ def test_a_deleted_directory_needs_a_workdir(tmp_path, monkeypatch):
 
 def test_every_key_of_a_request_has_a_flag():
     unmatched = {flag.key for flag in FLAGS} ^ set(JobRequest.__struct_fields__)
-    from_the_shell = {"inherited", "umask", "ulimits", "script"}
+    from_the_shell = {"inherited", "private", "umask", "ulimits", "script"}
     assert unmatched - from_the_shell == {"command", "no_inherit_env", "terminal"}  # the last is `run -it`
 
 

@@ -31,6 +31,9 @@ class Watched:
             raise nats.errors.TimeoutError
         return ack
 
+    def stream_info(self, name):
+        return self.jetstream.stream_info(name)
+
     def get_msg(self, *arguments, **options):
         return self._counted("get", self.jetstream.get_msg(*arguments, **options))
 

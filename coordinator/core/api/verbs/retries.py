@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from gpufleet.coordinator.core.api.verbs import secrets
 from gpufleet.coordinator.core.api.verbs.tasks import (
     changed_request,
     check_new_job,
@@ -34,13 +35,17 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
     versions = sorted(
         {next_version(old, each) for each, _ in again} | ({old.version} if takes_unplaced else set())
     )
-    _check_retryable(dossier, bool(versions))
+    _check_retryable(dossier, versions)
     if fixed := [key for key in KEYS_FIXED_IN_RETRY if key in asked.changes]:
         raise FleetError("invalid_request", f"a retry cannot change {fixed[0]}; submit a new job")
     changed = [_changed(fleet, call, asked, dossier, templates[version].request) for version in versions]
     job, requests = changed[0][0], [request for _, request in changed]
+    values = [secrets.values_for(fleet, old.user, request) for request in requests]
 
-    is_changed = requests != [templates[version].request for version in versions]
+    # The instances of a live job that still run keep the secrets that they have.
+    is_changed = requests != [templates[version].request for version in versions] or (
+        not old.ended and values != [templates[version].secrets for version in versions]
+    )
     numbers = {
         version: max(templates) + i if is_changed else version for i, version in enumerate(versions, 1)
     }
@@ -59,8 +64,9 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
             fleet.put(instance)
         for template in templates.values():
             fleet.put(template)
-    for version, request in zip(versions, requests, strict=True) if is_changed else ():
-        fleet.put(Template(job=job.id, version=numbers[version], request=request))
+    for version, request, own in zip(versions, requests, values, strict=True):
+        if is_changed or own:
+            fleet.put(Template(job=job.id, version=numbers[version], request=request, secrets=own))
     fleet.put(job)
     demands = dict(zip(versions, map(demand_of, requests), strict=True))
     for instance, culprit in again:
@@ -91,8 +97,9 @@ def _changed(
     fleet: LiveFleet, call: Call, asked: RetryJob, dossier: Dossier, request: JobRequest
 ) -> tuple[Job, JobRequest]:
     """The job as it goes on, and one of its requests with the changes. Refuses what could not run."""
-    old = dossier.job
+    old, before = dossier.job, request
     request = changed_request(fleet, call, request, asked.changes)
+    secrets.check_change(call, old.user, before, request)
     check_new_job(fleet, request)
     if old.ended:
         admission.check_room(fleet, old.user, request)
@@ -107,8 +114,8 @@ def _changed(
     return job, request
 
 
-def _check_retryable(dossier: Dossier, has_any: bool) -> None:
-    job, request, members, _ = dossier
+def _check_retryable(dossier: Dossier, versions: list[int]) -> None:
+    (job, request, members, templates), has_any = dossier, bool(versions)
     if job.adopted:
         raise FleetError(
             "invalid_request", f"job {job.id} was adopted without its environment; submit it anew"
@@ -122,4 +129,10 @@ def _check_retryable(dossier: Dossier, has_any: bool) -> None:
     if job.state == "succeeded" or not has_any:
         raise FleetError(
             "invalid_request", f"nothing of job {job.id} has failed; submit it again to repeat it"
+        )
+    if any(templates[version].env_dropped for version in versions):
+        raise FleetError(
+            "invalid_request",
+            f"the environment of job {job.id} is no longer kept; submit it anew, "
+            f"as `gpufleet job {job.id}` shows it",
         )

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.api.verbs import tasks
+from gpufleet.coordinator.core.api.verbs import secrets, tasks
 from gpufleet.coordinator.core.jobs import lifecycle
 from gpufleet.coordinator.core.jobs.attempts import stop_instance
 from gpufleet.coordinator.core.model.effects import Call
@@ -58,10 +58,11 @@ def create(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
         size=0,
         priority=request.priority,
     )
+    values = secrets.values_for(fleet, call.user, request)
     want = Want(demand_of(request), shape_of(request, "auto"), None, dataset=request.dataset)
     placements = [] if request.standing else _plan(fleet, job, want)
 
-    lifecycle.create_job(fleet, job, request)
+    lifecycle.create_job(fleet, job, request, values)
     if request.standing:
         room.top_up(fleet, job.id, list(fleet.state.machines))
     room.add(fleet, job.id, placements, tied=want.shape.strategy in ("each", "fill"))
@@ -126,9 +127,8 @@ def update(fleet: LiveFleet, call: Call, asked: api.UpdateService) -> JobView:
     request = _checked(fleet, tasks.changed_request(fleet, call, old, asked.changes))
     if fleet.state.machines:
         admission.check_possible(fleet, job.user, Want(demand_of(request), Shape(), None))
-    version = roster.service.next_version
-    fleet.put(Template(job=job.id, version=version, request=request))
-    change_service(fleet, job.id, next_version=version + 1)
+    secrets.check_change(call, job.user, old, request)
+    version = _add_version(fleet, roster, request, secrets.values_for(fleet, job.user, request))
     pace = Pace(**{key: getattr(asked, key) for key in Pace.__struct_fields__})
     updates.begin(fleet, job.id, "update", version, pace)
     fleet.services.changed_machines |= dict.fromkeys(fleet.state.machines if request.standing else ())
@@ -146,9 +146,13 @@ def rollback(fleet: LiveFleet, call: Call, asked: api.ChangeService) -> JobView:
 
 
 def restart(fleet: LiveFleet, call: Call, asked: api.ChangeService) -> JobView:
+    """Changed secrets make a new version, so that each instance keeps the old values until its turn."""
     _find_unpaused(fleet, call, asked.job)
     roster = _find_at_rest(fleet, call, asked.job)
-    updates.begin(fleet, roster.job.id, "restart", roster.job.version, Pace())
+    version, values = roster.job.version, secrets.values_for(fleet, roster.job.user, roster.request)
+    if values != fleet.state.templates(roster.job.id)[version].secrets:
+        version = _add_version(fleet, roster, roster.request, values)
+    updates.begin(fleet, roster.job.id, "restart", version, Pace())
     return tasks.settled_view(fleet, roster.job)
 
 
@@ -212,6 +216,13 @@ def list_endpoints(fleet: LiveFleet, call: Call, asked: api.ListEndpoints) -> Pa
                     yield each.id, endpoint_view(fleet, job, each)
 
     return page(entries(), asked.limit)
+
+
+def _add_version(fleet: LiveFleet, roster: ServiceRoster, request: JobRequest, values: dict[str, str]) -> int:
+    version = roster.service.next_version
+    fleet.put(Template(job=roster.job.id, version=version, request=request, secrets=values))
+    change_service(fleet, roster.job.id, next_version=version + 1)
+    return version
 
 
 def _checked(fleet: LiveFleet, request: JobRequest) -> JobRequest:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.api.settle import settle
+from gpufleet.coordinator.core.api.verbs import secrets
 from gpufleet.coordinator.core.jobs import lifecycle
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import LiveFleet
@@ -18,6 +19,7 @@ from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import SERVICE_KEYS, JobRequest, check_absent
+from gpufleet.schemas.inputs.secrets import split_use
 from gpufleet.schemas.messages.api import SetPriority, StopJob
 from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.records import Job
@@ -28,6 +30,7 @@ def submit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
     check_absent(request, SERVICE_KEYS, "a task; use `service create`")
     request = admission.admit(fleet, call, request)
     admission.check_room(fleet, call.user, request)
+    values = secrets.values_for(fleet, call.user, request)
     want = first_want(request)
     size = len(admission.check_possible(fleet, call.user, want))
     job = Job(
@@ -46,7 +49,7 @@ def submit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
             )
         admission.plan_now(fleet, Lane(job.priority, job.user, admission.want_at_once(request)))
 
-    lifecycle.create_job(fleet, job, request)
+    lifecycle.create_job(fleet, job, request, values)
     return replace(settled_view(fleet, job), skipped=admission.skipped(fleet, want.demand))
 
 
@@ -83,15 +86,29 @@ def set_priority(fleet: LiveFleet, call: Call, request: SetPriority) -> JobView:
 
 
 def changed_request(fleet: LiveFleet, call: Call, old: JobRequest, changes: dict[str, object]) -> JobRequest:
-    """Keys that are left out keep their values, a null restores the default, and `env` adds to the old."""
-    new = read(JobRequest, msgspec.to_builtins(replace(old, env={}, inherited=())) | changes)
+    """Keys that are left out keep their values, and a null restores the default. `env` and `secret` add."""
+    new = read(
+        JobRequest, msgspec.to_builtins(replace(old, env={}, inherited=(), private=(), secret=())) | changes
+    )
     if new.command != old.command and "script" not in changes:
         new = replace(new, script=None)  # it was the old command's
     # An admin may have given it a priority that its owner could not.
     checked = admission.admit(fleet, call, new if "priority" in changes else replace(new, priority=0))
     inherited = [name for name in old.inherited if name not in new.env]
     inherited += [name for name in new.inherited if name in new.env]
-    new = replace(checked, priority=new.priority, env=old.env | new.env, inherited=tuple(inherited))
+    private = [name for name in old.private if name not in new.env]
+    private += [name for name in new.private if name in new.env]
+    replaced = new.env.keys() | new.secret_names.keys()
+    kept = [use for use in old.secret if split_use(use)[0] not in replaced and changes.get("secret", True)]
+    new = replace(
+        checked,
+        priority=new.priority,
+        env=old.env | new.env,
+        inherited=tuple(inherited),
+        private=tuple(private),
+        secret=(*kept, *new.secret),
+    )
+    read(JobRequest, {"secret": new.secret})  # together they may be too many
     # Changes add up, and a record that etcd refuses would end the leader's term. A grid cannot change.
     before, size = (len(msgspec.json.encode(replace(each, grid={}))) for each in (old, new))
     if size > max(before, MAX_REQUEST_BYTES):

@@ -39,6 +39,7 @@ async def status(context: ContextFlag = None, as_json: JsonFlag = False) -> None
                 ("leader", view.leader or "none"),
                 ("epoch", view.epoch),
                 ("coordinators", ", ".join(each.name for each in view.coordinators)),
+                ("key", view.key),
                 ("problem", view.problem),
             ],
             prose=["coordinators", "problem"],

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
+from gpufleet import key_file
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.client.connection import local_fleet
@@ -39,19 +40,21 @@ async def backup(
 ) -> None:
     """Save jobs, history and uploads to a file.
 
-    Run it on a control host; work goes on meanwhile. The file holds every job's environment.
+    Run it on a control host; work goes on meanwhile. Restoring it needs the fleet key, which is not in it.
     """
     from gpufleet.coordinator.backup.procedures import back_up
 
     if path.is_dir():
         raise BadUsage(f"{path} is a directory; name a file, such as {path / 'fleet.backup'}")
-    manifest = await back_up(_settings(config, directory), path, force)
+    manifest = await back_up(settings := _settings(config, directory), path, force)
     streams = [{"stream": saved.name, "messages": saved.state["messages"]} for saved in manifest.streams]
     written = path.stat().st_size
     about = {"fleet": manifest.fleet, "taken_at": manifest.taken_at, "jobs": manifest.jobs}
     document = {"file": os.path.abspath(path), "size": written, **about, "streams": streams}
+    document |= {"key": manifest.key, "key_file": settings.key_file}
     held = f"{plural(manifest.jobs, 'job')} and {plural(len(streams), 'stream')}"
-    print_result(document, f"wrote {path} ({size(written)}): {held}", as_json)
+    needs = f"restoring it needs the key {manifest.key} of {settings.key_file}; keep a copy of that elsewhere"
+    print_result(document, f"wrote {path} ({size(written)}): {held}\n{needs}", as_json)
 
 
 async def restore(
@@ -81,6 +84,18 @@ async def restore(
         "  2. Look through `gpufleet jobs`, and stop those that must not run.\n"
         "  3. `gpufleet release --all`, or `gpufleet release JOB`, lets the rest go on."
     )
+
+
+def key_rotate(
+    path: Annotated[Path, Argument(metavar="FILE", help="The file of fleet keys.")], as_json: JsonFlag = False
+) -> None:
+    """Put a new fleet key first in its file, or create the file.
+
+    Once the coordinators have the file, the leader seals all records with the new key.
+    """
+    name = key_file.rotate(path)
+    news = f"the key {name} is now first in {path}; once `gpufleet status` names it, only backups need others"
+    print_result({"file": os.path.abspath(path), "key": name}, news, as_json)
 
 
 async def release(

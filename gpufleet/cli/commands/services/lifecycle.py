@@ -59,6 +59,7 @@ async def service_add(
     --env adds to the service's environment, and --dataset replaces its dataset, for these instances only.
     """
     request = change("service-add", job=name) | changes(given_keys(flags))
+    request.pop("private", None)  # no reply shows an instance's own variables
     job = await _send(context, lambda fleet: fleet.add_instances(**request), wait, resizes=True)
     _report(job, f"has gained {some(job.added)}: {condition(job)}", as_json)
 

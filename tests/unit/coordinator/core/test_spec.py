@@ -10,7 +10,7 @@ FOR_THE_LEADER = {
     *("name", "request_id", "model_id", "priority", "no_queue", "after_ok", "after_any"),
     *("gpus", "vram", "cpu_mode", "memory", "pool", "selector", "on"),
     *("span", "nodes", "count", "strategy", "max_machines", "max_per_machine", "standing"),
-    *("array", "grid", "max_parallel", "retries", "on_silence"),
+    *("array", "grid", "max_parallel", "retries", "on_silence", "private"),
 }
 # Each other key, with a value that is not its default.
 FOR_THE_AGENT = {
@@ -20,6 +20,7 @@ FOR_THE_AGENT = {
     "time": 60,
     "env": {"A": "2"},
     "inherited": ["A"],
+    "secret": ["TOKEN"],
     "umask": 0o077,
     "ulimits": {"nofile": 99},
     "script": {"argument": 0, "sha256": "0" * 64},
@@ -37,6 +38,7 @@ FOR_THE_AGENT = {
 def spec_sent_for(is_service, **keys):
     rig = Rig()
     agent = rig.add(abilities=("images",))
+    rig.call("secret-set", name="TOKEN", value="x")
     request = {"command": ["train"], "env": {"A": "1"}}
     if is_service:
         rig.call("service-create", **request | {"name": "chat", "ready": "tcp"} | keys)

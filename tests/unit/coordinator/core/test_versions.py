@@ -36,13 +36,13 @@ def test_waiting_and_finished_elements_keep_what_they_were_submitted_with(rig):
     rig.elect()
     ran = {}
     while rig.states(job) == ["running"]:
+        view = rig.call("job", job=job)  # its values are shown only until it has ended
         assignment, spec = running(agent)
         ran[assignment.index] = spec["env"]["LR"], spec["command"], assignment.booking.memory
         rig.exit(job)
         rig.advance(3)
     as_submitted = "1", ["train"], 0
     assert ran == {1: ("2", ["fixed"], 2 * GIB), 2: as_submitted, 3: as_submitted, 4: as_submitted}
-    view = rig.call("job", job=job)
     assert view["request"]["env"] == {"LR": "1"}
     assert values_of_lr(view) == [["1"], ["1", "2"], ["1"], ["1"], ["1"]]
     assert rig.call("job", "bob", job=job)["other_requests"] == {}

@@ -16,6 +16,17 @@
   diff: false
   loop: "{{ [{'key': 'context', 'value': gpufleet_host_secrets ~ '/coordinator-context.json'}] + gpufleet_etcd_tls_files }}"
 
+# A coordinator notices a change of this file, and needs no restart for it.
+- name: Push the fleet key
+  ansible.builtin.copy:
+    src: "{{ gpufleet_fleet.secrets }}/fleet.key"
+    dest: /etc/gpufleet/fleet.key
+    owner: root
+    group: gpufleet-coordinator
+    mode: "0640"
+    backup: true  # if the controller's copy was lost and made anew, this one is the last
+  diff: false
+
 - name: Write the settings and units
   ansible.builtin.template:
     src: "{{ item | basename }}.j2"

@@ -1,0 +1,39 @@
+"""The values of a job's variables: which a reply may show, and dropping them when nothing needs them."""
+
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.schemas.inputs.request import HIDDEN, JobRequest
+from gpufleet.schemas.records import Job, Template
+
+
+def shown(job: Job, request: JobRequest) -> JobRequest:
+    """The request as its owner and admins see it: only typed values, and only until the job has ended."""
+    hidden = request.env if job.ended else {*request.inherited, *request.private}
+    return replace(request, env={name: HIDDEN if name in hidden else v for name, v in request.env.items()})
+
+
+def may_be_retried(job: Job) -> bool:
+    return job.service is None and not job.adopted and job.state != "succeeded"
+
+
+def without_values(template: Template) -> Template:
+    env = template.request.env
+    request = replace(template.request, env=dict.fromkeys(env, HIDDEN))
+    return replace(template, request=request, secrets={}, env_dropped=bool(env))
+
+
+def all_private(template: Template) -> Template:
+    """For format 1, which did not say which values were typed and which came from the shell."""
+    return replace(template, request=replace(template.request, private=tuple(template.request.env)))
+
+
+def drop_unneeded(fleet: LiveFleet, job: Job) -> None:
+    """For a job that has ended. A retry needs its environment, but reads its secrets anew."""
+    for template in list(fleet.state.templates(job.id).values()):
+        kept = replace(template, secrets={}) if may_be_retried(job) else without_values(template)
+        if kept != template:
+            fleet.put_quietly(kept)
+    if job.service is not None:
+        for instance in [each for each in fleet.state.members(job.id).in_order() if each.env]:
+            fleet.put_quietly(replace(instance, env={}))
