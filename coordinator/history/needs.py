@@ -50,7 +50,7 @@ COSTS = {
     "telemetry_size": Cost(SAMPLE_S, machine=320, gpu=440, instance=250),
     "samples_size": Cost(SAMPLE_S, machine=20, gpu=25, instance=36, attempt=500),
     "minutes_size": Cost(60, machine=33, gpu=41, instance=63, attempt=650),
-    "archive_size": Cost(attempt=2500),  # at worst, each attempt is a job of its own
+    "archive_size": Cost(attempt=3900),  # at worst, each attempt is a job with an environment of its own
     "tails_size": Cost(attempt=2 * TAIL_BYTES),
     "ledger_size": Cost(attempt=300),
 }

@@ -8,7 +8,7 @@ import structlog
 from nats.aio.client import Client
 from nats.js.errors import APIError
 
-from gpufleet.bus.streams import ensure_streams, streams_of
+from gpufleet.bus.streams import ARCHIVE_STREAM, CLEAR_ARCHIVE_STREAM, ensure_streams, streams_of
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.history import needs, sizes
 from gpufleet.coordinator.history.fill import read_fill
@@ -49,6 +49,11 @@ class Sizer:
             sizes.claim_of(stream, self._limits, census, fill, now)
             for stream, fill in zip(streams, fills, strict=True)
         ]
+        if (old := await read_fill(self._client, CLEAR_ARCHIVE_STREAM)).messages:
+            claims = [
+                sizes.taking_over(each, old, now) if each.stream.name == ARCHIVE_STREAM else each
+                for each in claims
+            ]
         chosen = sizes.choose(claims, None if free is None else sizes.room_on_disk(claims, free))
         given = await self._reserve(claims, chosen, now)
         found = (warning_of(each, chosen[each.stream.name], given[each.stream.name], now) for each in claims)
@@ -67,7 +72,7 @@ class Sizer:
                 break
             except APIError as error:
                 if (less := sizes.halved(claims, asked)) == asked:
-                    less = sizes.halved(claims, asked, set_too=True)
+                    less = sizes.halved(claims, asked, last_resort=True)
                 if NO_ROOM not in (error.description or "") or less == asked:
                     raise
                 asked = less

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpufleet.bus.streams import TELEMETRY_STREAM, Stream
 from gpufleet.coordinator.history import needs
-from gpufleet.coordinator.history.fill import Fill
+from gpufleet.coordinator.history.fill import Fill, Mark, Notes
 from gpufleet.coordinator.history.needs import Census
 from gpufleet.schemas.inputs.config import StreamLimits
 from gpufleet.schemas.units import MIB
@@ -25,6 +25,7 @@ class Claim(NamedTuple):
     by_inventory: int
     by_growth: int
     ceiling: int  # growth alone takes it no further, so a flood or years of old jobs do not take the disk
+    incoming: int = 0  # the room for what is being copied into it
 
     @property
     def copies(self) -> int:
@@ -33,7 +34,7 @@ class Claim(NamedTuple):
     @property
     def least(self) -> int:
         """With less, it would drop what it holds."""
-        return max(SMALLEST, min(self.fill.limit, self.fill.held + self.fill.slack))
+        return max(SMALLEST, self.incoming, min(self.fill.limit, self.fill.held + self.fill.slack))
 
     @property
     def needed(self) -> int:
@@ -53,6 +54,15 @@ def claim_of(stream: Stream, limits: StreamLimits, census: Census, fill: Fill, n
         by_inventory, by_growth = fill.held + by_inventory, fill.held + by_growth
         ceiling = max(by_growth, 2 * fill.held)
     return Claim(stream, fill, stream.set_size(limits), promised_s, by_inventory, by_growth, ceiling)
+
+
+def taking_over(claim: Claim, old: Fill, now: float) -> Claim:
+    """For the archive while format 1's is copied into it: it needs that room, has that cut, and the copies
+    are no growth. A job can take a quarter more once its environment is sealed.
+    """
+    present = Mark(now, claim.fill.last_seq)
+    fill = claim.fill._replace(notes=Notes(claim.fill.cut_at or old.cut_at, (present, present)))
+    return claim._replace(fill=fill, by_growth=0, incoming=old.held * 5 // 4)
 
 
 def room_on_disk(claims: Sequence[Claim], free: int) -> int:
@@ -81,13 +91,17 @@ def choose(claims: Sequence[Claim], room: int | None) -> Sizes:
     return sizes
 
 
-def halved(claims: Sequence[Claim], sizes: Sizes, *, set_too: bool = False) -> Sizes:
-    """For a store that refuses `sizes`. No stream gives up room that it already has."""
-    limits = {each.stream.name: each.fill.limit for each in claims if set_too or each.set_size is None}
-    return {
-        name: min(size, max(size // 2, limits[name], MIB)) if name in limits else size
-        for name, size in sizes.items()
+def halved(claims: Sequence[Claim], sizes: Sizes, *, last_resort: bool = False) -> Sizes:
+    """For a store that refuses `sizes`. No stream gives up room that it already has.
+
+    Only the last resort halves an admin's size, or the room for a copy.
+    """
+    floors = {
+        each.stream.name: max(each.fill.limit, 0 if last_resort else each.incoming, MIB)
+        for each in claims
+        if last_resort or each.set_size is None
     }
+    return sizes | {name: min(sizes[name], max(sizes[name] // 2, floor)) for name, floor in floors.items()}
 
 
 def _total(claims: Sequence[Claim], sizes: Sizes) -> int:

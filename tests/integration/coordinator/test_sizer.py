@@ -1,18 +1,19 @@
 """The leader's sizing of streams, on a real JetStream."""
 
 import contextlib
+import shutil
 from types import SimpleNamespace
 
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.files.objects import Bucket, ensure_bucket
-from gpufleet.bus.streams import ARCHIVE_STREAM, MINUTES_STREAM, STREAMS
+from gpufleet.bus.streams import ARCHIVE_STREAM, CLEAR_ARCHIVE_STREAM, MINUTES_STREAM, STREAMS
 from gpufleet.coordinator.backup import snapshots
 from gpufleet.coordinator.history.fill import read_fill
 from gpufleet.coordinator.history.sizer import Sizer
 from gpufleet.local import roster
 from gpufleet.schemas.inputs.config import StreamLimits
-from gpufleet.schemas.units import GIB
+from gpufleet.schemas.units import GIB, MIB
 from tests.support.rig import A100, Rig
 from tests.support.servers import NatsServer
 
@@ -91,3 +92,16 @@ async def test_a_restore_into_a_stream_that_was_made_anew_and_smaller_drops_noth
         await client.jetstream().publish(f"{subjects.ARCHIVE}.k.next", b"x")
         fill = await read_fill(client, ARCHIVE_STREAM)
         assert (fill.messages, fill.cut_at) == (21, None)
+
+
+async def test_the_archive_takes_over_the_room_and_the_cut_of_format_1(nats_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _path: SimpleNamespace(free=MIB))
+    async with connected(nats_server) as client:
+        jetstream, subject = client.jetstream(), f"{subjects.CLEAR_ARCHIVE}.k"
+        await jetstream.add_stream(name=CLEAR_ARCHIVE_STREAM, subjects=[subject], max_bytes=20 * MIB)
+        for _ in range(22):
+            await jetstream.publish(subject, bytes(MIB))
+        await Sizer(client, Rig(nats_dir=str(tmp_path)).core.fleet).resize()
+        old, new = [await read_fill(client, name) for name in (CLEAR_ARCHIVE_STREAM, ARCHIVE_STREAM)]
+    assert old.cut_at is not None and new.cut_at == old.cut_at
+    assert old.held < new.limit < 2 * old.held

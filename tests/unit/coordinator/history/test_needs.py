@@ -1,14 +1,21 @@
 """The bytes that sizing counts on, against what agents and the archive really encode."""
 
+import random
+
 import msgspec
-import pytest
 
 from gpufleet.bus import subjects
 from gpufleet.coordinator.core.api import retirement
+from gpufleet.coordinator.core.jobs import ledger
 from gpufleet.coordinator.history.needs import ATTEMPT_S, COSTS, Census
+from gpufleet.coordinator.jetstream import environments
+from gpufleet.coordinator.jetstream.ledger import pack
 from gpufleet.edge_agent.history import chunks
+from gpufleet.key_file import KEY_BYTES
 from gpufleet.schemas.messages.history import MINUTES, SAMPLES, chunk_of
+from gpufleet.schemas.messages.link import Use
 from gpufleet.schemas.messages.telemetry import GpuProcess, GpuReading, InstanceReading, Sample
+from gpufleet.schemas.records import DayKey
 from gpufleet.schemas.units import GIB
 from tests.support.rig import Rig
 
@@ -71,13 +78,35 @@ def test_chunks_take_what_is_counted():
     assert is_close_above("minutes_size", sizes[MINUTES] / span_s), sizes
 
 
-@pytest.mark.parametrize("elements", [1, 4])
-def test_an_archived_job_takes_no_more_than_is_counted(elements):
-    rig = Rig()
+def test_an_archived_job_with_a_usual_environment_takes_what_is_counted():
+    rig, chance = Rig(), random.Random(1)
     rig.add(MACHINE)
     command = ["python", "train.py", *(f"--some-option-{number}=0.0001" for number in range(20))]
     request = {"gpus": 1, "memory": "16G", "time": "2h", "workdir": "/home/alice/projects/language-model"}
-    rig.exit(job := rig.submit(command=command, name="learning-rate-sweep", array=elements, **request))
+    env = {f"VARIABLE_{n}": f"/opt/software/packages/{chance.randbytes(20).hex()}/lib" for n in range(80)}
+    rig.exit(job := rig.submit(command=command, name="learning-rate-sweep", env=env, **request))
     archived = retirement.bundle(rig.core.fleet, rig.core.fleet.state.jobs[int(job)])
+    key = DayKey(name="k" * 12, material=bytes(KEY_BYTES), used_until=0)
+    archived = msgspec.structs.replace(archived, template=environments.sealed(archived.template, key))
     size = counted("s" * 100, msgspec.json.encode(archived))
-    assert size <= COSTS["archive_size"].attempt * elements * 0.8  # the rest is for short scripts
+    assert is_close_above("archive_size", size / ATTEMPT_S), size
+
+
+def test_the_ledger_takes_no_more_than_is_counted():
+    rig, chance = Rig(checked=False), random.Random(1)
+    rig.add(MACHINE)
+    rig.exit(rig.submit(gpus=1))
+    [entry] = ledger.entries_in(rig.core.fleet, *rig.core.fleet.state.ledger)
+    entries = [
+        msgspec.structs.replace(
+            entry,
+            job=chance.randrange(10**6),
+            name=chance.randbytes(8).hex(),
+            machine=f"gpu{chance.randrange(1000)}",
+            gpu_uuids=(f"GPU-{chance.randbytes(18).hex()}",),
+            **{key: chance.random() * START for key in ("started_at", "ended_at", *Use.__struct_fields__)},
+        )
+        for _ in range(ledger.MAX_BATCH_ENTRIES)
+    ]
+    size = len(pack(entries)) / len(entries)
+    assert size <= COSTS["ledger_size"].attempt <= size * 2, size

@@ -2,7 +2,14 @@
 
 import pytest
 
-from gpufleet.bus.streams import ARCHIVE_STREAM, MINUTES_STREAM, SAMPLES_STREAM, TELEMETRY_STREAM, streams_of
+from gpufleet.bus.streams import (
+    ARCHIVE_STREAM,
+    LEDGER_STREAM,
+    MINUTES_STREAM,
+    SAMPLES_STREAM,
+    TELEMETRY_STREAM,
+    streams_of,
+)
 from gpufleet.coordinator.history import needs, sizes
 from gpufleet.coordinator.history.fill import DAY_S, Fill, Mark, Notes
 from gpufleet.coordinator.history.needs import THOUSAND_GPUS, Census
@@ -60,7 +67,7 @@ def test_a_laptop_has_no_warning_and_reserves_little(free):
 def test_sizes_hold_a_thousand_gpus_and_grow_in_proportion():
     thousand, more = Plan(THOUSAND_GPUS, free=100 * GIB), Plan(Census(5000, 5000, 5000))
     assert thousand.warnings == more.warnings == {}
-    assert thousand.sizes[MINUTES_STREAM] > 7 * GIB and thousand.sizes[ARCHIVE_STREAM] > 10**6 * 2500
+    assert thousand.sizes[MINUTES_STREAM] > 7 * GIB and thousand.sizes[ARCHIVE_STREAM] > 10**6 * 3900
     assert more.sizes[MINUTES_STREAM] == pytest.approx(5 * thousand.sizes[MINUTES_STREAM])
 
 
@@ -99,10 +106,10 @@ def test_a_small_fleet_with_many_jobs_grows_its_archive_unasked():
 
 
 def test_growth_beyond_that_of_a_thousand_gpus_is_warned_of_before_the_stream_is_full():
-    plan = Plan(fills={ARCHIVE_STREAM: filled(200 * MIB, GIB, days=1)})
+    plan = Plan(fills={ARCHIVE_STREAM: filled(400 * MIB, GIB, days=1)})
     assert plan.sizes[ARCHIVE_STREAM] == Plan(THOUSAND_GPUS).sizes[ARCHIVE_STREAM]
     assert "at its present growth" in plan.warnings[ARCHIVE_STREAM]
-    assert "set `streams.archive_size` to 7G" in plan.warnings[ARCHIVE_STREAM]
+    assert "set `streams.archive_size` to 14G" in plan.warnings[ARCHIVE_STREAM]
 
 
 def test_the_last_day_counts_and_not_a_quiet_year_or_one_burst():
@@ -119,6 +126,14 @@ def test_a_full_archive_is_warned_of_only_if_it_has_dropped_early():
 
     assert "dropped history early, and keeps 7d of the promised 35d" in warnings(7, GIB)[ARCHIVE_STREAM]
     assert warnings(400, GIB) == warnings(7, 5 * GIB) == {}
+
+
+def test_the_ledger_gets_its_room_first_and_grows_without_a_ceiling():
+    assert LEDGER_STREAM not in Plan(THOUSAND_GPUS, free=4 * GIB).warnings
+    years = filled(40 * GIB, 41 * GIB, days=3000)
+    assert Plan(fills={LEDGER_STREAM: years}).sizes[LEDGER_STREAM] == 80 * GIB
+    warnings = Plan(fills={LEDGER_STREAM: years}, ledger_size=41 * GIB).warnings
+    assert "will be full in 75d at its present growth" in warnings[LEDGER_STREAM]
 
 
 def test_a_job_that_was_archived_twice_is_no_cut():
