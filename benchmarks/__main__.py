@@ -20,6 +20,7 @@ BENCHMARKS = [
     "scale",
     "scale_decision",
     "scale_telemetry",
+    "accounts",
 ]
 
 

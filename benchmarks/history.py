@@ -217,13 +217,13 @@ async def _time(server, since, until):
     reader = UsageReader(server.coordinator())
     reader.start()
     try:
-        async with await connect(server.user("alice"), "bench") as client:
+        async with await connect(server.coordinator(), "bench") as client:
             inbox = await client.subscribe(client.new_inbox())
             await client.flush()
 
             async def ask(query):
                 began = time.perf_counter()
-                reader.submit(query, inbox.subject)
+                reader.submit(query, inbox.subject, "admin")
                 answer = await inbox.next_msg(60)
                 return (time.perf_counter() - began) * 1000, json.loads(answer.data)
 

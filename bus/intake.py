@@ -51,10 +51,11 @@ class _Sender:
 
 
 class Intake:
-    """The `*` in `pattern` names the sender; without one, all senders count as one.
+    """The `*` in `pattern` names the sender.
 
     `known` gives the senders to subscribe to by name during a flood. With `refuses`, an API request that is
-    not served gets an error reply. Any other message that is not served is dropped.
+    not served gets an error reply. Any other message that is not served is dropped. Servers that give the
+    same `group` share the messages between them.
     """
 
     def __init__(
@@ -66,10 +67,11 @@ class Intake:
         known: Callable[[], Iterable[str]] = tuple,
         *,
         refuses: bool = False,
+        group: str = "",
     ) -> None:
         self._refuses = refuses
         self._client = client
-        self._throttle = Throttle(client, pattern, self._on_message, known)
+        self._throttle = Throttle(client, pattern, self._on_message, known, group)
         self._serve = serve
         self._per_s = per_s
         self._senders: dict[str, _Sender] = {}

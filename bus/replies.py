@@ -24,30 +24,22 @@ class Caller(NamedTuple):
 
 
 def caller_of(message: Msg, prefix: str) -> Caller | None:
-    """Who sent a request on `<prefix>.<user>.<verb>`. None means that it must be ignored.
+    """Who sent a request on `<prefix>.<user>.<verb>`. Only that user's account imports the subject.
 
-    NATS checks who may publish on a subject, but does not check reply subjects or where a JetStream
-    consumer delivers. So the subject must have our prefix, and the reply must go to that user's inbox.
+    None means that it must be ignored: it wants no answer, or did not come from an account of its own.
     """
-    if not message.subject.startswith(prefix + "."):
-        return None
     token, _, verb = message.subject[len(prefix) + 1 :].partition(".")
-    user = subjects.name_of(token)
-    if user is None or not message.reply.startswith(subjects.user_inbox(user) + "."):
+    if (user := subjects.name_of(token)) is None or not message.reply.startswith(subjects.ANSWER):
         return None
     return Caller(user, verb, message.reply)
 
 
 def heir_of(message: Msg, holder: str) -> tuple[Caller, str] | None:
     """Like `caller_of`, for a machine that asks for an earlier attempt's results, and the key it gave."""
-    prefix = f"{subjects.HANDOVER}.{subjects.token(holder)}."
-    if not message.subject.startswith(prefix) or len(parts := message.subject[len(prefix) :].split(".")) != 3:
+    if (asker := caller_of(message, f"{subjects.HANDOVER}.{subjects.token(holder)}")) is None:
         return None
-    token, key, verb = parts
-    machine = subjects.name_of(token)
-    if machine is None or not message.reply.startswith(subjects.machine_inbox(machine) + "."):
-        return None
-    return Caller(f"the machine {machine}", verb, message.reply), key
+    key, _, verb = asker.verb.partition(".")
+    return Caller(f"the machine {asker.user}", verb, asker.reply), key
 
 
 def read_request(verbs: Mapping[str, Verb], verb: str, body: bytes) -> Any:

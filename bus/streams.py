@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nats.aio.client import Client
 from nats.js import JetStreamContext
-from nats.js.api import DiscardPolicy, StoreCompression, StreamConfig
+from nats.js.api import DiscardPolicy, RePublish, StoreCompression, StreamConfig
 from nats.js.errors import NotFoundError
 
 from gpufleet.bus import subjects
@@ -75,11 +75,13 @@ async def ensure_streams(
     for stream in streams_of(limits):
         size = sizes[stream.name] if sizes else stream.set_size(limits) or stream.first_size
         config = _config(stream, size, limits.replicas).evolve(metadata=(metadata or {}).get(stream.name))
-        if stream.name == TELEMETRY_STREAM:
-            # The readers' copy sends no acknowledgements: a machine could aim them at any subject there.
+        if stream.name != TELEMETRY_STREAM:
+            await ensure_stream(client.jetstream(), config)
+        else:  # subscribers hear what it publishes again, and replay a copy in another account
+            live = RePublish(src=stream.subject, dest=f"{subjects.LIVE}.$1")
+            await ensure_stream(client.jetstream(), config.evolve(republish=live))
             copy = config.evolve(no_ack=True, max_consumers=MAX_READERS_CONSUMERS)
             await ensure_stream(client.jetstream(prefix=subjects.REPLAY_API), copy)
-        await ensure_stream(client.jetstream(), config)
 
 
 def _config(stream: Stream, size: int, replicas: int) -> StreamConfig:
@@ -92,8 +94,8 @@ def _config(stream: Stream, size: int, replicas: int) -> StreamConfig:
         discard=stream.discard,
         num_replicas=replicas,
         compression=StoreCompression.S2,
-        allow_direct=False,  # a direct get sends stored bytes to any reply subject
-        # An acknowledgement, {"seq": N}, is also a valid request to purge or to delete a message.
+        allow_direct=False,
+        # JetStream lets no stream take these two back.
         deny_purge=True,
         deny_delete=True,
     )

@@ -18,7 +18,17 @@ CLEAR_ARCHIVE = "gpufleet.archive"  # of format 1
 LEDGER = "gpufleet.ledger"
 UPLOAD = "gpufleet.upload"
 TAIL = "gpufleet.tail"
-REPLAY_API = "gpufleet.replay"  # JetStream's API for the readers' copy of telemetry
+
+# What a subject is called once it has left its sender's account. See `bus.access`.
+API_LATE = "gpufleet.api-late"  # on the way to API: a request whose answer may take days
+API_SEVERAL = "gpufleet.api-several"  # on the way to API: a request that every coordinator answers
+LIVE = "gpufleet.live"  # TELEMETRY, as its stream publishes it again for subscribers
+DISCOVERY = "gpufleet.discovery"  # `$SRV`
+CONSUMER = "gpufleet.consumer"  # `$JS`, from a user who replays telemetry
+BUCKET = "gpufleet.bucket"  # a machine reads a message of a bucket
+RELAY = "relay"  # on the way to AGENT or HANDOVER. Under `gpufleet`, nats-server would see a cycle
+ANSWER = "_R_"  # nats-server's own reply subjects, which no client may give as its reply subject
+REPLAY_API = "gpufleet.replay"  # JetStream's API for the copy of telemetry that users replay
 
 COORDINATOR_INBOX = "_INBOX.coordinator"
 USER_INBOX = "_INBOX.user"
@@ -71,7 +81,3 @@ def machine_inbox(machine: str) -> str:
 
 def usage(machine: str, tier: str, series: tuple[str, ...], period: int) -> str:
     return f"{USAGE}.{token(machine)}.{tier}.{'.'.join(map(token, series))}.{period}"
-
-
-def at_replay(call: str) -> str:
-    return call.replace("$JS.API", REPLAY_API, 1)

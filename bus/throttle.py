@@ -33,7 +33,6 @@ RATION_BYTES = 2 * MIB
 RATION_S = 2.0  # short enough that a throttled machine is not declared silent
 HANDOVER_S = 0.4  # how long old and new subscriptions overlap
 _REVIEW_S = 0.1
-_JETSTREAMS_ANSWERS = (b'{"type":"io.nats.', b'{"stream":', b'{"error":')
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +47,7 @@ class _Traffic:
 
 
 class Throttle:
-    """`receive` gets each message with its sender's name. For `pattern` and `known`, see `Intake`."""
+    """`receive` gets each message with its sender's name. For the other arguments, see `Intake`."""
 
     def __init__(
         self,
@@ -56,22 +55,20 @@ class Throttle:
         pattern: str,
         receive: Callable[[str, Msg], Awaitable[None]],
         known: Callable[[], Iterable[str]],
+        group: str,
     ) -> None:
         self._client = client
         self._pattern = pattern
         self._receive = receive
         self._known = known
-        self._prefix = pattern.partition("*")[0].removesuffix(">")
-        self._is_named = "*" in pattern
-        self._heard: set[str] = set()  # real senders, so the number of NATS identities bounds it
-        self._traffic: dict[str, _Traffic] = {}  # recent senders, including names that only strays carry
-        self._swept_at = 0.0
+        self._prefix = pattern.partition("*")[0]
+        self._traffic: dict[str, _Traffic] = {}  # only real senders, so the number of identities bounds it
         self._heavy: set[_Traffic] = set()
         self._flooders: set[str] = set()
         self._reconnects = client.stats["reconnects"]
         self._closing = False
         # All subscriptions are in one queue group, so a message that matches two arrives only once.
-        self._group = secrets.token_hex(8)
+        self._group = group or secrets.token_hex(8)
         self._subscriptions: dict[str, Subscription] = {}
 
     @contextlib.asynccontextmanager
@@ -102,9 +99,7 @@ class Throttle:
             self._note_flood(sender)
 
     async def _on_message(self, message: Msg) -> None:
-        if not message.subject.startswith(self._prefix):  # JetStream can deliver any subject here
-            return
-        name = message.subject[len(self._prefix) :].partition(".")[0] if self._is_named else ""
+        name = message.subject[len(self._prefix) :].partition(".")[0]
         if (sender := self._traffic.get(name)) is None:
             sender = self._traffic[name] = _Traffic(name)
         if sender.is_ignored:
@@ -116,9 +111,7 @@ class Throttle:
         sender.recent_bytes += size
         if sender.recent_bytes > HEAVY_BYTES:
             self._heavy.add(sender)
-        if not _is_stray(message):
-            self._heard.add(name)
-            await self._receive(name, message)
+        await self._receive(name, message)
 
     async def _supervise(self) -> None:
         while not self._closing:
@@ -131,13 +124,6 @@ class Throttle:
         self._heavy = {
             each for each in self._heavy if each.recent_since > since and each.recent_bytes > HEAVY_BYTES
         }
-        if self._swept_at < since:
-            self._swept_at = time.monotonic()
-            self._traffic = {
-                name: each
-                for name, each in self._traffic.items()
-                if each.recent_since > since or name in self._flooders
-            }
         suspects = [each for each in self._heavy if each.name not in self._flooders]
         was_lost = self._reconnects != self._client.stats["reconnects"] or not self._client.is_connected
         self._reconnects = self._client.stats["reconnects"]
@@ -183,8 +169,8 @@ class Throttle:
                 await self._listen_to({self._pattern})
 
     async def _listen_to_all_but(self, flooders: set[str]) -> None:
-        names = {*map(subjects.token, self._known()), *self._heard} - flooders
-        await self._listen_to({self._subject_of(name) for name in names if subjects.name_of(name)})
+        names = {*map(subjects.token, self._known()), *self._traffic} - flooders
+        await self._listen_to({self._subject_of(name) for name in names})
 
     async def _listen_to(self, wanted: set[str]) -> None:
         for subject in wanted - self._subscriptions.keys():
@@ -216,11 +202,6 @@ class Throttle:
 async def _drain(subscription: Subscription) -> None:
     with contextlib.suppress(nats.errors.Error):
         await subscription.drain()  # type: ignore[no-untyped-call]
-
-
-def _is_stray(message: Msg) -> bool:
-    """Anyone can make JetStream reply on another sender's subject. That must not count as theirs."""
-    return not message.reply and (not message.data or message.data.startswith(_JETSTREAMS_ANSWERS))
 
 
 def size_of(message: Msg) -> int:

@@ -17,7 +17,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
-from gpufleet.bus.background import BoundedTasks, until_first_ends
+from gpufleet.bus.background import BoundedTasks, in_background, until_first_ends
 from gpufleet.bus.connection import stay_connected
 from gpufleet.bus.context import load_context
 from gpufleet.bus.intake import Intake
@@ -31,6 +31,7 @@ from gpufleet.coordinator.etcd.lease import Deposed, Lease
 from gpufleet.coordinator.etcd.mirror import Mirror
 from gpufleet.coordinator.etcd.store import EtcdStore
 from gpufleet.coordinator.hooks import Hooks
+from gpufleet.coordinator.jetstream.replay import serve_replays
 from gpufleet.coordinator.leader import Leader, load_core
 from gpufleet.coordinator.roles import Roles
 from gpufleet.coordinator.sealing import Keyring
@@ -60,7 +61,8 @@ async def run_coordinator(config: CoordinatorConfig) -> None:
     coordinator = Coordinator(config, Etcd(config.etcd, config.etcd_tls), UsageReader(context))
     coordinator.usage.start()
     try:
-        await stay_connected(context, f"coordinator {config.name}", coordinator.serve, near=True)
+        async with in_background(serve_replays(context, Roles(config.users_file).names)):
+            await stay_connected(context, f"coordinator {config.name}", coordinator.serve, near=True)
     finally:
         coordinator.usage.stop()
         await coordinator.hooks.wait()

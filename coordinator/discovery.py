@@ -1,7 +1,6 @@
 """Answers `$SRV` discovery, so that `nats micro ls`, `info` and `stats` show the API.
 
-Only the reply types of nats-py's `micro` are used. Its server answers to any reply subject, so a caller
-could make the coordinator publish on a subject that the caller has no permission for.
+Only the reply types of nats-py's `micro` are used. Its server could not share out its time among users.
 """
 
 import uuid
@@ -14,7 +13,7 @@ from nats.aio.msg import Msg
 from nats.micro.service import EndpointInfo, EndpointStats, ServiceInfo, ServicePing, ServiceStats
 
 from gpufleet.bus import subjects
-from gpufleet.bus.replies import answer
+from gpufleet.bus.replies import answer, caller_of
 from gpufleet.schemas.messages.api import VERBS
 from gpufleet.schemas.version import __version__
 
@@ -50,10 +49,11 @@ class Discovery:
                 stats.last_error = error_code
 
     async def serve(self, message: Msg) -> None:
-        root, verb, *target = message.subject.split(".")
-        for_us = root == "$SRV" and target == [NAME, self._id][: len(target)]
-        if for_us and message.reply.startswith(subjects.USER_INBOX + ".") and (reply := self._reply(verb)):
-            await answer(self._client, message.reply, reply.to_dict())
+        if (caller := caller_of(message, subjects.DISCOVERY)) is None:
+            return
+        verb, *target = caller.verb.split(".")
+        if target == [NAME, self._id][: len(target)] and (reply := self._reply(verb)):
+            await answer(self._client, caller.reply, reply.to_dict())
 
     def _reply(self, verb: str) -> ServicePing | ServiceInfo | ServiceStats | None:
         us: dict[str, Any] = {

@@ -68,7 +68,7 @@ log = structlog.get_logger()
 TICK_S = 0.2
 LAST_ANSWERS_S = 0.5
 MAX_REPORTS_PER_S = 5000  # of each machine
-MAX_DISCOVERIES_PER_S = 1000
+MAX_DISCOVERIES_PER_S = 1000  # of each user
 MAX_ARCHIVE_READS = 64
 MAX_ARCHIVE_READS_PER_USER = 16
 MAX_ARCHIVE_PAGE = 100
@@ -139,7 +139,9 @@ class Leader:
                 client, f"{subjects.API}.*.>", self._on_request, per_s, users, refuses=True
             ).open() as requests,
             Intake(client, f"{subjects.REPORT}.*", self._on_report, MAX_REPORTS_PER_S, machines).open(),
-            Intake(client, "$SRV.>", self._on_discovery, MAX_DISCOVERIES_PER_S).open(),
+            Intake(
+                client, f"{subjects.DISCOVERY}.*.>", self._on_discovery, MAX_DISCOVERIES_PER_S, users
+            ).open(),
             in_background(self._run_loops()) as (loops,),
         ):
             try:
@@ -275,8 +277,7 @@ class Leader:
         self._work.set()
 
     async def _on_report(self, message: Msg) -> None:
-        prefix, _, token = message.subject.rpartition(".")
-        if prefix != subjects.REPORT or (machine := subjects.name_of(token)) is None:
+        if (machine := subjects.name_of(message.subject.rpartition(".")[2])) is None:
             return
         try:
             report = self._readers[machine].read(message.data)
@@ -329,9 +330,9 @@ class Leader:
             case Capacity():
                 await publish(self._client, subjects.CAPACITY, encode(effect))
             case ReadTail():
-                self._usage.submit(effect, effect.reply)
+                self._usage.submit(effect, effect.reply, effect.user)
             case ReadUsage():
-                self._usage.submit(effect.query, effect.reply)
+                self._usage.submit(effect.query, effect.reply, effect.user)
             case Recall() | ListArchive() if self._archive_reads.has_room_for(effect.call.user):
                 self._archive_reads.start(effect.call.user, self._read_archive(effect))
             case ReadLedger() if self._archive_reads.has_room_for(effect.call.user):

@@ -41,3 +41,7 @@ class Roles:
         except OSError:
             return None
         return found.st_ino, found.st_mtime_ns, found.st_size
+
+    def names(self) -> list[str]:
+        self.refresh()
+        return list(self.current)

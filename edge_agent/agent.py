@@ -208,9 +208,6 @@ class _Agent:
         self._report_due.set()
 
     async def _on_placement(self, message: Msg) -> None:
-        # A JetStream consumer could be pointed at this subject. Its messages keep their own subject.
-        if message.subject not in (subjects.placement(self._config.name), subjects.spec(self._config.name)):
-            return
         try:
             placement = _FROM_LEADER.decode(message.data)
         except (msgspec.DecodeError, UnicodeError) as error:

@@ -1,70 +1,174 @@
-"""The NATS accounts, which keep readers away from the fleet.
+"""nats-server's settings, which give each user, reader and machine an account of its own.
 
-Permissions say where a client may publish, but not where its replies and deliveries go. Only accounts
-limit those. So the fleet exports live telemetry, one way, and imports nothing that a reader can reach:
+Permissions say where a client may publish, but not where its replies and deliveries go. Only an account
+confines those. So an account imports exactly what its identity may send and hear, and nothing else leaves it:
 
-    GPUFLEET ── telemetry ──▶ GPUFLEET_REPLAY, a copy of the stream, with no users
-        │                         ▲ consumers       │ deliveries
-        └────── telemetry ──▶ an account for each reader, which stores nothing
+    a user ──┬──▶ GPUFLEET_REPLAY, with a copy of telemetry, where the coordinators serve replays
+             ├──▶ GPUFLEET, with the coordinators and the streams
+             │       ▲ reads of buckets
+    a machine┴──▶ GPUFLEET_GATE ──▶ GPUFLEET_SWITCH ──▶ the machine that is asked
+
+A request that crosses a border gets a new reply subject, `_R_.<random>`, which leads only back to its sender.
 
 nats-server 2.10 starts a new account's service imports only at the reload after the one that made it.
-Whoever adds a reader must therefore reload it twice.
+Whoever adds an identity must therefore reload it twice.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
-from gpufleet.bus import subjects
-from gpufleet.bus.access.identities import READERS_CALLS, BusIdentity
-from gpufleet.bus.streams import TELEMETRY_STREAM
+from gpufleet.bus import subjects as s
+from gpufleet.bus.access.identities import (
+    FLEET,
+    GATE,
+    LIVE_TELEMETRY,
+    REPLAY,
+    BusIdentity,
+    Route,
+    replay_login,
+)
+from gpufleet.bus.streams import CLEAR_ARCHIVE_STREAM, STREAMS
+from gpufleet.schemas.messages.api import MAX_WAIT_S
 
-FLEET = "GPUFLEET"
-REPLAY = "GPUFLEET_REPLAY"
+SWITCH = "GPUFLEET_SWITCH"
 LOGIN_TIMEOUT_S = 10
 
-_TELEMETRY = f"{subjects.TELEMETRY}.*"
-_LIVE = {"stream": {"account": FLEET, "subject": _TELEMETRY}}
-_UPKEEP_CALLS = [f"$JS.API.STREAM.{verb}.{TELEMETRY_STREAM}" for verb in ("CREATE", "UPDATE", "INFO")]
+# How long nats-server keeps the way back for a request that has no answer yet. It costs memory meanwhile.
+_UNANSWERED_S = 1
+_PROMPT_S = 60
+_AGENT_S = 360  # an agent holds a request for up to five minutes
+
+_SWITCHED = "switch"
+_READ_MESSAGE = "$JS.API.STREAM.MSG.GET.*"
+
+Settings = dict[str, Any]
 
 
-def server_settings(admitted: Iterable[tuple[BusIdentity, str]]) -> dict[str, Any]:
+def server_settings(admitted: Iterable[tuple[BusIdentity, str]]) -> Settings:
     """The part of nats-server's settings that admits these identities, with these passwords."""
-    members, readers = [], {}
+    accounts = {FLEET: _fleet(), REPLAY: _replay(), GATE: _gate(), SWITCH: _switch()}
+    reports: list[Settings] = []
+    watchers: list[Settings] = []
     for identity, password in admitted:
-        user = {"user": identity.login, "password": password, "permissions": identity.allowed}
-        if identity.apart:
-            readers[f"GPUFLEET_READER_{identity.inbox.rpartition('.')[2]}"] = _reader(user, identity.inbox)
-        else:
-            members.append(user)
-    fleet = {
-        "jetstream": "enabled",
-        "users": members,
-        "exports": [{"stream": _TELEMETRY}],
-        "imports": [_from_replay(call) for call in _UPKEEP_CALLS],
-    }
-    replay = {
-        "jetstream": "enabled",
-        "imports": [_LIVE],
-        "exports": [
-            {"stream": f"{subjects.USER_INBOX}.>"},
-            *({"service": call, "response": "stream"} for call in sorted({*READERS_CALLS, *_UPKEEP_CALLS})),
+        login = {"user": identity.login, "password": password}
+        if identity.account == FLEET:
+            accounts[FLEET]["users"].append(login)
+            accounts[REPLAY]["users"].append(login | {"user": replay_login(identity.login)})
+            continue
+        account = accounts[identity.account] = _own_account(identity, login)
+        if identity.replays:
+            # As a stream, which keeps the reply subject. So JetStream can answer a pull there by itself.
+            account["exports"] = [{"stream": (calls := _replay_calls(identity))}]
+            accounts[REPLAY]["imports"].append(_import("stream", Route(calls, identity.account)))
+        if identity.hears_reports:
+            watchers.append(account)
+        if token := identity.serves:
+            requests, report = f"gpufleet.*.{token}.>", f"{s.REPORT}.{token}"
+            account["exports"] = [_service(requests, _AGENT_S), {"stream": report}]
+            route = Route(f"{_SWITCHED}.*.{token}.>", identity.account, requests)
+            accounts[SWITCH]["imports"].append(_import("service", route))
+            reports.append(_import("stream", Route(report, identity.account)))
+    for account in watchers:
+        account["imports"] += reports
+    return {"authorization": {"timeout": LOGIN_TIMEOUT_S}, "accounts": accounts}
+
+
+def _own_account(identity: BusIdentity, login: Settings) -> Settings:
+    """The imports confine the identity. The permissions repeat them, so that a mistake gets an error."""
+    # Mappings rename what it sends, and the imports do not. nats-server 2.10 can crash if an answer is
+    # aimed at a service import that renames. It checks permissions after it has mapped a subject.
+    renames = {each.subject: each.there.replace("*", "$1") for each in identity.sends if each.there}
+    sends = [Route(each.there or each.subject, each.account) for each in identity.sends]
+    publish = [route.subject for route in sends]
+    subscribe = {f"{identity.inbox}.>", *(route.subject for route in identity.hears)}
+    if identity.replays:
+        renames["$JS.>"] = _replay_calls(identity)
+        publish.append(_replay_calls(identity))
+    if identity.hears_reports:
+        subscribe.add(f"{s.REPORT}.*")
+    if identity.serves:
+        publish.append(f"{s.ANSWER}.>")
+        subscribe |= {f"{s.AGENT}.{identity.serves}.>", f"{s.HANDOVER}.{identity.serves}.>"}
+    return {
+        "users": [login | {"permissions": {"publish": publish, "subscribe": sorted(subscribe)}}],
+        "mappings": renames,
+        "imports": [
+            *(_import("service", route) for route in sends),
+            *(_import("stream", route) for route in identity.hears),
         ],
     }
+
+
+def _replay_calls(identity: BusIdentity) -> str:
+    return f"{s.CONSUMER}.{identity.replays}.>"
+
+
+def _fleet() -> Settings:
+    heard = [f"{s.LIVE}.*", f"{s.EVENT}.>", s.CAPACITY, f"{s.PLACEMENT}.*", f"{s.SPEC}.*"]
+    prompt = [s.API, s.DISCOVERY, s.UPLOAD, s.USAGE, s.TAIL]
     return {
-        "authorization": {"timeout": LOGIN_TIMEOUT_S},
-        "accounts": {FLEET: fleet, REPLAY: replay, **readers},
+        "jetstream": "enabled",
+        "users": [],
+        "exports": [
+            *({"stream": subject} for subject in heard),
+            *(_service(f"{prefix}.>", _PROMPT_S) for prefix in prompt),
+            _service(f"{s.TELEMETRY}.*", _UNANSWERED_S),
+            _service(f"{s.REPORT}.*", _UNANSWERED_S),
+            _service(_READ_MESSAGE, _PROMPT_S),
+            _service(f"{s.API_LATE}.>", MAX_WAIT_S + _PROMPT_S),
+            _service(f"{s.API_SEVERAL}.>", _PROMPT_S, several=True),
+        ],
+        "imports": [_import("service", Route(f"{s.REPLAY_API}.>", REPLAY, "$JS.API.>"))],
+        "mappings": {
+            f"{s.API_LATE}.>": f"{s.API}.>",
+            f"{s.API_SEVERAL}.>": f"{s.API}.>",
+        },
     }
 
 
-def _reader(user: dict[str, Any], inbox: str) -> dict[str, Any]:
-    deliveries = {"stream": {"account": REPLAY, "subject": f"{inbox}.>"}}
+def _replay() -> Settings:
+    """Holds a copy of the telemetry stream, so that nobody's consumers are near the fleet's own streams."""
     return {
-        "users": [user],
-        # Renamed, or the server would also answer each call, with "JetStream is not enabled".
-        "mappings": {"$JS.API.>": f"{subjects.REPLAY_API}.>"},
-        "imports": [_LIVE, deliveries, *map(_from_replay, READERS_CALLS)],
+        "jetstream": "enabled",
+        "users": [],
+        "imports": [_import("stream", LIVE_TELEMETRY)],
+        "exports": [
+            {"stream": f"{s.USER_INBOX}.>"},
+            _service("$JS.API.>", _PROMPT_S),
+        ],
     }
 
 
-def _from_replay(call: str) -> dict[str, Any]:
-    return {"service": {"account": REPLAY, "subject": call}, "to": subjects.at_replay(call)}
+def _gate() -> Settings:
+    """Lets machines read only buckets, and stands before the switch.
+
+    For each import, nats-server searches all imports of the exporting account for a cycle. If every machine
+    imported from the switch, loading would take time in the square of their number. The search goes no
+    further than this account, because the subjects change their names here.
+    """
+    return {
+        "exports": [_service(f"{s.RELAY}.>", _AGENT_S), _service(f"{s.BUCKET}.*", _PROMPT_S)],
+        "imports": [
+            _import("service", Route(f"{s.RELAY}.>", SWITCH, f"{_SWITCHED}.>")),
+            _import("service", Route(f"{s.BUCKET}.*", FLEET, _READ_MESSAGE)),
+        ],
+        # A wildcard cannot match part of a stream's name, so all streams but the buckets are turned aside.
+        "mappings": {
+            f"{s.BUCKET}.{stream}": "gpufleet.nowhere" for stream in (*STREAMS, CLEAR_ARCHIVE_STREAM)
+        },
+    }
+
+
+def _switch() -> Settings:
+    """Passes each request for an agent into that machine's account."""
+    return {"exports": [_service(f"{_SWITCHED}.>", _AGENT_S)], "imports": []}
+
+
+def _service(subject: str, answered_within_s: int, *, several: bool = False) -> Settings:
+    response = "stream" if several else "singleton"
+    return {"service": subject, "response": response, "response_threshold": f"{answered_within_s}s"}
+
+
+def _import(kind: str, route: Route) -> Settings:
+    source = {kind: {"account": route.account, "subject": route.there or route.subject}}
+    return source | {"to": route.subject} if route.there else source

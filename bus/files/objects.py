@@ -1,10 +1,8 @@
 """Users' buckets in the JetStream object store.
 
-Objects have the object store's own layout, but do not arrive on its usual subjects, because anyone can
-aim a reply or a consumer at a subject that they can guess. Instead a bucket listens on a subject that
-holds a secret of its owner's, called its door, and its stream renames what comes in. Users publish chunks
-there, and may not use the JetStream API. Machines read one message at a time, wrapped in JetStream's JSON,
-so nobody can have stored bytes delivered unchanged to a subject of their choice.
+Objects have the object store's own layout, but do not arrive on its usual subjects, which do not name the
+user. A bucket listens on a subject of its owner's, called its door, and its stream renames what comes in.
+Users publish chunks there, and may not use the JetStream API. Machines read one message at a time.
 """
 
 import base64

@@ -9,7 +9,6 @@ import nats.errors
 import structlog
 from nats.aio.client import Client
 
-from gpufleet.bus import subjects
 from gpufleet.bus.background import BoundedTasks, until_first_ends
 from gpufleet.bus.connection import stay_connected
 from gpufleet.bus.context import Context
@@ -41,7 +40,7 @@ class UsageReader:
         self._context = context
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="usage", daemon=True)
-        self._unseen: asyncio.Queue[tuple[UsageQuery | ReadTail, str]] = asyncio.Queue()
+        self._unseen: asyncio.Queue[tuple[UsageQuery | ReadTail, str, str]] = asyncio.Queue()
         self._stopping = asyncio.Event()
 
     def start(self) -> None:
@@ -52,11 +51,11 @@ class UsageReader:
             self._loop.call_soon_threadsafe(self._stopping.set)
             self._thread.join(STOP_TIMEOUT_S)
 
-    def submit(self, query: UsageQuery | ReadTail, reply: str) -> None:
+    def submit(self, query: UsageQuery | ReadTail, reply: str, user: str) -> None:
         """Safe from any thread, and never blocks. The answer, or the error, is published to `reply`."""
         if self._unseen.qsize() < MAX_UNSEEN:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._unseen.put_nowait, (query, reply))
+                self._loop.call_soon_threadsafe(self._unseen.put_nowait, (query, reply, user))
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -68,8 +67,7 @@ class UsageReader:
         backlog = BoundedTasks(in_all=MAX_BACKLOG, per_user=MAX_BACKLOG_PER_USER)
         try:
             while True:
-                query, reply = await self._unseen.get()
-                user = reply.removeprefix(subjects.USER_INBOX + ".").partition(".")[0]
+                query, reply, user = await self._unseen.get()
                 if backlog.has_room_for(user):
                     backlog.start(user, _serve_one(client, stored, turns, query, reply))
                 else:

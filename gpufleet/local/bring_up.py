@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
@@ -101,7 +100,8 @@ class _Startup:
     def _start_servers(self) -> None:
         port = self.record.roster.port
         if nats_server := self.found.get(("nats", "nats")):
-            nats_server.send(signal.SIGHUP)  # to reload its users, since machines may have been added
+            # Machines may have been added.
+            servers.reload_nats(nats_server.send, processes.log_path(self.directory.nats, "nats"))
         elif servers.port_is_free(port):
             self._start("nats", "nats", servers.nats_command(), dict(os.environ))
         else:

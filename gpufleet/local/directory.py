@@ -120,7 +120,7 @@ class Directory:
         self.save_processes(list({(p.role, p.name): p for p in [*self.processes(), *new]}.values()))
 
     def save(self, record: FleetRecord) -> None:
-        """Writes the record and the settings derived from it. A running nats-server then needs a SIGHUP."""
+        """Writes the record and the settings derived from it. A running nats-server must then reload."""
         # The record goes first, or after a crash `up` would refuse the directory.
         write_json(self.path / local_fleet.RECORD, msgspec.structs.replace(record, format=FORMAT))
         for name in ("nats", "etcd", "coordinators", "machines"):

@@ -3,7 +3,10 @@
 import contextlib
 import os
 import random
+import signal
 import socket
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from gpufleet.local import binaries
@@ -15,6 +18,8 @@ PORTS = range(14300, 32000)
 # etcd wants even a socket's name to look like host:port. Relative names fit however long the path is.
 ETCD_SOCKET = "client:0"
 _ETCD_PEER_URL = "unix://peer:0"
+RELOAD_PATIENCE_S = 15.0
+POLL_S = 0.005
 
 
 def port_is_free(port: int) -> bool:
@@ -40,6 +45,20 @@ def nats_answers(port: int) -> bool:
     with contextlib.suppress(OSError), socket.create_connection((HOST, port), timeout=1) as connection:
         return connection.recv(4) == b"INFO"
     return False
+
+
+def reload_nats(send: Callable[[signal.Signals], object], log: Path) -> None:
+    """Returns when nats-server's settings are in force. A signal has no reply, so this follows the log."""
+    with log.open("rb") as lines:
+        for _ in range(2):  # see `bus.access.accounts`
+            lines.seek(0, os.SEEK_END)
+            send(signal.SIGHUP)
+            said, deadline = b"", time.monotonic() + RELOAD_PATIENCE_S
+            while b"Reloaded server configuration" not in (said := said + lines.read()):
+                if b"Failed to reload" in said or time.monotonic() >= deadline:
+                    problem = "the change is saved, but nats-server has not taken it up"
+                    raise FleetError("unavailable", f"{problem}; see {log}")
+                time.sleep(POLL_S)
 
 
 def etcd_command() -> list[str]:

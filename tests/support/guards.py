@@ -4,7 +4,7 @@
     async def test_guard(check):
         await guards.run(check, guards.Cast(...))
 
-Each has a control: the same step works for whoever may take it. They leave ended jobs and stray telemetry.
+Each has a control: the same step works for whoever may take it. They leave ended jobs behind.
 """
 
 import asyncio
@@ -12,12 +12,12 @@ import base64
 import contextlib
 import hashlib
 import json
-import time
 import uuid
 from pathlib import Path
 from typing import NamedTuple
 
 import msgpack
+import nats.errors
 import pytest
 from msgspec.structs import replace
 
@@ -26,11 +26,14 @@ from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.context import load_context
 from gpufleet.bus.streams import ARCHIVE_STREAM, SAMPLES_STREAM, STREAMS, TAILS_STREAM, TELEMETRY_STREAM
+from gpufleet.coordinator.jetstream.replay import MAX_CONSUMERS_PER_USER
 from gpufleet.schemas.errors import FleetError
 from tests.support.waiting import TIMEOUT_S, eventually
 
 CREATE = f"$JS.API.CONSUMER.CREATE.{TELEMETRY_STREAM}"
 PULL = f"$JS.API.CONSUMER.MSG.NEXT.{TELEMETRY_STREAM}"
+DELETE = f"$JS.API.CONSUMER.DELETE.{TELEMETRY_STREAM}"
+CONSUMER = f"$JS.API.CONSUMER.INFO.{TELEMETRY_STREAM}"
 INFO = f"$JS.API.STREAM.INFO.{TELEMETRY_STREAM}"
 
 
@@ -89,12 +92,17 @@ class Actor:
     async def call_agent(self, machine, verb, **request):
         return await Requester(self.context, self.client).call_agent(machine.name, verb, request, takes_s=5)
 
-    async def consumer(self, **config):
-        name = unique()
+    async def create(self, name, **config):
         config = {"name": name, "ack_policy": "none", "inactive_threshold": 30 * 10**9} | config
-        made = await self.ask(f"{CREATE}.{name}", {"stream_name": TELEMETRY_STREAM, "config": config})
+        return await self.ask(f"{CREATE}.{name}", {"stream_name": TELEMETRY_STREAM, "config": config})
+
+    @contextlib.asynccontextmanager
+    async def consumer(self, name=None, **config):
+        """Gives the name that JetStream knows it by."""
+        made = await self.create(name or unique(), **config)
         assert "error" not in made, made
-        return name
+        yield made["name"]
+        assert (await self.ask(f"{DELETE}.{made['name']}"))["success"]
 
 
 async def run(check, cast):
@@ -141,33 +149,6 @@ async def running(owner, machine, script="", **request):
             await owner.call("stop", job=job)
 
 
-async def send_by_every_route(c, body, target, witness):
-    """Aims `body` at `target` as stored telemetry, and all else that NATS sends to a reply subject.
-
-    `witness` may subscribe to `target`, and shows that the bytes do arrive.
-    """
-    arrivals, own = await witness.watch(target), subjects.telemetry(c.other_machine.name)
-    stored = await c.other_machine.ask(own, body)
-    start = {"deliver_policy": "by_start_sequence", "opt_start_seq": stored["seq"], "filter_subject": own}
-    await c.bob.consumer(deliver_subject=target, **start)
-    await first(arrivals, lambda message: message.data == body)
-    await arrivals.unsubscribe()
-
-    arrivals = await witness.watch(target)
-    assert await c.admin.may_publish(f"{PULL}.{await c.admin.consumer(**start)}", b"1", reply=target)
-    await first(arrivals, lambda message: message.data == body)
-    for subject in ("$SRV.PING", "$SRV.INFO", subjects.api(c.bob.name, "status")):
-        assert await c.bob.may_publish(subject, reply=target)
-    assert await c.bob.may_publish(subjects.agent(c.machine.name, c.bob.name, "status"), reply=target)
-    assert await c.other_machine.may_publish(own, body, reply=target)
-    await first(arrivals, lambda message: b'"stream"' in message.data)
-    config = {"ack_policy": "none", "description": body.decode()}
-    request = json.dumps({"stream_name": TELEMETRY_STREAM, "config": config}).encode()
-    assert await c.bob.may_publish(CREATE, request, reply=target)
-    await first(arrivals, lambda message: b"consumer_create_response" in message.data)
-    await arrivals.unsubscribe()
-
-
 async def strangers_are_refused(c):
     context = c.alice.context
     await close(await connect(context, "guards"))
@@ -212,9 +193,9 @@ async def machines_are_kept_apart(c):
     assert await c.coordinator.may_publish(subjects.placement(name))
     for outsider in (c.machine, c.other_machine, c.admin, c.alice, c.reader):
         assert not await outsider.may_publish(subjects.placement(name))
-    for subject in (f"$JS.API.STREAM.MSG.GET.{stream}" for stream in STREAMS):
-        assert await c.coordinator.may_publish(subject), subject
-        assert not await c.machine.may_publish(subject), subject
+    assert await c.machine.may_subscribe(spec := f"{subjects.SPEC}.{token}")
+    for outsider in (c.other_machine, c.admin, c.alice):
+        assert not await outsider.may_subscribe(spec)
 
 
 async def a_user_cannot_act_as_another(c):
@@ -293,126 +274,9 @@ async def uploads_are_private(c):
     assert not await c.bob.may_subscribe(door)
     for call in (f"STREAM.MSG.GET.{stream}", f"CONSUMER.CREATE.{stream}", f"DIRECT.GET.{stream}"):
         assert await c.coordinator.may_publish(f"$JS.API.{call}"), call
-        assert not await c.bob.may_publish(f"$JS.API.{call}"), call
-    for outsider in (c.bob, c.machine):
-        assert not await outsider.may_publish("$JS.API.STREAM.NAMES")
-
-
-async def direct_get_is_off(c):
-    *_, bucket = await upload(c.alice)
-    streams = (await c.coordinator.ask("$JS.API.STREAM.LIST"))["streams"]
-    direct = {
-        s["config"]["name"]: s["config"]["allow_direct"] or s["config"]["mirror_direct"] for s in streams
-    }
-    assert {bucket, *STREAMS} <= set(direct)
-    assert not any(direct.values()), direct
-
-
-async def no_route_forges_a_placement(c):
-    """An agent that takes a refusal for the leader's word sends its inventory again."""
-    target, reports = subjects.placement(c.machine.name), await c.admin.watch(subjects.report(c.machine.name))
-
-    def has_inventory(message):
-        return bool(json.loads(message.data).get("inventory"))
-
-    report = json.loads((await first(reports, lambda message: not has_inventory(message))).data)
-    word = {"type": "refusal", "incarnation": report["incarnation"], "code": "unregistered", "message": "x"}
-    await send_by_every_route(c, json.dumps(word).encode(), target, c.admin)
-    await c.admin.call_agent(c.machine, "status")
-    for _ in range(reports.pending_msgs + 1):
-        assert not has_inventory(await first(reports))
-    assert await c.coordinator.may_publish(target, json.dumps(word).encode())
-    await first(reports, has_inventory)
-
-
-async def no_route_forges_a_report(c):
-    target = subjects.report(c.machine.name)
-    async with running(c.alice, c.machine) as (job, instance):
-        reports = await c.admin.watch(target)
-        report = json.loads((await first(reports, lambda message: message.subject == target)).data)
-        await reports.unsubscribe()
-        report["attempts"][f"{instance}.1"]["ending"] = {"cause": "exited", "at": time.time(), "exit_code": 7}
-        report["seq"] += 4 * 10**9  # newer than the agent's own for 4 s, which is short of silence
-        await send_by_every_route(c, json.dumps(report).encode(), target, c.coordinator)
-        assert (await c.alice.call("job", job=job))["ended_at"] is None
-
-        async def taken():
-            report["seq"] += 10**8
-            assert await c.machine.may_publish(target, json.dumps(report).encode())
-            return (await c.alice.call("job", job=job))["instances"][0]["exit_code"] == 7
-
-        await eventually(taken)
-
-
-async def no_route_forges_a_request(c):
-    target, name = subjects.api(c.alice.name, "submit"), f"forged-{unique()}"
-    body = json.dumps({"command": ["true"], "name": name}).encode()
-    await send_by_every_route(c, body, target, c.coordinator)
-    assert await refusal(c.alice.call("job", job=name)) == "not_found"
-    await c.alice.ask(target, body)
-    assert (await c.alice.call("job", job=name))["name"] == name
-
-    async with running(c.alice, c.machine) as (_, instance):
-        target = subjects.agent(c.machine.name, c.alice.name, "exec")
-        which = {"instance": instance, "request_id": unique()}
-        body = json.dumps(which | {"command": ["true"]}).encode()
-        await send_by_every_route(c, body, target, c.machine)
-        assert await refusal(c.alice.call_agent(c.machine, "exec-output", **which)) == "not_found"
-        await c.alice.ask(target, body)
-        await c.alice.call_agent(c.machine, "exec-output", **which)
-
-
-async def services_answer_only_the_caller(c):
-    elsewhere = subjects.placement(c.machine.name)
-    placements, inbox = await c.admin.watch(elsewhere), c.alice.client.new_inbox()
-    answers = await c.alice.watch(inbox)
-    for subject in (subjects.api(c.bob.name, "status"), subjects.agent(c.machine.name, c.bob.name, "status")):
-        for reply in (inbox, elsewhere):
-            assert await c.bob.may_publish(subject, reply=reply)
-        await c.bob.ask(subject)
-    assert await c.bob.may_publish("$SRV.PING", reply=elsewhere)
-    await c.bob.ask("$SRV.PING")
-    await c.alice.settle()
-    await c.admin.settle()
-    assert not answers.pending_msgs
-    for _ in range(placements.pending_msgs):
-        assert json.loads((await placements.next_msg()).data).get("type") == "desired"
-
-
-async def three_heartbeats(actor):
-    """By a new consumer's third heartbeat, the earlier consumers have sent what they would."""
-    heard = await actor.watch(inbox := actor.client.new_inbox())
-    await actor.consumer(
-        deliver_subject=inbox, idle_heartbeat=10**8, filter_subject=subjects.telemetry(unique())
-    )
-    for _ in range(3):
-        await first(heard)
-
-
-async def no_route_erases_a_stream(c):
-    """JetStream carries out its own messages as requests, if they are aimed at its API."""
-    tail, own = f"{subjects.TAIL}.{c.machine.token}.{unique()}", subjects.telemetry(c.machine.name)
-    kept = await c.machine.ask(tail, b"kept")
-    # As a request, an acknowledgement purges all before its message, or deletes that message.
-    for call in ("PURGE", "DELETE"):
-        assert await c.machine.may_publish(f"{tail}.next", reply=f"$JS.API.STREAM.{call}.{TAILS_STREAM}")
-    doomed = f"{tail}.doomed"
-    assert await c.machine.may_publish(doomed, b"x", reply=f"$JS.API.STREAM.MSG.DELETE.{TAILS_STREAM}")
-
-    delete = f"$JS.API.STREAM.DELETE.{TAILS_STREAM}"
-    nothing = {"filter_subject": subjects.telemetry(unique())}
-    beats = {"idle_heartbeat": 10**8, **nothing}
-    await c.bob.consumer(deliver_subject=delete, **beats)
-    await c.bob.consumer(deliver_subject=delete, filter_subject=own, headers_only=True)
-    assert await c.bob.may_publish(INFO, reply=delete)
-    pull = f"{PULL}.{await c.bob.consumer(**nothing)}"
-    for outsider in (c.bob, c.machine):
-        assert not await outsider.may_publish(pull, b'{"no_wait": true}', reply=delete)
-    assert await c.admin.may_publish(pull, b'{"no_wait": true}', reply=c.admin.client.new_inbox())
-
-    await three_heartbeats(c.bob)
-    for which in ({"seq": kept["seq"]}, {"last_by_subj": doomed}):
-        assert "message" in await c.coordinator.ask(f"$JS.API.STREAM.MSG.GET.{TAILS_STREAM}", which)
+        assert (await c.bob.ask(f"$JS.API.{call}"))["error"]["code"] == 403, call
+    assert (await c.bob.ask("$JS.API.STREAM.NAMES"))["error"]["code"] == 403
+    assert not await c.machine.may_publish("$JS.API.STREAM.NAMES")
 
 
 async def a_reader_only_reads_telemetry(c):
@@ -445,61 +309,186 @@ async def a_reader_only_reads_telemetry(c):
         own = [subjects.api(actor.name, "jobs"), subjects.agent(name, actor.name, "status"), "$SRV.PING"]
         for subject in [*own, f"{subjects.UPLOAD}.{actor.token}.x.C.x"]:
             assert await actor.may_publish(subject) == (actor is c.alice), subject
-    calls = ["STREAM.NAMES", f"CONSUMER.NAMES.{TELEMETRY_STREAM}", f"CONSUMER.DELETE.{TELEMETRY_STREAM}.x"]
+    calls = ["STREAM.NAMES", f"CONSUMER.NAMES.{TELEMETRY_STREAM}"]
     calls += [f"STREAM.{verb}.{TELEMETRY_STREAM}" for verb in ("UPDATE", "PURGE", "SNAPSHOT", "MSG.GET")]
     others = [stream for stream in STREAMS if stream != TELEMETRY_STREAM]
     calls += [f"{verb}.{stream}" for verb in ("STREAM.INFO", "CONSUMER.CREATE") for stream in others]
     assert await c.coordinator.may_publish(f"$JS.API.{calls[0]}")
     for call in calls:
-        assert not await c.reader.may_publish(f"$JS.API.{call}"), call
+        assert (await c.reader.ask(f"$JS.API.{call}"))["error"]["code"] == 403, call
     # The body names a stream too.
     request = {"stream_name": TAILS_STREAM, "config": {"deliver_subject": c.reader.client.new_inbox()}}
     assert "error" in await c.reader.ask(CREATE, request)
 
 
-async def aim_everything(actor, machine, target):
-    """Has JetStream send stored samples, heartbeats and each kind of answer to `target`."""
-    own, nothing = subjects.telemetry(machine.name), subjects.telemetry(unique())
-    for config in ({"filter_subject": own}, {"filter_subject": nothing, "idle_heartbeat": 10**8}):
-        request = {"stream_name": TELEMETRY_STREAM, "config": config | {"deliver_subject": target}}
-        assert await actor.may_publish(CREATE, json.dumps(request).encode(), reply=target)
-    assert await actor.may_publish(INFO, reply=target)
-    for wanted in (own, nothing):
-        pull = f"{PULL}.{await actor.consumer(filter_subject=wanted)}"
-        assert await actor.may_publish(pull, b'{"no_wait": true}', reply=target)
+async def aim_everything(c, targets):
+    """Each identity makes every kind of request that it may, and names each target as the reply subject."""
+    for actor in (c.reader, c.bob, c.admin):
+        calls = [(INFO, b"")]
+        if actor is not c.reader:
+            calls += [(subjects.api(actor.name, verb), b"") for verb in ("status", "wait", "checkup")]
+            calls += [(subjects.agent(c.machine.name, actor.name, "status"), b""), ("$SRV.PING", b"")]
+            calls.append(((await upload(actor))[1], b"x"))
+        async with (
+            actor.consumer(filter_subject=subjects.telemetry(c.machine.name)) as full,
+            actor.consumer(filter_subject=subjects.telemetry(unique())) as empty,
+        ):
+            calls += [(f"{PULL}.{name}", b'{"no_wait": true}') for name in (full, empty)]
+            for target in targets:
+                assert (
+                    "inbox" in (await actor.create(unique(), deliver_subject=target))["error"]["description"]
+                )
+            await send_and_follow(actor, calls, targets)
+    machine = c.other_machine
+    own = [subjects.telemetry(machine.name), f"{subjects.TAIL}.{machine.token}.{unique()}"]
+    own += ["$JS.API.STREAM.MSG.GET.none", subjects.handover(c.machine.name, machine.name, "key", "x")]
+    await send_and_follow(machine, [(subject, b"x") for subject in own], targets)
 
 
-async def nothing_from_a_reader_reaches_the_fleet_or_a_stream(c):
-    async def holds(actor, stream, subject):
-        info = await actor.ask(f"$JS.API.STREAM.INFO.{stream}", {"subjects_filter": subject})
+async def send_and_follow(actor, calls, targets):
+    """Returns when a later request of each kind has its answer, so the earlier ones have had theirs."""
+    for subject, body in calls:
+        for target in targets:
+            await actor.client.publish(subject, body, reply=target)
+        answers = await actor.watch(actor.client.new_inbox())
+        assert await actor.may_publish(subject, body, reply=answers.subject), subject
+        await first(answers, lambda message: (message.headers or {}).get("Status") != "503")
+
+
+async def no_answer_is_stored_as_history(c):
+    async def holds(stream, subject):
+        info = await c.coordinator.ask(f"$JS.API.STREAM.INFO.{stream}", {"subjects_filter": subject})
         return bool(info["state"].get("subjects"))
 
     stores = {
         TELEMETRY_STREAM: subjects.telemetry(unique()),
         SAMPLES_STREAM: f"{subjects.USAGE}.{c.machine.token}.samples.{unique()}",
         ARCHIVE_STREAM: f"{subjects.ARCHIVE}.{unique()}",
-        TAILS_STREAM: f"{subjects.TAIL}.{unique()}",
+        TAILS_STREAM: f"{subjects.TAIL}.{c.machine.token}.{unique()}",
     }
-    overheard = [f"{subjects.EVENT}.{unique()}", c.admin.client.new_inbox(), subjects.placement(unique())]
-    listeners = [await c.admin.watch(subject) for subject in overheard]
-    deletions = [f"$JS.API.STREAM.DELETE.{stream}" for stream in (TELEMETRY_STREAM, TAILS_STREAM)]
-    created = (await c.reader.ask(INFO))["created"]
-    for target in (*stores.values(), *overheard, *deletions):
-        await aim_everything(c.reader, c.machine, target)
-    await three_heartbeats(c.reader)
-    await c.admin.settle()
-    assert not any(listener.pending_msgs for listener in listeners)
-    assert (await c.reader.ask(INFO))["created"] == created
-    assert not await holds(c.reader, TELEMETRY_STREAM, stores[TELEMETRY_STREAM])
+    await aim_everything(c, stores.values())
     for stream, subject in stores.items():
-        assert not await holds(c.coordinator, stream, subject), subject
+        assert not await holds(stream, subject), subject
+        assert await c.coordinator.may_publish(INFO, reply=subject)
+        await eventually(lambda stream=stream, subject=subject: holds(stream, subject))
 
-    for subject, listener in zip(overheard, listeners, strict=True):
-        await aim_everything(c.admin, c.machine, subject)
-        await first(listener)
-    for stream, subject in stores.items():
-        assert await c.admin.may_publish(INFO, reply=subject)
-        await eventually(lambda stream=stream, subject=subject: holds(c.coordinator, stream, subject))
+
+async def nothing_arrives(c, listeners):
+    """`listeners` pairs each subject with an actor who may hear it."""
+    heard = [await actor.watch(subject) for actor, subject in listeners]
+    await aim_everything(c, [subject for _, subject in listeners])
+    for (actor, subject), subscription in zip(listeners, heard, strict=True):
+        await actor.settle()
+        assert not subscription.pending_msgs, subject
+    return heard
+
+
+async def no_subscriber_hears_a_forgery(c):
+    listeners = [
+        (c.alice, subjects.telemetry(unique())),
+        (c.alice, f"{subjects.EVENT}.{unique()}"),
+        (c.machine, f"{subjects.EVENT}.leader.{unique()}"),
+        (c.machine, f"{subjects.SPEC}.{c.machine.token}"),
+        (c.coordinator, subjects.placement(unique())),
+    ]
+    for subscription in await nothing_arrives(c, listeners):
+        assert await c.coordinator.may_publish(subscription.subject, b"{}")
+        await first(subscription)
+
+
+async def nobody_sends_on_anothers_subject(c):
+    """So nobody can speak for another, use up their rate, or have them throttled."""
+    listeners = [
+        (c.coordinator, subjects.api(c.alice.name, unique())),
+        (c.machine, subjects.agent(c.machine.name, c.alice.name, unique())),
+        (c.coordinator, f"{subjects.DISCOVERY}.{c.alice.token}.PING"),
+        (c.coordinator, subjects.report(unique())),
+    ]
+    api, agent, discovery, _ = await nothing_arrives(c, listeners)
+    for subscription, subject in ((api, api.subject), (agent, agent.subject), (discovery, "$SRV.PING")):
+        await c.alice.ask(subject)
+        await first(subscription)
+
+
+async def nobody_reaches_anothers_inbox(c):
+    listeners = [(actor, actor.client.new_inbox()) for actor in (c.alice, c.machine, c.coordinator)]
+    for _, subject in listeners:
+        assert not await c.other_machine.may_publish(subject), subject
+    inbox, *_ = await nothing_arrives(c, listeners)
+    requests = await c.machine.watch(subjects.agent(c.machine.name, c.alice.name, unique()))
+    assert await c.alice.may_publish(requests.subject, reply=inbox.subject)
+    assert c.alice.context.inbox_prefix not in (await first(requests)).reply
+    await first(inbox)
+
+
+async def no_route_erases_a_stream_or_a_bucket(c):
+    """JetStream carries out its own answers as requests, if they reach its API."""
+
+    async def holds_messages(stream):
+        return bool((await c.coordinator.ask(f"$JS.API.STREAM.INFO.{stream}"))["state"]["messages"])
+
+    *_, bucket = await upload(c.alice)
+    await c.machine.ask(kept := f"{subjects.TAIL}.{c.machine.token}.{unique()}", b"kept")
+    calls = [f"DELETE.{stream}" for stream in (bucket, TAILS_STREAM, TELEMETRY_STREAM)] + [f"PURGE.{bucket}"]
+    created = (await c.reader.ask(INFO))["created"]
+    await aim_everything(c, [f"$JS.API.STREAM.{call}" for call in calls])
+    assert (await c.reader.ask(INFO))["created"] == created
+    assert "message" in await c.coordinator.ask(
+        f"$JS.API.STREAM.MSG.GET.{TAILS_STREAM}", {"last_by_subj": kept}
+    )
+    assert await holds_messages(bucket)
+    assert (await c.coordinator.ask(f"$JS.API.STREAM.PURGE.{bucket}"))["success"]
+    assert not await holds_messages(bucket)
+
+
+async def a_machine_reads_buckets_and_no_other_stream(c):
+    *_, bucket = await upload(c.alice)
+    request = {"last_by_subj": ">"}
+    assert "message" in await c.machine.ask(f"$JS.API.STREAM.MSG.GET.{bucket}", request)
+    for stream in STREAMS:
+        for subject in (f"$JS.API.STREAM.MSG.GET.{stream}", f"{subjects.BUCKET}.{stream}"):
+            with pytest.raises(nats.errors.NoRespondersError):
+                await c.machine.ask(subject, request)
+
+
+async def an_answer_that_is_aimed_at_ones_own_import_does_no_harm(c):
+    """nats-server 2.10 crashes if such an import renames its subject."""
+    own = [f"{subjects.AGENT}.x.{actor.token}.x" for actor in (c.bob, c.admin)]
+    own += [f"{subjects.UPLOAD}.{c.bob.token}.x.C.x", f"{subjects.HANDOVER}.x.{c.other_machine.token}.x.x"]
+    own += ["$JS.API.STREAM.MSG.GET.x", f"{PULL}.x", "$SRV.PING", subjects.api(c.bob.name, "wait")]
+    await aim_everything(c, own)
+
+
+async def consumers_are_private(c):
+    settings = {"filter_subject": subjects.telemetry(c.machine.name), "ack_policy": "explicit"}
+    async with c.alice.consumer("mine", durable_name="mine", **settings) as real:
+        inbox = await c.alice.watch(c.alice.client.new_inbox())
+        assert await c.alice.may_publish(f"{PULL}.mine", b"1", reply=inbox.subject)
+        sample = await first(inbox)
+        for actor in (c.bob, c.reader, c.admin):
+            for name in ("mine", real):
+                assert (await actor.ask(f"{CONSUMER}.{name}"))["error"]["code"] == 404
+                assert (await actor.ask(f"{DELETE}.{name}"))["error"]["code"] == 404
+                await actor.client.publish(f"{PULL}.{name}", b"1", reply=actor.client.new_inbox())
+                async with actor.consumer(name, description="taken") as other:
+                    assert other != real
+            await actor.client.publish(sample.reply, b"+ACK")
+            await actor.ask(INFO)
+        info = await c.alice.ask(f"{CONSUMER}.mine")
+        assert (info["delivered"]["consumer_seq"], info["num_ack_pending"]) == (1, 1)
+        assert "description" not in info["config"]
+        await sample.ack_sync(TIMEOUT_S)
+        assert (await c.alice.ask(f"{CONSUMER}.mine"))["num_ack_pending"] == 0
+
+
+async def consumers_are_limited(c):
+    async with contextlib.AsyncExitStack() as stack:
+        for _ in range(MAX_CONSUMERS_PER_USER):
+            await stack.enter_async_context(c.bob.consumer(direct=True))  # which would hide it from lists
+        assert "already has" in (await c.bob.create(unique()))["error"]["description"]
+        await stack.enter_async_context(c.alice.consumer())
+    async with c.bob.consumer():
+        pass
 
 
 CHECKS = (
@@ -508,12 +497,14 @@ CHECKS = (
     a_user_cannot_act_as_another,
     a_job_is_private,
     uploads_are_private,
-    direct_get_is_off,
-    services_answer_only_the_caller,
-    no_route_forges_a_placement,
-    no_route_forges_a_request,
-    no_route_forges_a_report,
-    no_route_erases_a_stream,
     a_reader_only_reads_telemetry,
-    nothing_from_a_reader_reaches_the_fleet_or_a_stream,
+    no_answer_is_stored_as_history,
+    no_subscriber_hears_a_forgery,
+    nobody_sends_on_anothers_subject,
+    nobody_reaches_anothers_inbox,
+    no_route_erases_a_stream_or_a_bucket,
+    a_machine_reads_buckets_and_no_other_stream,
+    an_answer_that_is_aimed_at_ones_own_import_does_no_harm,
+    consumers_are_private,
+    consumers_are_limited,
 )

@@ -10,7 +10,7 @@ from gpufleet.local import servers
 from gpufleet.local.disk import write_json
 from gpufleet.local.roster import LocalUser, Roster
 from gpufleet.schemas.errors import FleetError
-from tests.support.waiting import finish, until
+from tests.support.waiting import until
 
 ROLES = {"admin": "admin", "alice": "user", "bob": "user", "reader": "reader"}
 
@@ -97,13 +97,13 @@ class NatsServer(_Server):
     def user(self, name="admin", role="user"):
         if name not in self.roster.users:
             self.roster.users[name] = LocalUser(role)
-            self._admit(self.roster.user_context(name))
+            self._admit()
         return self.roster.user_context(name)
 
     def machine(self, name):
         if name not in self.roster.machines:
             self.roster.machines[name] = new_password()
-            self._admit(self.roster.machine_context(name))
+            self._admit()
         return self.roster.machine_context(name)
 
     def coordinator_file(self):
@@ -124,11 +124,10 @@ class NatsServer(_Server):
         write_json(self.folder / "nats.conf", self.roster.nats_config())
         write_json(self.users_file, self.roster.users_file())
 
-    def _admit(self, context):
+    def _admit(self):
         self._configure()
         if self.process and self.process.poll() is None:
-            self.process.send_signal(signal.SIGHUP)
-            until(lambda: finish(admits(context)), what=f"NATS to admit {context.user}")
+            servers.reload_nats(self.process.send_signal, self.log)
 
 
 async def admits(context):

@@ -35,6 +35,7 @@ class Tell(NamedTuple):
 class ReadUsage(NamedTuple):
     reply: str
     query: UsageQuery
+    user: str
 
 
 class ReadTail(NamedTuple):
@@ -44,6 +45,7 @@ class ReadTail(NamedTuple):
     instance: str
     attempt: int
     stream: str
+    user: str = ""  # who asks
 
 
 class Recall(NamedTuple):

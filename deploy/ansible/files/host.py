@@ -196,7 +196,7 @@ def reload_nats(unit, files, status, wait_s):
     def loaded():
         return (_get(status) or {}).get("config_load_time")
 
-    for _ in range(2):  # a new reader's account can replay only after a second reload
+    for _ in range(2):  # a new identity's account can send only after a second reload
         before = loaded()
         run("systemctl", "reload", unit)
         _wait(unit, lambda before=before: loaded() not in (None, before), wait_s, "has not reloaded")

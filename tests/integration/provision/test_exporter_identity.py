@@ -8,10 +8,12 @@ import pytest
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.context import load_context
+from gpufleet.bus.streams import ensure_streams
 from gpufleet.client import connect_async
 from gpufleet.client.watcher import Watcher
 from gpufleet.local import binaries, servers
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import StreamLimits
 from gpufleet.schemas.messages.telemetry import Sample
 from tests.integration.provision.test_credentials import ADMIN, contents, prepare, running
 from tests.support.waiting import eventually
@@ -42,7 +44,7 @@ async def test_it_may_watch_the_fleet_and_may_not_submit(tmp_path):
 
     async def answer(message):
         empty = {"leader": "c1", "epoch": 1, "coordinators": [], "items": [], "next": None}
-        await message.respond(json.dumps(empty).encode())
+        await leader.publish(message.reply, json.dumps(empty).encode())
 
     async def is_heard():
         sample = Sample(machine="gpu1.lab", time=0.0, seq=1, boot_id="b")
@@ -54,6 +56,7 @@ async def test_it_may_watch_the_fleet_and_may_not_submit(tmp_path):
         leader = await connect(context("c1/coordinator-context.json"), "leader")
         agent = await connect(context("gpu1.lab/agent-context.json"), "agent")
         await leader.subscribe(f"{subjects.API}.>", cb=answer)
+        await ensure_streams(leader, StreamLimits())
         async with (
             connect_async(context("c1/exporter-context.json")) as fleet,
             Watcher(fleet).running() as watcher,

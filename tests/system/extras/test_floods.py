@@ -82,7 +82,7 @@ def test_whoever_was_throttled_is_served_again(fleet):
 
 def test_a_flood_of_discovery_leaves_the_api_served(fleet):
     with flood(fleet.context("curious"), "$SRV.INFO", b""):
-        until(lambda: is_throttled(fleet, "$SRV"), what="the flood to be throttled")
+        until(lambda: is_throttled(fleet, "discovery.curious.>"), what="the flood to be throttled")
         bob_is_served(fleet)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import close
-from gpufleet.bus.streams import TAILS_STREAM, TELEMETRY_STREAM
+from gpufleet.bus.streams import TELEMETRY_STREAM
 from gpufleet.local.directory import Directory
 from gpufleet.local.disk import write_json
 from tests.support import guards
@@ -47,36 +47,6 @@ async def test_a_removed_user_is_cut_off(fleet):
     await guards.revocation_is_immediate(
         path, lambda: fleet.cli("user", "remove", "leaver", "--dir", fleet.dir)
     )
-
-
-async def test_stray_messages_in_streams_do_not_show_in_answers(cast):
-    async def check(c):
-        async def tail():
-            answer = await c.alice.ask(
-                subjects.api("alice", "log-tail"), {"instance": instance, "attempt": 1}
-            )
-            return answer.get("data")
-
-        async def readings():
-            return (await c.alice.call("usage", job=job))["instances"][0]["cpu_utilization"]
-
-        async with guards.running(c.alice, c.machine, "echo mine") as (job, instance):
-            before = await eventually(tail)
-            get = f"$JS.API.STREAM.MSG.GET.{TAILS_STREAM}"
-            last = {"last_by_subj": f"{subjects.TAIL}.*.*.{instance}.1.stdout"}
-            subject = (await c.coordinator.ask(get, last))["message"]["subject"]
-            sequence = (await c.coordinator.ask(get, last))["message"]["seq"]
-            for target in (subject, subjects.telemetry(c.machine.name)):
-                assert await c.bob.may_publish(guards.INFO, reply=target)
-
-            async def stored():
-                return (await c.coordinator.ask(get, last))["message"]["seq"] > sequence
-
-            await eventually(stored)
-            assert await tail() == before
-            await eventually(readings)
-
-    await guards.run(check, cast)
 
 
 async def test_a_sample_that_names_another_machine_is_not_shown(fleet, cast):

@@ -11,7 +11,6 @@ import tempfile
 import orjson
 import pytest
 
-from gpufleet.bus import subjects
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.files import objects
 from gpufleet.bus.streams import STREAMS
@@ -145,6 +144,7 @@ def test_an_upload_is_taken_up_to_its_size(fleet):
 
 
 async def denied(context, subject):
+    """By a permission, by the lack of any route, or by the coordinators, which stand in for JetStream."""
     errors = []
 
     async def note(error):
@@ -152,9 +152,17 @@ async def denied(context, subject):
 
     client = await connect(context, "test", note)
     try:
-        await client.publish(subject, b"{}")
-        await eventually(lambda: errors)
-        return "permissions violation" in errors[0]
+        inbox = await client.subscribe(client.new_inbox())
+        await client.publish(subject, b"{}", inbox.subject)
+        await eventually(lambda: errors or inbox.pending_msgs)
+        if errors:
+            return "permissions violation" in errors[0]
+        answer = await inbox.next_msg()
+        return (
+            orjson.loads(answer.data)["error"]["code"] == 403
+            if answer.data
+            else "503" in answer.headers.values()
+        )
     finally:
         await close(client)
 
@@ -180,27 +188,19 @@ def test_the_bus_keeps_users_and_machines_out_of_what_is_not_theirs(fleet):
     assert [subject for context, subject in cases if not finish(denied(context, subject))] == []
 
 
-def test_a_reply_carries_no_chosen_bytes_and_reaches_no_bucket(fleet):
+def test_a_reply_reaches_no_bucket(fleet):
     name, _, stream = finish(send(fleet.context("ana"), b"kept"))
     _, own_door, _ = finish(send(fleet.context("bob"), b"begun", end=False))
-    before, heard = buckets(fleet)[stream], []
+    before = buckets(fleet)[stream]
     stored_as = f"$O.{stream.removeprefix(objects.STREAM_PREFIX)}.{objects.info_part(name)}"
-    placement = subjects.placement("nobody")
 
-    async def aim(admin_context, bob_context):
-        async def hear(message):
-            heard.append(orjson.loads(message.data))
+    async def aim(context):
+        async with connect_async(context) as bob:
+            for reply in (stored_as, own_door.replace(".bob.", ".ana.")):
+                await bob.client.publish(own_door, b"x", reply)
+            await bob.client.jetstream().publish(own_door, b"x")
 
-        async with connect_async(admin_context) as admin, connect_async(bob_context) as bob:
-            await admin.client.subscribe(placement, cb=hear)
-            await admin.client.flush()
-            for reply in (stored_as, own_door.replace(".bob.", ".ana."), placement):
-                await bob.client.publish(own_door, b'{"type": "desired"}', reply)
-            await bob.client.flush()
-            await eventually(lambda: heard)
-
-    finish(aim(fleet.context(), fleet.context("bob")))
-    assert heard[0].keys() == {"stream", "seq"}
+    finish(aim(fleet.context("bob")))
     assert buckets(fleet)[stream] == before
 
 

@@ -10,7 +10,6 @@ import pytest
 from gpufleet.bus import intake, subjects, throttle
 from gpufleet.bus.connection import Unreachable, close, connect
 from gpufleet.bus.replies import answer
-from gpufleet.bus.streams import TELEMETRY_STREAM
 from gpufleet.client import connect_async
 from tests.support.waiting import eventually
 
@@ -157,28 +156,3 @@ async def test_a_flood_gets_a_ration_from_the_server_until_it_ends(three_each, m
     await eventually(is_cut_off)
     await eventually(lambda: desk.is_heard("alice"))
     await eventually(gets_more_than_a_ration)
-
-
-async def aim_jetstream(desk, *users):
-    """Alice has JetStream answer on these users' subjects: once to a call, and once to a chunk."""
-    client, jetstream = desk.users["alice"].client, desk.client.jetstream()
-    await jetstream.add_stream(name="CHUNKS", subjects=[chunk := f"{subjects.UPLOAD}.alice.key.C.1"])
-    arrived = desk.client.stats["in_msgs"] + 2 * len(users)
-    for user in users:
-        for subject in (f"$JS.API.STREAM.INFO.{TELEMETRY_STREAM}", chunk):
-            await client.publish(subject, reply=subjects.api(user, "stray"))
-    await eventually(lambda: desk.client.stats["in_msgs"] >= arrived)
-
-
-async def test_answers_that_are_aimed_at_a_user_do_not_use_up_their_rate(three_each):
-    await aim_jetstream(three_each, "bob", "bob")
-    assert await (await three_each.send("bob", *"abc"))() == ["", "", ""]
-
-
-async def test_names_that_are_only_aimed_at_are_not_kept(desk, monkeypatch):
-    monkeypatch.setattr(throttle, "RECENT_S", 0.05)
-    await desk.open()
-    await aim_jetstream(desk, "nobody", "else")
-    await (await desk.send("bob", "a"))()
-    assert set(desk.intake._senders) == desk.intake._throttle._heard == {"bob"}
-    await eventually(lambda: not desk.intake._throttle._traffic)

@@ -97,5 +97,7 @@ def log_tail(fleet: LiveFleet, call: Call, request: AskTail) -> ReadTail:
         machines = {each.attempt: each.machine for each in instance.earlier}
         if machine := machines.get(request.attempt, instance.machine):
             fleet_id = fleet.state.identity.fleet
-            return ReadTail(call.reply, machine, fleet_id, instance.id, request.attempt, request.stream)
+            return ReadTail(
+                call.reply, machine, fleet_id, instance.id, request.attempt, request.stream, call.user
+            )
     raise FleetError("not_found", f"attempt {request.attempt} of {request.instance} has not run")

@@ -46,7 +46,7 @@ def usage(fleet: LiveFleet, call: Call, request: api.AskUsage) -> ReadUsage:
             break
         if _ran_within(target := _target(instance), since, until) or not many:
             targets.append(target)
-    return ReadUsage(call.reply, replace(query, instances=tuple(targets)))
+    return ReadUsage(call.reply, replace(query, instances=tuple(targets)), call.user)
 
 
 def time_range(request: api.AskUsage | api.AskLedger, now: float, default_s: float) -> tuple[float, float]:

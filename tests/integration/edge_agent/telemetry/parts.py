@@ -62,9 +62,9 @@ class Bus:
     reader: UsageReader
 
     async def ask(self, query):
-        inbox = await self.user.subscribe(self.user.new_inbox(), max_msgs=1)
-        await self.user.flush()
-        self.reader.submit(query, inbox.subject)
+        inbox = await self.coordinator.subscribe(self.coordinator.new_inbox(), max_msgs=1)
+        await self.coordinator.flush()
+        self.reader.submit(query, inbox.subject, "alice")
         return json.loads((await inbox.next_msg(30)).data)
 
     async def cpu(self, *arguments, **keywords):

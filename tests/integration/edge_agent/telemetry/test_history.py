@@ -148,11 +148,11 @@ async def test_too_many_instances_are_refused(bus):
 
 async def test_queries_beyond_the_backlog_are_refused_and_the_rest_answered(bus):
     await bus.cpu(time.time() - 60)
-    inbox = await bus.user.subscribe(bus.user.new_inbox())
-    await bus.user.flush()
+    inbox = await bus.coordinator.subscribe(bus.coordinator.new_inbox())
+    await bus.coordinator.flush()
     bus.server.process.send_signal(signal.SIGSTOP)
     for _ in range(MAX_BACKLOG_PER_USER + 3):
-        bus.reader.submit(query(time.time() - 60), inbox.subject)
+        bus.reader.submit(query(time.time() - 60), inbox.subject, "alice")
     bus.server.process.send_signal(signal.SIGCONT)
     answers = [json.loads((await inbox.next_msg(30)).data) for _ in range(MAX_BACKLOG_PER_USER + 3)]
     assert {answer["error"]["code"] for answer in answers if "error" in answer} == {"unavailable"}

@@ -1,15 +1,19 @@
 """A running observer on a real bus: what it publishes, and what the reader then finds."""
 
 import asyncio
+import contextlib
 import os
 import sys
 import time
 from itertools import pairwise
 
+import nats.errors
 import psutil
 import pytest
 
+from gpufleet.bus.background import in_background
 from gpufleet.bus.streams import MINUTES_STREAM, TELEMETRY_STREAM, ensure_streams
+from gpufleet.coordinator.jetstream.replay import serve_replays
 from gpufleet.edge_agent.gpus import simulated
 from gpufleet.edge_agent.gpus.readings import AttemptUsage, CpuCounter, advance, instance_reading
 from gpufleet.edge_agent.telemetry.fleet_clock import FleetClock
@@ -177,8 +181,19 @@ def test_a_late_message_does_not_set_the_clock_back_but_two_that_agree_do(tmp_pa
     assert [FleetClock(tmp_path / "clock", boot).booted_at for boot in ("boot", "next")] == [940, None]
 
 
+@pytest.fixture
+async def replays(bus):
+    async def is_served():
+        with contextlib.suppress(nats.errors.Error):
+            return await bus.user.jetstream().stream_info(TELEMETRY_STREAM)
+
+    async with in_background(serve_replays(bus.server.coordinator(), tuple)):
+        await eventually(is_served)
+        yield
+
+
 @pytest.mark.parametrize("flags", [["--replay"], []])
-async def test_the_example_reads_telemetry_with_only_a_readers_context(bus, flags):
+async def test_the_example_reads_telemetry_with_only_a_readers_context(bus, replays, flags):
     await bus.machine.request("gpufleet.telemetry.gpu1_2elab", b"\xc1 not msgpack")
     await bus.retain(sample(time.time(), 11))
     command = [sys.executable, EXAMPLE, bus.server.user_file("reader"), "--count", "1", *flags]
@@ -197,7 +212,7 @@ async def test_the_example_reads_telemetry_with_only_a_readers_context(bus, flag
     assert (await example.stdout.read()).decode().endswith(f"{MACHINE}  12-0 CPU {11 if flags else 22}%\n")
 
 
-async def test_the_example_ends_quietly_when_its_pipe_closes(bus):
+async def test_the_example_ends_quietly_when_its_pipe_closes(bus, replays):
     await bus.retain(sample(time.time(), 11))
     unread, pipe = os.pipe()
     os.close(unread)
