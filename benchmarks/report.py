@@ -2,10 +2,13 @@
 
 import json
 import random
+import resource
 import time
 import uuid
 
-from benchmarks.common import summary, temporary_fleet
+import psutil
+
+from benchmarks.common import cpu_seconds, growth, summary, temporary_fleet
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.context import load_context
 from gpufleet.coordinator.core.jobs.ledger import MAX_BATCH_ENTRIES
@@ -19,7 +22,7 @@ from tests.support.waiting import finish
 ATTEMPTS, ATTEMPTS_PER_JOB, USERS, MACHINES = 1_000_000, 10, 50, 125
 MONTH_S = 30 * 86400
 MODELS = ("NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3")
-CASES = {"by_user": [], "by_model": ["--by", "model"], "by_job": ["--by", "job"]}
+CASES = {"by_user": [], "by_job": ["--by", "job"]}
 
 
 def made_up_entries(first, now):
@@ -75,6 +78,8 @@ def measure():
 
 
 def _report(fleet, flags):
+    servers = {role: [psutil.Process(fleet.pid(role))] for role in ("coordinator", "nats")}
+    before = cpu_seconds(servers) | {"command": _childrens_cpu_s()}
     began, waits_ms, output = time.monotonic(), [], fleet.folder / "report.json"
     with (
         output.open("w") as file,
@@ -84,11 +89,18 @@ def _report(fleet, flags):
             asked = time.monotonic()
             fleet.call("jobs")
             waits_ms.append(1000 * (time.monotonic() - asked))
-            time.sleep(0.02)
+            time.sleep(0.05)
     seconds, found = time.monotonic() - began, json.loads(output.read_text())
+    used = growth(before, cpu_seconds(servers) | {"command": _childrens_cpu_s()})
     return {
+        "cpu_seconds": {role: round(each, 2) for role, each in used.items()},
         "seconds": round(seconds, 2),
         "rows": len(found["rows"]),
         "booked_gpu_hours": round(found["total"]["booked_gpu_hours"]),
         "other_requests_ms": summary(waits_ms),
     }
+
+
+def _childrens_cpu_s():
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime

@@ -49,7 +49,8 @@ async def with_figures(history: StoredUsage, fleet: str, entry: Entry) -> Entry:
         ran_s = sum(seconds for seconds, _ in _steps(usage.gpu_utilization, usage.step, since, until))
         if not ran_s:
             return unknown
-        entry = replace(entry, ended_at=since + ran_s)
+        began = max(since, min(usage.gpu_utilization[0][0], until - ran_s))
+        entry = replace(entry, started_at=began, ended_at=began + ran_s)
     measured_s, percent_s = summed(usage.gpu_utilization)
     if measured_s:
         mean = percent_s / measured_s * (entry.share if usage.gpu_device_wide else 1.0)

@@ -5,7 +5,7 @@ Time without a reading is booked, but neither used nor idle.
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -100,9 +100,8 @@ class Sums:
     def add(self, table: Charges) -> None:
         if any(map(self._counts, table.known_terms)) and table.job:
             self._tables.append((min(table.job), max(table.job), msgspec.msgpack.encode(table)))
-            self._charge(
-                table, [self._by_terms[terms] for terms in table.known_terms], table.terms, self._idle_s
-            )
+            targets = [self._by_terms[terms] for terms in table.known_terms]
+            self._charge(table, map(targets.__getitem__, table.terms), self._idle_s)
 
     def total(self) -> Figures:
         total = Amounts()
@@ -131,11 +130,14 @@ class Sums:
         groups: defaultdict[tuple[str | None, ...], Amounts] = defaultdict(Amounts)
         for table in self._tables_with(jobs):
             users, other = [terms.user for terms in table.known_terms], Amounts()
-            targets = [
-                groups[str(job), name, users[terms]] if jobs is None or job in jobs else other
-                for job, name, terms in zip(table.job, table.name, table.terms, strict=True)
-            ]
-            self._charge(table, targets, list(range(len(targets))), defaultdict(float))
+            keys = list(zip(table.job, table.name, table.terms, strict=True))
+            targets = {
+                (job, name, terms): groups[str(job), name, users[terms]]
+                if jobs is None or job in jobs
+                else other
+                for job, name, terms in set(keys)
+            }
+            self._charge(table, map(targets.__getitem__, keys), defaultdict(float))
         return groups
 
     def _tables_with(self, jobs: set[int] | None) -> Iterator[Charges]:
@@ -149,10 +151,8 @@ class Sums:
     def _counts(self, terms: Terms) -> bool:
         return bool(terms.gpu_models) and self._user in (None, terms.user)
 
-    def _charge(
-        self, table: Charges, targets: list[Amounts], which: list[int], idle_s: defaultdict[int, float]
-    ) -> None:
-        """Adds each row to `targets[which[row]]`. It runs for millions of rows, so it makes no calls.
+    def _charge(self, table: Charges, targets: Iterable[Amounts], idle_s: defaultdict[int, float]) -> None:
+        """Adds each row to its target. It runs for millions of rows, so it makes no calls.
 
         An attempt that the period cuts has that part of its use and energy.
         """
@@ -164,8 +164,8 @@ class Sums:
             for each in table.known_terms
         ]
         columns = table.started_at, table.ended_at, table.gpu_mean, table.measured_s, table.joules
-        rows = zip(which, table.terms, table.job, *columns, table.metered_s, strict=True)
-        for target, terms, job, start, end, mean, measured_s, joules, metered_s in rows:
+        rows = zip(targets, table.terms, table.job, *columns, table.metered_s, strict=True)
+        for amounts, terms, job, start, end, mean, measured_s, joules, metered_s in rows:
             if (size := sizes[terms]) is None or start is None:
                 continue
             if end is None:
@@ -175,7 +175,7 @@ class Sums:
             if held_s <= 0:
                 continue
             cards, booked, simulated = size
-            amounts, part = targets[target], held_s / ran_s
+            part = held_s / ran_s
             amounts.booked_s += held_s * booked
             amounts.simulated |= simulated
             if measured_s and mean is not None:

@@ -72,11 +72,12 @@ def enter(fleet: LiveFleet, dossier: Dossier, limit: int | None = None) -> int:
 
 
 def _entries(fleet: LiveFleet, dossier: Dossier, instance: Instance) -> Iterator[Entry]:
-    """Only the latest attempt's times were stored. The last earlier one stands for the time of them all."""
+    """Only the latest attempt's times were stored. On each machine, the last earlier one stands for all."""
+    last_on = {past.machine: past for past in instance.earlier}
     for past in instance.earlier:
         entry = _earlier_entry(fleet, dossier, instance, past.machine)
         entry = replace(entry, attempt=past.attempt, exit_code=past.exit_code)
-        if past is instance.earlier[-1] and instance.first_started_at is not None:
+        if past is last_on[past.machine] and instance.first_started_at is not None:
             until = instance.started_at or instance.ended_at or fleet.now.wall
             entry = replace(entry, started_at=instance.first_started_at, ended_at=until, lacks="times")
         yield entry

@@ -1,0 +1,64 @@
+"""Attempts that ended before there was a ledger get their entries, with what history says of them."""
+
+import time
+
+import msgspec
+import pytest
+
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import close, connect
+from gpufleet.bus.streams import ensure_streams
+from gpufleet.coordinator.core.jobs import ledger, old_jobs
+from gpufleet.coordinator.ledger.old_use import with_figures
+from gpufleet.coordinator.usage.stored import StoredUsage
+from gpufleet.schemas.inputs.config import StreamLimits
+from gpufleet.schemas.messages.history import SAMPLES, Table, chunk_of, instance_series
+from tests.support.rig import A100, Rig
+
+
+async def store(machine, series, points):
+    """`points` are times, with the stored columns at each."""
+    for at, row in points:
+        (table := Table()).append(at_ms := round(at * 1000), row)
+        subject = subjects.usage("gpu1", SAMPLES.name, series, at_ms // SAMPLES.period_ms)
+        await machine.request(subject, msgspec.msgpack.encode(chunk_of(table, "gpu1", series, False)), 10)
+
+
+async def test_an_old_job_has_its_times_and_the_use_and_energy_of_its_history(nats_server, monkeypatch):
+    rig, began = Rig(), time.time() // 60 * 60 - 7200
+    rig.now = rig.now._replace(wall=began)
+    agent = rig.add()
+    with monkeypatch.context() as before:
+        before.setattr(ledger, "write", lambda *_: None)
+        job = rig.submit(gpus=2)
+        rig.advance(20)
+        rig.exit(job, 1)
+        rig.advance(40)  # nothing is booked meanwhile
+        rig.call("retry", job=job)
+        rig.advance(30)
+        rig.exit(job)
+    for _ in old_jobs.enter_stored(rig.core.fleet):
+        rig.flush()
+    [batch] = ledger.closed_batches(rig.core.fleet)
+
+    client, machine = (
+        await connect(nats_server.coordinator(), "t"),
+        await connect(nats_server.machine("gpu1"), "t"),
+    )
+    await ensure_streams(client, StreamLimits())
+    busy = [
+        (began + s, {"gpu_utilization": 200 if s < 20 else 500})
+        for s in (*range(1, 20, 2), *range(61, 90, 2))
+    ]
+    await store(machine, instance_series("f1", f"{job}-0"), busy)
+    for gpu in agent.inventory.gpus[:2]:
+        await store(machine, ("gpu", gpu.uuid), [(began + s, {"power": 1000}) for s in range(1, 90, 2)])
+    history = StoredUsage(client)
+    first, second = [await with_figures(history, "f1", e) for e in ledger.entries_in(rig.core.fleet, batch)]
+    await close(client)
+    await close(machine)
+
+    assert (first.attempt, first.exit_code, first.gpu_models, first.gpu_mean) == (1, 1, (A100[0],) * 2, 20)
+    assert first.ended_at - first.started_at == pytest.approx(20, abs=2)
+    assert (second.started_at - began, second.ended_at - began) == (60, 90)
+    assert (second.gpu_mean, second.measured_s, second.joules, second.metered_s) == (50, 30, 2 * 100 * 30, 30)
