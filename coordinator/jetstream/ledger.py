@@ -26,6 +26,7 @@ from gpufleet.schemas.records import Identity
 
 TIMEOUT_S = 10.0
 NO_MESSAGE = 10037
+MAX_READERS = 2  # each may decode a batch in one turn of the leader's loop, which must also renew the lease
 _DETAILS = [
     name for name in Entry.__struct_fields__ if name not in (*CHARGE_COLUMNS, *Terms.__struct_fields__)
 ]
@@ -111,6 +112,7 @@ class LedgerStream:
         self._identity = identity
         self._labels: set[Label] | None = None
         self._listing = asyncio.Lock()
+        self.turns = asyncio.Semaphore(MAX_READERS)
 
     def label(self, batch: str, entries: Sequence[Entry]) -> Label:
         times = [at for each in entries for at in (each.started_at, each.ended_at) if at is not None]

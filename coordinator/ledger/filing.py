@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 
-from nats.js.errors import APIError
+from nats.js.errors import APIError, NotFoundError
 
 from gpufleet.bus.streams import LEDGER_STREAM
 from gpufleet.coordinator.core.jobs import ledger
@@ -34,6 +34,10 @@ class Filer:
         fleet = self._fleet
         if not (batches := ledger.closed_batches(fleet)):
             return
+        try:
+            await self._stream.labels()
+        except NotFoundError:
+            return  # right after an upgrade. Another chore makes the stream, and says so if it cannot
         await self._committed()  # nothing may be filed before it is in etcd
         for batch in batches:
             if batch not in self._settling:

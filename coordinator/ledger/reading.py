@@ -38,7 +38,8 @@ async def read_ledger(
 ) -> Page[Raw] | LedgerPage[Raw] | FleetError:
     reader, job = _Reader(fleet, stream), asked.scope.job
     try:
-        return await (reader.charges(asked) if job is None else reader.attempts(asked, job))
+        async with stream.turns:
+            return await (reader.charges(asked) if job is None else reader.attempts(asked, job))
     except FleetError as error:
         return error
     except (nats.errors.Error, TimeoutError) as error:

@@ -15,7 +15,7 @@ from gpufleet.bus import subjects
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.replies import read_request
 from gpufleet.coordinator.core.api import retirement
-from gpufleet.coordinator.core.model.effects import Call, ListArchive, ReadTail, ReadUsage, Recall
+from gpufleet.coordinator.core.model.effects import Call, ListArchive, ReadLedger, ReadTail, ReadUsage, Recall
 from gpufleet.coordinator.etcd.keyspace import decode_record
 from gpufleet.schemas.errors import Code, FleetError
 from gpufleet.schemas.inputs.request import JobRequest
@@ -147,7 +147,8 @@ def ask(rig, user, verb, body):
     if reply in rig.answers:
         check_answer(verb, msgspec.json.encode(refusal.document() if refusal else rig.answers[reply]))
     elif verb != "wait":
-        assert any(isinstance(effect, ReadUsage | ReadTail | ListArchive) for effect in rig.other_effects)
+        reads = ReadUsage | ReadTail | ReadLedger | ListArchive
+        assert any(isinstance(effect, reads) for effect in rig.other_effects)
 
 
 def check_answer(verb, body, verbs=VERBS):

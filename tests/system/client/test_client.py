@@ -123,8 +123,6 @@ def test_a_sweep_is_followed_as_it_runs_and_its_files_come_back(fleet, tmp_path,
 def test_lists_go_on_past_their_first_page(fleet):
     job = fleet.submit(["sleep", 600], array=450, gpus=4)
     assert [each.id for each in fleet.instances(job)] == [f"{job.id}-{index}" for index in range(450)]
-    assert {each.job for each in fleet.attempts(job)} <= {job.id}
-    assert list(fleet.ledger_pages())[-1].next is None
     others = [fleet.submit(["true"], after_ok=job, no_inherit_env=True).id for _ in range(205)]
     assert [each.id for each in fleet.jobs()] == [job.id, *others]
     assert [each.id for each in fleet.jobs(limit=2)] == [job.id, others[0]]
@@ -205,6 +203,8 @@ def test_every_verb_has_a_method_that_reads_its_reply(fleet, tmp_path, monkeypat
     assert fleet.set_quota("ana", "a100:4") in fleet.quotas()
     assert fleet.set_alias("big", "a100") in fleet.aliases()
     assert [fleet.set_secret("TOKEN", "x")] == fleet.secrets() == [fleet.remove_secret("TOKEN")]
+    assert {each.job for each in fleet.attempts(service)} == {service.id}
+    assert any(int(service.id) in table.job for page in fleet.ledger_pages() for table in page.tables)
     assert fleet.warnings() == [] and fleet.checkup().coordinator == fleet.status().leader
     assert {each.verb for each in fleet.help().verbs} == api.VERBS.keys()
     assert answered == {("api", verb) for verb in api.VERBS} | {("agent", verb) for verb in agent_api.VERBS}
