@@ -1,5 +1,7 @@
 """Attempts that ended before there was a ledger get their entries, with what history says of them."""
 
+import json
+import subprocess
 import time
 
 import msgspec
@@ -8,12 +10,18 @@ import pytest
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.streams import ensure_streams
+from gpufleet.client import connect_async
+from gpufleet.coordinator.backup.procedures import restore
 from gpufleet.coordinator.core.jobs import ledger, old_jobs
 from gpufleet.coordinator.ledger.old_use import with_figures
 from gpufleet.coordinator.usage.stored import StoredUsage
-from gpufleet.schemas.inputs.config import StreamLimits
+from gpufleet.schemas.inputs.config import CoordinatorConfig, StreamLimits
 from gpufleet.schemas.messages.history import SAMPLES, Table, chunk_of, instance_series
+from tests.integration.upgrade.saved import FIRST
+from tests.support.fleet import GPUFLEET
+from tests.support.keys import key_file
 from tests.support.rig import A100, Rig
+from tests.support.waiting import eventually
 
 
 async def store(machine, series, points):
@@ -62,3 +70,29 @@ async def test_an_old_job_has_its_times_and_the_use_and_energy_of_its_history(na
     assert first.ended_at - first.started_at == pytest.approx(20, abs=2)
     assert (second.started_at - began, second.ended_at - began) == (60, 90)
     assert (second.gpu_mean, second.measured_s, second.joules, second.metered_s) == (50, 30, 2 * 100 * 30, 30)
+
+
+async def test_a_coordinator_enters_the_attempts_of_a_first_format_backup(nats_server, etcd_server, tmp_path):
+    settings = {"context": str(nats_server.coordinator_file()), "etcd": [etcd_server.endpoint]}
+    settings["key_file"] = key_file(tmp_path)
+    await restore(msgspec.convert(settings, CoordinatorConfig), FIRST / "fleet.backup", force=False)
+    (config := tmp_path / "coordinator.json").write_text(json.dumps(settings))
+    with subprocess.Popen([GPUFLEET, "coordinator", "--config", config]) as coordinator:
+        try:
+            async with connect_async(nats_server.user()) as fleet:
+                fleet.patience_s = 60
+
+                async def listed(job):
+                    return [
+                        (each.instance, each.attempt, each.exit_code) for each in await fleet.attempts(job)
+                    ]
+
+                async def is_complete():
+                    return not (await anext(fleet.ledger_pages())).incomplete and len(await listed(2)) == 2
+
+                await eventually(is_complete)
+                assert await listed(1) == [("1-0", 1, 0), ("1-1", 1, 0), ("1-2", 1, 0)]  # it is archived
+                assert await listed(2) == [("2-0", 1, 3), ("2-0", 2, 3)]
+                assert await listed(10) == [("10-0", 1, 143), ("10-1", 1, None), ("10-2", 1, None)]
+        finally:
+            coordinator.kill()

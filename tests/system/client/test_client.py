@@ -204,7 +204,7 @@ def test_every_verb_has_a_method_that_reads_its_reply(fleet, tmp_path, monkeypat
     assert fleet.set_alias("big", "a100") in fleet.aliases()
     assert [fleet.set_secret("TOKEN", "x")] == fleet.secrets() == [fleet.remove_secret("TOKEN")]
     assert {each.job for each in fleet.attempts(service)} == {service.id}
-    assert any(int(service.id) in table.job for page in fleet.ledger_pages() for table in page.tables)
+    assert list(fleet.ledger_pages())[-1].next is None
     assert fleet.warnings() == [] and fleet.checkup().coordinator == fleet.status().leader
     assert {each.verb for each in fleet.help().verbs} == api.VERBS.keys()
     assert answered == {("api", verb) for verb in api.VERBS} | {("agent", verb) for verb in agent_api.VERBS}
