@@ -129,7 +129,7 @@ class Template(Stored, frozen=True, kw_only=True):
     job: int
     version: int = 1
     request: JobRequest
-    secrets: dict[str, str] = field(default_factory=dict)  # their values by variable, while the job is live
+    secrets: dict[str, str] = field(default_factory=dict)  # their values by variable; never archived
     env_dropped: bool = False  # `request.env` has only the names
     sealed_env: bytes = b""  # in the archive: the values of `request.env`, sealed with a `DayKey`
 

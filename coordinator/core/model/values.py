@@ -29,11 +29,12 @@ def all_private(template: Template) -> Template:
 
 
 def drop_unneeded(fleet: LiveFleet, job: Job) -> None:
-    """For a job that has ended. A retry needs its environment, but reads its secrets anew."""
+    """For a job that has ended. One that may be retried keeps even its secrets: a restore can reopen it."""
+    if may_be_retried(job):
+        return
     for template in list(fleet.state.templates(job.id).values()):
-        kept = replace(template, secrets={}) if may_be_retried(job) else without_values(template)
-        if kept != template:
-            fleet.put_quietly(kept)
+        if template.secrets or (template.request.env and not template.env_dropped):
+            fleet.put_quietly(without_values(template))
     if job.service is not None:
         for instance in [each for each in fleet.state.members(job.id).in_order() if each.env]:
             fleet.put_quietly(replace(instance, env={}))

@@ -65,7 +65,7 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
         for template in templates.values():
             fleet.put(template)
     for version, request, own in zip(versions, requests, values, strict=True):
-        if is_changed or own:
+        if is_changed or own != templates[version].secrets:
             fleet.put(Template(job=job.id, version=numbers[version], request=request, secrets=own))
     fleet.put(job)
     demands = dict(zip(versions, map(demand_of, requests), strict=True))
