@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import io
 import json
 import os
 import re
@@ -23,11 +24,12 @@ CONNECTING = [
     for each in COMMANDS
     if each.group != DAEMONS and "context" in inspect.signature(each.function()).parameters
 ]
-OTHER_ARGUMENTS = {"plan": "--gpus 1", "top": "--once", "wait": "1"}
+OTHER_ARGUMENTS = {"plan": "--gpus 1", "top": "--once", "wait": "1", "secret set": "TOKEN"}
 
 
 @pytest.mark.parametrize("command", CONNECTING, ids=lambda command: command.name)
-def test_ctrl_c_ends_a_command_whose_server_does_not_answer(command, tmp_path, capsys):
+def test_ctrl_c_ends_a_command_whose_server_does_not_answer(command, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"a secret")))
     example = re.sub(r"(?<=127.0.0.1:)\d+", "0", OTHER_ARGUMENTS.get(command.name, command.example))
     with socket.create_server(("127.0.0.1", 0)) as mute:
         context = {"url": f"nats://127.0.0.1:{mute.getsockname()[1]}", "inbox_prefix": "_INBOX.user.ann"}

@@ -118,6 +118,7 @@ SCENES = {
         before={"report": "gpufleet run --gpus 1 -- true"},
         prints={"report": "admin", "--csv": "booked_gpu_hours"},
     ),
+    "docs/secrets.md": Scene(before={"secret set": "echo hf_x > token.txt"}, prints={"list": "HF_TOKEN"}),
     "docs/services.md": Scene(
         prints={
             "endpoints llama-3": r"(?s)(chat +llama-3 +\S+ +yes.*){2}",
