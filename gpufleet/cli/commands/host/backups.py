@@ -53,8 +53,8 @@ async def backup(
     document = {"file": os.path.abspath(path), "size": written, **about, "streams": streams}
     document |= {"key": manifest.key, "key_file": settings.key_file}
     held = f"{plural(manifest.jobs, 'job')} and {plural(len(streams), 'stream')}"
-    needs = f"restoring it needs the key {manifest.key} of {settings.key_file}; keep a copy of that elsewhere"
-    print_result(document, f"wrote {path} ({size(written)}): {held}\n{needs}", as_json)
+    needs = f"restoring it needs the key {manifest.key} of {settings.key_file}, so keep a copy elsewhere"
+    print_result(document, f"wrote {path} ({size(written)}): {held}; {needs}", as_json)
 
 
 async def restore(
