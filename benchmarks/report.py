@@ -11,8 +11,9 @@ import psutil
 from benchmarks.common import cpu_seconds, growth, summary, temporary_fleet
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.context import load_context
+from gpufleet.bus.streams import LEDGER_STREAM
 from gpufleet.coordinator.core.jobs.ledger import MAX_BATCH_ENTRIES
-from gpufleet.coordinator.jetstream.ledger import LedgerStream, pack
+from gpufleet.coordinator.jetstream.ledger import LedgerStream
 from gpufleet.local.directory import Directory
 from gpufleet.schemas.messages.ledger import Entry
 from gpufleet.schemas.records import Identity
@@ -59,12 +60,12 @@ def made_up_entries(first, now):
 
 async def fill(context):
     """Gives the bytes that the entries take."""
-    client, now, size = await connect(context, "benchmark"), time.time(), 0
+    client, now = await connect(context, "benchmark"), time.time()
     stream = LedgerStream(client, Identity(fleet="made-up", archive_key="made-up"))
     for first in range(0, ATTEMPTS, MAX_BATCH_ENTRIES):
         entries = list(made_up_entries(first, now))
-        await client.jetstream().publish(stream.label(f"{first:09}", entries).subject, body := pack(entries))
-        size += len(body)
+        await stream.file(stream.label(f"{first:09}", entries), entries)
+    size = (await client.jetstream().stream_info(LEDGER_STREAM)).state.bytes
     await close(client)
     return size
 
@@ -89,7 +90,7 @@ def _report(fleet, flags):
             asked = time.monotonic()
             fleet.call("jobs")
             waits_ms.append(1000 * (time.monotonic() - asked))
-            time.sleep(0.05)
+            time.sleep(0.1)
     seconds, found = time.monotonic() - began, json.loads(output.read_text())
     used = growth(before, cpu_seconds(servers) | {"command": _childrens_cpu_s()})
     return {

@@ -1,4 +1,6 @@
-"""The ledger's batches in JetStream: one message each, which is written once and never dropped.
+"""The ledger's batches in JetStream: written once, and never dropped.
+
+A batch is two messages of columns: the charges, which are all that a report needs, and the other details.
 
 A message's subject says which jobs and times it covers. So the list of subjects is an index, and a reader
 fetches only the batches that it needs.
@@ -26,7 +28,9 @@ from gpufleet.schemas.records import Identity
 
 TIMEOUT_S = 10.0
 NO_MESSAGE = 10037
+CHARGES, DETAILS = "charges", "details"
 MAX_READERS = 2  # each may decode a batch in one turn of the leader's loop, which must also renew the lease
+_INDEXED = f"{subjects.LEDGER}.{CHARGES}."
 _DETAILS = [
     name for name in Entry.__struct_fields__ if name not in (*CHARGE_COLUMNS, *Terms.__struct_fields__)
 ]
@@ -43,50 +47,43 @@ class Label(NamedTuple):
     since: int
     until: int
 
-    @property
-    def subject(self) -> str:
-        return ".".join(map(str, (subjects.LEDGER, *self)))
+    def subject(self, part: str) -> str:
+        return ".".join(map(str, (subjects.LEDGER, part, *self)))
 
     def may_hold(self, scope: LedgerScope) -> bool:
         in_range = self.since <= scope.until and scope.since <= self.until
         return in_range and (scope.job is None or self.first_job <= scope.job <= self.last_job)
 
 
-class Batch(Struct, frozen=True, kw_only=True):
-    """Entries as columns, in two parts. A report needs only the first, which is sent on without decoding."""
+class Part(Struct, frozen=True, kw_only=True):
+    """One of a batch's two messages."""
 
     v: Literal[1] = 1
-    jobs: frozenset[int]
-    charges: bytes  # zlib of JSON: `Charges`
-    details: bytes  # zlib of JSON: a column for each other field of `Entry`
-
-    def charges_json(self) -> bytes:
-        return zlib.decompress(self.charges)
-
-    def entries(self, jobs: set[int]) -> list[Entry]:
-        """Those of these jobs, in the order in which they were written."""
-        if self.jobs.isdisjoint(jobs):
-            return []
-        charges = msgspec.json.decode(self.charges_json(), type=Charges)
-        columns = msgspec.json.decode(zlib.decompress(self.details))
-        columns |= {name: getattr(charges, name) for name in CHARGE_COLUMNS}
-        terms = [asdict(each) for each in charges.known_terms]
-        rows = [
-            {name: column[row] for name, column in columns.items()} | terms[charges.terms[row]]
-            for row, job in enumerate(charges.job)
-            if job in jobs
-        ]
-        return msgspec.convert(rows, list[Entry])
+    jobs: frozenset[int] = frozenset()  # only with the details
+    columns: bytes  # zlib of JSON: `Charges`, or a list for each other field of `Entry`
 
 
-def pack(entries: Sequence[Entry]) -> bytes:
-    details = {name: [getattr(each, name) for each in entries] for name in _DETAILS}
-    batch = Batch(
-        jobs=frozenset(each.job for each in entries),
-        charges=zlib.compress(msgspec.json.encode(charges_of(entries, final=True))),
-        details=zlib.compress(msgspec.json.encode(details)),
-    )
-    return msgspec.msgpack.encode(batch)
+def pack(entries: Sequence[Entry]) -> dict[str, bytes]:
+    """A batch's messages, in the order of writing. So whoever finds the charges finds the details too."""
+    details = msgspec.json.encode({name: [getattr(each, name) for each in entries] for name in _DETAILS})
+    parts = {
+        DETAILS: Part(jobs=frozenset(each.job for each in entries), columns=zlib.compress(details)),
+        CHARGES: Part(columns=charges_of(entries, final=True).packed()),
+    }
+    return {name: msgspec.msgpack.encode(part) for name, part in parts.items()}
+
+
+def _unpack(packed_charges: bytes, packed_details: bytes, jobs: set[int] | None) -> list[Entry]:
+    charges = Charges.unpack(packed_charges)
+    columns = msgspec.json.decode(zlib.decompress(packed_details))
+    columns |= {name: getattr(charges, name) for name in CHARGE_COLUMNS}
+    terms = [asdict(each) for each in charges.known_terms]
+    rows = [
+        {name: column[row] for name, column in columns.items()} | terms[charges.terms[row]]
+        for row, job in enumerate(charges.job)
+        if jobs is None or job in jobs
+    ]
+    return msgspec.convert(rows, list[Entry])
 
 
 class _Message(Struct):
@@ -133,27 +130,41 @@ class LedgerStream:
     async def _subjects(self) -> list[str]:
         found: list[str] = []
         while True:
-            reply = await self._ask("INFO", {"subjects_filter": ">", "offset": len(found)})
+            reply = await self._ask("INFO", {"subjects_filter": f"{_INDEXED}>", "offset": len(found)})
             found += (more := reply.state.subjects if reply.state else {})
             if not more or len(found) >= reply.total:
                 return found
 
     async def file(self, label: Label, entries: Sequence[Entry]) -> None:
         labels = await self.labels()
-        await self._client.jetstream().publish(label.subject, pack(entries), TIMEOUT_S)
+        for part, body in pack(entries).items():
+            await self._client.jetstream().publish(label.subject(part), body, TIMEOUT_S)
         labels.add(label)
 
-    async def read(self, label: Label) -> Batch | None:
-        """None if JetStream has lost it."""
+    async def charges(self, label: Label) -> bytes | None:
+        """Packed. None if JetStream lacks the batch."""
+        part = await self._read(label, CHARGES)
+        return None if part is None else part.columns
+
+    async def entries(self, label: Label, jobs: set[int] | None = None) -> list[Entry] | None:
+        """All, or those of these jobs, in the order of writing. None if JetStream lacks the batch."""
+        if (details := await self._read(label, DETAILS)) is None:
+            return None
+        if jobs is not None and details.jobs.isdisjoint(jobs):
+            return []
+        charges = await self.charges(label)
+        return None if charges is None else _unpack(charges, details.columns, jobs)
+
+    async def _read(self, label: Label, part: str) -> Part | None:
         try:
-            message = (await self._ask("MSG.GET", {"last_by_subj": label.subject})).message
+            message = (await self._ask("MSG.GET", {"last_by_subj": label.subject(part)})).message
         except NotFoundError as error:
             if error.err_code != NO_MESSAGE:
                 raise
             return None
         data = message.data if message else b""
         try:
-            return msgspec.msgpack.decode(data, type=Batch)
+            return msgspec.msgpack.decode(data, type=Part)
         except msgspec.DecodeError as error:
             refuse_newer("the ledger", data)
             problem = f"batch {label.batch} of the ledger is damaged ({error}); restore a backup"
@@ -170,6 +181,6 @@ class LedgerStream:
 
 def _label_in(subject: str) -> Label | None:
     try:
-        return msgspec.convert(subject.removeprefix(f"{subjects.LEDGER}.").split("."), Label, strict=False)
+        return msgspec.convert(subject.removeprefix(_INDEXED).split("."), Label, strict=False)
     except msgspec.ValidationError:
         return None

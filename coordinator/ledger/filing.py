@@ -45,7 +45,7 @@ class Filer:
                 self._settling[batch] = label, time.monotonic() + fleet.settings.archive_settle
             label, settled_at = self._settling[batch]
             if settled_at <= time.monotonic():
-                if await self._stream.read(label) is not None:
+                if await self._stream.charges(label) is not None:
                     ledger.forget(fleet, batch)
                     await self._committed()
                 del self._settling[batch]
@@ -53,7 +53,7 @@ class Filer:
     async def _file(self, batch: str) -> Label:
         entries = ledger.entries_in(self._fleet, batch)
         label = self._stream.label(batch, entries)
-        if await self._stream.read(label) is None:  # or else an earlier leader has filed it
+        if await self._stream.charges(label) is None:  # or else an earlier leader has filed it
             fleet_id = self._fleet.state.identity.fleet
             entries = [await with_figures(self._history, fleet_id, each) for each in entries]
             try:
@@ -78,8 +78,8 @@ class Filer:
                 continue
             scopes = (LedgerScope(each.started_at or 0.0, label.until, each.job) for each in entries)
             jobs = {scope.job for scope in scopes if scope.job and other.may_hold(scope)}
-            if jobs and (batch := await self._stream.read(other)):
-                for each in batch.entries(jobs):
+            if jobs:
+                for each in await self._stream.entries(other, jobs) or ():
                     # The backup may have been taken before the attempt's start was known.
                     filed |= {each.identity, (each.job, each.index, each.attempt, None)}
         return [each for each in entries if each.identity not in filed]

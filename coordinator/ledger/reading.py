@@ -4,20 +4,21 @@ The caller adds the figures up. The leader only passes batches on, so no report 
 """
 
 import asyncio
+import functools
 import hashlib
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import msgspec
 import nats.errors
 from msgspec import Raw
+from msgspec.structs import replace
 
 from gpufleet.coordinator.core.api.verbs.ledger import RUNNING
 from gpufleet.coordinator.core.jobs import ledger, old_jobs
 from gpufleet.coordinator.core.model.effects import ReadLedger
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.views.pages import MAX_PAGE_BYTES, number_in, page
-from gpufleet.coordinator.jetstream.ledger import Batch, Label, LedgerStream
+from gpufleet.coordinator.jetstream.ledger import Label, LedgerStream
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.ledger import Entry, LedgerPage, attempt_view, charges_of
 from gpufleet.schemas.messages.views import Page
@@ -35,7 +36,7 @@ class _Place(NamedTuple):
 
 async def read_ledger(
     fleet: LiveFleet, stream: LedgerStream, asked: ReadLedger
-) -> Page[Raw] | LedgerPage[Raw] | FleetError:
+) -> Page[Raw] | LedgerPage | FleetError:
     reader, job = _Reader(fleet, stream), asked.scope.job
     try:
         async with stream.turns:
@@ -51,64 +52,64 @@ class _Reader:
         self._fleet = fleet
         self._stream = stream
 
-    async def charges(self, asked: ReadLedger) -> LedgerPage[Raw]:
+    async def charges(self, asked: ReadLedger) -> LedgerPage:
         def table(entries: list[Entry]) -> bytes:
-            return msgspec.json.encode(charges_of([each for each in entries if each.gpu_models], final=False))
+            return charges_of([each for each in entries if each.gpu_models], final=False).packed()
 
         since, until, _ = asked.scope
         incomplete = old_jobs.any_waiting(self._fleet)
-        found = LedgerPage[Raw](since=since, until=until, tables=[], next=None, incomplete=incomplete)
+        found = LedgerPage(since=since, until=until, tables=[], next=None, incomplete=incomplete)
         if asked.running:
-            found.tables.append(Raw(table(asked.running)))
+            found.tables.append(table(asked.running))
         if asked.cursor.startswith(RUNNING):
             found.next = asked.cursor
             return found
-        size = sum(map(len, found.tables))
-        async for position, batch in self._batches(asked, asked.cursor):
-            encoded = table(batch) if isinstance(batch, list) else batch.charges_json()
-            size += len(encoded)
+        for place in await self._places(asked, asked.cursor):
+            label, stored = await self._locate(place)
+            packed = (await self._stream.charges(label) if label else None) or table(stored)
+            size = (sum(map(len, found.tables)) + len(packed)) * 4 // 3  # in base64
             if found.tables and (size > MAX_PAGE_BYTES or len(found.tables) == MAX_BATCHES_PER_PAGE):
-                found.next = position
+                found.next = place.position
                 break
-            found.tables.append(Raw(encoded))
+            found.tables.append(packed)
         return found
 
     async def attempts(self, asked: ReadLedger, job: int) -> Page[Raw]:
-        limit, then, scanned = asked.call.request.limit, None, 0
+        limit, then = asked.call.request.limit, None
         found = {each.identity: (f"{RUNNING}{each.index}", each) for each in asked.running}
         start, _, skip = (asked.cursor or ":0").partition(":")
         skipped = number_in(skip)
-        async for position, batch in self._batches(asked, start):
-            first = skipped if position == start else 0
-            if len(found) > limit or (scanned := scanned + 1) > MAX_BATCHES_PER_PAGE:
-                then = f"{position}:{first}"
+        for scanned, place in enumerate(await self._places(asked, start)):
+            first = skipped if place.position == start else 0
+            if len(found) > limit or scanned == MAX_BATCHES_PER_PAGE:
+                then = f"{place.position}:{first}"
                 break
-            own = [e for e in batch if e.job == job] if isinstance(batch, list) else batch.entries({job})
+            label, stored = await self._locate(place)
+            own = await self._stream.entries(label, {job}) if label else None
+            if own is None:
+                own = [each for each in stored if each.job == job]
             for row, entry in enumerate(own[first:], first):
-                cursor, _ = found.get(entry.identity, (f"{position}:{row}", None))
+                cursor, _ = found.get(entry.identity, (f"{place.position}:{row}", None))
                 found[entry.identity] = cursor, entry
         cut = page(((cursor, attempt_view(entry)) for cursor, entry in found.values()), limit, then)
         order = ((entry.index, entry.attempt) for _, entry in found.values())
         items = sorted(zip(order, cut.items, strict=False), key=lambda pair: pair[0])
         return Page([item for _, item in items], cut.next)
 
-    async def _batches(self, asked: ReadLedger, start: str) -> AsyncIterator[tuple[str, Batch | list[Entry]]]:
-        """The batches that may be of use, from the position `start` to the oldest."""
-        for place in await self._places(asked):
-            if start and place.position > start:
-                continue
-            # Taken first, because it may leave etcd while JetStream is asked.
-            entries = ledger.entries_in(self._fleet, place.in_etcd or "")
-            label = place.in_stream or (None if entries else await self._filed_since(place))
-            batch = await self._stream.read(label) if label else None
-            yield place.position, batch or [each for each in entries if each.lacks != "times"]
-            await asyncio.sleep(0)
+    async def _locate(self, place: _Place) -> tuple[Label | None, list[Entry]]:
+        """A batch's copy in JetStream, and its entries in etcd, for when there is no copy or it was lost."""
+        await asyncio.sleep(0)
+        stored = ledger.entries_in(self._fleet, place.in_etcd or "")
+        label = place.in_stream or (None if stored else await self._filed_since(place))
+        timeless = {"started_at": None, "ended_at": None}  # until filing has asked history how long it ran
+        return label, [replace(each, **timeless) if each.lacks == "times" else each for each in stored]
 
     async def _filed_since(self, place: _Place) -> Label | None:
         """The copy of a batch that has left etcd since the places were listed."""
         return next((each for each in await self._stream.labels() if _position(each) == place.position), None)
 
-    async def _places(self, asked: ReadLedger) -> list[_Place]:
+    async def _places(self, asked: ReadLedger, start: str) -> Iterator[_Place]:
+        """The batches that may be of use, from the position `start` to the oldest."""
         identity, scope = self._fleet.state.identity, asked.scope
         filed = {
             _position(label): label
@@ -119,9 +120,11 @@ class _Reader:
             _position(Label(identity.generation, batch, identity.archive_key, 0, 0, 0, 0)): batch
             for batch in self._fleet.state.ledger
         }
-        return [_Place(at, stored.get(at), filed.get(at)) for at in sorted(filed | stored, reverse=True)]
+        positions = sorted((at for at in filed | stored if not start or at <= start), reverse=True)
+        return (_Place(at, stored.get(at), filed.get(at)) for at in positions)
 
 
+@functools.lru_cache(maxsize=2**16)  # each page needs that of every batch in its range
 def _position(label: Label) -> str:
     """Users see it in cursors, so it has only a digest of the fleet's secret key."""
     fleet = hashlib.blake2b(label.fleet_key.encode(), digest_size=4).hexdigest()

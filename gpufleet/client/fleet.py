@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from gpufleet.schemas.inputs.request import Strategy
     from gpufleet.schemas.messages.api import AskUsage
     from gpufleet.schemas.messages.checkup import Checkup
-    from gpufleet.schemas.messages.ledger import AttemptView, Charges, LedgerPage
+    from gpufleet.schemas.messages.ledger import AttemptView, LedgerPage
     from gpufleet.schemas.messages.tails import LogTail
     from gpufleet.schemas.messages.telemetry import Sample
     from gpufleet.schemas.messages.uploads import UploadView
@@ -221,13 +221,13 @@ class AsyncFleet(Requester):
 
     async def ledger_pages(
         self, since: float | None = None, until: float = 0.0
-    ) -> AsyncGenerator[LedgerPage[Charges], None]:
+    ) -> AsyncGenerator[LedgerPage, None]:
         """What `gpufleet report` adds up. Give Unix times, or seconds ago. The default is a week."""
-        from gpufleet.schemas.messages.ledger import Charges, LedgerPage
+        from gpufleet.schemas.messages.ledger import LedgerPage
 
         request: Document = {"since": since, "until": until}
         while True:
-            page = typed(await self.call("ledger", request, takes_s=USAGE_QUERY_S), LedgerPage[Charges])
+            page = typed(await self.call("ledger", request, takes_s=USAGE_QUERY_S), LedgerPage)
             request = {"since": page.since, "until": page.until, "cursor": page.next}
             yield page
             if page.next is None:

@@ -1,5 +1,6 @@
 """Takes each attempt once from the pages of the ledger."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from itertools import compress
 
@@ -11,19 +12,22 @@ from gpufleet.schemas.messages.ledger import CHARGE_COLUMNS, Charges, LedgerPage
 Identity = tuple[int, int, int, float | None]
 
 
-async def sum_up(pages: AsyncIterator[LedgerPage[Charges]], user: str | None) -> tuple[Sums, bool]:
+async def sum_up(pages: AsyncIterator[LedgerPage], user: str | None) -> tuple[Sums, bool]:
     """Also says whether the ledger is incomplete."""
     first = await anext(pages)
     sums, latest = Sums(TimeSpan(first.since, first.until), user), Latest()
-    page: LedgerPage[Charges] | None = first
-    while page is not None:
-        for table in page.tables:
-            latest.note(table)
+
+    def add(page: LedgerPage) -> None:
+        for packed in page.tables:
+            latest.note(table := Charges.unpack(packed))
             if table.final:
-                sums.add(table)
-        page = await anext(pages, None)
+                sums.add(table, packed)
+
+    page: LedgerPage | None = first
+    while page is not None:  # the leader prepares the next page meanwhile
+        page, _ = await asyncio.gather(anext(pages, None), asyncio.to_thread(add, page))
     for table in latest.tables():
-        sums.add(table)
+        sums.add(table, table.packed())
     return sums, first.incomplete
 
 

@@ -8,7 +8,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
 from gpufleet.schemas.messages.ledger import Charges, Terms
@@ -95,11 +94,11 @@ class Sums:
         self._user = user
         self._by_terms: defaultdict[Terms, Amounts] = defaultdict(Amounts)
         self._idle_s: defaultdict[int, float] = defaultdict(float)  # by job
-        self._tables: list[tuple[int, int, bytes]] = []  # the first and last job of each; packed, to be small
+        self._tables: list[tuple[tuple[int, ...], bytes]] = []  # the jobs of each, and itself packed
 
-    def add(self, table: Charges) -> None:
+    def add(self, table: Charges, packed: bytes) -> None:
         if any(map(self._counts, table.known_terms)) and table.job:
-            self._tables.append((min(table.job), max(table.job), msgspec.msgpack.encode(table)))
+            self._tables.append((tuple(set(table.job)), packed))
             targets = [self._by_terms[terms] for terms in table.known_terms]
             self._charge(table, map(targets.__getitem__, table.terms), self._idle_s)
 
@@ -141,12 +140,9 @@ class Sums:
         return groups
 
     def _tables_with(self, jobs: set[int] | None) -> Iterator[Charges]:
-        for first, last, packed in self._tables:
-            if jobs is None or (
-                any(first <= job <= last for job in jobs)
-                and not jobs.isdisjoint(msgspec.msgpack.decode(packed, type=_Jobs).job)
-            ):
-                yield msgspec.msgpack.decode(packed, type=Charges)
+        for own, packed in self._tables:
+            if jobs is None or not jobs.isdisjoint(own):
+                yield Charges.unpack(packed)
 
     def _counts(self, terms: Terms) -> bool:
         return bool(terms.gpu_models) and self._user in (None, terms.user)
@@ -189,10 +185,6 @@ class Sums:
             if metered_s and joules is not None:
                 amounts.metered_s += (metered_s * part if metered_s < ran_s else held_s) * booked
                 amounts.joules += joules * part
-
-
-class _Jobs(Struct):
-    job: list[int]
 
 
 def _rows(groups: dict[tuple[str | None, ...], Amounts], by: Grouping, most: str) -> list[Row]:

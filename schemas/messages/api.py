@@ -11,7 +11,7 @@ from gpufleet.schemas.inputs.secrets import SecretName, SecretValue
 from gpufleet.schemas.messages import views
 from gpufleet.schemas.messages.checkup import Checkup
 from gpufleet.schemas.messages.history import Moment
-from gpufleet.schemas.messages.ledger import AttemptView, Charges, LedgerPage
+from gpufleet.schemas.messages.ledger import AttemptView, LedgerPage
 from gpufleet.schemas.messages.policy import GpuLimits
 from gpufleet.schemas.messages.services import Autoscale, InstanceCount, Pace
 from gpufleet.schemas.messages.tails import AskTail, LogTail
@@ -258,7 +258,7 @@ VERBS = {
     "jobs": Verb(ListJobs, Page[JobView], "List jobs", {"all": True}),
     "instances": Verb(ListInstances, Page[views.InstanceView], "List a job's instances", _JOB),
     "attempts": Verb(ListAttempts, Page[AttemptView], "List a job's attempts, with their use", _JOB),
-    "ledger": Verb(AskLedger, LedgerPage[Charges], "What attempts booked and used", {"since": "7d"}),
+    "ledger": Verb(AskLedger, LedgerPage, "What attempts booked and used", {"since": "7d"}),
     "usage": Verb(
         AskUsage, views.UsageView, "Usage history of a job, model, machine or GPU", _JOB | {"since": "1h"}
     ),

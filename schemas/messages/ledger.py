@@ -1,14 +1,14 @@
 """The ledger: one entry for each attempt, and the two forms in which the API gives entries."""
 
+import zlib
 from collections.abc import Sequence
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from gpufleet.schemas.messages.link import Use
-
-T = TypeVar("T")
 
 
 class Entry(Use, frozen=True, kw_only=True, omit_defaults=True):
@@ -105,6 +105,13 @@ class Charges(Struct, kw_only=True):
     joules: list[float | None]
     metered_s: list[float | None]
 
+    def packed(self) -> bytes:
+        return zlib.compress(msgspec.json.encode(self))
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "Charges":
+        return msgspec.json.decode(zlib.decompress(packed), type=cls)
+
 
 CHARGE_COLUMNS = Charges.__struct_fields__[Charges.__struct_fields__.index("job") :]
 
@@ -119,13 +126,13 @@ def charges_of(entries: Sequence[Entry], *, final: bool) -> Charges:
     return Charges(final=final, known_terms=list(known), terms=terms, **columns)
 
 
-class LedgerPage(Struct, Generic[T], kw_only=True):
+class LedgerPage(Struct, kw_only=True):
     """Tables with at least the attempts that ran in the range. For more, repeat the request with this range,
     and `next` as its `cursor`.
     """
 
     since: float
     until: float
-    tables: list[T]
+    tables: list[bytes]  # each is `Charges`, as JSON that is compressed with zlib
     next: str | None
     incomplete: bool  # some jobs that ended before the fleet had a ledger have yet to be entered

@@ -23,7 +23,7 @@ from gpufleet.coordinator.usage.stored import StoredUsage
 from gpufleet.report.reading import sum_up
 from gpufleet.schemas.inputs.config import StreamLimits
 from gpufleet.schemas.messages.api import RetryJob
-from gpufleet.schemas.messages.ledger import Charges, LedgerPage
+from gpufleet.schemas.messages.ledger import LedgerPage
 from tests.support.rig import Rig
 
 
@@ -63,13 +63,12 @@ class Books:
         )
 
     async def booked_s(self):
-        pages = (msgspec.convert(page, LedgerPage[Charges]) async for page in self.pages("ledger"))
+        pages = (msgspec.convert(page, LedgerPage) async for page in self.pages("ledger"))
         sums, _ = await sum_up(pages, None)
         return round(sums.total().booked_gpu_hours * 3600)
 
     async def filed(self):
-        batches = [await self.stream.read(label) for label in await self.stream.labels()]
-        return sum(len(batch.entries(set(batch.jobs))) for batch in batches)
+        return sum([len(await self.stream.entries(label)) for label in await self.stream.labels()])
 
 
 def run(rig, count, seconds=2, exit_code=0):

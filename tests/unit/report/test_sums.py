@@ -23,7 +23,7 @@ def entry(start_h, end_h, **fields):
 
 def summed(*entries, period=DAY, user=None):
     sums = Sums(period, user)
-    sums.add(charges_of(entries, final=True))
+    sums.add(table := charges_of(entries, final=True), table.packed())
     return sums
 
 
@@ -111,7 +111,7 @@ async def test_an_attempt_that_ends_or_is_filed_during_a_report_counts_once():
 
     async def pages():
         for table in tables:
-            yield LedgerPage(since=0, until=24 * H, tables=[table], next=None, incomplete=False)
+            yield LedgerPage(since=0, until=24 * H, tables=[table.packed()], next=None, incomplete=False)
 
     sums, _ = await sum_up(pages(), None)
     assert sums.total().booked_gpu_hours == 1 + 2 + 23
