@@ -6,16 +6,16 @@ from itertools import compress
 
 from msgspec.structs import replace
 
-from gpufleet.report.sums import Sums, TimeSpan
+from gpufleet.report.sums import Grouping, Sums, TimeSpan
 from gpufleet.schemas.messages.ledger import CHARGE_COLUMNS, Charges, LedgerPage
 
 Identity = tuple[int, int, int, float | None]
 
 
-async def sum_up(pages: AsyncIterator[LedgerPage], user: str | None) -> tuple[Sums, bool]:
+async def sum_up(pages: AsyncIterator[LedgerPage], by: Grouping, user: str | None) -> tuple[Sums, bool]:
     """Also says whether the ledger is incomplete."""
     first = await anext(pages)
-    sums, latest = Sums(TimeSpan(first.since, first.until), user), Latest()
+    sums, latest = Sums(TimeSpan(first.since, first.until), by, user), Latest()
 
     def add(page: LedgerPage) -> None:
         for packed in page.tables:

@@ -86,63 +86,60 @@ def _hours(seconds: float) -> float:
     return round(max(seconds, 0.0) / HOUR_S, 6)
 
 
-class Sums:
-    """Adds up tables of the ledger. Sums by job cost far more than the others, so they are made on demand."""
+Groups = defaultdict[tuple[str | None, ...], Amounts]
 
-    def __init__(self, period: TimeSpan, user: str | None = None) -> None:
+
+class Sums:
+    """Adds up tables of the ledger.
+
+    Sums by job cost far more than the others. So unless the report is by job, only the idle holders get them,
+    from a second look at their tables.
+    """
+
+    def __init__(self, period: TimeSpan, by: Grouping, user: str | None = None) -> None:
         self.period = period
+        self._by = by
         self._user = user
         self._by_terms: defaultdict[Terms, Amounts] = defaultdict(Amounts)
+        self._by_job: Groups = defaultdict(Amounts)
         self._idle_s: defaultdict[int, float] = defaultdict(float)  # by job
         self._tables: list[tuple[tuple[int, ...], bytes]] = []  # the jobs of each, and itself packed
 
     def add(self, table: Charges, packed: bytes) -> None:
-        if any(map(self._counts, table.known_terms)) and table.job:
-            self._tables.append((tuple(set(table.job)), packed))
+        if not any(map(self._counts, table.known_terms)):
+            return
+        self._tables.append((tuple(set(table.job)), packed))
+        if self._by == "job":
+            self._charge(table, _job_of_each_row(table, self._by_job), self._idle_s)
+        else:
             targets = [self._by_terms[terms] for terms in table.known_terms]
             self._charge(table, map(targets.__getitem__, table.terms), self._idle_s)
 
     def total(self) -> Figures:
         total = Amounts()
-        for amounts in self._by_terms.values():
+        for amounts in (*self._by_terms.values(), *self._by_job.values()):
             total.add(amounts)
         return total.figures()
 
-    def rows(self, by: Grouping, most: str = "booked_gpu_hours") -> list[Row]:
+    def rows(self, most: str = "booked_gpu_hours") -> list[Row]:
         """One row for each group, with the largest of the figure named `most` first."""
-        return _rows(self._by_job(None) if by == "job" else self._by_other(by), by, most)
-
-    def idle_holders(self, count: int) -> list[Row]:
-        worst = heapq.nlargest(count, self._idle_s, key=self._idle_s.__getitem__)
-        rows = _rows(self._by_job(set(worst)), "job", "idle_gpu_hours")
-        return [row for row in rows[:count] if row.figures.idle_gpu_hours]
-
-    def _by_other(self, by: Grouping) -> dict[tuple[str | None, ...], Amounts]:
-        groups: defaultdict[tuple[str | None, ...], Amounts] = defaultdict(Amounts)
+        if self._by == "job":
+            return _rows(self._by_job, "job", most)
+        groups: Groups = defaultdict(Amounts)
         for terms, amounts in self._by_terms.items():
             for model, cards in Counter(terms.gpu_models).items():
-                name = model if by == "model" else getattr(terms, KEYS[by][0])
-                groups[name,].add(amounts, cards / len(terms.gpu_models))
-        return groups
+                name = model if self._by == "model" else getattr(terms, KEYS[self._by][0])
+                groups[(name,)].add(amounts, cards / len(terms.gpu_models))
+        return _rows(groups, self._by, most)
 
-    def _by_job(self, jobs: set[int] | None) -> dict[tuple[str | None, ...], Amounts]:
-        groups: defaultdict[tuple[str | None, ...], Amounts] = defaultdict(Amounts)
-        for table in self._tables_with(jobs):
-            users, other = [terms.user for terms in table.known_terms], Amounts()
-            keys = list(zip(table.job, table.name, table.terms, strict=True))
-            targets = {
-                (job, name, terms): groups[str(job), name, users[terms]]
-                if jobs is None or job in jobs
-                else other
-                for job, name, terms in set(keys)
-            }
-            self._charge(table, map(targets.__getitem__, keys), defaultdict(float))
-        return groups
-
-    def _tables_with(self, jobs: set[int] | None) -> Iterator[Charges]:
-        for own, packed in self._tables:
-            if jobs is None or not jobs.isdisjoint(own):
-                yield Charges.unpack(packed)
+    def idle_holders(self, count: int) -> list[Row]:
+        worst = set(heapq.nlargest(count, self._idle_s, key=self._idle_s.__getitem__))
+        groups: Groups = defaultdict(Amounts)
+        for jobs, packed in self._tables:
+            if not worst.isdisjoint(jobs):
+                table = Charges.unpack(packed)
+                self._charge(table, _job_of_each_row(table, groups, worst), defaultdict(float))
+        return [row for row in _rows(groups, "job", "idle_gpu_hours")[:count] if row.figures.idle_gpu_hours]
 
     def _counts(self, terms: Terms) -> bool:
         return bool(terms.gpu_models) and self._user in (None, terms.user)
@@ -187,7 +184,18 @@ class Sums:
                 amounts.joules += joules * part
 
 
-def _rows(groups: dict[tuple[str | None, ...], Amounts], by: Grouping, most: str) -> list[Row]:
+def _job_of_each_row(table: Charges, groups: Groups, only: set[int] | None = None) -> Iterator[Amounts]:
+    keys, known = list(zip(table.job, table.name, table.terms, strict=True)), table.known_terms
+    targets = {
+        (job, name, terms): groups[str(job), name, known[terms].user]
+        if only is None or job in only
+        else Amounts()
+        for job, name, terms in set(keys)
+    }
+    return map(targets.__getitem__, keys)
+
+
+def _rows(groups: Groups, by: Grouping, most: str) -> list[Row]:
     rows = [
         Row(dict(zip(KEYS[by], key, strict=True)), amounts.figures())
         for key, amounts in groups.items()

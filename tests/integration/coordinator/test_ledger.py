@@ -64,7 +64,7 @@ class Books:
 
     async def booked_s(self):
         pages = (msgspec.convert(page, LedgerPage) async for page in self.pages("ledger"))
-        sums, _ = await sum_up(pages, None)
+        sums, _ = await sum_up(pages, "user", None)
         return round(sums.total().booked_gpu_hours * 3600)
 
     async def filed(self):

@@ -21,14 +21,15 @@ def entry(start_h, end_h, **fields):
     return Entry(**usual | {"gpu_models": ("A100",)} | times | fields)
 
 
-def summed(*entries, period=DAY, user=None):
-    sums = Sums(period, user)
+def summed(*entries, by="job", user=None):
+    sums = Sums(DAY, by, user)
     sums.add(table := charges_of(entries, final=True), table.packed())
     return sums
 
 
-def booked(sums, by):
-    return {next(iter(row.key.values())): row.figures.booked_gpu_hours for row in sums.rows(by)}
+def booked(entries, by, user=None):
+    rows = summed(*entries, by=by, user=user).rows()
+    return {next(iter(row.key.values())): row.figures.booked_gpu_hours for row in rows}
 
 
 def test_two_gpus_for_two_and_a_half_hours():
@@ -60,7 +61,7 @@ def test_a_job_with_no_reading_is_no_idle_holder():
     [(-5, 2, 2), (23, 30, 1), (22, None, 2), (-5, -1, 0), (25, 26, 0), (None, 3, 0)],
 )
 def test_only_the_part_within_the_range_counts(start, end, hours):
-    assert booked(summed(entry(start, end)), "user") == ({"ana": hours} if hours else {})
+    assert booked([entry(start, end)], "user") == ({"ana": hours} if hours else {})
 
 
 def test_an_attempt_that_the_range_cuts_has_that_part_of_its_use_and_energy():
@@ -74,22 +75,19 @@ def test_a_quarter_of_a_card_for_four_hours(mean, expected):
 
 
 def test_each_card_goes_to_its_model_and_each_attempt_to_the_pool_that_it_had():
-    sums = summed(
+    entries = [
         entry(0, 1, gpu_models=("A100", "T4", "T4"), pool="old"),
         entry(2, 6, gpu_models=(None,), pool="new", attempt=2),
         entry(0, 9, gpu_models=(), job=2),
-    )
-    assert booked(sums, "model") == {None: 4, "T4": 2, "A100": 1}
-    assert (booked(sums, "pool"), booked(sums, "job")) == ({"new": 4, "old": 3}, {"1": 7})
+    ]
+    assert booked(entries, "model") == {None: 4, "T4": 2, "A100": 1}
+    assert (booked(entries, "pool"), booked(entries, "job")) == ({"new": 4, "old": 3}, {"1": 7})
 
 
 def test_a_report_for_one_user_leaves_the_others_out():
-    sums = summed(entry(0, 1), entry(0, 2, job=2, user="bo", simulated=True), user="ana")
-    assert (booked(sums, "user"), booked(sums, "job"), sums.total().simulated) == (
-        {"ana": 1},
-        {"1": 1},
-        False,
-    )
+    entries = [entry(0, 1), entry(0, 2, job=2, user="bo", simulated=True)]
+    assert (booked(entries, "user", "ana"), booked(entries, "job", "ana")) == ({"ana": 1}, {"1": 1})
+    assert not summed(*entries, by="pool", user="ana").total().simulated
 
 
 def test_the_worst_idle_holders_are_those_that_wasted_most():
@@ -113,15 +111,13 @@ async def test_an_attempt_that_ends_or_is_filed_during_a_report_counts_once():
         for table in tables:
             yield LedgerPage(since=0, until=24 * H, tables=[table.packed()], next=None, incomplete=False)
 
-    sums, _ = await sum_up(pages(), None)
+    sums, _ = await sum_up(pages(), "job", None)
     assert sums.total().booked_gpu_hours == 1 + 2 + 23
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+x", "-x", "@x", ' =a,"b"'])
 def test_a_cell_that_starts_like_a_formula_stays_text(name, capsys):
-    print_csv(
-        "job", summed(entry(0, 0.00001, name=name, user=name, gpu_mean=50, measured_s=0.036)).rows("job")
-    )
+    print_csv("job", summed(entry(0, 0.00001, name=name, user=name, gpu_mean=50, measured_s=0.036)).rows())
     [row] = csv.DictReader(capsys.readouterr().out.splitlines())
     assert (row["name"], row["user"]) == (f"'{name}", f"'{name}")
     assert (row["booked_gpu_hours"], row["utilization"], row["energy_kwh"]) == ("0.00001", "50", "")
@@ -132,7 +128,7 @@ def test_a_large_fleets_table_fits_80_columns_with_its_figures_whole(capsys, mon
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     use = {"gpu_mean": 50, "measured_s": 20 * H, "joules": 700 * 20 * H, "metered_s": 20 * H}
     sums = summed(*[entry(0, 24, job=123456, name="n" * 64, user="u" * 30, **use)] * 20_000)
-    print_tables(DAY, "job", sums.rows("job"), sums.total(), sums.idle_holders(5))
+    print_tables(DAY, "job", sums.rows(), sums.total(), sums.idle_holders(5))
     lines = capsys.readouterr().out.splitlines()
     assert max(map(len, lines)) <= 80
     assert lines[4].split() == ["total", "480000", "200000", "200000", "80000", "50%", "280000"]

@@ -58,7 +58,7 @@ async def report(
     start, end = _read_moment("--since", since), _read_moment("--until", until)
     async with connected(context) as fleet:
         try:
-            sums, incomplete = await sum_up(fleet.ledger_pages(start, end or 0.0), user)
+            sums, incomplete = await sum_up(fleet.ledger_pages(start, end or 0.0), by, user)
         except FleetError as error:
             if error.code != "invalid_request":
                 raise
@@ -66,7 +66,7 @@ async def report(
     if incomplete:
         say("some jobs from before the upgrade are missing; the leader is still entering them")
 
-    period, rows, total = sums.period, sums.rows(by, SORTS[sort]), sums.total()
+    period, rows, total = sums.period, sums.rows(SORTS[sort]), sums.total()
     idle = [] if as_csv else sums.idle_holders(worst)
     if as_json:
         document = {"since": period.start, "until": period.end, "by": by, "rows": _documents(rows)}

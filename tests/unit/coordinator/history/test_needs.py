@@ -108,5 +108,5 @@ def test_the_ledger_takes_no_more_than_is_counted():
         )
         for _ in range(ledger.MAX_BATCH_ENTRIES)
     ]
-    size = len(pack(entries)) / len(entries)
+    size = sum(map(len, pack(entries).values())) / len(entries)
     assert size <= COSTS["ledger_size"].attempt <= size * 2, size
