@@ -24,7 +24,7 @@ from gpufleet.coordinator import certificates
 from gpufleet.coordinator.etcd.client import Etcd, EtcdError
 from gpufleet.coordinator.roles import Roles
 from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.inputs.config import CoordinatorConfig, EtcdTls
+from gpufleet.schemas.inputs.config import CoordinatorConfig, EtcdTls, StreamLimits
 from gpufleet.schemas.messages.api import VERBS
 from gpufleet.schemas.messages.checkup import (
     Certificate,
@@ -75,7 +75,7 @@ async def serving(config: CoordinatorConfig, client: Client) -> AsyncIterator[No
 async def examine(config: CoordinatorConfig, client: Client | None) -> Checkup:
     asked_at = time.time()
     etcd, jetstream, found = await asyncio.gather(
-        _etcd(config), _jetstream(client, config.streams.replicas), _certificates(config)
+        _etcd(config), _jetstream(client, config.streams), _certificates(config)
     )
     return Checkup(
         coordinator=config.name,
@@ -114,11 +114,14 @@ async def _look_at(
     return endpoint, members, None
 
 
-async def _jetstream(client: Client | None, replicas: int) -> JetStreamState | None:
+async def _jetstream(client: Client | None, limits: StreamLimits) -> JetStreamState | None:
     if client is None:
         return None
+    replicas = limits.replicas
     try:
-        streams = map(_stream, await list_streams(client, "STREAM.LIST", LIST_TIMEOUT_S))
+        streams = [
+            _stream(each, limits) for each in await list_streams(client, "STREAM.LIST", LIST_TIMEOUT_S)
+        ]
     except APIError as error:
         return JetStreamState(problem=error.description or "it refuses", replicas=replicas)
     except (nats.errors.Error, TimeoutError):
@@ -127,13 +130,13 @@ async def _jetstream(client: Client | None, replicas: int) -> JetStreamState | N
     return JetStreamState(replicas=replicas, streams=tuple(ours))
 
 
-def _stream(info: Any) -> StreamState:
+def _stream(info: Any, limits: StreamLimits) -> StreamState:
     config, cluster = info["config"], info.get("cluster") or {}
     peers = cluster.get("replicas") or []
     return StreamState(
         name=config["name"],
         size=info["state"]["bytes"],
-        limit=config["max_bytes"],
+        limit=limits.bucket_size if config["name"].startswith(STREAM_PREFIX) else config["max_bytes"],
         replicas=config["num_replicas"],
         has_leader=not cluster or bool(cluster.get("leader")),
         lagging=tuple(peer["name"] for peer in peers if peer.get("offline") or not peer.get("current")),

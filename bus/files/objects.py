@@ -44,6 +44,7 @@ class Info(msgspec.Struct, frozen=True):
 
 class Contents(NamedTuple):
     size: int
+    reserved: int  # the size at which it refuses more. JetStream counts all of it against its store
     messages: dict[str, int]  # the number of messages in each part
 
 
@@ -73,18 +74,24 @@ def name_in(part: str) -> str:
         return ""
 
 
-async def ensure_bucket(client: Client, bucket: Bucket, limits: StreamLimits) -> None:
+async def ensure_bucket(client: Client, bucket: Bucket, limits: StreamLimits, reserved: int) -> None:
     config = StreamConfig(
         name=STREAM_PREFIX + bucket.name,
         subjects=[f"{bucket.door}.>"],
         subject_transform=SubjectTransform(src=f"{bucket.door}.>", dest=f"$O.{bucket.name}.>"),
-        max_bytes=limits.bucket_size,
+        max_bytes=reserved,
         max_msgs=limits.bucket_size // CHUNK_BYTES + 2 * MAX_OBJECTS,
         discard=DiscardPolicy.NEW,
         num_replicas=limits.replicas,
         allow_direct=False,
     )
     await ensure_stream(client.jetstream(), config)
+
+
+async def reserve(client: Client, bucket: str, size: int) -> None:
+    """With less than the bucket holds, JetStream would drop its oldest chunks."""
+    config = (await _ask(client, f"STREAM.INFO.{STREAM_PREFIX}{bucket}", None))["config"]
+    await _ask(client, f"STREAM.UPDATE.{STREAM_PREFIX}{bucket}", config | {"max_bytes": size})
 
 
 async def bucket_names(client: Client) -> list[str]:
@@ -110,7 +117,8 @@ async def contents(client: Client, bucket: str, part: str = ">") -> Contents:
     prefix = f"$O.{bucket}."
     reply = await _ask(client, f"STREAM.INFO.{STREAM_PREFIX}{bucket}", {"subjects_filter": prefix + part})
     counts = reply["state"].get("subjects") or {}
-    return Contents(reply["state"]["bytes"], {key.removeprefix(prefix): n for key, n in counts.items()})
+    messages = {key.removeprefix(prefix): n for key, n in counts.items()}
+    return Contents(reply["state"]["bytes"], reply["config"]["max_bytes"], messages)
 
 
 async def purge(client: Client, bucket: str, part: str) -> None:

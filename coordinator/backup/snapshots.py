@@ -98,9 +98,8 @@ async def _put_back_once(client: Client, backup: Backup, saved: SavedStream) -> 
     """Replaces the stream with its snapshot, unless the stream still has the snapshot's last message."""
     name, count = saved.name, saved.state["messages"]
     config: dict[str, Any] = saved.config | {"num_replicas": 1, "placement": None}
-    if not name.startswith(STREAM_PREFIX):
-        # The new servers may have less room. The next leader raises the size to what the fleet needs.
-        config["max_bytes"] = min(saved.config["max_bytes"], saved.state["bytes"] * 11 // 10 + SPARE_BYTES)
+    # The new servers may have less room. The next leader raises the size to what the fleet needs.
+    config["max_bytes"] = min(saved.config["max_bytes"], saved.state["bytes"] * 11 // 10 + SPARE_BYTES)
     try:
         present = await _ask(client, f"STREAM.INFO.{name}")
     except NotFoundError:
@@ -109,7 +108,6 @@ async def _put_back_once(client: Client, backup: Backup, saved: SavedStream) -> 
     if not count or await _holds_last_of(client, saved):
         return StreamOutcome(name, "intact", count)
     if name.startswith(STREAM_PREFIX):
-        config["max_bytes"] = present["config"]["max_bytes"]  # the new servers may have less room
         await _replace(client, backup, saved, config)
         return StreamOutcome(name, "restored", count, dropped=present["state"]["messages"])
     config["max_bytes"] += present["state"]["bytes"]

@@ -51,7 +51,7 @@ def _remedy(claim: Claim, need: int, chosen: int, given: int) -> str:
     unit = GIB if need > GIB else MIB
     key, enough = f"`streams.{claim.stream.size_key}`", format_size(math.ceil(need / unit) * unit)
     if given < chosen:
-        return "raise NATS's `max_file_store`, against which each user's `streams.bucket_size` counts too"
+        return "raise NATS's `max_file_store`, against which users' uploads count too"
     if claim.set_size is not None:
         return f"remove {key} from the coordinators' settings, or raise it to {enough}"
     if chosen < max(claim.needed, claim.wanted):

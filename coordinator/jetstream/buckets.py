@@ -1,6 +1,9 @@
 """The leader's part in uploads: it creates buckets, marks objects as complete, and deletes unused ones.
 
 An object counts as unused from when this leader first saw it, so an election can only delay a deletion.
+
+JetStream reserves a bucket's whole limit in its store. So the limit is not `bucket_size`: it grows by each
+upload that begins, up to `bucket_size`, and shrinks again once the bucket is idle.
 """
 
 import asyncio
@@ -15,7 +18,7 @@ from nats.js.errors import APIError, NotFoundError
 
 from gpufleet.bus.background import BoundedTasks
 from gpufleet.bus.files import objects
-from gpufleet.bus.files.objects import Bucket, Info
+from gpufleet.bus.files.objects import Bucket, Contents, Info
 from gpufleet.bus.replies import Caller, answer
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.state import StoredState
@@ -29,6 +32,7 @@ GRACE_S = 600.0  # for a sender that stalls, and between an upload and the job t
 MAX_PURGES_PER_BUCKET = 200  # in one round
 MAX_REQUESTS_PER_USER = 16
 NAMES_PER_TURN = 1000
+SPARE_BYTES = 2**24  # for chunks that arrive while a bucket's limit changes, which takes replicas a moment
 _MESSAGE_OVERHEAD_BYTES = 512
 
 
@@ -41,6 +45,7 @@ class Buckets:
         self._lock = asyncio.Lock()  # so that a sweep cannot delete what a request has just found
         self._used_at: dict[str, dict[str, float]] = {}  # by bucket, then by object's name
         self._grew_at: dict[str, dict[tuple[str, int], float]] = {}  # by bucket, then by part and length
+        self._begun_at: dict[str, float] = {}  # by bucket: when its last upload began
         self._marked_at = 0.0  # when the last complete scan for files in use began
         self._requests = BoundedTasks(per_user=MAX_REQUESTS_PER_USER)
 
@@ -80,8 +85,7 @@ class Buckets:
         self._note_use(bucket.name, name)
         if await objects.find(self._client, bucket.name, name):
             return UploadView(stored=True)
-        await objects.ensure_bucket(self._client, bucket, self._limits)
-        await self._make_room(bucket.name, request.size)
+        await self._make_room(bucket, request.size)
         draft = secrets.token_hex(8)
         subject = f"{bucket.door}.{objects.chunks_part(objects.nuid_of(name, draft))}"
         return UploadView(stored=False, draft=draft, subject=subject)
@@ -94,18 +98,30 @@ class Buckets:
                 "not needed in a .gitignore, or ask an admin to raise streams.upload_size",
             )
 
-    async def _make_room(self, bucket: str, size: int) -> None:
-        room = self._limits.bucket_size - size - (size // CHUNK_BYTES + 2) * _MESSAGE_OVERHEAD_BYTES
-        if (await objects.contents(self._client, bucket, "none")).size <= room:
-            return
-        await self._collect(bucket, min(GRACE_S, self._limits.upload_age))
-        if (used := (await objects.contents(self._client, bucket, "none")).size) > room:
+    async def _make_room(self, bucket: Bucket, size: int) -> None:
+        needed = size + (size // CHUNK_BYTES + 3) * _MESSAGE_OVERHEAD_BYTES
+        room = self._limits.bucket_size - needed
+        held = await self._measure(bucket.name)
+        if held.size and held.size > room:
+            await self._collect(bucket.name, min(GRACE_S, self._limits.upload_age))
+            held = await self._measure(bucket.name)
+        if held.size > room:
             raise FleetError(
                 "over_quota",
-                f"the bucket holds {format_size(used)} of {format_size(self._limits.bucket_size)}, so "
+                f"the bucket holds {format_size(held.size)} of {format_size(self._limits.bucket_size)}, so "
                 f"{format_size(size)} more do not fit; files give way ten minutes after their last job "
                 "has ended, or an admin can raise streams.bucket_size",
             )
+        # The room that it has may be promised to uploads that are under way.
+        reserved = min(max(held.reserved, held.size + SPARE_BYTES) + needed, self._limits.bucket_size)
+        self._begun_at[bucket.name] = time.monotonic()
+        await objects.ensure_bucket(self._client, bucket, self._limits, reserved)
+
+    async def _measure(self, bucket: str) -> Contents:
+        try:
+            return await objects.contents(self._client, bucket, "none")
+        except NotFoundError:
+            return Contents(0, 0, {})
 
     async def _end(self, bucket: Bucket, request: EndUpload) -> UploadView:
         client, name = self._client, request.name
@@ -146,10 +162,19 @@ class Buckets:
         self._marked_at = began
         for bucket in buckets:
             async with self._lock:
-                # An empty bucket still has its limit reserved in JetStream.
-                if not await self._collect(bucket, self._limits.upload_age):
+                if await self._collect(bucket, self._limits.upload_age):
+                    await self._shrink_if_idle(bucket)
+                else:
                     await objects.delete_bucket(self._client, bucket)
                     del self._used_at[bucket], self._grew_at[bucket]
+                    self._begun_at.pop(bucket, None)
+
+    async def _shrink_if_idle(self, bucket: str) -> None:
+        now = time.monotonic()
+        if max([self._begun_at.setdefault(bucket, now), *self._grew_at[bucket].values()]) < now - GRACE_S:
+            held = await self._measure(bucket)
+            if held.reserved > held.size + SPARE_BYTES:
+                await objects.reserve(self._client, bucket, held.size + SPARE_BYTES)
 
     async def _collect(self, bucket: str, unused_s: float) -> bool:
         """Deletes old objects, and chunks that never became one. Returns whether the bucket is in use."""

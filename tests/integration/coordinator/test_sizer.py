@@ -57,7 +57,7 @@ async def test_a_small_store_gets_every_stream_keeps_room_for_uploads_and_starts
                 await Sizer(client, rig.core.fleet).resize()
             taken = await limits(client)
             assert all(taken.values()) and sum(taken.values()) > GIB / 2
-            await ensure_bucket(client, Bucket.of("k", "alice"), StreamLimits(bucket_size=2 * GIB - 1000))
+            await ensure_bucket(client, Bucket.of("k", "alice"), StreamLimits(), 2 * GIB - 1000)
         server.stop()
         async with connected(server.start()) as client:
             assert await limits(client) == taken
