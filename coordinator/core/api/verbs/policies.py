@@ -50,7 +50,10 @@ def set_quota(fleet: LiveFleet, _call: Call, request: SetQuota) -> QuotaView:
 
 
 def list_quotas(fleet: LiveFleet, _call: Call, request: Listing) -> Page[Raw]:
-    users = {*fleet.state.accounts, *fleet.holdings.by_user}
+    """Leaves out a user of whom only a uid is stored."""
+    accounts = fleet.state.accounts.values()
+    users = {each.name for each in accounts if each.uid is None or each.quota or each.as_of}
+    users |= fleet.holdings.by_user.keys()
     return page_by_name(users, request, lambda user: _quota_view(fleet, user))
 
 

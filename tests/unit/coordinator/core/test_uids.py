@@ -27,6 +27,19 @@ def test_a_uid_is_its_users_alone_and_outlasts_the_leader():
     assert uid_sent(rig, "di", "gpu2") == NO_FREE_UID
 
 
+def test_a_uid_alone_does_not_put_its_user_in_the_list_of_quotas():
+    rig = Rig()
+    rig.add("gpu1")
+    for user in ("ann", "bo"):
+        uid_sent(rig, user, "gpu1")
+    rig.call("quota-set", by="admin", user="bo", gpus=[{"model": "any", "count": 1}])
+    job = rig.submit(by="cy", gpus=1)
+    rig.advance(120, step=60)
+    rig.exit(job)
+    rig.elect()
+    assert [each["user"] for each in rig.call("quota-list")["items"]] == ["bo", "cy"]
+
+
 def test_the_name_decides_the_uid_whoever_came_first():
     others = {first_free(f"user{number}", DEFAULT_UIDS, set()) for number in range(500)}
     assert len(others) == 500
