@@ -41,6 +41,11 @@ class Claim(NamedTuple):
         return max(self.by_inventory, min(self.by_growth, self.ceiling))
 
     @property
+    def needed_soon(self) -> int:
+        """One busy day must not set aside the whole disk for the next 90, while other streams are full."""
+        return max(self.by_inventory, min(self.needed, 2 * self.fill.held))
+
+    @property
     def wanted(self) -> int:
         """With room to spare, so that it has grown before it is full."""
         return max(self.stream.first_size, min(2 * self.fill.held, self.ceiling))
@@ -73,15 +78,15 @@ def room_on_disk(claims: Sequence[Claim], free: int) -> int:
 def choose(claims: Sequence[Claim], room: int | None) -> Sizes:
     """An admin's sizes, and what the streams hold, come first, even if they exceed the room.
 
-    The rest goes to the ledger's need, then to the other needs, and then to wants. Where it runs out, each
-    stream gets the same part of what it asks for.
+    The rest goes to what the ledger needs soon, then to the other needs, and then to wants. Where it runs
+    out, each stream gets the same part of what it asks for.
     """
     sizes = {each.stream.name: each.set_size or each.least for each in claims}
     automatic = [each for each in claims if each.set_size is None]
     goals: list[Callable[[Claim], int]] = [
-        lambda each: each.needed if each.stream.never_drops else 0,
-        lambda each: each.needed,
-        lambda each: each.wanted,
+        lambda each: each.needed_soon if each.stream.never_drops else 0,
+        lambda each: 0 if each.stream.never_drops else each.needed,
+        lambda each: max(each.needed, each.wanted),
     ]
     for goal in goals:
         more = {each.stream.name: max(goal(each) - sizes[each.stream.name], 0) for each in automatic}

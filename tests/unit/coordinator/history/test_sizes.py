@@ -136,6 +136,12 @@ def test_the_ledger_gets_its_room_first_and_grows_without_a_ceiling():
     assert "will be full in 75d at its present growth" in warnings[LEDGER_STREAM]
 
 
+def test_the_ledgers_busy_day_makes_no_other_stream_drop_history():
+    fills = {LEDGER_STREAM: filled(100 * MIB, 2 * GIB, days=1), ARCHIVE_STREAM: filled(600 * MIB, GIB, 10)}
+    plan = Plan(free=10 * GIB, fills=fills)
+    assert plan.sizes[ARCHIVE_STREAM] > 2000 * MIB and list(plan.warnings) == [LEDGER_STREAM]
+
+
 def test_a_job_that_was_archived_twice_is_no_cut():
     assert filled(MIB, GIB, days=1, dropped=1).cut_at is None
 
