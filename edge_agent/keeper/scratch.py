@@ -13,9 +13,14 @@ def parent() -> str:
     return os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
 
 
-def path_for(task: Task, use: str = "scratch") -> str:
+def path_for(task: Task) -> str:
     """The mark is random, so no other user can create the path first. A `find` order can derive it again."""
-    return os.path.join(parent(), f"gpufleet-{task.key}-{use}-{task.mark:x}")
+    return os.path.join(parent(), f"gpufleet-{task.key}-scratch-{task.mark:x}")
+
+
+def temporary_for(task: Task) -> str:
+    """Short, because programs such as Ray put sockets deep in it, and a socket's path has 107 bytes."""
+    return os.path.join(parent(), f"gpufleet-{task.mark:x}")
 
 
 def plan(task: Task, launch: Launch) -> None:
@@ -28,7 +33,7 @@ def plan(task: Task, launch: Launch) -> None:
         or any(map(launch["env"].get, TEMPORARY_VARIABLES))
     )
     if may_need and not launch.get("container"):
-        task.temporary = launch["temporary"] = path_for(task, "tmp")
+        task.temporary = launch["temporary"] = temporary_for(task)
 
 
 def make(task: Task) -> list[str]:

@@ -226,7 +226,7 @@ class Tasks:
         if launch := order.get("launch"):
             self._plan(task, launch)
         task.scratch = folder if os.path.isdir(folder := scratch.path_for(task)) else None
-        task.temporary = scratch.path_for(task, "tmp")
+        task.temporary = scratch.temporary_for(task)
         self._adopt(task)
 
     def _recover(self, task: Task) -> None:

@@ -183,6 +183,8 @@ async def test_a_temporary_folder_that_is_no_use_is_replaced_by_a_private_one(le
     mode, owner, uid, private, closed, usable, made = (await leader.run(script, env=env)).split()
     assert (mode, owner, closed, usable) == ("700", uid, private, str(folder))
     assert os.path.dirname(made) == private
+    rays_socket = "ray/session_2026-01-01_00-00-00_000000_4194304/sockets/plasma_store"
+    assert len(f"/tmp/{os.path.basename(private)}/{rays_socket}") <= 107
     await eventually(lambda: not os.path.exists(private), what="the temporary folder to go")
 
 
