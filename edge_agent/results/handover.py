@@ -257,8 +257,13 @@ def _pass_on(old: Path, new: Path, linked: list[str], owner: Owner) -> None:
         work = Folder(new / WORK, owner)
         for path in linked:
             with work.parent_of(path) as (parent, name):
-                if (found := look_at(parent, name)) and found.st_uid == former:
-                    work.hand_over(parent, name)
+                # By descriptor, as the new account's other tasks can already put another file at that name.
+                fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+            try:
+                if os.fstat(fd).st_uid == former:
+                    os.chown(f"/proc/self/fd/{fd}", *owner)
+            finally:
+                os.close(fd)
 
 
 def _some(paths: list[str]) -> str:

@@ -6,9 +6,10 @@ import tempfile
 import pytest
 from msgspec.structs import replace
 
-from gpufleet.edge_agent.files.archive import Unusable
+from gpufleet.edge_agent.files.archive import Owner, Unusable
 from gpufleet.edge_agent.host import accounts
 from gpufleet.edge_agent.keeper.protocol import UnixAccount
+from gpufleet.edge_agent.results.handover import _pass_on
 from gpufleet.schemas.messages.link import NO_FREE_UID
 from tests.support.accounts import fleet_accounts
 from tests.support.leader import Leader
@@ -56,3 +57,17 @@ async def test_a_service_that_was_stored_with_no_uid_runs_on_and_takes_one_when_
     os.kill(pid, 9)
     await eventually(lambda: (now := leader.report.attempts[key]).restarts and now.started_at)
     assert (await leader.output(key, "admin", attempt=2)).split()[1] == str(UID)
+
+
+def test_a_file_that_takes_a_results_place_during_the_handover_keeps_its_owner(tmp_path, monkeypatch):
+    old, new, roots, chown = tmp_path / "old/work", tmp_path / "new/work", tmp_path / "roots", os.chown
+    old.mkdir(parents=True), new.mkdir(parents=True), roots.touch(), (old / "result").touch()
+    chown(old, UID, UID), chown(old / "result", UID, UID), os.link(old / "result", new / "result")
+
+    def swap_and_chown(*args, **flags):
+        roots.rename(new / "result")
+        chown(*args, **flags)
+
+    monkeypatch.setattr(os, "chown", swap_and_chown)
+    _pass_on(old.parent, new.parent, ["result"], Owner(UID + 1, UID + 1))
+    assert [(each / "result").stat().st_uid for each in (old, new)] == [UID + 1, 0]
