@@ -1,4 +1,8 @@
-"""The backup file: a zip archive of the records, a snapshot of each stream, and a manifest of them all."""
+"""The backup file: a zip archive of the records, a snapshot of each stream, and a manifest of them all.
+
+All but the manifest is sealed with the fleet key. A snapshot is sealed chunk by chunk, and each chunk is
+stored as one MessagePack value. Format 1 sealed nothing.
+"""
 
 import contextlib
 import hashlib
@@ -8,6 +12,7 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgpack
 import msgspec
 from msgspec import Struct
 
@@ -62,12 +67,13 @@ class Manifest(_Formats, frozen=True, kw_only=True):
 class Draft:
     """A backup that is being written."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
+    def __init__(self, archive: zipfile.ZipFile, keyring: Keyring) -> None:
         self._archive = archive
+        self._keyring = keyring
         self.sha256: dict[str, str] = {}
 
-    def add_records(self, records: list[Record], keyring: Keyring) -> None:
-        sealed = keyring.seal(zlib.compress(msgspec.json.encode(records)))
+    def add_records(self, records: list[Record]) -> None:
+        sealed = self._keyring.seal(zlib.compress(msgspec.json.encode(records)))
         self._archive.writestr(RECORDS, sealed)
         self.sha256[RECORDS] = hashlib.sha256(sealed).hexdigest()
 
@@ -75,8 +81,8 @@ class Draft:
         digest = hashlib.sha256()
         with self._archive.open(saved.part, "w", force_zip64=True) as part:
             async for chunk in chunks:
-                digest.update(chunk)
-                part.write(chunk)
+                digest.update(sealed := msgpack.packb(self._keyring.seal(chunk)))
+                part.write(sealed)
         self.sha256[saved.part] = digest.hexdigest()
 
     def finish(self, manifest: Manifest) -> None:
@@ -84,11 +90,11 @@ class Draft:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[Draft]:
+def writing(path: Path, keyring: Keyring) -> Iterator[Draft]:
     """The file gets its name once it is whole and on disk. Only its owner can ever read it."""
     try:
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            yield Draft(archive)
+            yield Draft(archive, keyring)
     except OSError as error:
         if error.errno is None:  # a timeout on the bus, which is an OSError too
             raise
@@ -109,6 +115,7 @@ class Backup:
 
     def __init__(self, archive: zipfile.ZipFile, key_file: str) -> None:
         self._archive = archive
+        self._keyring: Keyring | None = None
         text = archive.read(MANIFEST)
         formats = msgspec.json.decode(text, type=_Formats)
         if formats.format > FILE_FORMAT or formats.records_format > FORMAT:
@@ -118,7 +125,7 @@ class Backup:
         records = RECORDS if self.manifest.key else CLEAR_RECORDS
         for part in (records, *(saved.part for saved in self.manifest.streams)):
             digest = hashlib.sha256()
-            for chunk in self.chunks(part):
+            for chunk in self._stored(part):
                 digest.update(chunk)
             if digest.hexdigest() != self.manifest.sha256[part]:
                 raise ValueError(f"the checksum of {part} is wrong")
@@ -130,7 +137,8 @@ class Backup:
         if self.manifest.key is None:
             return list(map(from_clear, msgspec.json.decode(stored, type=list[Record])))
         try:
-            clear = Keyring.load(key_file).open(stored)
+            self._keyring = Keyring.load(key_file)
+            clear = self._keyring.open(stored)
         except (FleetError, MissingKey) as error:  # the checksum was right, so it is no damage
             lack = error.message if isinstance(error, FleetError) else f"{key_file} lacks it"
             raise FleetError(
@@ -142,6 +150,14 @@ class Backup:
         return records
 
     def chunks(self, part: str) -> Iterator[bytes]:
+        """A stream's snapshot, as JetStream sent it."""
+        if self._keyring is None:
+            yield from self._stored(part)
+        else:
+            with self._archive.open(part) as file:
+                yield from map(self._keyring.open, msgpack.Unpacker(file))
+
+    def _stored(self, part: str) -> Iterator[bytes]:
         with self._archive.open(part) as file:
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk

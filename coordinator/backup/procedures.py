@@ -73,8 +73,8 @@ async def back_up(config: CoordinatorConfig, path: Path, force: bool) -> Manifes
                 f"{path} exists and is no backup of this fleet; name another file, or give --force",
             )
         buckets = [objects.STREAM_PREFIX + name for name in await objects.bucket_names(client)]
-        with file.writing(path) as draft:
-            draft.add_records(records, keyring)
+        with file.writing(path, keyring) as draft:
+            draft.add_records(records)
             saved_streams = []
             # The archive of format 1 goes first: if it is gone, its jobs are in the new one by then.
             for name in (streams.CLEAR_ARCHIVE_STREAM, *SAVED_STREAMS, *buckets):

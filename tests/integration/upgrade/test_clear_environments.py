@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import json
+import zipfile
 
 import pytest
 
 from gpufleet.bus import streams
 from gpufleet.bus.connection import close, connect
 from gpufleet.client import connect_async
+from gpufleet.coordinator.backup.procedures import back_up, restore
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.daemon import run_coordinator
 from gpufleet.coordinator.etcd.client import Etcd
@@ -17,7 +19,7 @@ from gpufleet.coordinator.upkeep import Archiver
 from gpufleet.schemas.inputs.config import CoordinatorConfig, StreamLimits
 from gpufleet.schemas.inputs.request import HIDDEN
 from gpufleet.schemas.messages.api import RetryJob
-from tests.integration.upgrade.saved import FIRST, pairs
+from tests.integration.upgrade.saved import FIRST, fill_etcd, pairs
 from tests.support.keys import key_file
 from tests.support.rig import Rig
 from tests.support.traces import all_messages, files_with
@@ -84,6 +86,25 @@ async def test_a_leader_seals_etcd_and_the_archive(nats_server, etcd_server, jet
         with contextlib.suppress(asyncio.CancelledError):
             await coordinator
         await etcd.close()
+
+
+async def test_a_backup_hides_the_clear_archive_and_restores_it(
+    nats_server, etcd_server, jetstream, tmp_path
+):
+    await (await fill_etcd(etcd_server, FIRST)).close()
+    await fill_clear_archive(jetstream)
+    before = await all_messages(jetstream)
+    servers = {"context": str(nats_server.coordinator_file()), "etcd": (etcd_server.endpoint,)}
+    config = CoordinatorConfig(**servers, key_file=key_file(tmp_path))
+    await back_up(config, tmp_path / "saved", force=False)
+    with zipfile.ZipFile(tmp_path / "saved") as backup:
+        # A snapshot is compressed, which could hide the token from a search, but not this header.
+        parts = [backup.read(name) for name in backup.namelist()]
+        assert not any(TOKEN.encode() in part or b"S2sTwO" in part for part in parts)
+
+    await jetstream.delete_stream(streams.CLEAR_ARCHIVE_STREAM)
+    await restore(config, tmp_path / "saved", force=True)
+    assert TOKEN.encode() in before and await all_messages(jetstream) == before
 
 
 async def test_the_archive_is_whole_at_every_stage_and_its_values_expire(jetstream, monkeypatch):
