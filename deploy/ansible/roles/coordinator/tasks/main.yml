@@ -24,7 +24,11 @@
     owner: root
     group: gpufleet-coordinator
     mode: "0640"
-    backup: true  # if the controller's copy was lost and made anew, this one is the last
+    # The controller's file may be out of date, or lost and made anew. Nobody could lead with it.
+    validate: >-
+      sh -c 'test ! -e "$1" || grep -v "^ *#" "$1" | grep -m1 -oE "[A-Za-z0-9+/]{43}=" | grep -qFf - "$2" ||
+      { echo "fleet.key in the secrets folder lacks the first key of $1 on this host; add the lines of that file" >&2; exit 1; }'
+      sh /etc/gpufleet/fleet.key %s
   diff: false
 
 - name: Write the settings and units
