@@ -44,5 +44,5 @@ def _write_again(fleet: LiveFleet, key: str) -> None:
 
 async def _scrub(store: EtcdStore, is_ours: bool) -> None:
     if is_ours:
-        await store.etcd.erase_history()
+        await store.etcd.erase_history(store.keys.root)
     await store.etcd.delete(store.keys.unscrubbed)

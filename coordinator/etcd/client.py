@@ -21,6 +21,10 @@ from gpufleet.schemas.messages.checkup import EtcdEndpoint
 CALL_TIMEOUT_S = 2.0
 ERASE_TIMEOUT_S = 300.0
 PAGE_KEYS = 1000
+LOG_FILE_BYTES = 64_000_000  # fixed in etcd
+SNAPSHOT_COUNT = 10_000  # the `snapshot-count` that `up` and the playbook give etcd
+FILLER_BYTES = 500_000
+FILLERS_AT_ONCE = 50
 
 # A member that is cut off from its cluster then fails our calls, instead of leaving a watch silent.
 _REQUIRE_LEADER = (("hasleader", "true"),)
@@ -221,26 +225,49 @@ class Etcd:
         )
         return state, tuple(sorted(member.name or f"{member.ID:x}" for member in listed.members))
 
-    async def compact(self, revision: int) -> None:
-        await self._call(lambda m: m.kv.Compact, rpc.CompactionRequest(revision=revision))
-
-    async def erase_history(self) -> None:
-        """Compacts all history, and has each member rewrite its database, whose free pages still hold it."""
-        request = rpc.CompactionRequest(revision=(await self.usage())[1], physical=True)
+    async def compact(self, revision: int, physical: bool = False) -> None:
+        request = rpc.CompactionRequest(revision=revision, physical=physical)
         try:
-            await self._call(lambda m: m.kv.Compact, request, ERASE_TIMEOUT_S)
+            await self._call(lambda m: m.kv.Compact, request, ERASE_TIMEOUT_S if physical else None)
         except EtcdError as error:
             if "has been compacted" not in str(error):
                 raise
-        try:
-            # A member that is down fails this first, so that the others are not stalled at every retry.
-            for member in self._members:
-                await member.open().maintenance.Status(rpc.StatusRequest(), timeout=CALL_TIMEOUT_S)
-            for member in self._members:
-                await member.maintenance.Defragment(rpc.DefragmentRequest(), timeout=ERASE_TIMEOUT_S)
-        except (grpc.aio.AioRpcError, OSError) as error:
-            cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error.strerror
-            raise EtcdError(f"etcd at {member.endpoint}: {cause}") from None
+
+    async def erase_history(self, prefix: bytes) -> None:
+        """Rids each member's files of old values: its history, its database's free pages and its log."""
+        # A member that is down fails this first, or each retry would disturb the others and their readers.
+        await self._ask_each(lambda m: m.maintenance.Status, rpc.StatusRequest(), CALL_TIMEOUT_S)
+        await self.compact((await self.usage())[1], physical=True)
+        await self._ask_each(lambda m: m.maintenance.Defragment, rpc.DefragmentRequest(), ERASE_TIMEOUT_S)
+        await self._roll_log(prefix)
+
+    async def _roll_log(self, key: bytes) -> None:
+        """Has etcd start a new file of its write-ahead log, and then take a snapshot, which frees the others.
+
+        etcd has no call for either. But it logs even a write whose condition fails, which changes nothing.
+        """
+
+        async def log(size: int) -> None:
+            request = rpc.TxnRequest(
+                compare=[rpc.Compare(key=key, target=rpc.Compare.CREATE, create_revision=-1)],
+                success=[rpc.RequestOp(request_put=rpc.PutRequest(key=key, value=bytes(size)))],
+            )
+            await self._call(lambda m: m.kv.Txn, request, ERASE_TIMEOUT_S)
+
+        for _ in range(LOG_FILE_BYTES // FILLER_BYTES + 1):
+            await log(FILLER_BYTES)
+        for _ in range(SNAPSHOT_COUNT // FILLERS_AT_ONCE + 1):
+            await asyncio.gather(*(log(0) for _ in range(FILLERS_AT_ONCE)))
+
+    async def _ask_each(
+        self, method: Callable[[_Member], Callable[..., Awaitable[Any]]], request: object, timeout_s: float
+    ) -> None:
+        for member in self._members:
+            try:
+                await method(member.open())(request, timeout=timeout_s)
+            except (grpc.aio.AioRpcError, OSError) as error:
+                cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error.strerror
+                raise EtcdError(f"etcd at {member.endpoint}: {cause}") from None
 
     async def _call(
         self,

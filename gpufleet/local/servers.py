@@ -76,6 +76,7 @@ def etcd_command() -> list[str]:
         "--auto-compaction-mode=periodic",
         "--auto-compaction-retention=10m",
         "--snapshot-count=10000",
+        "--max-wals=1",  # besides those that it needs; older ones hold values that were deleted
         "--logger=zap",
         "--log-level=warn",
     ]

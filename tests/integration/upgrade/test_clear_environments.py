@@ -13,7 +13,8 @@ from gpufleet.client import connect_async
 from gpufleet.coordinator.backup.procedures import back_up, restore
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.daemon import run_coordinator
-from gpufleet.coordinator.etcd.client import Etcd
+from gpufleet.coordinator.etcd.client import Etcd, EtcdError
+from gpufleet.coordinator.etcd.keyspace import Keyspace
 from gpufleet.coordinator.jetstream.archive import Archive
 from gpufleet.coordinator.upkeep import Archiver
 from gpufleet.schemas.inputs.config import CoordinatorConfig, StreamLimits
@@ -81,11 +82,33 @@ async def test_a_leader_seals_etcd_and_the_archive(nats_server, etcd_server, jet
             assert len((await fleet.job("1")).instances) == 3
         assert TOKEN.encode() not in await all_messages(jetstream)
         await eventually(lambda: not files_with(nats_server.folder, TOKEN))
+
+        async def is_scrubbed():
+            return await etcd.get(Keyspace(config.etcd_prefix).unscrubbed) is None
+
+        await eventually(is_scrubbed, what="the log to be rolled")
+        await asyncio.to_thread(etcd_server.stop)
+        await asyncio.to_thread(etcd_server.start)  # it purges its log now, and otherwise every 30 s
+        await eventually(lambda: not files_with(etcd_server.folder, TOKEN), what="etcd to purge its log")
+        async with connect_async(nats_server.user("alice")) as fleet:
+            assert (await fleet.job("8")).name == "queued"
     finally:
         coordinator.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await coordinator
         await etcd.close()
+
+
+async def test_history_is_left_alone_while_a_member_is_down(etcd_server, tmp_path):
+    """The leader retries every 2 s, and a backup or a standby that reads at one revision would never end."""
+    etcd = Etcd([etcd_server.endpoint, f"unix:{tmp_path}/down:0"])
+    first = await etcd.create(b"/a", b"", 0)
+    await etcd.create(b"/b", b"", 0)
+    with pytest.raises(EtcdError, match="down:0"):
+        await etcd.erase_history(b"/")
+    async with contextlib.aclosing(etcd.watch(b"/", first - 1)) as changes:
+        assert (await anext(changes))[1][0].key == b"/a"
+    await etcd.close()
 
 
 async def test_a_backup_hides_the_clear_archive_and_restores_it(
