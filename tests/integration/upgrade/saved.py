@@ -28,6 +28,10 @@ def dropped(stored, opened, path=""):
     """The places in a stored document whose value the record that was made of it lacks."""
     if isinstance(opened, msgspec.Raw):
         opened = msgspec.json.decode(opened)
+    if isinstance(stored, str) and isinstance(opened, bytes):
+        stored = base64.b64decode(stored)
+    if isinstance(stored, list) and isinstance(opened, msgspec.Struct):
+        opened = msgspec.structs.astuple(opened)
     if isinstance(stored, dict):
         if isinstance(opened, msgspec.Struct):
             opened = msgspec.structs.asdict(opened) | {"type": opened.__struct_config__.tag}
