@@ -22,8 +22,7 @@ LEDGER_STREAM = "GPUFLEET_LEDGER"
 
 TELEMETRY_AGE_S = 3600
 SAMPLES_AGE_S = 86400
-TAILS_PER_SUBJECT = 4  # more than one, so that a stray message does not replace a tail
-MAX_READERS_CONSUMERS = 1000
+MAX_REPLAY_CONSUMERS = 1000
 
 
 class Stream(NamedTuple):
@@ -57,7 +56,7 @@ def streams_of(limits: StreamLimits) -> list[Stream]:
         Stream(ARCHIVE_STREAM, f"{subjects.ARCHIVE}.>", "archive_size", GIB, per_subject=1),
         # When it is full it refuses more, and the entries wait in etcd.
         Stream(LEDGER_STREAM, f"{subjects.LEDGER}.>", "ledger_size", 2 * GIB, 0, 1, DiscardPolicy.NEW),
-        Stream(TAILS_STREAM, f"{subjects.TAIL}.>", "tails_size", 512 * MIB, per_subject=TAILS_PER_SUBJECT),
+        Stream(TAILS_STREAM, f"{subjects.TAIL}.>", "tails_size", 512 * MIB, per_subject=1),
         Stream(TELEMETRY_STREAM, f"{subjects.TELEMETRY}.*", "telemetry_size", GIB, TELEMETRY_AGE_S),
     ]
 
@@ -80,7 +79,7 @@ async def ensure_streams(
         else:  # subscribers hear what it publishes again, and replay a copy in another account
             live = RePublish(src=stream.subject, dest=f"{subjects.LIVE}.$1")
             await ensure_stream(client.jetstream(), config.evolve(republish=live))
-            copy = config.evolve(no_ack=True, max_consumers=MAX_READERS_CONSUMERS)
+            copy = config.evolve(no_ack=True, max_consumers=MAX_REPLAY_CONSUMERS)
             await ensure_stream(client.jetstream(prefix=subjects.REPLAY_API), copy)
 
 

@@ -65,6 +65,7 @@ class Throttle:
         self._traffic: dict[str, _Traffic] = {}  # only real senders, so the number of identities bounds it
         self._heavy: set[_Traffic] = set()
         self._flooders: set[str] = set()
+        self._stirred = asyncio.Event()  # set by a heavy sender, so that a quiet subject costs no CPU
         self._reconnects = client.stats["reconnects"]
         self._closing = False
         # All subscriptions are in one queue group, so a message that matches two arrives only once.
@@ -111,10 +112,15 @@ class Throttle:
         sender.recent_bytes += size
         if sender.recent_bytes > HEAVY_BYTES:
             self._heavy.add(sender)
+            self._stirred.set()
         await self._receive(name, message)
 
     async def _supervise(self) -> None:
         while not self._closing:
+            if not (self._heavy or self._flooders):
+                self._stirred.clear()
+                await self._stirred.wait()
+                self._reconnects = self._client.stats["reconnects"]
             await (self._throttle() if self._flooders else self._watch_the_link())
 
     async def _watch_the_link(self) -> None:
@@ -142,6 +148,7 @@ class Throttle:
             log.warning("throttling a flood", subject=self._subject_of(sender.name))
             self._flooders.add(sender.name)
             sender.is_ignored = True
+            self._stirred.set()
 
     async def _throttle(self) -> None:
         """Gives each flooder one ration. A flooder that does not use it up is no longer throttled."""

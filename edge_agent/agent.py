@@ -166,8 +166,8 @@ class _Agent:
             await client.subscribe(subjects.spec(self._config.name), cb=self._on_placement)
             await client.subscribe(subjects.placement(self._config.name), cb=self._on_placement)
             await client.subscribe(f"{subjects.EVENT}.leader.*.elected", cb=self._on_election)
-            await self._api.subscribe(client)
-            await self._keep_reporting(client, take_inventory(self._config, address))
+            async with self._api.serving(client):
+                await self._keep_reporting(client, take_inventory(self._config, address))
         finally:
             self._observer.client = self._supply.client = self._tails.client = None
             self._api.answering.cancel()

@@ -15,6 +15,7 @@ from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
 from gpufleet.bus.background import BoundedTasks
+from gpufleet.bus.intake import Intake
 from gpufleet.bus.replies import Caller, answer, caller_of, heir_of, read_request
 from gpufleet.edge_agent import exec_verbs, terminal_verbs
 from gpufleet.edge_agent.core.reports import is_over, name_taken
@@ -41,6 +42,7 @@ from gpufleet.schemas.messages.agent_api import (
 from gpufleet.schemas.messages.results import CleanResults
 
 MAX_REQUESTS_PER_USER = 512
+MAX_REQUESTS_PER_S = 5000  # of each user or machine
 MAX_WAIT_S = 300.0
 # The pause between polls of a quiet log grows from the first value to the second.
 FIRST_POLL_S = 0.005
@@ -71,7 +73,8 @@ class Api:
         self._change.set()
         self._change = asyncio.Event()
 
-    async def subscribe(self, client: Client) -> None:
+    @contextlib.asynccontextmanager
+    async def serving(self, client: Client) -> AsyncIterator[None]:
         async def from_user(message: Msg) -> None:
             if caller := caller_of(message, self._prefix):
                 await self._take(client, caller, message.data, functools.partial(self._serve, caller.user))
@@ -81,8 +84,15 @@ class Api:
                 caller, key = found
                 await self._take(client, caller, message.data, functools.partial(self._hand_over, key))
 
-        await client.subscribe(f"{self._prefix}.>", cb=from_user)
-        await client.subscribe(f"{subjects.HANDOVER}.{subjects.token(self._machine)}.>", cb=from_machine)
+        def users() -> set[str]:
+            return {attempt.user for attempt in self._state.attempts.values() if attempt.user}
+
+        handovers = f"{subjects.HANDOVER}.{subjects.token(self._machine)}.*.>"
+        async with (
+            Intake(client, f"{self._prefix}.*.>", from_user, MAX_REQUESTS_PER_S, users, refuses=True).open(),
+            Intake(client, handovers, from_machine, MAX_REQUESTS_PER_S, refuses=True).open(),
+        ):
+            yield
 
     async def _take(self, client: Client, caller: Caller, body: bytes, serve: _Serve) -> None:
         if name_taken(self._state):  # another agent holds this machine's name, and it will answer

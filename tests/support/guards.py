@@ -350,6 +350,7 @@ async def send_and_follow(actor, calls, targets):
     for subject, body in calls:
         for target in targets:
             await actor.client.publish(subject, body, reply=target)
+        await actor.settle()  # newer servers refuse a reply subject in JetStream's API
         answers = await actor.watch(actor.client.new_inbox())
         assert await actor.may_publish(subject, body, reply=answers.subject), subject
         await first(answers, lambda message: (message.headers or {}).get("Status") != "503")

@@ -3,12 +3,15 @@
 import contextlib
 import threading
 
+import nats.errors
 import pytest
 
 from gpufleet.bus import subjects
+from gpufleet.bus.streams import TELEMETRY_STREAM
+from gpufleet.client import connect_async
 from gpufleet.schemas.errors import FleetError
 from tests.support.misbehaving import Wire, as_machine, bob_is_served, same_leader, small_fleet
-from tests.support.waiting import until
+from tests.support.waiting import finish, until
 
 
 @pytest.fixture(scope="module")
@@ -90,4 +93,28 @@ def test_a_flood_of_reports_leaves_the_other_machines_heard(fleet):
     report = {"incarnation": "i", "process": "p", "seq": 1, "time": 0}
     with flood(as_machine(fleet), subjects.report("odd"), report):
         until(lambda: is_throttled(fleet, "report.odd"), what="the flood to be throttled")
+        bob_is_served(fleet)
+
+
+def test_a_flood_of_one_agent_leaves_it_heard_and_its_users_served(fleet):
+    job = fleet.submit("sleep", "600", user="bob", on="gpu1", cpus=0.1)
+    until(lambda: fleet.call("job", {"job": job})["state"] == "running")
+    with flood(fleet.context("nosy"), subjects.agent("gpu1", "nosy", "status"), {}):
+        until(lambda: "agent.gpu1.nosy.>" in fleet.log("agent", "gpu1"), what="the flood to be throttled")
+        fleet.cli("exec", job, "--context", fleet.user_file("bob"), "--", "true")
+        bob_is_served(fleet)
+    assert fleet.call("machine", {"machine": "gpu1"})["state"] == "ready"
+
+
+def test_a_flood_of_replays_leaves_the_others_replaying(fleet):
+    info = f"$JS.API.STREAM.INFO.{TELEMETRY_STREAM}"
+
+    async def replays():
+        async with connect_async(fleet.context("bob")) as bob:
+            with contextlib.suppress(nats.errors.Error):
+                return await bob.client.jetstream().stream_info(TELEMETRY_STREAM)
+
+    with flood(fleet.context("greedy"), info, b""):
+        until(lambda: is_throttled(fleet, "consumer.greedy.>"), what="the flood to be throttled")
+        until(lambda: finish(replays()))
         bob_is_served(fleet)
