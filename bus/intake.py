@@ -18,6 +18,7 @@ import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from gpufleet.bus import subjects
 from gpufleet.bus.background import in_background
 from gpufleet.bus.replies import answer, caller_of
 from gpufleet.bus.throttle import Throttle, size_of
@@ -52,7 +53,7 @@ class _Sender:
 class Intake:
     """The `*` in `pattern` names the sender.
 
-    `known` gives the senders to subscribe to by name during a flood. With `refuses`, a request that is
+    `known` gives the senders to subscribe to by name during a flood. With `refuses`, an API request that is
     not served gets an error reply. Any other message that is not served is dropped. Servers that give the
     same `group` share the messages between them.
     """
@@ -69,7 +70,6 @@ class Intake:
         group: str = "",
     ) -> None:
         self._refuses = refuses
-        self._prefix = pattern.partition(".*")[0]
         self._client = client
         self._throttle = Throttle(client, pattern, self._on_message, known, group)
         self._serve = serve
@@ -151,7 +151,7 @@ class Intake:
         await self._reply_unavailable(message, problem)
 
     async def _reply_unavailable(self, message: Msg, problem: str) -> None:
-        if self._refuses and (caller := caller_of(message, self._prefix)):
+        if self._refuses and (caller := caller_of(message, subjects.API)):
             text = f"{caller.user} {problem}; send fewer at once, and try again"
             error = FleetError("unavailable", text, retry_after=RETRY_AFTER_S)
             await answer(self._client, caller.reply, error)

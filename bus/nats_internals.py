@@ -27,12 +27,16 @@ class PatchedClient(Client):
         writer = getattr(self._transport, "_bare_io_writer", None)
         return writer.transport if writer else None
 
-    async def _process_msg(self, *message: Any) -> None:
+    async def _process_msg(self, sid: int, *message: Any) -> None:
         # A message proves that the link is alive. nats-py counts only pongs, which wait behind a backlog.
         self._pings_outstanding = 0
         # Anyone can send a subject that is not UTF-8. nats-py would stop reading, and still look connected.
+        was_subscribed = sid in self._subs
         with contextlib.suppress(UnicodeDecodeError):
-            await super()._process_msg(*message)
+            await super()._process_msg(sid, *message)
+        # A subscription has reached its limit. nats-server does not count what comes from another account.
+        if was_subscribed and sid not in self._subs:
+            await self._send_unsubscribe(sid, limit=0)
         # nats-py would parse thousands of messages without yielding, and delay the leader's lease renewal.
         if self.stats["in_msgs"] % MESSAGES_PER_TURN == 0:
             await asyncio.sleep(0)

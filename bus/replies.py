@@ -26,10 +26,13 @@ class Caller(NamedTuple):
 def caller_of(message: Msg, prefix: str) -> Caller | None:
     """Who sent a request on `<prefix>.<user>.<verb>`. Only that user's account imports the subject.
 
-    None means that it must be ignored: it wants no answer, or did not come from an account of its own.
+    None means that it must be ignored: its reply subject is neither in that user's inbox nor NATS's own.
     """
     token, _, verb = message.subject[len(prefix) + 1 :].partition(".")
-    if (user := subjects.name_of(token)) is None or not message.reply.startswith(subjects.ANSWER):
+    user = subjects.name_of(token)
+    if user is None or not message.reply.startswith(
+        (f"{subjects.USER_INBOX}.{token}.", f"{subjects.ANSWER}.")
+    ):
         return None
     return Caller(user, verb, message.reply)
 

@@ -20,8 +20,6 @@ UPLOAD = "gpufleet.upload"
 TAIL = "gpufleet.tail"
 
 # What a subject is called once it has left its sender's account. See `bus.access`.
-API_LATE = "gpufleet.api-late"  # on the way to API: a request whose answer may take days
-API_SEVERAL = "gpufleet.api-several"  # on the way to API: a request that every coordinator answers
 LIVE = "gpufleet.live"  # TELEMETRY, as its stream publishes it again for subscribers
 DISCOVERY = "gpufleet.discovery"  # `$SRV`
 CONSUMER = "gpufleet.consumer"  # `$JS`, from a user who replays telemetry

@@ -42,7 +42,7 @@ from gpufleet.schemas.messages.agent_api import (
 from gpufleet.schemas.messages.results import CleanResults
 
 MAX_REQUESTS_PER_USER = 512
-MAX_REQUESTS_PER_S = 5000  # of each user or machine
+MAX_REQUESTS_PER_S = 1000  # of each user or machine
 MAX_WAIT_S = 300.0
 # The pause between polls of a quiet log grows from the first value to the second.
 FIRST_POLL_S = 0.005
@@ -89,8 +89,8 @@ class Api:
 
         handovers = f"{subjects.HANDOVER}.{subjects.token(self._machine)}.*.>"
         async with (
-            Intake(client, f"{self._prefix}.*.>", from_user, MAX_REQUESTS_PER_S, users, refuses=True).open(),
-            Intake(client, handovers, from_machine, MAX_REQUESTS_PER_S, refuses=True).open(),
+            Intake(client, f"{self._prefix}.*.>", from_user, MAX_REQUESTS_PER_S, users).open(),
+            Intake(client, handovers, from_machine, MAX_REQUESTS_PER_S).open(),
         ):
             yield
 

@@ -8,7 +8,8 @@ confines those. So an account imports exactly what its identity may send and hea
              │       ▲ reads of buckets
     a machine┴──▶ GPUFLEET_GATE ──▶ GPUFLEET_SWITCH ──▶ the machine that is asked
 
-A request that crosses a border gets a new reply subject, `_R_.<random>`, which leads only back to its sender.
+A request for JetStream or an agent gets a new reply subject, `_R_.<random>`, which leads only back to its
+sender. One for the coordinators keeps its own, and they check it.
 
 nats-server 2.10 starts a new account's service imports only at the reload after the one that made it.
 Whoever adds an identity must therefore reload it twice.
@@ -28,7 +29,6 @@ from gpufleet.bus.access.identities import (
     replay_login,
 )
 from gpufleet.bus.streams import CLEAR_ARCHIVE_STREAM, STREAMS
-from gpufleet.schemas.messages.api import MAX_WAIT_S
 
 SWITCH = "GPUFLEET_SWITCH"
 LOGIN_TIMEOUT_S = 10
@@ -56,15 +56,16 @@ def server_settings(admitted: Iterable[tuple[BusIdentity, str]]) -> Settings:
             accounts[REPLAY]["users"].append(login | {"user": replay_login(identity.login)})
             continue
         account = accounts[identity.account] = _own_account(identity, login)
-        if identity.replays:
-            # As a stream, which keeps the reply subject. So JetStream can answer a pull there by itself.
-            account["exports"] = [{"stream": (calls := _replay_calls(identity))}]
-            accounts[REPLAY]["imports"].append(_import("stream", Route(calls, identity.account)))
+        for route in map(_renamed, identity.asks):
+            account["exports"].append({"stream": route.subject})
+            accounts[route.account]["imports"].append(
+                _import("stream", Route(route.subject, identity.account))
+            )
         if identity.hears_reports:
             watchers.append(account)
         if token := identity.serves:
             requests, report = f"gpufleet.*.{token}.>", f"{s.REPORT}.{token}"
-            account["exports"] = [_service(requests, _AGENT_S), {"stream": report}]
+            account["exports"] += [_service(requests, _AGENT_S), {"stream": report}]
             route = Route(f"{_SWITCHED}.*.{token}.>", identity.account, requests)
             accounts[SWITCH]["imports"].append(_import("service", route))
             reports.append(_import("stream", Route(report, identity.account)))
@@ -77,13 +78,10 @@ def _own_account(identity: BusIdentity, login: Settings) -> Settings:
     """The imports confine the identity. The permissions repeat them, so that a mistake gets an error."""
     # Mappings rename what it sends, and the imports do not. nats-server 2.10 can crash if an answer is
     # aimed at a service import that renames. It checks permissions after it has mapped a subject.
-    renames = {each.subject: each.there.replace("*", "$1") for each in identity.sends if each.there}
-    sends = [Route(each.there or each.subject, each.account) for each in identity.sends]
-    publish = [route.subject for route in sends]
+    outgoing = (*identity.asks, *identity.sends)
+    renames = {route.subject: route.there.replace("*", "$1") for route in outgoing if route.there}
+    publish = [_renamed(route).subject for route in outgoing]
     subscribe = {f"{identity.inbox}.>", *(route.subject for route in identity.hears)}
-    if identity.replays:
-        renames["$JS.>"] = _replay_calls(identity)
-        publish.append(_replay_calls(identity))
     if identity.hears_reports:
         subscribe.add(f"{s.REPORT}.*")
     if identity.serves:
@@ -92,37 +90,32 @@ def _own_account(identity: BusIdentity, login: Settings) -> Settings:
     return {
         "users": [login | {"permissions": {"publish": publish, "subscribe": sorted(subscribe)}}],
         "mappings": renames,
+        "exports": [],
         "imports": [
-            *(_import("service", route) for route in sends),
+            *(_import("service", _renamed(route)) for route in identity.sends),
             *(_import("stream", route) for route in identity.hears),
         ],
     }
 
 
-def _replay_calls(identity: BusIdentity) -> str:
-    return f"{s.CONSUMER}.{identity.replays}.>"
+def _renamed(route: Route) -> Route:
+    return Route(route.there or route.subject, route.account)
 
 
 def _fleet() -> Settings:
     heard = [f"{s.LIVE}.*", f"{s.EVENT}.>", s.CAPACITY, f"{s.PLACEMENT}.*", f"{s.SPEC}.*"]
-    prompt = [s.API, s.DISCOVERY, s.UPLOAD, s.USAGE, s.TAIL]
+    prompt = [s.UPLOAD, s.USAGE, s.TAIL]
     return {
         "jetstream": "enabled",
         "users": [],
         "exports": [
-            *({"stream": subject} for subject in heard),
+            *({"stream": subject} for subject in (*heard, f"{s.USER_INBOX}.>")),
             *(_service(f"{prefix}.>", _PROMPT_S) for prefix in prompt),
             _service(f"{s.TELEMETRY}.*", _UNANSWERED_S),
             _service(f"{s.REPORT}.*", _UNANSWERED_S),
             _service(_READ_MESSAGE, _PROMPT_S),
-            _service(f"{s.API_LATE}.>", MAX_WAIT_S + _PROMPT_S),
-            _service(f"{s.API_SEVERAL}.>", _PROMPT_S, several=True),
         ],
         "imports": [_import("service", Route(f"{s.REPLAY_API}.>", REPLAY, "$JS.API.>"))],
-        "mappings": {
-            f"{s.API_LATE}.>": f"{s.API}.>",
-            f"{s.API_SEVERAL}.>": f"{s.API}.>",
-        },
     }
 
 
@@ -164,9 +157,8 @@ def _switch() -> Settings:
     return {"exports": [_service(f"{_SWITCHED}.>", _AGENT_S)], "imports": []}
 
 
-def _service(subject: str, answered_within_s: int, *, several: bool = False) -> Settings:
-    response = "stream" if several else "singleton"
-    return {"service": subject, "response": response, "response_threshold": f"{answered_within_s}s"}
+def _service(subject: str, answered_within_s: int) -> Settings:
+    return {"service": subject, "response_threshold": f"{answered_within_s}s"}
 
 
 def _import(kind: str, route: Route) -> Settings:

@@ -35,10 +35,12 @@ class BusIdentity(NamedTuple):
     login: str
     inbox: str
     account: str
-    sends: tuple[Route, ...] = ()
+    # Requests for the coordinators. They cross as streams, which keep their reply subjects and cost
+    # nats-server no memory. Coordinators answer only into the sender's inbox.
+    asks: tuple[Route, ...] = ()
+    sends: tuple[Route, ...] = ()  # all else. It crosses as services, for which NATS confines the answers
     hears: tuple[Route, ...] = ()
     serves: str = ""  # for a machine: the token under which it answers requests
-    replays: str = ""  # for a user: the token under which it calls JetStream's API
     hears_reports: bool = False  # which it imports from each machine
 
     def context(self, url: str, password: str, ca: str = "") -> Context:
@@ -47,28 +49,25 @@ class BusIdentity(NamedTuple):
 
 def user(name: str, role: Role) -> BusIdentity:
     token, inbox = s.token(name), s.user_inbox(name)
-    sends: list[Route] = []
+    asks = [Route("$JS.>", REPLAY, f"{s.CONSUMER}.{token}.>")]
+    sends = []
     hears = [LIVE_TELEMETRY, Route(f"{inbox}.>", REPLAY)]
     if role != "reader":
+        asks += [Route(s.api(name, ">")), Route("$SRV.>", there=f"{s.DISCOVERY}.{token}.>")]
         sends += [
-            Route(s.api(name, ">")),
-            Route(s.api(name, "wait"), there=f"{s.API_LATE}.{token}.wait"),
-            Route(s.api(name, "checkup"), there=f"{s.API_SEVERAL}.{token}.checkup"),
             Route(f"{s.AGENT}.*.{token}.>", GATE, f"{s.RELAY}.agent.*.{token}.>"),
-            Route("$SRV.>", there=f"{s.DISCOVERY}.{token}.>"),
             Route(f"{s.UPLOAD}.{'*' if role == 'admin' else token}.*.C.*"),  # see `bus.files.objects`
         ]
-        hears += [Route(f"{s.EVENT}.>"), Route(s.CAPACITY)]
+        hears += [Route(f"{inbox}.>"), Route(f"{s.EVENT}.>"), Route(s.CAPACITY)]
     if role == "admin":
         hears.append(Route(f"{s.PLACEMENT}.*"))
-    account = f"{FLEET}_USER_{token}"
     return BusIdentity(
         f"user.{token}",
         inbox,
-        account,
-        tuple(sends),
-        tuple(hears),
-        replays=token,
+        f"{FLEET}_USER_{token}",
+        asks=tuple(asks),
+        sends=tuple(sends),
+        hears=tuple(hears),
         hears_reports=role == "admin",
     )
 
@@ -76,7 +75,8 @@ def user(name: str, role: Role) -> BusIdentity:
 def watcher(name: str) -> BusIdentity:
     """A user who may only list the fleet and hear its telemetry, as the exporter does."""
     listings = tuple(Route(s.api(name, verb)) for verb in ("status", "machines", "jobs", "warnings"))
-    return user(name, "user")._replace(sends=listings, hears=(LIVE_TELEMETRY,), replays="")
+    hears = (LIVE_TELEMETRY, Route(f"{s.user_inbox(name)}.>"))
+    return user(name, "user")._replace(asks=listings, sends=(), hears=hears)
 
 
 def machine(name: str) -> BusIdentity:
@@ -91,7 +91,9 @@ def machine(name: str) -> BusIdentity:
     )
     hears = (Route(s.placement(name)), Route(s.spec(name)), Route(f"{s.EVENT}.leader.>"))
     account = f"{FLEET}_MACHINE_{token}"
-    return BusIdentity(f"machine.{token}", s.machine_inbox(name), account, sends, hears, token)
+    return BusIdentity(
+        f"machine.{token}", s.machine_inbox(name), account, sends=sends, hears=hears, serves=token
+    )
 
 
 def coordinator(name: str | None = None) -> BusIdentity:

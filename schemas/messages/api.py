@@ -71,11 +71,8 @@ class ShowJob(Struct, frozen=True, kw_only=True):
     job: JobRef
 
 
-MAX_WAIT_S = 7 * 86400  # NATS must be told how long to expect an answer
-
-
 class WaitForJob(Struct, frozen=True, kw_only=True):
-    """The reply is the job, sent when it ends or when `timeout` has passed, which is a week at most."""
+    """The reply is the job, sent when it ends or when `timeout` has passed."""
 
     job: JobRef
     timeout: Duration = 3600.0

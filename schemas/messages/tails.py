@@ -26,7 +26,7 @@ class LogTail(Struct, kw_only=True):
 
 
 class StoredTail(Struct, frozen=True, kw_only=True):
-    """A tail as stored, in msgpack. It repeats its subject, so that no other message can pass for it."""
+    """A tail as stored, in msgpack."""
 
     v: Literal[1] = 1
     subject: str

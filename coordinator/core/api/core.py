@@ -43,7 +43,7 @@ from gpufleet.coordinator.core.views import job_views
 from gpufleet.coordinator.core.views.machine_views import capacity_view
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig, Role
-from gpufleet.schemas.messages.api import MAX_WAIT_S, WaitForJob
+from gpufleet.schemas.messages.api import WaitForJob
 from gpufleet.schemas.messages.link import Report
 from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.records import Identity
@@ -241,6 +241,5 @@ class Core:
         dossier = find_job(self.fleet, call, request.job)
         if dossier.job.ended or not request.timeout:
             return job_views.job_view(self.fleet, dossier)
-        until = self.fleet.now.mono + min(request.timeout, MAX_WAIT_S)
-        self._waiters.add(dossier.job.id, call.user, call.reply, until)
+        self._waiters.add(dossier.job.id, call.user, call.reply, self.fleet.now.mono + request.timeout)
         return None

@@ -136,12 +136,13 @@ async def test_the_api_answers_service_discovery(admin):
     assert next(e for e in stats["endpoints"] if e["name"] == "job")["last_error"] == "not_found"
 
 
-async def test_a_user_cannot_act_as_another_and_a_request_needs_a_reply_subject(fleet, connect, admin):
+async def test_a_user_cannot_act_as_another_or_have_a_reply_sent_elsewhere(fleet, connect, admin):
     alice = await connect(fleet.user_file("alice"))
     body = json.dumps({"command": ["true"], "name": "forged"}).encode()
     await alice.publish("gpufleet.api.admin.submit", body, reply="_INBOX.user.admin.x")
     assert "permissions violation" in str(await asyncio.wait_for(alice.errors.get(), 20))
-    await alice.publish("gpufleet.api.alice.submit", body)
+    for reply in ("gpufleet.placement.gpu1", "_INBOX.user.admin.x", "_INBOX.user.alicex.y", ""):
+        await alice.publish("gpufleet.api.alice.submit", body, reply=reply)
     jobs = json.loads((await alice.request("gpufleet.api.alice.jobs", b'{"all": true}', timeout=20)).data)
     assert "forged" not in [job["name"] for job in jobs["items"]]
 
