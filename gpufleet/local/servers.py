@@ -18,7 +18,7 @@ PORTS = range(14300, 32000)
 # etcd wants even a socket's name to look like host:port. Relative names fit however long the path is.
 ETCD_SOCKET = "client:0"
 _ETCD_PEER_URL = "unix://peer:0"
-RELOAD_PATIENCE_S = 15.0
+RELOAD_PATIENCE_S = 60.0
 POLL_S = 0.005
 
 

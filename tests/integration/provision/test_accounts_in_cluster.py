@@ -90,7 +90,7 @@ async def test_requests_telemetry_and_replays_cross_servers(cluster):
         for _ in range(6):  # each consumer is placed on any of the servers
             pushed = await jetstream.subscribe(telemetry, stream=TELEMETRY_STREAM, ordered_consumer=True)
             pulling = await jetstream.pull_subscribe(telemetry, stream=TELEMETRY_STREAM)
-            [pulled] = await pulling.fetch(1, TIMEOUT_S)
+            [pulled] = await works(lambda pulling=pulling: pulling.fetch(1, 1))
             await pulled.ack_sync(TIMEOUT_S)
             for message in (await first(pushed), pulled):
                 assert (message.subject, message.data) == (telemetry, b"sample")

@@ -48,7 +48,7 @@ def test_a_tail_reaches_only_its_owner_and_admins_and_an_empty_stream_has_none(f
     assert refusal.value.code == "forbidden"
 
 
-def test_junk_on_a_tails_subject_is_skipped(fleet):
+def test_a_machine_that_stores_junk_as_its_tail_has_no_tail(fleet):
     job = ended_with_tail(fleet, "echo", "real")
     (folder,) = fleet.state_dir().glob("logs/*")
 
@@ -59,8 +59,9 @@ def test_junk_on_a_tails_subject_is_skipped(fleet):
             await client.request(subjects.tail("gpu1", folder.name, f"{job}-0", 1, "stdout"), junk, 10)
         await close(client)
 
-    finish(publish_junk())
     assert base64.b64decode(stored(fleet, job)["data"]) == b"real\n"
+    finish(publish_junk())
+    assert stored(fleet, job) is None
 
 
 def test_logs_gives_the_tail_once_the_machine_has_cleaned_up(fleet):
