@@ -44,8 +44,11 @@ async def works(attempt):
     """Repeats it while the servers learn of each other and of their clients' subscriptions."""
 
     async def once():
-        with contextlib.suppress(nats.errors.Error):
+        try:
             return await attempt() or True
+        except nats.errors.Error as error:
+            print(repr(error), error)  # shown if the test fails
+            return None
 
     return await eventually(once, 60)
 
