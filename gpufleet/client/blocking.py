@@ -90,6 +90,7 @@ class Fleet:
     plan = _blocking(AsyncFleet.plan)
     stop = _blocking(AsyncFleet.stop)
     retry = _blocking(AsyncFleet.retry)
+    retry_request = _blocking(AsyncFleet.retry_request)
     set_priority = _blocking(AsyncFleet.set_priority)
     release = _blocking(AsyncFleet.release)
     job = _blocking(AsyncFleet.job)

@@ -146,12 +146,19 @@ class AsyncFleet(Requester):
 
     async def retry(self, job: JobLike, command: Command = (), **keys: Unpack[JobKeys]) -> AsyncJob:
         """Runs again what failed or was stopped. Keys that are left out keep their values, and `env` adds."""
-        from gpufleet.client.submission import request, retry
+        from gpufleet.client.submission import request
 
         changes = request.changes(request.from_python(command, keys))
-        request_id = changes.pop("request_id", None)
+        return await self.retry_request(job, changes, request_id=changes.pop("request_id", None))
+
+    async def retry_request(
+        self, job: JobLike, changes: Document, *, request_id: str | None = None
+    ) -> AsyncJob:
+        """A retry whose `changes` have the wire's form, in which None clears a key."""
+        from gpufleet.client.submission import retry
+
         found = await watch.with_instances(self, await self.job(job))
-        changes |= retry.script_change(found, changes, self.notify)
+        changes = changes | retry.script_change(found, changes, self.notify)
         if "command" in changes and found.request.upload and not changes.keys() & {"upload", "workdir"}:
             self.notify("this runs in the files as they were uploaded; to send your edits, add --upload DIR")
         return await self._change_job("retry", job, request_id, changes=await self.send_files(changes, job))

@@ -61,7 +61,7 @@ def test_tokens_reach_the_task_and_its_retry_and_lie_nowhere_afterwards(fleet, t
         return done.stdout
 
     fleet.ask("admin", listen)
-    (tmp_path / "token").write_text(f"{secret}\n")
+    (tmp_path / "token").write_text(f"\ufeff{secret}\r\n")  # as saved on Windows
     with (tmp_path / "token").open() as stdin:
         said("secret", "set", "hf", stdin=stdin)
     flags = ["--env", "PASSED", "--env", f"TYPED={typed}", "--secret", "HF=hf"]
@@ -86,6 +86,21 @@ def test_tokens_reach_the_task_and_its_retry_and_lie_nowhere_afterwards(fleet, t
     # The directory has etcd's and JetStream's files, all logs, and the agent's state.
     assert all(path.startswith("machines/gpu1/state/") for path in files_with(fleet.dir, *tokens))
     until(lambda: not files_with(fleet.dir, *tokens), what="the machine to erase the tokens")
+
+
+def test_a_retry_passes_on_a_new_value_and_hides_it(fleet):
+    command = ["sh", "-c", '[ "$TOKEN" = new ] && exec sleep 600']
+    job = fleet.json("submit", "--", *command, env={"TOKEN": "old"})["id"]
+    assert fleet.wait(job)["state"] == "failed"
+    fleet.cli("retry", job, "--env", "TOKEN", env={"TOKEN": "new"})
+    fleet.task_pid(job)
+    assert fleet.job(job)["request"]["env"]["TOKEN"] == "(hidden)"
+    fleet.call("stop", {"job": job})
+    assert fleet.wait(job)["state"] == "stopped"
+
+
+def test_a_key_file_that_is_new_is_said_to_be_unused(fleet, tmp_path):
+    assert "no fleet uses that file yet" in fleet.cli("key", "rotate", tmp_path / "fleet.key").stdout
 
 
 def test_the_key_is_rotated_and_whoever_lacks_it_says_so(fleet, tmp_path):

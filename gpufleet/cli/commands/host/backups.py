@@ -93,8 +93,10 @@ def key_rotate(
 
     Once the coordinators have the file, the leader seals all records with the new key.
     """
-    name = key_file.rotate(path)
+    existed, name = path.exists(), key_file.rotate(path)
     news = f"the key {name} is now first in {path}; once `gpufleet status` names it, only backups need others"
+    if not existed:
+        news = f"created {os.path.abspath(path)} with the key {name}; no fleet uses that file yet"
     print_result({"file": os.path.abspath(path), "key": name}, news, as_json)
 
 

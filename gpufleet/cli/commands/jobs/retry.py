@@ -25,9 +25,9 @@ async def retry(
     Flags and a command that are left out keep their values. --env adds to the job's environment.
     A script keeps the text that it was submitted with, unless `-- CMD` names it again.
     """
-    keys = changes(given_keys(flags))
+    keys = changes(given_keys(flags, command))
     async with connected(context) as fleet:
-        job = await fleet.retry(reference, command or (), **keys)
+        job = await fleet.retry_request(reference, keys, request_id=keys.pop("request_id", None))
     print_result(job, progress(job), as_json)
 
 

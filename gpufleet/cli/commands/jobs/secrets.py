@@ -59,8 +59,8 @@ def _read_value(name: str) -> str:
             return getpass.getpass(f"Value of {name}: ")
         if len(data := sys.stdin.buffer.read(MAX_SECRET_BYTES + 3)) > MAX_SECRET_BYTES + 2:
             raise BadUsage(f"a secret may have {MAX_SECRET_BYTES} bytes")
-        return data.decode().removesuffix("\r\n" if data.endswith(b"\r\n") else "\n")
+        return data.decode("utf-8-sig").removesuffix("\r\n" if data.endswith(b"\r\n") else "\n")
     except UnicodeError:
-        raise BadUsage("the value is not UTF-8; a variable holds text, so encode it with base64") from None
+        raise BadUsage("the value is not UTF-8; save it as that, or if it is no text, use base64") from None
     except EOFError:
         raise BadUsage("no value was given") from None
