@@ -6,6 +6,8 @@ batch that is opened before the batches are listed, so none is missed.
 
 from itertools import islice
 
+from msgspec.structs import replace
+
 from gpufleet.coordinator.core.api.verbs.usage import time_range
 from gpufleet.coordinator.core.jobs.ledger import MAX_BATCH_ENTRIES, running_entry
 from gpufleet.coordinator.core.model.effects import Call, LedgerScope, ReadLedger
@@ -43,5 +45,7 @@ def ledger(fleet: LiveFleet, call: Call, request: api.AskLedger) -> ReadLedger:
         if len(running) >= MAX_BATCH_ENTRIES // 2 or scanned == MAX_SCANNED:
             return ReadLedger(call, scope, running, RUNNING + name)
         holders = (each for each in fleet.state.booked_on(name).values() if each.booking.gpus)
-        running += filter(None, (running_entry(fleet, each) for each in holders))
+        entries = filter(None, (running_entry(fleet, each) for each in holders))
+        # Its energy so far is that of the time up to now, also if the range ends earlier.
+        running += (replace(each, ended_at=fleet.now.wall) for each in entries)
     return ReadLedger(call, scope, running, "")
