@@ -1,5 +1,6 @@
 """Copies closed batches to JetStream, and deletes each from etcd only if its copy is still there later."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
@@ -71,16 +72,19 @@ class Filer:
         Their entries come again from the backup, or as attempts that were lost. The first entry counts.
         """
         filed: set[tuple[int, int, int, float | None]] = set()
+        # The backup may have been taken before an attempt's start was known.
+        any_start = any(each.cause == "lost" and each.started_at is None for each in entries)
+        since = 0 if any_start else label.since
+        scopes = {LedgerScope(each.started_at or 0.0, label.until, each.job) for each in entries}
         for other in sorted(await self._stream.labels()):
             if other.fleet_key != label.fleet_key or other.generation >= label.generation:
                 continue
-            if other.last_job < label.first_job or other.until < label.since:
+            if other.last_job < label.first_job or other.until < since:
                 continue
-            scopes = (LedgerScope(each.started_at or 0.0, label.until, each.job) for each in entries)
             jobs = {scope.job for scope in scopes if scope.job and other.may_hold(scope)}
+            await asyncio.sleep(0)  # there may be thousands of batches
             if jobs:
                 for each in await self._stream.entries(other, jobs) or ():
-                    # The backup may have been taken before the attempt's start was known.
                     filed |= {each.identity, (each.job, each.index, each.attempt, None)}
         return [each for each in entries if each.identity not in filed]
 

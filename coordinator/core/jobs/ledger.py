@@ -28,7 +28,9 @@ def entry_of(fleet: LiveFleet, dossier: Dossier, instance: Instance, use: Use | 
     machine = fleet.state.machines.get(instance.machine or "")
     cards = {gpu.uuid: gpu for gpu in machine.inventory.gpus} if machine and booking.gpus else {}
     share = 1.0
-    if machine and booking.vram and booking.gpus and (card := cards.get(booking.gpus[0])):
+    if machine and booking.vram and cards:
+        # A card that has failed may be gone from the inventory. Its neighbours are most likely its equals.
+        card = cards.get(booking.gpus[0], machine.inventory.gpus[0])
         share = min(booking.vram / (card.memory_total or machine.inventory.memory), 1.0)
     template = dossier.templates.get(instance.version)
     request = template.request if template else dossier.request

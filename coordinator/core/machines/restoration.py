@@ -92,9 +92,13 @@ def _gaps_before(state: StoredState, held: Held) -> range:
 
 def adopt(fleet: LiveFleet, name: str, report: Report) -> None:
     fleet.put(replace(fleet.state.machines[name], generation=fleet.state.identity.generation))
+    any_lost = False
     for key, instance in list(fleet.state.booked_on(name).items()):
         if key not in report.attempts:
             lose(fleet, instance, "it ended after the backup that was restored, so nobody knows how")
+            any_lost = True
+    if any_lost:  # the ledger's stream may have their true ends, and filing finds that out
+        fleet.books.open = None
     for held in _adoptable(fleet, report):
         _adopt_attempt(fleet, name, held)
 

@@ -24,6 +24,8 @@ from gpufleet.report.reading import sum_up
 from gpufleet.schemas.inputs.config import StreamLimits
 from gpufleet.schemas.messages.api import RetryJob
 from gpufleet.schemas.messages.ledger import LedgerPage
+from gpufleet.schemas.messages.link import Use
+from gpufleet.schemas.records import Instance
 from tests.support.rig import Rig
 
 
@@ -62,10 +64,13 @@ class Books:
             [(each["instance"], each["cause"]) async for page in pages for each in page["items"]], key=str
         )
 
-    async def booked_s(self):
-        pages = (msgspec.convert(page, LedgerPage) async for page in self.pages("ledger"))
+    async def total(self, **period):
+        pages = (msgspec.convert(page, LedgerPage) async for page in self.pages("ledger", **period))
         sums, _ = await sum_up(pages, "user", None)
-        return round(sums.total().booked_gpu_hours * 3600)
+        return sums.total()
+
+    async def booked_s(self, **period):
+        return round((await self.total(**period)).booked_gpu_hours * 3600)
 
     async def filed(self):
         return sum([len(await self.stream.entries(label)) for label in await self.stream.labels()])
@@ -106,6 +111,16 @@ async def test_readers_see_each_attempt_once_while_it_runs_waits_settles_and_is_
     await (books := Books(rig, client)).file()
     assert (await books.filed(), books.fleet.state.ledger) == (10, {})
     await check()
+
+
+async def test_a_range_in_the_past_has_only_its_part_of_a_running_attempts_energy(client):
+    rig = Rig()
+    agent, job = rig.add(), rig.submit(gpus=1)
+    rig.advance(20)
+    agent.tell(f"{job}-0.1", use=Use(joules=20 * 3.6e6, metered_s=20))
+    rig.beat()
+    books = Books(rig, client)
+    assert [(await books.total(until=ago)).energy_kwh for ago in (0, 15)] == [20, 5]
 
 
 async def test_a_listing_misses_nothing_when_batches_are_filed_between_its_pages(client):
@@ -149,6 +164,32 @@ async def test_a_full_ledger_drops_nothing_and_says_so(client):
     assert (await books.filed(), rig.call("warnings")["items"]) == (8, [])
 
 
+def restore(rig, records):
+    rig.stored = {record.key: encode_record(record) for record in restored(records, rig.now.wall)}
+    rig.elect()
+    rig.advance(30)
+
+
+@pytest.mark.parametrize("start_is_known", [True, False])
+async def test_an_attempt_that_a_restore_gives_up_soon_has_only_its_true_entry(client, start_is_known):
+    rig = new_rig()
+    job = rig.submit(gpus=1)
+    rig.advance(10)
+    backup = [
+        each if start_is_known or not isinstance(each, Instance) else replace(each, started_at=None)
+        for each in map(decode_record, rig.stored.values())
+    ]
+    rig.exit(job)
+    rig.elect()
+    await Books(rig, client).file()
+    rig.advance(20)
+
+    restore(rig, backup)
+    await (books := Books(rig, client)).file()
+    assert await books.attempts(job) == [(f"{job}-0", "exited")]
+    assert (await books.booked_s(), await books.booked_s(since=45)) == (10, 0)
+
+
 async def test_a_restore_enters_nothing_twice_that_the_stream_has_kept(client):
     rig = new_rig()
     run(rig, 2, 10)
@@ -158,10 +199,7 @@ async def test_a_restore_enters_nothing_twice_that_the_stream_has_kept(client):
     rig.exit(job)
     await Books(rig, client).file()
 
-    records = restored(map(decode_record, backup.values()), rig.now.wall)
-    rig.stored = {record.key: encode_record(record) for record in records}
-    rig.elect()
-    rig.advance(30)
+    restore(rig, map(decode_record, backup.values()))
     for _ in ("the entries wait in etcd", "they are filed"):
         books = Books(rig, client)
         assert await books.attempts(job) == [(f"{job}-0", "exited"), (f"{job}-1", "exited")]

@@ -95,3 +95,14 @@ def test_a_batch_closes_when_it_is_full_or_old_or_its_leader_is_gone(rig, monkey
     assert closed() == [3, 1]
     rig.elect()
     assert closed() == [3, 1, 2]
+
+
+def test_a_share_of_a_card_that_its_machine_no_longer_lists_is_still_a_share(rig):
+    agent = rig.add()
+    rig.submit(vram="20G")
+    rig.advance(2)
+    agent.inventory, agent.registered = replace(agent.inventory, gpus=agent.inventory.gpus[1:]), False
+    agent.tell("1-0.1", ending=ran(0, 2))
+    rig.beat()
+    rig.beat()
+    assert [(each.cause, each.share) for each in entries(rig)] == [("exited", 0.25)]
