@@ -24,7 +24,7 @@ from gpufleet.console.tables import (
 )
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.views import InstanceView
-from gpufleet.schemas.units import format_duration
+from gpufleet.schemas.units import format_duration, plural
 
 LEDGER_PATIENCE_S = 3.0
 
@@ -76,8 +76,12 @@ async def _efficiency(fleet: AsyncFleet, job: str) -> str | None:
             page = await anext(fleet.attempt_pages(job))
     except (FleetError, TimeoutError):
         return "efficiency: not known, as the ledger cannot be read now"
-    which = f" of its last {len(page.items)} attempts" if page.next else ""
-    return (words := efficiency(page.items, time.time())) and f"efficiency{which}: {words}"
+    words = efficiency(page.items, time.time())
+    if page.next is None:
+        return words and f"efficiency: {words}"
+    if words is None:
+        return f"efficiency: not known; see `gpufleet attempts {job}`"
+    return f"efficiency of its latest {plural(len(page.items), 'attempt')} only: {words}"
 
 
 async def attempts(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
