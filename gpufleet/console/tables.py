@@ -4,6 +4,7 @@ import itertools
 import sys
 import time
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import msgspec
 import orjson
@@ -75,7 +76,7 @@ def print_fields(fields: Iterable[tuple[str, object]], prose: Collection[str] = 
 def print_table(
     headings: Sequence[str], rows: Iterable[Sequence[object]], prose: Collection[str] = ()
 ) -> None:
-    print(*table(headings, rows, columns(sys.stdout), prose), sep="\n")
+    print("\n".join(table(headings, rows, columns(sys.stdout), prose)))
 
 
 def table(
@@ -86,19 +87,33 @@ def table(
     Their cells are cut short. Those under the headings in `prose` wrap instead.
     """
     rows = [headings, *rows]
-    texts = [[_cell(value) for value in row] for row in rows]
-    widths = [max(map(cells, column)) for column in zip(*texts, strict=True)]
+    by_column = [_texts(column) for column in zip(*rows, strict=True)]
+    widths = [max(map(len if "".join(column).isascii() else cells, column)) for column in by_column]
     while width and sum(widths) + len(GAP) * (len(widths) - 1) > width and max(widths) > NARROWEST_CUT:
         widths[widths.index(max(widths))] -= 1
-    limits = [room if heading in prose else None for heading, room in zip(headings, widths, strict=True)]
-    lines = [
-        GAP.join(map(fit_name, line, widths)).rstrip()
-        for row in texts
-        for line in itertools.zip_longest(*map(_prose_lines, row, limits), fillvalue="")
-    ]
+    if prose:
+        limits = [room if heading in prose else None for heading, room in zip(headings, widths, strict=True)]
+        parts = (map(_prose_lines, row, limits) for row in zip(*by_column, strict=True))
+        wrapped_rows = (line for row in parts for line in itertools.zip_longest(*row, fillvalue=""))
+        by_column = list(zip(*wrapped_rows, strict=True))
+    lines = [GAP.join(line).rstrip() for line in zip(*map(_fitted, by_column, widths), strict=True)]
     if any(isinstance(value, Simulated) for row in rows for value in row):
         lines.append("* simulated")
     return lines
+
+
+def _texts(column: Sequence[Any]) -> Sequence[str]:
+    """Checks the whole column at once, as a report may have a million cells."""
+    if set(map(type, column)) == {str} and all(column) and "".join(column).isprintable():
+        return column
+    return list(map(_cell, column))
+
+
+def _fitted(column: Sequence[str], width: int) -> list[str]:
+    return [
+        text.ljust(width) if len(text) <= width and text.isascii() else fit_name(text, width)
+        for text in column
+    ]
 
 
 def _prose_lines(text: str, width: int | None) -> list[str]:

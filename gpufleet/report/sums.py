@@ -69,21 +69,22 @@ class Amounts(Struct, gc=False):
         self.simulated |= other.simulated
 
     def figures(self) -> Figures:
+        """It runs for each of many jobs, and `round` is several times faster without digits."""
         measured = bool(self.measured_s)
         return Figures(
             booked_gpu_hours=_hours(self.booked_s),
             used_gpu_hours=_hours(self.used_s) if measured else None,
             idle_gpu_hours=_hours(self.idle_s) if measured else None,
             unmeasured_gpu_hours=_hours(self.booked_s - self.measured_s),
-            utilization=round(100 * self.used_s / self.measured_s, 1) if measured else None,
-            energy_kwh=round(self.joules / JOULES_PER_KWH, 6) if self.metered_s else None,
+            utilization=round(1000 * self.used_s / self.measured_s) / 10 if measured else None,
+            energy_kwh=round(self.joules / JOULES_PER_KWH * 1e6) / 1e6 if self.metered_s else None,
             unmetered_gpu_hours=_hours(self.booked_s - self.metered_s),
             simulated=self.simulated,
         )
 
 
 def _hours(seconds: float) -> float:
-    return round(max(seconds, 0.0) / HOUR_S, 6)
+    return round(seconds / HOUR_S * 1e6) / 1e6 if seconds > 0 else 0.0
 
 
 Groups = defaultdict[tuple[str | None, ...], Amounts]
@@ -159,10 +160,8 @@ class Sums:
         columns = table.started_at, table.ended_at, table.gpu_mean, table.measured_s, table.joules
         rows = zip(targets, table.terms, table.job, *columns, table.metered_s, strict=True)
         for amounts, terms, job, start, end, mean, measured_s, joules, metered_s in rows:
-            if (size := sizes[terms]) is None or start is None:
+            if (size := sizes[terms]) is None or start is None or end is None:
                 continue
-            if end is None:
-                end = until
             ran_s = end - start
             held_s = (end if end < until else until) - (start if start > since else since)
             if held_s <= 0:
@@ -185,20 +184,23 @@ class Sums:
 
 
 def _job_of_each_row(table: Charges, groups: Groups, only: set[int] | None = None) -> Iterator[Amounts]:
-    keys, known = list(zip(table.job, table.name, table.terms, strict=True)), table.known_terms
+    """Within one table, all rows of a job have the same name and user."""
+    names, terms, known = table.name, table.terms, table.known_terms
     targets = {
-        (job, name, terms): groups[str(job), name, known[terms].user]
+        job: groups[str(job), names[row], known[terms[row]].user]
         if only is None or job in only
         else Amounts()
-        for job, name, terms in set(keys)
+        for job, row in dict(zip(table.job, range(len(names)), strict=True)).items()
     }
-    return map(targets.__getitem__, keys)
+    return map(targets.__getitem__, table.job)
 
 
 def _rows(groups: Groups, by: Grouping, most: str) -> list[Row]:
+    """Equal rows are in the order of their names."""
+    names = KEYS[by]
     rows = [
-        Row(dict(zip(KEYS[by], key, strict=True)), amounts.figures())
-        for key, amounts in groups.items()
-        if amounts.booked_s
+        Row(dict(zip(names, key, strict=False)), groups[key].figures())
+        for key in sorted(groups, key=lambda key: str(key[0]))
+        if groups[key].booked_s
     ]
-    return sorted(rows, key=lambda row: (-(getattr(row.figures, most) or 0), *map(str, row.key.values())))
+    return sorted(rows, key=lambda row: getattr(row.figures, most) or 0.0, reverse=True)

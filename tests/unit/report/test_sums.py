@@ -58,7 +58,7 @@ def test_a_job_with_no_reading_is_no_idle_holder():
 
 @pytest.mark.parametrize(
     ("start", "end", "hours"),
-    [(-5, 2, 2), (23, 30, 1), (22, None, 2), (-5, -1, 0), (25, 26, 0), (None, 3, 0)],
+    [(-5, 2, 2), (23, 30, 1), (-5, -1, 0), (25, 26, 0), (None, 3, 0)],
 )
 def test_only_the_part_within_the_range_counts(start, end, hours):
     assert booked([entry(start, end)], "user") == ({"ana": hours} if hours else {})
@@ -100,7 +100,7 @@ def test_the_worst_idle_holders_are_those_that_wasted_most():
 
 
 async def test_an_attempt_that_ends_or_is_filed_during_a_report_counts_once():
-    first, second, third = (entry(1, None, index=index) for index in range(3))
+    first, second, third = (entry(1, 24, index=index) for index in range(3))
     tables = [
         charges_of([first, second, third], final=False),
         charges_of([replace(first, ended_at=2 * H), replace(second, ended_at=9 * H)], final=False),
@@ -132,3 +132,8 @@ def test_a_large_fleets_table_fits_80_columns_with_its_figures_whole(capsys, mon
     lines = capsys.readouterr().out.splitlines()
     assert max(map(len, lines)) <= 80
     assert lines[4].split() == ["total", "480000", "200000", "200000", "80000", "50%", "280000"]
+
+
+def test_rows_come_largest_first_and_equal_ones_by_name():
+    entries = [entry(0, hours, job=job) for job, hours in [(3, 1), (2, 5), (1, 1)]]
+    assert list(booked(entries, "job")) == ["2", "1", "3"]

@@ -1,6 +1,7 @@
 """`gpufleet report`: GPU-hours booked and used, and energy, as a table, CSV or JSON."""
 
 import csv
+import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -56,6 +57,7 @@ async def report(
     if user == "":
         raise BadUsage("--user is empty; give a name, or leave it out for everyone")
     start, end = _read_moment("--since", since), _read_moment("--until", until)
+    gc.disable()  # it would walk the growing sums again and again, and they have no cycles
     async with connected(context) as fleet:
         try:
             sums, incomplete = await sum_up(fleet.ledger_pages(start, end or 0.0), by, user)
