@@ -58,6 +58,7 @@ class Identity(Stored, frozen=True, kw_only=True):
     generation: int = 1
     next_job: int = 1
     old_jobs: OldJobs | None = None  # None until a leader that keeps a ledger has taken over
+    first_filed: str = ""  # the subject of the ledger's first batch. If JetStream lacks it, entries were lost
     sealed_with: str = ""  # the name of the fleet key, once no record needs another or lies in clear
 
     @property

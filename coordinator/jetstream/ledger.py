@@ -8,8 +8,10 @@ fetches only the batches that it needs.
 
 import asyncio
 import math
+import time
 import zlib
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -92,6 +94,8 @@ class _Message(Struct):
 
 class _State(Struct):
     subjects: dict[str, int] = {}
+    messages: int = 0
+    first_ts: str = ""
 
 
 class _Reply(Struct):
@@ -134,6 +138,13 @@ class LedgerStream:
             found += (more := reply.state.subjects if reply.state else {})
             if not more or len(found) >= reply.total:
                 return found
+
+    async def lost_before(self, first_filed: str) -> float | None:
+        """If the stream lacks the fleet's first batch, it was wiped. Gives the time when it began anew."""
+        state = (await self._ask("INFO", {"subjects_filter": first_filed})).state or _State()
+        if state.subjects:
+            return None
+        return datetime.fromisoformat(state.first_ts).timestamp() if state.messages else time.time()
 
     async def file(self, label: Label, entries: Sequence[Entry]) -> None:
         labels = await self.labels()

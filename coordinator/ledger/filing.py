@@ -10,7 +10,7 @@ from gpufleet.bus.streams import LEDGER_STREAM
 from gpufleet.coordinator.core.jobs import ledger
 from gpufleet.coordinator.core.model.effects import LedgerScope
 from gpufleet.coordinator.core.model.fleet import LiveFleet
-from gpufleet.coordinator.jetstream.ledger import Label, LedgerStream
+from gpufleet.coordinator.jetstream.ledger import CHARGES, Label, LedgerStream
 from gpufleet.coordinator.ledger.old_use import with_figures
 from gpufleet.coordinator.usage.stored import StoredUsage
 from gpufleet.schemas.messages.ledger import Entry
@@ -47,7 +47,7 @@ class Filer:
             label, settled_at = self._settling[batch]
             if settled_at <= time.monotonic():
                 if await self._stream.charges(label) is not None:
-                    ledger.forget(fleet, batch)
+                    ledger.forget(fleet, batch, label.subject(CHARGES))
                     await self._committed()
                 del self._settling[batch]
 

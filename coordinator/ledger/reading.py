@@ -59,6 +59,9 @@ class _Reader:
         since, until, _ = asked.scope
         incomplete = old_jobs.any_waiting(self._fleet)
         found = LedgerPage(since=since, until=until, tables=[], next=None, incomplete=incomplete)
+        if (first_filed := self._fleet.state.identity.first_filed) and not asked.call.request.cursor:
+            lost_before = await self._stream.lost_before(first_filed)
+            found.lost_before = lost_before if lost_before and since < lost_before else None
         if asked.running:
             found.tables.append(table(asked.running))
         if asked.cursor.startswith(RUNNING):

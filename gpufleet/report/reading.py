@@ -12,8 +12,8 @@ from gpufleet.schemas.messages.ledger import CHARGE_COLUMNS, Charges, LedgerPage
 Identity = tuple[int, int, int, float | None]
 
 
-async def sum_up(pages: AsyncIterator[LedgerPage], by: Grouping, user: str | None) -> tuple[Sums, bool]:
-    """Also says whether the ledger is incomplete."""
+async def sum_up(pages: AsyncIterator[LedgerPage], by: Grouping, user: str | None) -> tuple[Sums, LedgerPage]:
+    """Also gives the first page, which says what the ledger lacks."""
     first = await anext(pages)
     sums, latest = Sums(TimeSpan(first.since, first.until), by, user), Latest()
 
@@ -28,7 +28,7 @@ async def sum_up(pages: AsyncIterator[LedgerPage], by: Grouping, user: str | Non
         page, _ = await asyncio.gather(anext(pages, None), asyncio.to_thread(add, page))
     for table in latest.tables():
         sums.add(table, table.packed())
-    return sums, first.incomplete
+    return sums, first
 
 
 class Latest:

@@ -136,3 +136,4 @@ class LedgerPage(Struct, kw_only=True):
     tables: list[bytes]  # each is `Charges`, as JSON that is compressed with zlib
     next: str | None
     incomplete: bool  # some jobs that ended before the fleet had a ledger have yet to be entered
+    lost_before: float | None = None  # on the first page, if JetStream has lost entries from before this time

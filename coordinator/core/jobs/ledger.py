@@ -134,8 +134,10 @@ def entries_in(fleet: LiveFleet, batch: str) -> list[Entry]:
     return [entry for first in sorted(parts) for entry in parts[first].entries]
 
 
-def forget(fleet: LiveFleet, batch: str) -> None:
-    """The caller knows that JetStream has the batch on disk."""
+def forget(fleet: LiveFleet, batch: str, subject: str) -> None:
+    """The caller knows that JetStream has the batch on disk, under `subject`."""
     with fleet.fuse:
+        if not fleet.state.identity.first_filed:
+            fleet.put(replace(fleet.state.identity, first_filed=subject))
         for part in list(fleet.state.ledger[batch].values()):
             fleet.delete(part)

@@ -146,6 +146,24 @@ async def test_a_copy_that_jetstream_loses_before_it_has_settled_is_filed_again(
     assert await books.filed() == 4
 
 
+async def test_a_report_says_when_jetstream_has_lost_entries_that_had_left_etcd(client):
+    rig = new_rig()
+
+    async def lost_before():
+        return (await anext(Books(rig, client).pages("ledger", since=1.5e9)))["lost_before"]
+
+    run(rig, 4)
+    await Books(rig, client).file()
+    assert await lost_before() is None
+    await client.jetstream().delete_stream(LEDGER_STREAM)
+    await ensure_streams(client, StreamLimits())
+    assert await lost_before()
+    run(rig, 4)
+    await Books(rig, client).file()
+    began_anew = await lost_before()
+    assert began_anew and began_anew == await lost_before()
+
+
 async def test_a_full_ledger_drops_nothing_and_says_so(client):
     rig = new_rig()
     books = Books(rig, client)

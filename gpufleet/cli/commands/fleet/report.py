@@ -60,12 +60,14 @@ async def report(
     gc.disable()  # it would walk the growing sums again and again, and they have no cycles
     async with connected(context) as fleet:
         try:
-            sums, incomplete = await sum_up(fleet.ledger_pages(start, end or 0.0), by, user)
+            sums, first = await sum_up(fleet.ledger_pages(start, end or 0.0), by, user)
         except FleetError as error:
             if error.code != "invalid_request":
                 raise
             raise BadUsage("--since must be earlier than --until, and in the past") from None
-    if incomplete:
+    if first.lost_before:
+        say(f"JetStream has lost entries from before {moment(first.lost_before)}; only a backup has them")
+    if first.incomplete:
         say("some jobs from before the upgrade are missing; the leader is still entering them")
 
     period, rows, total = sums.period, sums.rows(SORTS[sort]), sums.total()
