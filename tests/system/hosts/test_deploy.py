@@ -268,7 +268,7 @@ def test_a_restore_brings_back_jobs_and_history_and_reruns_nothing(fleet):
 
 @pytest.mark.parametrize("check", guards.CHECKS)
 def test_a_guard_of_the_bus_holds(fleet, check):
-    """All use one server: the checks rely on the order of messages, and on subscriptions that hold at once."""
+    """All use one server: the checks rely on the order of messages, and on instant subscriptions."""
     guard(fleet, check, fleet.at_one_server(fleet.context("grafana")))
 
 
