@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nats.aio.client import Client
 from nats.js import JetStreamContext
 from nats.js.api import DiscardPolicy, RePublish, StoreCompression, StreamConfig
-from nats.js.errors import NotFoundError
+from nats.js.errors import APIError, NotFoundError
 
 from gpufleet.bus import subjects
 from gpufleet.schemas.inputs.config import StreamLimits
@@ -22,7 +22,8 @@ LEDGER_STREAM = "GPUFLEET_LEDGER"
 
 TELEMETRY_AGE_S = 3600
 SAMPLES_AGE_S = 86400
-MAX_REPLAY_CONSUMERS = 1000
+# Out of reach, as each user has a limit of their own. Newer servers take "no limit" to mean 1,000.
+MAX_REPLAY_CONSUMERS = 1_000_000
 
 
 class Stream(NamedTuple):
@@ -80,7 +81,26 @@ async def ensure_streams(
             live = RePublish(src=stream.subject, dest=f"{subjects.LIVE}.$1")
             await ensure_stream(client.jetstream(), config.evolve(republish=live))
             copy = config.evolve(no_ack=True, max_consumers=MAX_REPLAY_CONSUMERS)
-            await ensure_stream(client.jetstream(prefix=subjects.REPLAY_API), copy)
+            await _ensure_copy(client.jetstream(prefix=subjects.REPLAY_API), copy)
+
+
+async def _ensure_copy(jetstream: JetStreamContext, config: StreamConfig) -> None:
+    """nats-server 2.10 cannot raise a stream's limit on consumers, and format 1 set it to 1,000.
+
+    Such a copy keeps its samples and its limit until it nears the limit. Then it is made anew.
+    """
+    try:
+        await ensure_stream(jetstream, config)
+    except APIError as error:
+        if "MaxConsumers" not in (error.description or ""):
+            raise
+        old = await jetstream.stream_info(TELEMETRY_STREAM)
+        if old.state.consumer_count < 0.9 * (old.config.max_consumers or 0):
+            await jetstream.update_stream(config.evolve(max_consumers=old.config.max_consumers))
+        else:
+            await jetstream.delete_stream(TELEMETRY_STREAM)
+            # A client that resumes asks for the number after the last one that it saw.
+            await jetstream.add_stream(config.evolve(first_seq=old.state.last_seq + 1))
 
 
 def _config(stream: Stream, size: int, replicas: int) -> StreamConfig:

@@ -22,13 +22,15 @@ _SETTINGS = frozenset(
 
 
 class Refused(Exception):
-    def __init__(self, code: int, description: str) -> None:
+    def __init__(self, code: int, description: str, err_code: int = 0) -> None:
         super().__init__(description)
         self.code = code
+        self.err_code = err_code  # JetStream's own number, if the error is JetStream's
 
     def document(self) -> dict[str, Any]:
         """An error as JetStream gives it, which any client library can show."""
-        return {"error": {"code": self.code, "description": str(self)}}
+        number = {"err_code": self.err_code} if self.err_code else {}
+        return {"error": {"code": self.code, "description": str(self), **number}}
 
 
 class _Creation(msgspec.Struct):

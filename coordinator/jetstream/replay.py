@@ -32,6 +32,7 @@ from gpufleet.coordinator.jetstream.consumers import Refused
 MAX_CONSUMERS_PER_USER = 20
 MAX_CALLS_PER_USER = 32  # that wait for JetStream at one time
 MAX_MESSAGES_PER_S = 5000  # of each user, with pulls and acknowledgements
+PAGE_OVERLAP = 100  # of the 1,024 names that JetStream lists at a time
 TIMEOUT_S = 4.0
 
 
@@ -102,17 +103,28 @@ class _Replay:
         raise Refused(403, f"only consumers of {TELEMETRY_STREAM} may be created, read and deleted")
 
     async def _create(self, user: str, request: dict[str, Any]) -> Any:
-        # One page holds them all: it has room for 1,024 names, and the stream allows 1,000 consumers.
-        listing = await self._ask(f"CONSUMER.NAMES.{TELEMETRY_STREAM}")
-        if "error" in listing:
-            return listing
+        # Coordinators share no lock, so calls to several at once can exceed the limit by one for each other.
         name = request["config"]["name"]
-        others = [
-            each for each in listing["consumers"] or () if consumers.is_own(user, each) and each != name
-        ]
+        others = [each for each in await self._names() if consumers.is_own(user, each) and each != name]
         if len(others) >= MAX_CONSUMERS_PER_USER:
             raise Refused(400, f"{user} already has {len(others)} consumers; delete one, or let it expire")
         return await self._ask(f"CONSUMER.CREATE.{TELEMETRY_STREAM}.{name}", msgspec.json.encode(request))
+
+    async def _names(self) -> set[str]:
+        """Everybody's consumers. The pages overlap, since each deletion meanwhile shifts the later names."""
+        names: set[str] = set()
+        offset = 0
+        while True:
+            listing = await self._ask(f"CONSUMER.NAMES.{TELEMETRY_STREAM}", orjson.dumps({"offset": offset}))
+            if error := listing.get("error"):
+                raise Refused(error["code"], error["description"], error.get("err_code", 0))
+            page = listing["consumers"] or ()
+            if offset and names.isdisjoint(page):
+                raise Refused(503, "the consumers changed while they were counted; try again")
+            names.update(page)
+            if offset + len(page) >= listing["total"]:
+                return names
+            offset += max(len(page) - PAGE_OVERLAP, 1)
 
     async def _ask(self, call: str, body: bytes = b"") -> Any:
         return orjson.loads((await self._client.request(f"$JS.API.{call}", body, TIMEOUT_S)).data)
