@@ -294,6 +294,10 @@ async def a_reader_only_reads_telemetry(c):
     [oldest] = await pulling.fetch(1, TIMEOUT_S)
     await oldest.ack_sync(TIMEOUT_S)
     assert oldest.subject == subjects.telemetry(name)
+    for subscription in (replay, pulling):  # they would count against the reader's limit in other checks
+        made = await subscription.consumer_info()
+        await subscription.unsubscribe()
+        assert (await c.reader.ask(f"{DELETE}.{made.name}"))["success"]
 
     for subject in (
         f"{subjects.EVENT}.>",
@@ -397,6 +401,16 @@ async def no_subscriber_hears_a_forgery(c):
         await first(subscription)
 
 
+async def no_forgery_passes_for_capacity(c):
+    """The leader publishes there all along, so this looks at what arrives."""
+    heard = await c.alice.watch(subjects.CAPACITY)
+    await aim_everything(c, [subjects.CAPACITY])
+    last = unique().encode()
+    assert await c.coordinator.may_publish(subjects.CAPACITY, last)
+    while (message := await first(heard)).data != last:
+        assert json.loads(message.data).keys() == {"gpus"}, message.data
+
+
 async def nobody_sends_on_anothers_subject(c):
     """So nobody can speak for another, use up their rate, or have them throttled."""
     listeners = [
@@ -483,13 +497,14 @@ async def consumers_are_private(c):
 
 
 async def consumers_are_limited(c):
-    async with contextlib.AsyncExitStack() as stack:
-        for _ in range(MAX_CONSUMERS_PER_USER):
-            await stack.enter_async_context(c.bob.consumer(direct=True))  # which would hide it from lists
-        assert "already has" in (await c.bob.create(unique()))["error"]["description"]
-        await stack.enter_async_context(c.alice.consumer())
-    async with c.bob.consumer():
-        pass
+    for actor in (c.bob, c.reader):
+        async with contextlib.AsyncExitStack() as stack:
+            for _ in range(MAX_CONSUMERS_PER_USER):
+                await stack.enter_async_context(actor.consumer(direct=True))  # which would hide it from lists
+            assert "already has" in (await actor.create(unique()))["error"]["description"]
+            await stack.enter_async_context(c.alice.consumer())
+        async with actor.consumer():
+            pass
 
 
 CHECKS = (
@@ -501,6 +516,7 @@ CHECKS = (
     a_reader_only_reads_telemetry,
     no_answer_is_stored_as_history,
     no_subscriber_hears_a_forgery,
+    no_forgery_passes_for_capacity,
     nobody_sends_on_anothers_subject,
     nobody_reaches_anothers_inbox,
     no_route_erases_a_stream_or_a_bucket,
