@@ -8,6 +8,7 @@
   tasks:
     - name: Prepare
       ansible.builtin.import_role: {name: settings, tasks_from: prepare}
+      tags: [prepare]
     - name: Reach the NATS servers that --limit leaves out
       ansible.builtin.import_role: {name: nats, tasks_from: admit}
       vars:

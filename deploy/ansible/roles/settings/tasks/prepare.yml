@@ -19,6 +19,6 @@
 
 - name: Say what an existing NATS needs
   ansible.builtin.debug:
-    msg: Give your NATS servers the users in {{ gpufleet_fleet.secrets }}/nats-authorization.conf, and reload them.
+    msg: Give your NATS servers the accounts in {{ gpufleet_fleet.secrets }}/nats-authorization.conf, and reload them twice.
   run_once: true
   when: gpufleet_existing_nats | length > 0
