@@ -1,5 +1,6 @@
 """`gpufleet coordinator` as a process, beside servers that come and go."""
 
+import contextlib
 import itertools
 import json
 import signal
@@ -10,7 +11,7 @@ import msgspec
 import pytest
 
 from gpufleet.bus import subjects
-from gpufleet.bus.connection import close, connect
+from gpufleet.bus.connection import Unreachable, close, connect
 from gpufleet.client import connect_async
 from gpufleet.coordinator.etcd.client import Etcd
 from gpufleet.schemas.errors import FleetError
@@ -47,7 +48,8 @@ async def status(nats_server):
 
 async def leader_is(nats_server, name):
     async def leads():
-        return (await status(nats_server))["leader"] == name
+        with contextlib.suppress(Unreachable):  # its process may still be starting
+            return (await status(nats_server))["leader"] == name
 
     await eventually(leads, what=f"{name} to lead")
 

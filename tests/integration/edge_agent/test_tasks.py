@@ -16,7 +16,9 @@ import pytest
 
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import close, connect
+from gpufleet.bus.streams import ensure_streams
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.config import StreamLimits
 from tests.support.fleet import running
 from tests.support.leader import NAME, Leader
 from tests.support.waiting import eventually
@@ -178,6 +180,7 @@ async def test_logs_follow_live_and_reach_only_the_owner_and_admins(leader):
 @pytest.mark.parametrize("isolation", ["auto", "off"])
 async def test_telemetry_counts_the_whole_tree(nats_server, tmp_path, isolation):
     async with Leader(nats_server, tmp_path, telemetry_interval=0.1, isolation=isolation) as leader:
+        await ensure_streams(leader.client, StreamLimits())  # the stream passes telemetry on
         reader = await connect(nats_server.user("reader"), "test")
         samples = await reader.subscribe(subjects.telemetry(NAME))
         work = "x = b'x' * 2**26\nwhile True: pass"
