@@ -23,6 +23,7 @@ TAIL = "gpufleet.tail"
 LIVE = "gpufleet.live"  # TELEMETRY, as its stream publishes it again for subscribers
 DISCOVERY = "gpufleet.discovery"  # `$SRV`
 CONSUMER = "gpufleet.consumer"  # `$JS`, from a user who replays telemetry
+OFFER = "gpufleet.offer"  # USAGE and TAIL, on the way to the coordinator that stores them
 BUCKET = "gpufleet.bucket"  # a machine reads a message of a bucket
 RELAY = "relay"  # on the way to AGENT or HANDOVER. Under `gpufleet`, nats-server would see a cycle
 ANSWER = "_R_"  # nats-server's own reply subjects, which no client may give as its reply subject
@@ -67,6 +68,12 @@ def report(machine: str) -> str:
 
 def tail(machine: str, fleet: str, instance: str, attempt: int, stream: str) -> str:
     return f"{TAIL}.{token(machine)}.{token(fleet)}.{token(instance)}.{attempt}.{stream}"
+
+
+def offered(subject: str) -> tuple[str, str]:
+    """The sender's token and the subject that it wrote, from `OFFER.<machine>.<usage|tail>.<rest>`."""
+    machine, kind, rest = subject.removeprefix(f"{OFFER}.").split(".", 2)
+    return machine, f"gpufleet.{kind}.{machine}.{rest}"
 
 
 def user_inbox(user: str) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import time
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -30,6 +31,7 @@ from gpufleet.coordinator.etcd.keyspace import Keyspace
 from gpufleet.coordinator.etcd.lease import Deposed, Lease
 from gpufleet.coordinator.etcd.mirror import Mirror
 from gpufleet.coordinator.etcd.store import EtcdStore
+from gpufleet.coordinator.history.relay import Relay
 from gpufleet.coordinator.hooks import Hooks
 from gpufleet.coordinator.jetstream.replay import serve_replays
 from gpufleet.coordinator.leader import Leader, load_core
@@ -89,6 +91,7 @@ class Coordinator:
         async with (
             Intake(client, f"{subjects.API}.*.status", on_status, per_s, lambda: self._roles.current).open(),
             checkup.serving(self.config, client),
+            Relay(client, self.config.streams, self._machines, self._coordinators).open(),
         ):
             backoff_s = 0.05
             while True:
@@ -97,6 +100,12 @@ class Coordinator:
                 lasted = time.monotonic() - began > 2 * self.config.lease_ttl
                 backoff_s = 0.05 if lasted else min(2 * backoff_s, MAX_BACKOFF_S)
                 await asyncio.sleep(backoff_s)
+
+    def _machines(self) -> Collection[str]:
+        return self._mirror.state.machines if self._mirror else ()
+
+    def _coordinators(self) -> int:
+        return len(self._mirror.status().coordinators) if self._mirror else 1
 
     async def _hold_one_lease(self, client: Client) -> None:
         """A leader's state runs ahead of etcd, so every new lease starts from a new copy."""

@@ -104,7 +104,7 @@ def _renamed(route: Route) -> Route:
 
 def _fleet() -> Settings:
     heard = [f"{s.LIVE}.*", f"{s.EVENT}.>", s.CAPACITY, f"{s.PLACEMENT}.*", f"{s.SPEC}.*"]
-    prompt = [s.UPLOAD, s.USAGE, s.TAIL]
+    prompt = [s.UPLOAD, s.OFFER]
     return {
         "jetstream": "enabled",
         "users": [],

@@ -84,8 +84,8 @@ def machine(name: str) -> BusIdentity:
     sends = (
         Route(s.report(name)),
         Route(s.telemetry(name)),
-        Route(f"{s.USAGE}.{token}.>"),
-        Route(f"{s.TAIL}.{token}.>"),
+        Route(f"{s.USAGE}.{token}.>", there=f"{s.OFFER}.{token}.usage.>"),
+        Route(f"{s.TAIL}.{token}.>", there=f"{s.OFFER}.{token}.tail.>"),
         Route(f"{s.HANDOVER}.*.{token}.>", GATE, f"{s.RELAY}.handover.*.{token}.>"),
         Route("$JS.API.STREAM.MSG.GET.*", GATE, f"{s.BUCKET}.*"),
     )

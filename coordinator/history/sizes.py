@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpufleet.bus.streams import TELEMETRY_STREAM, Stream
+from gpufleet.bus.streams import FROM_MACHINES, TELEMETRY_STREAM, Stream
 from gpufleet.coordinator.history import needs
 from gpufleet.coordinator.history.fill import Fill, Mark, Notes
 from gpufleet.coordinator.history.needs import Census
@@ -48,13 +48,16 @@ class Claim(NamedTuple):
     @property
     def wanted(self) -> int:
         """With room to spare, so that it has grown before it is full."""
-        return max(self.stream.first_size, min(2 * self.fill.held, self.ceiling))
+        times = 3 if self.stream.name in FROM_MACHINES else 2  # shares apply once it is half full
+        return max(self.stream.first_size, min(times * self.fill.held, self.ceiling))
 
 
 def claim_of(stream: Stream, limits: StreamLimits, census: Census, fill: Fill, now: float) -> Claim:
     promised_s, by_inventory = needs.promised_s(stream, limits), needs.by_inventory(stream, limits, census)
     by_growth = needs.by_growth(fill, promised_s, now) if promised_s else 0
     ceiling = max(by_inventory, needs.by_inventory(stream, limits, needs.THOUSAND_GPUS))
+    if stream.name in FROM_MACHINES:
+        ceiling *= 2  # one machine may fill half; see `allowance.py`
     if stream.never_drops:
         by_inventory, by_growth = fill.held + by_inventory, fill.held + by_growth
         ceiling = max(by_growth, 2 * fill.held)

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from gpufleet.bus import subjects
 from gpufleet.bus.background import in_background
 from gpufleet.bus.connection import close, connect
-from gpufleet.bus.streams import TELEMETRY_STREAM, ensure_streams
+from gpufleet.bus.streams import TAILS_STREAM, TELEMETRY_STREAM, ensure_streams
+from gpufleet.coordinator.history.relay import Relay
 from gpufleet.coordinator.jetstream import replay
 from gpufleet.local import servers
 from gpufleet.local.disk import write_json
@@ -87,6 +88,10 @@ async def test_requests_telemetry_and_replays_cross_servers(cluster):
                 return await heard.next_msg(0.2)
 
             assert (await works(arrives)).subject == subject
+
+        await stack.enter_async_context(Relay(coordinator, StreamLimits(), tuple, lambda: 1).open())
+        tail = subjects.tail("gpu1", "fleet", "1-0", 1, "stdout")
+        assert (await works(lambda: machine.jetstream().publish(tail, b"end", 1))).stream == TAILS_STREAM
 
         jetstream = user.jetstream(timeout=TIMEOUT_S)
         await works(lambda: jetstream.stream_info(TELEMETRY_STREAM))

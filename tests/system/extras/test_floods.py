@@ -1,5 +1,6 @@
 """One sender floods a real bus at its full speed. The leader stays, and everybody else is served."""
 
+import base64
 import contextlib
 import threading
 
@@ -94,6 +95,18 @@ def test_a_flood_of_reports_leaves_the_other_machines_heard(fleet):
     with flood(as_machine(fleet), subjects.report("odd"), report):
         until(lambda: is_throttled(fleet, "report.odd"), what="the flood to be throttled")
         bob_is_served(fleet)
+
+
+def test_a_flood_of_history_leaves_the_others_history_stored(fleet):
+    with flood(as_machine(fleet), subjects.tail("odd", "fleet", "1-0", 1, "stdout"), b"x" * 2**20):
+        bob_is_served(fleet)
+        job = fleet.wait(fleet.submit("echo", "kept", on="gpu1"))
+
+        def tail():
+            with contextlib.suppress(FleetError):
+                return fleet.call("log-tail", {"instance": job["instances"][0]["id"], "attempt": 1})
+
+        assert base64.b64decode(until(tail)["data"]) == b"kept\n"
 
 
 def test_a_flood_of_one_agent_leaves_it_heard_and_its_users_served(fleet):

@@ -8,7 +8,7 @@ import pytest
 
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import close
-from gpufleet.bus.streams import TELEMETRY_STREAM
+from gpufleet.bus.streams import MINUTES_STREAM, SAMPLES_STREAM, TAILS_STREAM, TELEMETRY_STREAM
 from gpufleet.local.directory import Directory
 from gpufleet.local.disk import write_json
 from tests.support import guards
@@ -19,6 +19,7 @@ from tests.support.waiting import eventually
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     machines, env = [machine("gpu1.lab"), machine("gpu2")], {"GPUFLEET_AGENT_TELEMETRY_INTERVAL": "0.2s"}
+    env["GPUFLEET_COORDINATOR_STREAMS"] = "{samples_size: 32M, minutes_size: 64M, tails_size: 16M}"
     with Fleet(tmp_path_factory.mktemp("guards"), machines, coordinators=1, env=env) as fleet:
         yield fleet
 
@@ -64,3 +65,25 @@ async def test_a_sample_that_names_another_machine_is_not_shown(fleet, cast):
             process.kill()
             await close(liar.client)
             await close(reader.client)
+
+
+@pytest.mark.parametrize(
+    ("stream", "prefix"),
+    [
+        (SAMPLES_STREAM, "gpufleet.usage.{}.samples"),
+        (MINUTES_STREAM, "gpufleet.usage.{}.minutes"),
+        (TAILS_STREAM, "gpufleet.tail.{}"),
+    ],
+)
+async def test_a_machine_cannot_push_out_anothers_history(cast, stream, prefix):
+    async def check(c):
+        modest, greedy = (prefix.format(each.token) for each in (c.machine, c.other_machine))
+        oldest = await c.machine.ask(f"{modest}.oldest", b"x")
+        answers = [await c.other_machine.ask(f"{greedy}.{n}", bytes(2**20)) for n in range(70)]
+        assert answers[0]["stream"] == stream
+        assert f"over its share of {stream}" in answers[-1]["error"]["description"]
+        kept = await c.coordinator.ask(f"$JS.API.STREAM.MSG.GET.{stream}", {"seq": oldest["seq"]})
+        assert kept["message"]["subject"] == f"{modest}.oldest"
+        assert (await c.machine.ask(f"{modest}.newest", bytes(2**20)))["stream"] == stream
+
+    await guards.run(check, cast)

@@ -5,6 +5,7 @@ import pytest
 
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.streams import ensure_streams
+from gpufleet.coordinator.history.relay import Relay
 from gpufleet.coordinator.usage.reader import UsageReader
 from gpufleet.edge_agent.telemetry.observer import Observer
 from gpufleet.schemas.inputs.config import AgentConfig, StreamLimits
@@ -19,7 +20,8 @@ async def bus(nats_server):
     await ensure_streams(coordinator, StreamLimits())
     reader = UsageReader(nats_server.coordinator())
     reader.start()
-    yield Bus(nats_server, coordinator, machine, user, reader)
+    async with Relay(coordinator, StreamLimits(), lambda: [MACHINE], lambda: 1).open():
+        yield Bus(nats_server, coordinator, machine, user, reader)
     reader.stop()
     for client in clients:
         await close(client)

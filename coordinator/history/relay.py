@@ -1,0 +1,112 @@
+"""Passes machines' usage chunks and log tails on to JetStream, within each machine's allowance.
+
+Every coordinator does this, so history is stored while none leads. An agent keeps a message, and sends it
+again, until JetStream's acknowledgement has come back.
+"""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Collection
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import msgspec
+import nats.errors
+import structlog
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from gpufleet.bus import subjects
+from gpufleet.bus.connection import publish, subscribed
+from gpufleet.bus.intake import Intake
+from gpufleet.bus.streams import FROM_MACHINES, Stream, streams_of
+from gpufleet.coordinator.history.allowance import Allowance, Members
+from gpufleet.coordinator.history.fill import read_fill
+from gpufleet.schemas.inputs.config import StreamLimits
+
+log = structlog.get_logger()
+
+MAX_MESSAGES_PER_S = 5000  # of each machine
+MEASURE_EVERY_S = 5.0
+RECORD_BYTES = 34  # what JetStream counts for a message besides its subject, headers and body
+MESSAGE_ID = "Nats-Msg-Id"
+
+
+@dataclass
+class _Destination:
+    stream: Stream
+    allowance: Allowance
+    measure_at: float = 0.0
+    refused: set[str] = field(default_factory=set)  # the machines that the log has named
+
+
+class Relay:
+    """`machines` gives the fleet's machines, and `coordinators` the number that share this work."""
+
+    def __init__(
+        self,
+        client: Client,
+        limits: StreamLimits,
+        machines: Callable[[], Collection[str]],
+        coordinators: Callable[[], int],
+    ) -> None:
+        self._client = client
+        self._machines = machines
+        self._coordinators = coordinators
+        self._inbox = client.new_inbox()
+        self._destinations = [
+            _Destination(each, Allowance(each)) for each in streams_of(limits) if each.name in FROM_MACHINES
+        ]
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        client, offers = self._client, f"{subjects.OFFER}.*.>"
+        async with (
+            subscribed(client, f"{self._inbox}.>", self._on_acknowledgement),
+            Intake(client, offers, self._on_offer, MAX_MESSAGES_PER_S, self._machines, group="relay").open(),
+        ):
+            yield
+
+    async def _on_offer(self, message: Msg) -> None:
+        machine, subject = subjects.offered(message.subject)
+        headers = {key: value for key, value in (message.headers or {}).items() if key == MESSAGE_ID}
+        size = RECORD_BYTES + len(subject) + len(message.data) + sum(map(len, headers.values()))
+        if problem := await self._obstacle(machine, subject, size):
+            if message.reply:  # as JetStream would word it
+                error = {"error": {"code": 503, "description": problem}}
+                await publish(self._client, message.reply, msgspec.json.encode(error))
+        elif self._client.is_connected:
+            # NATS lets no client name the machine's reply subject as its own, so it rides in ours.
+            reply = message.reply and f"{self._inbox}.{message.reply}"
+            await self._client.publish(subject, message.data, reply, headers or None)
+
+    async def _on_acknowledgement(self, message: Msg) -> None:
+        await publish(self._client, message.subject.removeprefix(f"{self._inbox}."), message.data)
+
+    async def _obstacle(self, machine: str, subject: str, size: int) -> str | None:
+        takers = (each for each in self._destinations if _takes(each.stream, subject))
+        if (destination := next(takers, None)) is None:
+            return "no stream takes this subject"
+        name, allowance, now = destination.stream.name, destination.allowance, time.monotonic()
+        if now >= destination.measure_at:
+            try:
+                fill = await read_fill(self._client, name)
+            except (nats.errors.Error, TimeoutError):
+                return f"{name} does not answer"
+            if not fill.limit:
+                return f"{name} does not exist yet"
+            allowance.measured(fill)
+            destination.measure_at = now + MEASURE_EVERY_S
+        machines = len(self._machines())
+        members = Members(machines, max(self._coordinators(), 1)) if machines else Members()
+        if allowance.admit(machine, subject, size, now, members):
+            return None
+        if machine not in destination.refused:
+            destination.refused.add(machine)
+            log.warning("a machine is over its share of a stream", machine=machine, stream=name)
+        return f"this machine is over its share of {name}"
+
+
+def _takes(stream: Stream, subject: str) -> bool:
+    pattern, tokens = stream.subject.split(".")[:-1], subject.split(".")
+    return len(tokens) > len(pattern) and all(map(fnmatchcase, tokens, pattern))
