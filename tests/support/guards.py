@@ -25,7 +25,14 @@ from gpufleet.bus import subjects
 from gpufleet.bus.caller import Requester
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.context import load_context
-from gpufleet.bus.streams import ARCHIVE_STREAM, SAMPLES_STREAM, STREAMS, TAILS_STREAM, TELEMETRY_STREAM
+from gpufleet.bus.streams import (
+    ARCHIVE_STREAM,
+    MINUTES_STREAM,
+    SAMPLES_STREAM,
+    STREAMS,
+    TAILS_STREAM,
+    TELEMETRY_STREAM,
+)
 from gpufleet.coordinator.jetstream.replay import MAX_CONSUMERS_PER_USER
 from gpufleet.schemas.errors import FleetError
 from tests.support.waiting import TIMEOUT_S, eventually
@@ -368,6 +375,7 @@ async def no_answer_is_stored_as_history(c):
     stores = {
         TELEMETRY_STREAM: subjects.telemetry(unique()),
         SAMPLES_STREAM: f"{subjects.USAGE}.{c.machine.token}.samples.{unique()}",
+        MINUTES_STREAM: f"{subjects.USAGE}.{c.machine.token}.minutes.{unique()}",
         ARCHIVE_STREAM: f"{subjects.ARCHIVE}.{unique()}",
         TAILS_STREAM: f"{subjects.TAIL}.{c.machine.token}.{unique()}",
     }
