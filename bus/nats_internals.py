@@ -7,13 +7,22 @@ tests/unit/bus/test_nats_internals.py, which checks that each name here still ex
 
 import asyncio
 import contextlib
+import re
 from typing import Any
 
+import nats.errors
 from nats.aio.client import DEFAULT_BUFFER_SIZE, Client
 from nats.aio.msg import Msg
-from nats.protocol.parser import Parser
+from nats.protocol import parser
 
 MESSAGES_PER_TURN = 1024
+MAX_SUBJECTS_BYTES = 4000  # a subject and its reply subject; nats-server takes a line of 4,096 by default
+
+# nats-server splits a line only at spaces and tabs. nats-py's `\s` also splits at a form feed, which any
+# sender can put in a subject, and it then drops the connection.
+_HEAD = rb"MSG[ \t]+([^ \t\r\n]+)[ \t]+([^ \t\r\n]+)[ \t]+(([^ \t\r\n]+)[ \t]+)?"
+parser.MSG_RE = re.compile(rb"\A" + _HEAD + rb"(\d+)\r\n")
+parser.HMSG_RE = re.compile(rb"\AH" + _HEAD + rb"(\d+)[ \t]+(\d+)\r\n")
 
 
 class PatchedClient(Client):
@@ -40,6 +49,12 @@ class PatchedClient(Client):
         # nats-py would parse thousands of messages without yielding, and delay the leader's lease renewal.
         if self.stats["in_msgs"] % MESSAGES_PER_TURN == 0:
             await asyncio.sleep(0)
+
+    async def _send_publish(self, subject: str, reply: str, *message: Any) -> None:
+        # nats-server answers a longer line by closing the connection, and a sender may have chosen these.
+        if len(subject.encode()) + len(reply.encode()) > MAX_SUBJECTS_BYTES:
+            raise nats.errors.BadSubjectError
+        await super()._send_publish(subject, reply, *message)
 
     async def _attempt_reconnect(self) -> None:
         # nats-py first closes the old connection. Under TLS, that waits 30 s for a server that lost power.
@@ -68,7 +83,7 @@ class PatchedClient(Client):
         return reply
 
 
-class _PacedParser(Parser):
+class _PacedParser(parser.Parser):
     pause_s = 0.0
 
     async def parse(self, data: bytes = b"") -> Any:

@@ -5,12 +5,12 @@ again, until JetStream's acknowledgement has come back.
 """
 
 import contextlib
+import re
 import time
 from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-import msgspec
 import nats.errors
 import structlog
 from nats.aio.client import Client
@@ -19,6 +19,7 @@ from nats.aio.msg import Msg
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import publish, subscribed
 from gpufleet.bus.intake import Intake
+from gpufleet.bus.replies import answer
 from gpufleet.bus.streams import FROM_MACHINES, Stream, streams_of
 from gpufleet.coordinator.history.allowance import Allowance, Members
 from gpufleet.coordinator.history.fill import read_fill
@@ -30,6 +31,9 @@ MAX_MESSAGES_PER_S = 5000  # of each machine
 MEASURE_EVERY_S = 5.0
 RECORD_BYTES = 34  # what JetStream counts for a message besides its subject, headers and body
 MESSAGE_ID = "Nats-Msg-Id"
+MAX_ID_CHARS = 64
+MAX_SUBJECT_BYTES = 3072
+HEADER_ROOM_BYTES = 128  # what the id's header may add to a message
 
 
 @dataclass
@@ -69,16 +73,22 @@ class Relay:
 
     async def _on_offer(self, message: Msg) -> None:
         machine, subject = subjects.offered(message.subject)
-        headers = {key: value for key, value in (message.headers or {}).items() if key == MESSAGE_ID}
-        size = RECORD_BYTES + len(subject) + len(message.data) + sum(map(len, headers.values()))
-        if problem := await self._obstacle(machine, subject, size):
-            if message.reply:  # as JetStream would word it
-                error = {"error": {"code": 503, "description": problem}}
-                await publish(self._client, message.reply, msgspec.json.encode(error))
+        message_id = (message.headers or {}).get(MESSAGE_ID, "")
+        size = RECORD_BYTES + len(subject.encode()) + len(message.data) + len(message_id)
+        if flaw := _flaw(subject, message_id, self._client.max_payload - len(message.data)):
+            await self._refuse(message, 400, flaw)
+        elif problem := await self._obstacle(machine, subject, size):
+            await self._refuse(message, 503, problem)
         elif self._client.is_connected:
             # NATS lets no client name the machine's reply subject as its own, so it rides in ours.
             reply = message.reply and f"{self._inbox}.{message.reply}"
-            await self._client.publish(subject, message.data, reply, headers or None)
+            headers = {MESSAGE_ID: message_id} if message_id else None
+            await self._client.publish(subject, message.data, reply, headers)
+
+    async def _refuse(self, message: Msg, code: int, description: str) -> None:
+        """Answers as JetStream would. An agent sends a message again after a 503, and not after a 400."""
+        if message.reply:
+            await answer(self._client, message.reply, {"error": {"code": code, "description": description}})
 
     async def _on_acknowledgement(self, message: Msg) -> None:
         await publish(self._client, message.subject.removeprefix(f"{self._inbox}."), message.data)
@@ -95,7 +105,7 @@ class Relay:
                 return f"{name} does not answer"
             if not fill.limit:
                 return f"{name} does not exist yet"
-            allowance.measured(fill)
+            allowance.measured(fill, time.time())
             destination.measure_at = now + MEASURE_EVERY_S
         machines = len(self._machines())
         members = Members(machines, max(self._coordinators(), 1)) if machines else Members()
@@ -105,6 +115,15 @@ class Relay:
             destination.refused.add(machine)
             log.warning("a machine is over its share of a stream", machine=machine, stream=name)
         return f"this machine is over its share of {name}"
+
+
+def _flaw(subject: str, message_id: str, spare_bytes: int) -> str | None:
+    """Why a message can never be passed on."""
+    if len(subject.encode()) > MAX_SUBJECT_BYTES:
+        return f"the subject has over {MAX_SUBJECT_BYTES} bytes"
+    if not re.fullmatch(rf"[!-~]{{0,{MAX_ID_CHARS}}}", message_id):
+        return f"{MESSAGE_ID} must be ASCII, of up to {MAX_ID_CHARS} characters"
+    return "the message is too large" if spare_bytes < HEADER_ROOM_BYTES else None
 
 
 def _takes(stream: Stream, subject: str) -> bool:

@@ -11,13 +11,13 @@ from gpufleet.bus import subjects
 from gpufleet.bus.background import in_background
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.streams import TAILS_STREAM, TELEMETRY_STREAM, ensure_streams
-from gpufleet.coordinator.history.relay import Relay
 from gpufleet.coordinator.jetstream import replay
 from gpufleet.local import servers
 from gpufleet.local.disk import write_json
 from gpufleet.local.roster import Roster
 from gpufleet.schemas.inputs.config import StreamLimits
 from tests.support.guards import first
+from tests.support.relay import relaying
 from tests.support.waiting import TIMEOUT_S, eventually
 
 
@@ -89,7 +89,7 @@ async def test_requests_telemetry_and_replays_cross_servers(cluster):
 
             assert (await works(arrives)).subject == subject
 
-        await stack.enter_async_context(Relay(coordinator, StreamLimits(), tuple, lambda: 1).open())
+        await stack.enter_async_context(relaying(coordinator))
         tail = subjects.tail("gpu1", "fleet", "1-0", 1, "stdout")
         assert (await works(lambda: machine.jetstream().publish(tail, b"end", 1))).stream == TAILS_STREAM
 

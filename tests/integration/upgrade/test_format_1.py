@@ -40,6 +40,7 @@ from gpufleet.schemas.units import GIB, MIB
 from tests.integration.upgrade.saved import FIRST, dropped, fill_etcd, pairs
 from tests.support.keys import KEYRING, key_file
 from tests.support.leader import Leader
+from tests.support.relay import relaying
 from tests.support.rig import Agent, Rig
 from tests.support.servers import EtcdServer
 from tests.support.waiting import finish
@@ -243,8 +244,8 @@ async def test_the_messages_are_found_under_their_subjects(nats_server):
     await streams.ensure_streams(client, SMALL_STREAMS)
     await client.jetstream().add_stream(name=streams.CLEAR_ARCHIVE_STREAM, subjects=["gpufleet.archive.>"])
     machines = {name: await connect(nats_server.machine(name), name) for name in ("gpu1", "gpu2", "gone")}
-    for path in FIRST.glob("GPUFLEET_*.jsonl"):
-        for subject, body in pairs(path):
+    async with relaying(client):
+        for subject, body in (pair for path in FIRST.glob("GPUFLEET_*.jsonl") for pair in pairs(path)):
             answer = await machines.get(subject.split(".")[2], client).request(subject, body, 10)
             ack = json.loads(answer.data)
             assert "error" not in ack and ack["seq"] > 0

@@ -23,6 +23,7 @@ from gpufleet.schemas.messages.history import SAMPLES
 from gpufleet.schemas.records import Identity
 from tests.integration.upgrade.saved import FIRST
 from tests.support.fleet import GPUFLEET
+from tests.support.relay import relaying
 
 REFUSAL = "is in format 2, and this version knows only 1; upgrade"
 
@@ -32,12 +33,13 @@ async def test_a_newer_message_is_refused_and_not_taken_for_a_gap(nats_server):
         connect(nats_server.coordinator(), "test"), connect(nats_server.machine("m"), "test")
     )
     await streams.ensure_streams(client, StreamLimits())
-    for subject in (
-        subjects.usage("m", SAMPLES.name, ("machine",), 0),
-        subjects.telemetry("m"),
-        subjects.tail("m", "f", "1-0", 1, "stdout"),
-    ):
-        await machine.request(subject, msgpack.packb({"v": 2, "rows": []}), 10)
+    async with relaying(client):
+        for subject in (
+            subjects.usage("m", SAMPLES.name, ("machine",), 0),
+            subjects.telemetry("m"),
+            subjects.tail("m", "f", "1-0", 1, "stdout"),
+        ):
+            await machine.request(subject, msgpack.packb({"v": 2, "rows": []}), 10)
     await client.jetstream().publish(f"{subjects.ARCHIVE}.k.job.alice.new.1", b'{"format": 3}')
 
     with pytest.raises(FleetError, match=f"the history of m {REFUSAL}"):

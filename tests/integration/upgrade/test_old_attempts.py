@@ -20,6 +20,7 @@ from gpufleet.schemas.messages.history import SAMPLES, Table, chunk_of, instance
 from tests.integration.upgrade.saved import FIRST
 from tests.support.fleet import GPUFLEET
 from tests.support.keys import key_file
+from tests.support.relay import relaying
 from tests.support.rig import A100, Rig
 from tests.support.waiting import eventually
 
@@ -58,9 +59,10 @@ async def test_an_old_job_has_its_times_and_the_use_and_energy_of_its_history(na
         (began + s, {"gpu_utilization": 200 if s < 20 else 500})
         for s in (*range(1, 20, 2), *range(61, 90, 2))
     ]
-    await store(machine, instance_series("f1", f"{job}-0"), busy)
-    for gpu in agent.inventory.gpus[:2]:
-        await store(machine, ("gpu", gpu.uuid), [(began + s, {"power": 1000}) for s in range(1, 90, 2)])
+    async with relaying(client):
+        await store(machine, instance_series("f1", f"{job}-0"), busy)
+        for gpu in agent.inventory.gpus[:2]:
+            await store(machine, ("gpu", gpu.uuid), [(began + s, {"power": 1000}) for s in range(1, 90, 2)])
     history = StoredUsage(client)
     first, second = [await with_figures(history, "f1", e) for e in ledger.entries_in(rig.core.fleet, batch)]
     await close(client)

@@ -4,6 +4,7 @@ import json
 import select
 
 import msgpack
+import nats.errors
 import pytest
 
 from gpufleet.bus import subjects
@@ -85,5 +86,30 @@ async def test_a_machine_cannot_push_out_anothers_history(cast, stream, prefix):
         kept = await c.coordinator.ask(f"$JS.API.STREAM.MSG.GET.{stream}", {"seq": oldest["seq"]})
         assert kept["message"]["subject"] == f"{modest}.oldest"
         assert (await c.machine.ask(f"{modest}.newest", bytes(2**20)))["stream"] == stream
+
+    await guards.run(check, cast)
+
+
+async def test_no_message_makes_a_coordinator_lose_its_connection(fleet, cast):
+    async def check(c):
+        tail, before = f"gpufleet.tail.{c.machine.token}", fleet.json("status")["epoch"]
+        for subject, body, headers in [
+            (f"{tail}.{'x' * 3900}", b"x", None),
+            (f"{tail}.id", b"x", {"Nats-Msg-Id": "é" * 30}),
+            (f"{tail}.large", bytes(c.machine.client.max_payload - 1), None),
+        ]:
+            answer = await c.machine.client.request(subject, body, 10, headers=headers)
+            assert json.loads(answer.data)["error"]["code"] == 400
+        assert (await c.machine.ask(f"{tail}.form\ffeed", b"x"))["stream"] == TAILS_STREAM
+        assert fleet.json("status")["epoch"] == before
+
+    await guards.run(check, cast)
+
+
+async def test_a_line_that_nats_would_hang_up_on_is_not_sent(cast):
+    async def check(c):
+        with pytest.raises(nats.errors.BadSubjectError):
+            await c.coordinator.client.publish("é" * 1500, b"", reply="x" * 1500)
+        assert "error" not in await c.coordinator.ask("$JS.API.INFO")
 
     await guards.run(check, cast)

@@ -9,10 +9,11 @@ from gpufleet.schemas.inputs.config import StreamLimits
 from gpufleet.schemas.units import GIB, MIB
 
 STREAMS = {stream.name: stream for stream in streams_of(StreamLimits())}
+NOW = 1_800_000_000
 
 
-def allowance(name, held, limit):
-    (made := Allowance(STREAMS[name])).measured(Fill(held=held, limit=limit))
+def allowance(name, held, limit, oldest_s=60):
+    (made := Allowance(STREAMS[name])).measured(Fill(held=held, limit=limit, first_at=NOW - oldest_s), NOW)
     return made
 
 
@@ -55,3 +56,23 @@ def test_a_tail_that_is_sent_again_counts_once():
     assert flood(counted, members)
     assert counted.admit("greedy", "running", MIB, 0, members)
     assert not counted.admit("greedy", "running", 2 * MIB, 0, members)
+
+
+def test_tails_that_shrank_cannot_grow_again_for_free():
+    counted, members, names = allowance(TAILS_STREAM, 0, GIB), Members(50), []
+    for turn in range(4):
+        counted.measured(Fill(held=0, limit=GIB), NOW)  # it has replaced each with a tiny one
+        names += [name for n in range(600) if counted.admit("greedy", name := f"{turn}.{n}", MIB, 0, members)]
+    counted.measured(Fill(held=0, limit=GIB), NOW)
+    assert len(names) > 1024
+    assert sum(counted.admit("greedy", name, MIB, 0, members) for name in names) < 0.52 * 1024
+
+
+def test_a_busy_machines_tails_replace_those_of_earlier_days():
+    counted, members = allowance(TAILS_STREAM, GIB, GIB), Members(50, 3)
+    flood(counted, members)
+    for turn in range(1000):
+        counted.measured(Fill(held=GIB, limit=GIB, first_at=NOW - 2 * DAY_S), NOW)
+        assert counted.admit("greedy", f"new.{turn}", MIB, 0, members)
+    counted.measured(Fill(held=GIB, limit=GIB, first_at=NOW - DAY_S / 2), NOW)
+    assert not counted.admit("greedy", "newest", MIB, 0, members)
