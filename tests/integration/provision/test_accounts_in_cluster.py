@@ -6,11 +6,13 @@ import subprocess
 import nats.errors
 import pytest
 from msgspec.structs import replace
+from nats.js.errors import NotFoundError
 
 from gpufleet.bus import subjects
 from gpufleet.bus.background import in_background
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.streams import TAILS_STREAM, TELEMETRY_STREAM, ensure_streams
+from gpufleet.coordinator.backup.snapshots import snapshot
 from gpufleet.coordinator.jetstream import replay
 from gpufleet.local import servers
 from gpufleet.local.disk import write_json
@@ -65,6 +67,8 @@ async def test_requests_telemetry_and_replays_cross_servers(cluster):
         coordinator, machine, heir, user = clients
         await works(lambda: coordinator.jetstream(timeout=0.3).account_info())
         await works(lambda: ensure_streams(coordinator, StreamLimits(replicas=3)))
+        with pytest.raises(NotFoundError):  # a backup asks for streams that may be gone
+            await stack.enter_async_context(snapshot(coordinator, "MISSING"))
         await stack.enter_async_context(in_background(replay.serve_replays(contexts[0], tuple)))
 
         async def echo(message):
