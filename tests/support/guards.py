@@ -382,7 +382,8 @@ async def no_answer_is_stored_as_history(c):
     await aim_everything(c, stores.values())
     for stream, subject in stores.items():
         assert not await holds(stream, subject), subject
-        assert await c.coordinator.may_publish(INFO, reply=subject)
+        # An acknowledgement, because in a cluster the API's answers reach only a stream on the same server.
+        assert await c.coordinator.may_publish(f"{subject}-acknowledged", b"x", reply=subject)
         await eventually(lambda stream=stream, subject=subject: holds(stream, subject))
 
 
