@@ -28,6 +28,7 @@ from gpufleet.schemas.units import MIB, format_size
 log = structlog.get_logger()
 
 BURST_S = 2.0  # a sender may send this many seconds' worth of messages at once
+MAX_BYTES_PER_S = 64 * MIB  # of each sender; merely reading much more would take a whole core
 MAX_WAIT_S = 10.0
 MAX_WAITING_BYTES = 64 * MIB
 RETRY_AFTER_S = 0.5
@@ -44,7 +45,7 @@ Serve = Callable[[Msg], Awaitable[None]]
 @dataclass(slots=True, eq=False)
 class _Sender:
     name: str  # as it is written in subjects
-    spent_until: float = 0.0  # each message moves this time ahead by 1 / per_s
+    spent_until: float = 0.0  # each message moves this time ahead by 1 / per_s, or more if it is large
     used_s: float = 0.0  # the time spent on serving its messages
     waiting: deque[tuple[float, Msg]] = field(default_factory=deque)
     waiting_bytes: int = 0
@@ -95,10 +96,12 @@ class Intake:
         if (sender := self._senders.get(name)) is None:
             sender = self._senders[name] = _Sender(name)
         now, size = time.monotonic(), size_of(message)
+        is_large = size / MAX_BYTES_PER_S > 1 / self._per_s
         if sender.spent_until > now + BURST_S - 0.5 / self._per_s:
-            await self._refuse(sender, message, f"sends more than {self._per_s:g} requests a second")
+            limit = f"{format_size(MAX_BYTES_PER_S)} of" if is_large else f"{self._per_s:g}"
+            await self._refuse(sender, message, f"sends more than {limit} requests a second")
             return
-        sender.spent_until = max(sender.spent_until, now) + 1 / self._per_s
+        sender.spent_until = max(sender.spent_until, now) + max(1 / self._per_s, size / MAX_BYTES_PER_S)
         if not self._behind.is_set():
             await self._serve_now(sender, message, now)
         elif sender.waiting_bytes + size > MAX_WAITING_BYTES:

@@ -91,6 +91,14 @@ async def test_a_user_past_their_rate_is_told_so_and_another_is_served(three_eac
         await three_each.users["alice"].call("e")
 
 
+async def test_large_requests_count_by_their_size(desk, monkeypatch):
+    monkeypatch.setattr(intake, "BURST_S", 500)
+    monkeypatch.setattr(intake, "MAX_BYTES_PER_S", 1024)
+    await desk.open()
+    refusals = await desk.send("alice", *"abc", body=bytes(400 * 1024))
+    assert await refusals() == ["", "", "alice sends more than 1K of requests a second"]
+
+
 async def test_a_caller_who_is_told_to_wait_gets_through_later(desk):
     await desk.open(per_s=2)
     for _ in range(6):
