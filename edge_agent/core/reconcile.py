@@ -235,6 +235,8 @@ def _lose(state: AgentState, attempt: Attempt, reason: str, now: float, untouche
         return
     if attempt.launched:
         services.record_end(state, attempt, ending)
+    elif not untouched:
+        past.keep(state, attempt, ending)  # the leader may have heard of its start
     # A power cut may have lost the record of a launch, so skip even an attempt number that looks unused.
     services.reset_attempt(state, attempt, attempt.restarts + (not untouched))
     attempt.backoff_s = 0.0

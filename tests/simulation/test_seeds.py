@@ -21,6 +21,11 @@ def test_fifty_seeds_keep_every_promise(first):
     assert attempts > 500
 
 
+@pytest.mark.parametrize("seed", [2860, 6506])
+def test_the_ledger_stays_exact_when_a_full_disk_loses_a_services_restarts(seed):
+    assert try_seed(seed)[0] is None
+
+
 def test_a_seed_tells_the_same_story_in_every_process():
     script = "from tests.simulation.world import World\n"
     script += "for seed in range(8): (world := World(seed)).run(); print(world.story.told())"

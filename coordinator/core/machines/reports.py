@@ -214,7 +214,8 @@ def _take_status(fleet: LiveFleet, name: str, instance: Instance, status: Attemp
         fleet.put(instance := replace(instance, note=status.note))
     if status.ending is not None:
         health.note_ending(fleet, name, instance, status.ending)
-        instance = replace(instance, restarts=status.restarts)
+        # An agent that died on a full disk counts fewer than it has reported. No number is used twice.
+        instance = replace(instance, restarts=max(status.restarts, instance.restarts))
         end_attempt(fleet, instance, _on_our_clock(status.ending, skew_s))
 
 
