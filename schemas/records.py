@@ -75,6 +75,7 @@ class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):
     updates: tuple[Update, ...] = ()
     autoscale: Autoscale | None = None
     scaled_at: float = 0.0
+    restored_size: int | None = None  # from a restore until its release: how many replicas the backup had
 
 
 class Streak(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -167,6 +168,7 @@ class Instance(Stored, frozen=True, kw_only=True):
     failed_on: tuple[str, ...] = ()  # the last few machines, oldest first; a retry avoids them if it can
     earlier: tuple[EarlierAttempt, ...] = ()  # the last few attempts, to find their logs and usage
     first_started_at: float | None = None  # set once there is an earlier attempt
+    predates_ledger: bool = False  # the attempt began under a release whose agents measured no use
     # The rest is for services.
     env: dict[str, str] = field(default_factory=dict)  # added to the template's
     dataset: str | None = None  # in place of the template's

@@ -1,4 +1,4 @@
-"""Takes the figures of an attempt that ended before the fleet had a ledger from usage history."""
+"""Takes the figures of an attempt that began before the fleet had a ledger from usage history."""
 
 import time
 from collections.abc import Iterator
@@ -52,11 +52,11 @@ async def with_figures(history: StoredUsage, fleet: str, entry: Entry) -> Entry:
         began = max(since, min(usage.gpu_utilization[0][0], until - ran_s))
         entry = replace(entry, started_at=began, ended_at=began + ran_s)
     measured_s, percent_s = summed(usage.gpu_utilization)
-    if measured_s:
+    if measured_s > (entry.measured_s or 0):  # or else its agent has measured more than history still has
         mean = percent_s / measured_s * (entry.share if usage.gpu_device_wide else 1.0)
         entry = replace(entry, gpu_mean=round(mean, 2), measured_s=round(measured_s, 3))
     powers = [summed(card.power, card.step) for card in view.gpus]
-    if metered_s := sum(seconds for seconds, _ in powers):
+    if (metered_s := sum(seconds for seconds, _ in powers)) > (entry.metered_s or 0) * len(powers):
         part = ran_s / (until - since)
         joules = sum(joules for _, joules in powers) * entry.share * part
         entry = replace(entry, joules=round(joules, 1), metered_s=round(metered_s / len(powers) * part, 3))

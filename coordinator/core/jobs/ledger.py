@@ -81,7 +81,12 @@ def record_end(fleet: LiveFleet, instance: Instance, ending: Ending) -> None:
         cause=instance.cause or ending.cause,
     )
     use = ending.use or _use_so_far(fleet, instance)
-    write(fleet, entry_of(fleet, dossier_of(fleet, instance.job), ended, use))
+    entry = entry_of(fleet, dossier_of(fleet, instance.job), ended, use)
+    if instance.predates_ledger and entry.gpu_uuids and started_at is not None:
+        write(fleet, replace(entry, lacks="use"))
+        fleet.books.open = None  # it gets its figures when it is filed, so let that be soon
+    else:
+        write(fleet, entry)
 
 
 def record_restarts(fleet: LiveFleet, instance: Instance, past: dict[int, Ending]) -> Instance:
@@ -91,7 +96,7 @@ def record_restarts(fleet: LiveFleet, instance: Instance, past: dict[int, Ending
             started_at = instance.started_at if number == instance.restarts else None
             then = replace(instance, restarts=number, started_at=started_at, cause=None, stop_cause=None)
             record_end(fleet, then, past[number])
-            instance = replace(instance, recorded=number + 1)
+            instance = replace(instance, recorded=number + 1, predates_ledger=False)
     return instance
 
 

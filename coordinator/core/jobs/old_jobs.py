@@ -60,8 +60,8 @@ def enter(fleet: LiveFleet, dossier: Dossier, limit: int | None = None) -> int:
     for instance in instances:
         for entry in _entries(fleet, dossier, instance):
             ledger.write(fleet, entry)
-        if instance.phase in BOOKED and instance.restarts:
-            fleet.put(replace(instance, recorded=instance.restarts))
+        if instance.phase in BOOKED:
+            fleet.put(replace(instance, recorded=instance.restarts, predates_ledger=True))
     if (following := next(rest, None)) is not None:
         _note(fleet, replace(progress, partly=partly | {job: following.index}))
     else:

@@ -5,6 +5,7 @@ are lost. A job that the backup shows as waiting may have run already, so it is 
 releases it.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
@@ -40,14 +41,21 @@ def restored(records: Iterable[Record], now: float) -> list[Record]:
     records = list(records)
     latest = max((record.submitted_at for record in records if isinstance(record, Job)), default=now)
     skipped = SKIPPED_JOB_IDS + round(max(now - latest, 0) * SKIPPED_JOB_IDS_PER_S)
+    live = [each for each in records if isinstance(each, Instance) and each.phase in ("pending", *BOOKED)]
+    staying = [each for each in live if each.stop_as in (None, "pending")]
+    replaced = {(each.job, each.replaces) for each in staying}
+    replicas = Counter(each.job for each in staying if (each.job, each.index) not in replaced)
 
     def anew(record: Record) -> Record:
         if isinstance(record, Identity):
             generation = max(record.generation + 1, int(now))
             return replace(record, generation=generation, next_job=record.next_job + skipped)
-        if isinstance(record, Job) and not record.ended:
-            return replace(record, held=True, size=record.size + (SKIPPED_INDEXES if record.service else 0))
-        return record
+        if not isinstance(record, Job) or record.ended:
+            return record
+        if record.service:
+            service = replace(record.service, restored_size=replicas[record.id])
+            record = replace(record, service=service, size=record.size + SKIPPED_INDEXES)
+        return replace(record, held=True)
 
     return [anew(record) for record in records]
 

@@ -6,7 +6,7 @@ from gpufleet.coordinator.core.jobs.attempts import stop_instance
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.services import autoscaler, room, updates
 from gpufleet.coordinator.core.services.endpoints import endpoint_view
-from gpufleet.coordinator.core.services.roster import ServiceRoster, retire, roster_of, serves
+from gpufleet.coordinator.core.services.roster import ServiceRoster, change_service, retire, roster_of, serves
 from gpufleet.schemas.records import BOOKED, Instance
 
 MAX_ENDED_INSTANCES = 1000  # kept for their logs and their history
@@ -31,6 +31,8 @@ def _step(fleet: LiveFleet, job_id: int) -> None:
     if job is None or job.service is None:
         return
     active = job.verdict is None and not job.held
+    if active and job.service.restored_size is not None:
+        _drop_surplus(fleet, roster_of(fleet, job_id), job.service.restored_size)
     if active and not job.service.paused:
         _hand_over(fleet, roster_of(fleet, job_id))
         _place_pending(fleet, roster_of(fleet, job_id))
@@ -47,6 +49,16 @@ def _step(fleet: LiveFleet, job_id: int) -> None:
     if job.ended:
         watch.endpoints.pop(job_id, None)
         watch.loads.pop(job_id, None)
+
+
+def _drop_surplus(fleet: LiveFleet, roster: ServiceRoster, size: int) -> None:
+    """A restore replaces the instances that are gone, but their successors may have been adopted too."""
+    pending = [each for each in roster.replicas if each.phase == "pending"]
+    served = {each.machine for each in roster.replicas}
+    pending.sort(key=lambda each: each.home is not None and each.home not in served)
+    for instance in pending[: max(len(roster.replicas) - size, 0)]:
+        retire(fleet, instance, "an instance that was adopted after the restore has its place")
+    change_service(fleet, roster.job.id, restored_size=None)
 
 
 def _hand_over(fleet: LiveFleet, roster: ServiceRoster) -> None:

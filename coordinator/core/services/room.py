@@ -69,6 +69,8 @@ def add(
     """Starts new instances with these `Instance` fields. `tied` ones never leave their machines."""
     roster = roster_of(fleet, job_id)
     fleet.put(replace(roster.job, size=roster.job.size + len(placements)))
+    if (size := roster.service.restored_size) is not None:
+        change_service(fleet, job_id, restored_size=size + len(placements))
     for index, placement in enumerate(placements, roster.job.size):
         home = placement.machine if tied else None
         start(fleet, roster, Instance(job=job_id, index=index, home=home, **fields), placement)

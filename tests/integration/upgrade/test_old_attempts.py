@@ -98,3 +98,31 @@ async def test_a_coordinator_enters_the_attempts_of_a_first_format_backup(nats_s
                 assert await listed(10) == [("10-0", 1, 143), ("10-1", 1, None), ("10-2", 1, None)]
         finally:
             coordinator.kill()
+
+
+async def test_an_attempt_that_runs_across_the_upgrade_keeps_its_earlier_use(nats_server):
+    rig, began = Rig(), time.time() // 60 * 60 - 7200
+    rig.now = rig.now._replace(wall=began)
+    rig.add()
+    job = rig.submit(gpus=1)
+    rig.advance(20)
+    for _ in old_jobs.enter_stored(rig.core.fleet):
+        rig.flush()
+    rig.advance(10)
+    rig.exit(job)
+    [batch] = ledger.closed_batches(rig.core.fleet)
+    [entry] = ledger.entries_in(rig.core.fleet, batch)
+
+    client = await connect(nats_server.coordinator(), "t")
+    machine = await connect(nats_server.machine("gpu1"), "t")
+    await ensure_streams(client, StreamLimits())
+    async with relaying(client):
+        busy = [(began + s, {"gpu_utilization": 200}) for s in range(1, 30, 2)]
+        await store(machine, instance_series("f1", f"{job}-0"), busy)
+    by_agent = [msgspec.structs.replace(entry, gpu_mean=90, measured_s=seconds) for seconds in (10, 31)]
+    whole, kept = [await with_figures(StoredUsage(client), "f1", each) for each in by_agent]
+    await close(client)
+    await close(machine)
+
+    assert (whole.gpu_mean, whole.measured_s) == (20, pytest.approx(30, abs=1))
+    assert (kept.gpu_mean, kept.measured_s) == (90, 31)

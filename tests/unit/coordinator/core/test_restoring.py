@@ -1,5 +1,6 @@
 """A fleet that goes on from a backup, while its agents have run on."""
 
+import pytest
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.machines import restoration
@@ -88,6 +89,38 @@ def test_arrays_gangs_and_services_that_began_after_the_backup_run_on(rig):
     assert counts == [{"running": 2}, {"pending": 3, "running": 2}, {"running": 2}]
     rig.call("release", "admin", all=True)
     assert running(*agents) == before
+
+
+@pytest.mark.parametrize("moves_to", ["a", "z"])  # so that its new machine reports first, or last
+def test_a_service_that_moved_after_the_backup_keeps_its_size(rig, moves_to):
+    agents = {name: rig.add(name) for name in sorted(["m", moves_to])}
+    rig.call("machine-drain", "admin", machine=moves_to)
+    service = rig.call("service-create", name="chat", command=["serve"], count=2)["id"]
+    rig.call("machine-resume", "admin", machine=moves_to)
+    rig.advance(3)
+    backup = dict(rig.stored)
+    rig.call("machine-drain", "admin", machine="m", deadline=5)
+    rig.advance(30)
+    before = running(agents[moves_to])
+    assert (len(before), running(agents["m"])) == (2, [])
+    restore(rig, backup)
+    rig.call("release", "admin", all=True)
+    rig.advance(3)
+
+    assert running(*agents.values()) == before
+    assert "pending" not in rig.job(service)["counts"]
+
+
+def test_a_service_replaces_what_is_gone_after_a_restore(rig):
+    agent = rig.add()
+    service = rig.call("service-create", name="chat", command=["serve"], count=2)["id"]
+    backup = dict(rig.stored)
+    rig.call("service-scale", job=service, count=1)
+    rig.advance(30)
+    restore(rig, backup)
+    rig.call("release", "admin", all=True)
+    rig.advance(3)
+    assert len(running(agent)) == 2
 
 
 def test_restoring_one_backup_twice_gives_no_id_twice(rig):
