@@ -188,9 +188,12 @@ class _Agent:
         if not client.is_connected:
             return False
         await self._observer.check_after(reports.failed_on_gpus(self._state))
+        abilities = (*inventory.abilities, *self._keeper.abilities)
         report = reports.report(
             self._state,
-            msgspec.structs.replace(inventory, gpus=self._state.gpus, isolation=self._isolation()),
+            msgspec.structs.replace(
+                inventory, gpus=self._state.gpus, isolation=self._isolation(), abilities=abilities
+            ),
             self._observer.loads,
             process=self._process,
             seq=time.clock_gettime_ns(time.CLOCK_BOOTTIME),

@@ -11,14 +11,14 @@ from pathlib import Path
 import msgspec
 
 from gpufleet.edge_agent.core import environment
-from gpufleet.edge_agent.core.state import Find, Forget, Note, Order, Sighting, Start, Stop
+from gpufleet.edge_agent.core.state import Find, Forget, Note, Order, SetLimit, Sighting, Start, Stop
 from gpufleet.edge_agent.files.cache import root_of
 from gpufleet.edge_agent.host import accounts, confinement
 from gpufleet.edge_agent.host.containers import container
 from gpufleet.edge_agent.host.inventory import machine_memory, real_cores
 from gpufleet.edge_agent.keeper.command import keeper_command
 from gpufleet.edge_agent.keeper.isolation import enforcement
-from gpufleet.edge_agent.keeper.protocol import MAX_LINE_BYTES, Launch, Task, TaskOrder
+from gpufleet.edge_agent.keeper.protocol import ABILITIES, MAX_LINE_BYTES, Launch, Task, TaskOrder
 from gpufleet.edge_agent.logs.log_reader import instance_dir
 from gpufleet.edge_agent.storage import state_dir as files
 from gpufleet.edge_agent.storage.journal import read_table
@@ -43,6 +43,7 @@ class KeeperLink:
         self.tasks: dict[str, Task] = {}  # the tasks that have not ended, as last reported
         self.pid: int | None = None
         self.support: enforcement.IsolationSupport | None = None  # what the keeper can enforce
+        self.abilities = ABILITIES
         self._config = config
         self._directory = directory
         self._heard = heard
@@ -86,6 +87,7 @@ class KeeperLink:
         first = True
         try:
             self.support = enforcement.recorded(self._directory)
+            self.abilities = enforcement.recorded_abilities(self._directory)
             confinement.check_required(self.support, self._config)
             while True:
                 tasks = _DECODER.decode(await reader.readuntil(b"\n"))
@@ -140,6 +142,8 @@ def _task_order(order: Order, config: AgentConfig, directory: Path) -> TaskOrder
     match order:
         case Stop(key):
             return TaskOrder(op="stop", key=key)
+        case SetLimit(key, time_limit_s):
+            return TaskOrder(op="limit", key=key, time_limit_s=time_limit_s)
         case Forget(key):
             return TaskOrder(op="forget", key=key)
     note, pins = order.note, order.note.assignment.booking.cores
@@ -149,7 +153,7 @@ def _task_order(order: Order, config: AgentConfig, directory: Path) -> TaskOrder
         key=note.run_key,
         grace_s=note.grace_s,
         note=_ENCODER.encode(note).decode(),
-        time_limit_s=start.spec.time_limit_s if start else None,
+        time_limit_s=note.assignment.time_limit_s or (start.spec.time_limit_s if start else None),
         cores=real_cores(config, (core for core, _ in pins)),
         whole_cores=real_cores(config, (core for core, pieces in pins if pieces == PIECES_PER_CORE)),
     )

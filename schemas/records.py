@@ -162,6 +162,7 @@ class Instance(Stored, frozen=True, kw_only=True):
     note: str | None = None  # what holds up its start or its end
     started_at: float | None = None
     ended_at: float | None = None
+    time_limit_s: float | None = None  # in place of its request's `time`, for this attempt only
     due_at: float | None = None  # when its time limit and its grace will have run out
     retries_used: int = 0
     not_before: float | None = None  # the end of its pause before a retry

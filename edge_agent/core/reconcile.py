@@ -26,6 +26,7 @@ from gpufleet.edge_agent.core.state import (
     Find,
     Forget,
     Membership,
+    SetLimit,
     Sighting,
     Staged,
     Stop,
@@ -194,6 +195,7 @@ def on_keeper_up(state: AgentState, sightings: Iterable[Sighting], now: float) -
                 spec = state.specs.get(attempt.assignment.spec)
                 start = start_of(state, attempt, spec) if spec else None
                 state.effects.orders.append(Find(note_for(state, attempt), attempt.mark, start))
+        _order_limit(state, attempt)
         if (attempt.live and attempt.stopping) or _is_taken_over(state, attempt):
             state.effects.orders.append(Stop(attempt.run_key))
     advance(state, now)
@@ -261,6 +263,10 @@ def _take_assignments(state: AgentState, entries: Mapping[str, Raw]) -> None:
             attempt.assignment = msgspec.structs.replace(attempt.assignment, uid=assignment.uid)
             needed_files.release(state, attempt)
             save(state, attempt)
+        if (limit_s := assignment.time_limit_s) not in (None, attempt.assignment.time_limit_s):
+            attempt.assignment = msgspec.structs.replace(attempt.assignment, time_limit_s=limit_s)
+            save(state, attempt)
+            _order_limit(state, attempt)
         past.drop(state, key, below=assignment.recorded)
         if assignment.stop:
             stop(state, attempt)
@@ -274,6 +280,11 @@ def _take_assignments(state: AgentState, entries: Mapping[str, Raw]) -> None:
             stop(state, attempt)
         else:
             forget(state, key)
+
+
+def _order_limit(state: AgentState, attempt: Attempt) -> None:
+    if attempt.live and state.keeper_up and (limit_s := attempt.assignment.time_limit_s) is not None:
+        state.effects.orders.append(SetLimit(attempt.run_key, limit_s))
 
 
 def _take_specs(state: AgentState, offered: Mapping[str, Raw]) -> None:

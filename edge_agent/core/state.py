@@ -154,12 +154,17 @@ class Stop(Struct, frozen=True):
     key: str
 
 
+class SetLimit(Struct, frozen=True):
+    key: str
+    time_limit_s: float
+
+
 class Forget(Struct, frozen=True):
     key: str
     ran: bool = True  # False if the start was refused; the same key may then be started again
 
 
-Order = Start | Find | Stop | Forget
+Order = Start | Find | Stop | SetLimit | Forget
 
 
 class Effects(Struct):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NotRequired, TypedDict
 
 MAX_LINE_BYTES = 64 * 2**20
+ABILITIES: tuple[str, ...] = ("batch",)  # see `schemas.messages.link.BATCH`
 
 
 class Container(TypedDict):
@@ -79,8 +80,8 @@ class TaskLimits(TypedDict):
 
 
 class TaskOrder(TypedDict):
-    # `find` makes the keeper adopt a started task whose record it has lost.
-    op: Literal["start", "stop", "forget", "find"]
+    # `find` makes the keeper adopt a started task whose record it has lost. `limit` changes a time limit.
+    op: Literal["start", "stop", "limit", "forget", "find"]
     key: str
     grace_s: NotRequired[float]
     note: NotRequired[str]

@@ -89,6 +89,9 @@ class Tasks:
             case "stop" if task and task.ended_at is None:
                 self._claim(task)
                 self._stop(task, task.grace_s)
+            case "limit" if task and task.ended_at is None and task.timed_out_s is None:
+                task.time_limit_s = order["time_limit_s"]
+                self._records.save(task)
             case "forget" if task and task.ended_at is not None:
                 del self.known[task.key]
                 self.changed.discard(task.key)

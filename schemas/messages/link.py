@@ -26,7 +26,9 @@ MAX_INVENTORY_BYTES = 128 * 1024
 MAX_ATTEMPTS_REPORTED = 10 * MAX_ATTEMPTS_PER_MACHINE
 MAX_NAME_CHARS = 256
 MAX_TEXT_CHARS = 8192
+# What a machine may list in `Inventory.abilities`.
 IMAGES = "images"
+BATCH = "batch"  # its agent and its keeper know `Assignment.time_limit_s`
 PIECES_PER_CORE = 100  # the unit in which CPUs are booked
 DEFAULT_PORTS = (20000, 29999)  # below the range from which Linux gives out ports by itself
 FLEET_UIDS = (
@@ -89,7 +91,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
     pool: str = "default"
     labels: dict[str, str] = {}
     simulated: bool = False
-    abilities: tuple[str, ...] = ()  # optional features that it supports, such as IMAGES
+    abilities: tuple[str, ...] = ()  # optional features that it supports: IMAGES and BATCH
     isolation: Isolation = Isolation()
     max_shared_cores: int | None = None
     ports: tuple[int, int] = DEFAULT_PORTS  # the first and last that may be booked
@@ -162,6 +164,8 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     spec: str
     booking: Booking
     stop: bool = False
+    # In place of the spec's, counted from the attempt's start. A later set may change it, but not unset it.
+    time_limit_s: float | None = None
     uid: int | None = None  # its user's, for a machine that maps them to no account; or NO_FREE_UID
     values: dict[str, str] = {}  # its element of the job's grid
     rendezvous: Rendezvous | None = None

@@ -151,9 +151,12 @@ class Leader:
     async def shell(self, script, **options):
         return await self.place("sh", "-c", script, **options)
 
-    async def stop(self, key):
-        self.assignments[key] = msgspec.structs.replace(self.assignments[key], stop=True)
+    async def change(self, key, **fields):
+        self.assignments[key] = msgspec.structs.replace(self.assignments[key], **fields)
         await self.publish()
+
+    async def stop(self, key):
+        await self.change(key, stop=True)
 
     async def drop(self, key):
         del self.assignments[key]

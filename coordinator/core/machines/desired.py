@@ -114,6 +114,7 @@ def _assign(fleet: LiveFleet, instance: Instance) -> Assignment:
         spec=_spec(fleet, instance)[0],
         booking=instance.booking,
         stop=instance.phase == "stopping",
+        time_limit_s=instance.time_limit_s,
         uid=uid_of(fleet, job.user),
         values=grid_values(request.grid, instance.index) if request.grid else {},
         recorded=instance.recorded,

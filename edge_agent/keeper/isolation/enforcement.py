@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpufleet.edge_agent.keeper.isolation import cgroups, hierarchy, trials
 from gpufleet.edge_agent.keeper.isolation.cgroups import UNIFIED, Group
 from gpufleet.edge_agent.keeper.isolation.hierarchy import CgroupParent
-from gpufleet.edge_agent.keeper.protocol import Task, TaskLimits
+from gpufleet.edge_agent.keeper.protocol import ABILITIES, Task, TaskLimits
 
 SUPPORT_FILE = "isolation.json"
 FEATURES = ("memory", "cpu", "cores", "devices", "processes", "forks")
@@ -41,7 +41,8 @@ def confinement(state_dir: Path) -> Iterator[Group]:
     with hierarchy.prepared_parent() as base:
         faults = _try_all(base)
         with contextlib.suppress(OSError):  # a full disk must not stop the keeper
-            (state_dir / SUPPORT_FILE).write_text(json.dumps(_support(base, faults)._asdict()))
+            found = _support(base, faults)._asdict() | {"abilities": ABILITIES}
+            (state_dir / SUPPORT_FILE).write_text(json.dumps(found))
         failed = {_CONTROLLERS.get(feature) for feature in faults}
         usable = {} if "processes" in faults else base.parent
         parent = {name: path for name, path in usable.items() if name not in failed and _is_ours(path)}
@@ -62,6 +63,14 @@ def recorded(state_dir: Path) -> IsolationSupport | None:
         return IsolationSupport(fields["mechanism"], tuple(fields["enforced"]), fields["lacking"])
     except (OSError, ValueError, KeyError):
         return None
+
+
+def recorded_abilities(state_dir: Path) -> tuple[str, ...]:
+    """Those of the latest keeper, which may be older than its agent. Ours, if none has run yet."""
+    try:
+        return tuple(json.loads((state_dir / SUPPORT_FILE).read_bytes()).get("abilities", ()))
+    except (OSError, ValueError):
+        return ABILITIES
 
 
 def plan(parent: Group, task: Task) -> Group:

@@ -14,7 +14,7 @@ from gpufleet.edge_agent.keeper.protocol import Task
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import AgentConfig
 from gpufleet.schemas.inputs.reader import read
-from gpufleet.schemas.messages.link import Rendezvous
+from gpufleet.schemas.messages.link import BATCH, Rendezvous
 from tests.support.fleet import running
 from tests.support.leader import NAME, Leader
 from tests.support.waiting import eventually
@@ -123,6 +123,17 @@ async def test_a_time_limit_outlives_the_keeper_and_ends_in_a_kill(leader, journ
     assert ending.cause == "time_limit" and not running(pid)
     assert ending.at - started_at > 2.5
     assert "warned" in await leader.output(key)
+
+
+async def test_a_later_set_lowers_or_raises_the_time_limit(leader):
+    assert BATCH in leader.inventory.abilities
+    lowered = await leader.shell("echo up; sleep 600", time_limit_s=600)
+    raised = await leader.shell("echo up; sleep 600", time_limit_s=2)
+    await leader.change(raised, time_limit_s=3)
+    await leader.output(lowered)
+    await leader.change(lowered, time_limit_s=1)
+    assert (await leader.ending(lowered)).reason == "reached its time limit of 1s"
+    assert (await leader.ending(raised)).reason == "reached its time limit of 3s"
 
 
 async def test_a_stop_that_came_before_the_time_limit_keeps_its_cause(leader):

@@ -8,6 +8,7 @@ from gpufleet.edge_agent.core import reconcile, reports
 from gpufleet.edge_agent.core.state import (
     Find,
     Forget,
+    SetLimit,
     Sighting,
     Start,
     Stop,
@@ -148,6 +149,13 @@ def test_a_result_is_reported_until_its_receipt_and_never_runs_again(busy):
 def test_these_sets_stop_nothing(busy, fields):
     assert busy.apply(6, **fields) == []
     assert busy.causes == {ONE: None}
+
+
+def test_a_new_time_limit_goes_to_the_keeper_and_again_to_the_next_one(busy):
+    limited = replace(entry(1, "A"), time_limit_s=60)
+    assert busy.apply(6, limited) == [(SetLimit, ONE)]
+    assert busy.apply(7, limited) == []
+    assert busy.restart([busy.sighting(ONE)]) == [(SetLimit, ONE)]
 
 
 def test_an_attempt_that_leaves_the_set_is_reported_and_holds_its_gpu_until_it_is_gone(busy):
