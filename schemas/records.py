@@ -94,10 +94,15 @@ class Job(Stored, frozen=True, kw_only=True):
     submitted_at: float
     service: Service | None = None
     version: int = 1  # of its template; a retry may give some instances later ones
+    # By such a later version: the one that has taken its place since, through `update`.
+    successors: dict[int, int] = field(default_factory=dict)
     # For a task, its number of instances, which get records only when placed. For a service, its next index.
     size: int = 1
     priority: int = 0
     held: bool = False  # after a restore: nothing more is placed until an admin releases it
+    held_by: str | None = None  # who ran `hold`: its owner, or else an admin
+    rest_stopped: bool = False  # one element was retried after its end, and those with no record stay stopped
+    was_archived: bool = False  # before a retry. The archive finds that copy by name, so the name must stay
     adopted: bool = False  # rebuilt from agents' reports after a restore, so its request has no `env`
     after_ok: tuple[int, ...] = ()  # with `after_any`: only the jobs that it still waits for
     after_any: tuple[int, ...] = ()
@@ -113,6 +118,7 @@ class Job(Stored, frozen=True, kw_only=True):
     state: JobState = "pending"
     verdict: JobState | None = None  # how it will end, once its last instance has stopped
     reason: str | None = None
+    skipped_for: int | None = None  # the job that failed or was stopped, however far up the chain
     exit_code: int | None = None
     ended_at: float | None = None
 
@@ -123,6 +129,10 @@ class Job(Stored, frozen=True, kw_only=True):
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    def in_force(self, version: int) -> int:
+        """For a task: the version that has taken this one's place, or else this one."""
+        return max(self.version, self.successors.get(version, version))
 
 
 class Template(Stored, frozen=True, kw_only=True):
@@ -320,3 +330,6 @@ class ArchivedJob(Struct, frozen=True, kw_only=True):
     further_pages: int = 0
     other_versions: tuple[int, ...] = ()
     other_templates: tuple[Template, ...] = ()
+    # No job that was archived up to this one has a higher id, or was submitted later. None if not known.
+    newest_id: int | None = None
+    newest_at: float | None = None

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.attempts import costs_retry, may_retry, retried, stop_instance
 from gpufleet.coordinator.core.model import values
+from gpufleet.coordinator.core.model.elements import count_unrecorded
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.groups import Group, group_of, groups_with
 from gpufleet.coordinator.core.model.queue import Lane
@@ -58,14 +59,17 @@ def reopened(job: Job) -> Job:
     """The job as one that has not ended, and that waits for no other."""
     if job.ended:
         job = replace(job, state="pending", verdict=None, reason=None, exit_code=None, ended_at=None)
-    return replace(job, after_ok=(), after_any=())
+    return replace(job, after_ok=(), after_any=(), skipped_for=None)
 
 
 def after_end_of(job: Job, ended: Job) -> Job:
     """`job` without its dependency on `ended`. It is skipped if it needed a success and got none."""
     if ended.id in job.after_ok and ended.state != "succeeded" and job.verdict is None:
         verb = ended.state if ended.state == "failed" else f"was {ended.state}"
-        job = replace(job, verdict="skipped", reason=f"it needed job {ended.id} to succeed, which {verb}")
+        reason = f"it needed job {ended.id} to succeed, which {verb}"
+        if ended.skipped_for is not None:
+            reason += f" as job {ended.skipped_for} did not succeed"
+        job = replace(job, verdict="skipped", reason=reason, skipped_for=ended.skipped_for or ended.id)
     return replace(
         job,
         after_ok=tuple(other for other in job.after_ok if other != ended.id),
@@ -114,7 +118,10 @@ def first_unsuccessful(members: Members) -> Instance | None:
 
 
 def _finish(fleet: LiveFleet, job: Job) -> None:
-    first = first_unsuccessful(fleet.state.members(job.id))
+    members = fleet.state.members(job.id)
+    first = first_unsuccessful(members)
+    if first is None and job.verdict is None and (never_run := count_unrecorded(job, members)):
+        job = replace(job, verdict="stopped", reason=f"{never_run} of {job.size} instances never ran")
     state = job.verdict or (
         "succeeded" if first is None else "failed" if first.phase == "failed" else "stopped"
     )
@@ -140,10 +147,9 @@ def _blame(fleet: LiveFleet, job: Job, first: Instance) -> str | None:
     members = fleet.state.members(job.id)
     if group := group_of(job, fleet.state.request(job), members, first.index):
         return f"rank {group.rank_of(first)} ({first.id}) on {first.machine}: {first.reason}"
-    count = members.count(first.phase)
-    return (
-        f"{count} of {job.size} instances {first.phase}, first {first.id} on {first.machine}: {first.reason}"
-    )
+    count = members.count(first.phase) + (count_unrecorded(job, members) if first.phase == "stopped" else 0)
+    where = f" on {first.machine}" if first.machine else ""
+    return f"{count} of {job.size} instances {first.phase}, first {first.id}{where}: {first.reason}"
 
 
 def _change_state(fleet: LiveFleet, job: Job, state: JobState) -> None:

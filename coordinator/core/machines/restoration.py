@@ -7,6 +7,7 @@ releases it.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from gpufleet.coordinator.core.jobs.attempts import lose, next_attempt, stop_ins
 from gpufleet.coordinator.core.jobs.lifecycle import reopened
 from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.elements import new_indexes
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.groups import group_of, groups_with
 from gpufleet.coordinator.core.model.lookup import find_job
@@ -88,14 +90,15 @@ def fill_gaps(fleet: LiveFleet, report: Report) -> bool:
     return True
 
 
-def _gaps_before(state: StoredState, held: Held) -> range:
-    """The indexes that lack a record. A group needs all of its ranks, and a service needs none."""
+def _gaps_before(state: StoredState, held: Held) -> list[int]:
+    """The first indexes that lack a record. A group needs all of its ranks, and a service needs none."""
     if held.spec.service:
-        return range(0)
+        return []
     job, index = state.jobs.get(held.assignment.job), held.assignment.index
     members = state.members(held.assignment.job)
     group = group_of(job, state.request(job), members, index) if job else None
-    return range(len(members.by_index), max(group.indexes.stop, index + 1) if group else index)
+    stop = max(group.indexes.stop, index + 1) if group else index
+    return list(takewhile(lambda gap: gap < stop, islice(new_indexes(members), MAX_GAPS_PER_REPORT + 1)))
 
 
 def adopt(fleet: LiveFleet, name: str, report: Report) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpufleet.coordinator.core.model.elements import has_new, new_indexes
 from gpufleet.coordinator.core.model.state import Members
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.link import Rendezvous
@@ -41,10 +42,10 @@ def next_group(job: Job, request: JobRequest, members: Members, version: int) ->
     candidates = [
         group
         for group in groups_with(job, request, members, "pending")
-        if any(max(own, job.version) == version for own in group.members.due)
+        if any(job.in_force(own) == version for own in group.members.due)
     ]
-    if request.is_gang and version == job.version and len(members.by_index) < job.size:
-        candidates.append(_group(job, members, _number_of(job, len(members.by_index))))
+    if request.is_gang and version == job.version and has_new(job, members):
+        candidates.append(_group(job, members, _number_of(job, next(new_indexes(members)))))
     return next((group for group in candidates if not _is_pausing(group.members)), None)
 
 

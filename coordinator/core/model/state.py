@@ -48,8 +48,12 @@ class Members:
     by_phase: dict[Phase, dict[int, Instance]] = field(default_factory=dict)
     # Pending, and not pausing before a retry: by version, and then by index.
     due: dict[int, dict[int, Instance]] = field(default_factory=dict)
+    # Each index below `_searched` has a record, unless it is in `_discarded`.
+    _searched: int = field(default=0, compare=False)
+    _discarded: set[int] = field(default_factory=set, compare=False)
 
     def add(self, instance: Instance) -> None:
+        self._discarded.discard(instance.index)
         if instance.phase == "pending" and instance.not_before is None:
             self.due.setdefault(instance.version, {})[instance.index] = instance
         self.by_index[instance.index] = instance
@@ -57,9 +61,17 @@ class Members:
 
     def discard(self, instance: Instance) -> None:
         del self.by_index[instance.index]
+        if instance.index < self._searched:
+            self._discarded.add(instance.index)
         if instance.index in self.due.get(instance.version, ()):
             _discard(self.due, instance.version, instance.index)
         _discard(self.by_phase, instance.phase, instance.index)
+
+    def first_gap(self) -> int:
+        """The lowest index that has no record. Each search goes on where the last one ended."""
+        while self._searched in self.by_index:
+            self._searched += 1
+        return min(self._discarded, default=self._searched)
 
     def in_order(self, first: int = 0) -> Iterator[Instance]:
         return (self.by_index[index] for index in sorted(self.by_index) if index >= first)

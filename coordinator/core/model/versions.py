@@ -2,6 +2,9 @@
 
 A `retry` with changes stores a new version for the instances that it retries. `Job.version` is for those
 that were never placed. It rises only when a retry includes them, or includes every instance.
+
+An `update` gives each version that may still run a successor. It changes no instance's record, so that an
+instance keeps the version of the attempt that it runs.
 """
 
 import msgspec
@@ -15,7 +18,7 @@ from gpufleet.schemas.records import Instance, Job, Template
 
 def next_version(job: Job, instance: Instance) -> int:
     """The version of an instance's next attempt. One that was never placed has the job's."""
-    return max(job.version, instance.version)
+    return job.in_force(instance.version)
 
 
 def request_for(state: StoredState, job: Job, instance: Instance) -> JobRequest:

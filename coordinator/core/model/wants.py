@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.model import streaks
+from gpufleet.coordinator.core.model.elements import has_new
 from gpufleet.coordinator.core.model.groups import next_group
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.core.placement.model import Demand, Shape, demand_of, shape_of
@@ -47,8 +48,8 @@ def next_wants(state: StoredState, outlook: streaks.Outlook, job: Job) -> dict[W
 def due_versions(state: StoredState, job: Job) -> list[int]:
     """The versions that have something to place now, the newest first. None has during a retry's pause."""
     request, members = state.request(job), state.members(job.id)
-    versions = {max(version, job.version) for version in members.due}
-    if len(members.by_index) < job.size:
+    versions = {job.in_force(version) for version in members.due}
+    if has_new(job, members):
         versions.add(job.version)
     if request.is_gang:
         versions = {version for version in versions if next_group(job, request, members, version)}
@@ -77,18 +78,16 @@ def _want_of(state: StoredState, job: Job, request: JobRequest, instance: Instan
 def has_unplaced(state: StoredState, job: Job) -> bool:
     """Whether a task has instances to place. Services place their own."""
     members = state.members(job.id)
-    return not (job.verdict or job.service) and (
-        members.count("pending") > 0 or len(members.by_index) < job.size
-    )
+    return not (job.verdict or job.service) and (members.count("pending") > 0 or has_new(job, members))
 
 
 def next_pending(state: StoredState, job: Job, version: int) -> Instance | None:
     """The instance of a version to place next, or None if that is one which has no record yet."""
     members = state.members(job.id)
-    groups = (due for own, due in members.due.items() if max(own, job.version) == version)
+    groups = (due for own, due in members.due.items() if job.in_force(own) == version)
     first = next((instance for due in groups for instance in due.values()), None)
-    has_new = version == job.version and len(members.by_index) < job.size
-    return None if first and has_new and streaks.is_better_last(job, first) else first
+    any_new = version == job.version and has_new(job, members)
+    return None if first and any_new and streaks.is_better_last(job, first) else first
 
 
 def shunned(state: StoredState, job: Job, version: int) -> list[str]:

@@ -2,11 +2,13 @@
 
 import zlib
 from collections.abc import Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model import streaks
+from gpufleet.coordinator.core.model.elements import new_indexes
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.groups import Group, next_group, with_rendezvous
 from gpufleet.coordinator.core.model.versions import next_version
@@ -25,7 +27,7 @@ def book(fleet: LiveFleet, job: Job, version: int, want: Want, placements: Seque
     elif pending := next_pending(fleet.state, job, version):
         instances = [pending]
     else:
-        instances = [Instance(job=job.id, index=len(members.by_index) + i) for i in range(len(placements))]
+        instances = [Instance(job=job.id, index=i) for i in islice(new_indexes(members), len(placements))]
     # With `span`, `each` or `fill`, only the plan says how many instances the job has.
     is_whole_job = job.groups == 1 if group else not (members.by_index or request.elements)
 
