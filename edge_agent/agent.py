@@ -229,6 +229,7 @@ class _Agent:
     def _on_keeper(self, tasks: list[Task], first: bool) -> None:
         if first:
             log.info("connected to the keeper", pid=self._keeper.pid, attempts=len(tasks))
+            self._state.keeper_abilities = self._keeper.abilities
             reconcile.on_keeper_up(self._state, map(sighting, tasks), time.time())
             self._keeper_heard.set()
         else:

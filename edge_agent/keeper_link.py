@@ -5,6 +5,7 @@ import contextlib
 import socket
 import struct
 import subprocess
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -15,10 +16,10 @@ from gpufleet.edge_agent.core.state import Find, Forget, Note, Order, SetLimit, 
 from gpufleet.edge_agent.files.cache import root_of
 from gpufleet.edge_agent.host import accounts, confinement
 from gpufleet.edge_agent.host.containers import container
-from gpufleet.edge_agent.host.inventory import machine_memory, real_cores
+from gpufleet.edge_agent.host.inventory import machine_cores, machine_memory, real_cores
 from gpufleet.edge_agent.keeper.command import keeper_command
 from gpufleet.edge_agent.keeper.isolation import enforcement
-from gpufleet.edge_agent.keeper.protocol import ABILITIES, MAX_LINE_BYTES, Launch, Task, TaskOrder
+from gpufleet.edge_agent.keeper.protocol import ABILITIES, MAX_LINE_BYTES, Launch, OutputFile, Task, TaskOrder
 from gpufleet.edge_agent.logs.log_reader import instance_dir
 from gpufleet.edge_agent.storage import state_dir as files
 from gpufleet.edge_agent.storage.journal import read_table
@@ -119,7 +120,7 @@ def sighting(task: Task) -> Sighting:
     ending = None
     if task.ended_at is not None and task.outcome is not None:
         totals = None if task.cpu_s is None else Use(cpu_s=task.cpu_s, memory_peak=task.peak_bytes)
-        ending = Ending(at=task.ended_at, use=totals, **task.outcome)
+        ending = Ending(at=task.ended_at, use=totals, warned=task.warned, **task.outcome)
     note = msgspec.json.decode(task.note, type=Note)
     return Sighting(
         key=task.key,
@@ -159,6 +160,8 @@ def _task_order(order: Order, config: AgentConfig, directory: Path) -> TaskOrder
     )
     if start:
         command["launch"] = _launch(start, config, directory)
+        if start.spec.signal:
+            command["signal"], command["signal_before_s"] = start.spec.signal, start.spec.signal_before_s
     if isinstance(order, Find):
         command["op"], command["mark"] = "find", order.mark
         command["incarnation"] = note.incarnation
@@ -172,9 +175,11 @@ def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
     spec, assignment, memory = start.spec, start.note.assignment, machine_memory(config)
     limit = assignment.booking.memory or memory
     given = accounts.fleet_account(config, root_of(config, directory), spec.user, assignment.uid)
+    prefix, script = environment.runner_prefix(spec, sys.executable), spec.script
+    script = script and msgspec.structs.replace(script, argument=len(prefix) + script.argument)
     return Launch(
-        argv=environment.arguments(start, memory),
-        env=environment.variables(start, config.name, memory),
+        argv=prefix + environment.arguments(start, memory),
+        env=environment.variables(start, config.name, memory, len(machine_cores(config))),
         workdir=start.files.workdir or spec.workdir,
         account=given["name"] if given else accounts.local_account(config, spec.user),
         fleet_account=given,
@@ -184,7 +189,8 @@ def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
         umask=spec.umask,
         ulimits={str(name): limit for name, limit in spec.ulimits.items()},
         # `asdict` keeps a `content` of None, which the keeper expects. `to_builtins` turns bytes into base64.
-        script=msgspec.to_builtins(msgspec.structs.asdict(spec.script)) if spec.script else None,
+        script=msgspec.to_builtins(msgspec.structs.asdict(script)) if script else None,
+        output_files=_output_files(start, memory),
         notice=start.files.notice,
         handed_over=[start.files.workdir] if start.files.is_new and start.files.workdir else [],
         port=assignment.booking.port,
@@ -194,6 +200,15 @@ def _launch(start: Start, config: AgentConfig, directory: Path) -> Launch:
         if spec.image
         else None,
     )
+
+
+def _output_files(start: Start, memory: int) -> list[OutputFile | None]:
+    def file(pattern: str) -> OutputFile:
+        path, is_shared = environment.output_path(start, pattern, memory)
+        truncate = not (is_shared or start.note.assignment.appends)
+        return OutputFile(path=path, is_shared=is_shared, truncate=truncate, umask=start.spec.umask)
+
+    return [file(pattern) if pattern else None for pattern in (start.spec.output, start.spec.error)]
 
 
 _ENCODER = msgspec.json.Encoder()

@@ -174,6 +174,8 @@ class Instance(Stored, frozen=True, kw_only=True):
     ended_at: float | None = None
     time_limit_s: float | None = None  # in place of its request's `time`, for this attempt only
     due_at: float | None = None  # when its time limit and its grace will have run out
+    warned: bool = False  # the attempt ended after the signal that comes before its time limit
+    requeues_used: int = 0
     retries_used: int = 0
     not_before: float | None = None  # the end of its pause before a retry
     failed_on: tuple[str, ...] = ()  # the last few machines, oldest first; a retry avoids them if it can

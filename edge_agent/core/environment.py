@@ -1,16 +1,18 @@
-"""Builds a task's command line and environment variables."""
+"""Builds a task's command line, its environment variables and the names of its output files."""
 
 import re
 import zlib
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import msgspec
 
 from gpufleet.edge_agent.core.state import Start
-from gpufleet.schemas.messages.link import PIECES_PER_CORE, Rendezvous
+from gpufleet.schemas.messages.link import PIECES_PER_CORE, Rendezvous, Spec
 
 # Matches `{name}` and the escape `{{name}}`. The shell's `${name}` is matched first, to leave it alone.
 _BRACES = re.compile(r"\$\{+[^{}]*\}|\{(?P<escaped>\{[^{}]+\})\}|\{(?P<name>[^{}]+)\}")
+_NOT_IN_A_FILE_NAME = re.compile(r"[/\0]|^\.{0,2}\Z")  # so that a value cannot lead to another folder
 _FRACTION_STEPS = 10_000
 _LAUNCHER = re.compile(
     r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate[ -]launch)\s|(^|[\s/])deepspeed\s"
@@ -21,17 +23,43 @@ _WORKERS_FLAG = re.compile(r"--nproc[-_]per[-_]node[= ]([1-9][0-9]{0,5})\b")
 _TORCHRUN_PORTS = range(61_000, 65_000)
 
 
+class OutputPath(NamedTuple):
+    path: str
+    is_shared: bool  # other instances of the job may write to it too
+
+
 def arguments(start: Start, machine_memory: int) -> list[str]:
     values = _placeholders(start, machine_memory)
     return [_fill(word, values) for word in start.spec.command]
 
 
-def variables(start: Start, machine: str, machine_memory: int) -> dict[str, str]:
+def runner_prefix(spec: Spec, python: str) -> list[str]:
+    """The words that go before the command's own."""
+    if spec.runner is None:
+        return []
+    return [python, "-I", "-m", f"gpufleet.{spec.runner.name}.node", spec.runner.settings, "--"]
+
+
+def output_path(start: Start, pattern: str, machine_memory: int) -> OutputPath:
+    assignment = start.note.assignment
+    values = {"job": str(assignment.job), "name": start.spec.name, "index": str(assignment.index)}
+    values |= _placeholders(start, machine_memory)
+    values = {name: _NOT_IN_A_FILE_NAME.sub("_", text) for name, text in values.items()}
+    numbers = ("index", "rank") if assignment.rendezvous else ("index",)
+    path = _fill(pattern, values)
+    is_own = start.spec.single or path != _fill(pattern, values | dict.fromkeys(numbers, ""))
+    return OutputPath(path, is_shared=not is_own)
+
+
+def variables(start: Start, machine: str, machine_memory: int, machine_cpus: int) -> dict[str, str]:
     """The job's variables override our defaults. The variables that describe the booking override both."""
     values, inherited = _placeholders(start, machine_memory), set(start.spec.inherited)
     own = {name: text if name in inherited else _fill(text, values) for name, text in start.spec.env.items()}
     defaults = {name: text for name, text in _defaults(start, machine, own).items() if name not in own}
     ours = defaults | _booked(start, machine, values)
+    if start.spec.runner:
+        ours["GPUFLEET_ADDRESS"], ours["GPUFLEET_NAME"] = start.address, start.spec.name
+        ours["GPUFLEET_MACHINE_CPUS"] = str(machine_cpus)
     # GPUFLEET_ADDED lists what a job submitted by this task must not inherit. The command line already drops
     # the names with these prefixes.
     added = {name: ours[name] for name in ours if not name.startswith(("GPUFLEET_", "CUDA_", "PET_"))}
@@ -49,6 +77,7 @@ def _booked(start: Start, machine: str, values: Mapping[str, str]) -> dict[str, 
         "GPUFLEET_JOB": str(assignment.job),
         "GPUFLEET_INSTANCE": start.note.instance,
         "GPUFLEET_ATTEMPT": str(start.note.number),
+        "GPUFLEET_REQUEUES": str(assignment.requeues),
         "GPUFLEET_MACHINE": machine,
         "GPUFLEET_INDEX": str(assignment.index),
     }

@@ -92,7 +92,8 @@ def _held(state: AgentState) -> dict[str, Held]:
         if spec := state.specs.get(each.assignment.spec):
             stop = each.stopping or not each.listed
             assignment = replace(each.assignment, stop=stop, values={}, rendezvous=None, earlier=())
-            held[key] = Held(assignment=assignment, spec=replace(spec, env={}, inherited=(), script=None))
+            spec = replace(spec, env={}, inherited=(), script=None, runner=None)
+            held[key] = Held(assignment=assignment, spec=spec)
     return held
 
 

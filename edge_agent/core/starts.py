@@ -3,7 +3,7 @@
 from gpufleet.edge_agent.core import needed_files, services
 from gpufleet.edge_agent.core.ends import end
 from gpufleet.edge_agent.core.state import AgentState, Attempt, Note, Staged, Start, save
-from gpufleet.schemas.messages.link import MAX_REASON_CHARS, Assignment, Booking, Ending, Spec
+from gpufleet.schemas.messages.link import BATCH, MAX_REASON_CHARS, Assignment, Booking, Ending, Spec
 
 
 def advance(state: AgentState, now: float) -> None:
@@ -31,7 +31,7 @@ def advance(state: AgentState, now: float) -> None:
             continue
         elif state.membership.unaccepted_copy:
             services.set_unready(state, attempt, "the state directory is a copy that no leader has accepted")
-        elif objection := _objection(state, attempt, live if attempt.restarts else live + between):
+        elif objection := _objection(state, attempt, spec, live if attempt.restarts else live + between):
             if attempt.restarts:
                 services.set_unready(state, attempt, objection[:MAX_REASON_CHARS])
             else:
@@ -61,7 +61,8 @@ def _launch(state: AgentState, attempt: Attempt, spec: Spec) -> None:
 
 
 def start_of(state: AgentState, attempt: Attempt, spec: Spec) -> Start:
-    return Start(note_for(state, attempt), spec, attempt.gpus, attempt.interface, attempt.files or Staged())
+    note, files = note_for(state, attempt), attempt.files or Staged()
+    return Start(note, spec, attempt.gpus, attempt.interface, files, state.membership.address)
 
 
 def _can_decide(state: AgentState, assignment: Assignment) -> bool:
@@ -72,7 +73,9 @@ def _can_decide(state: AgentState, assignment: Assignment) -> bool:
     )
 
 
-def _objection(state: AgentState, attempt: Attempt, others: list[Attempt]) -> str | None:
+def _objection(state: AgentState, attempt: Attempt, spec: Spec, others: list[Attempt]) -> str | None:
+    if spec.needs_batch_keeper and BATCH not in state.keeper_abilities:
+        return "its keeper is too old for signals and output files; restart the keeper"
     booking, holders = attempt.assignment.booking, [other.assignment for other in others]
     if attempt.service:
         # The leader may reuse a number, because it cannot count the restarts on a silent machine.

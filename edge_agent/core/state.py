@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from gpufleet.edge_agent.core.meter import Meter
 from gpufleet.schemas.messages.link import (
+    BATCH,
     Assignment,
     Ending,
     Gpu,
@@ -142,6 +143,7 @@ class Start(Struct, frozen=True):
     gpus: tuple[Gpu, ...]
     interface: str
     files: Staged = Staged()
+    address: str = ""  # the machine's
 
 
 class Find(Struct, frozen=True):
@@ -187,6 +189,7 @@ class AgentState(Struct, kw_only=True):
     use_reported_at: float = 0.0
     use_saved_at: float = 0.0
     keeper_up: bool = False
+    keeper_abilities: tuple[str, ...] = (BATCH,)
     gpus: tuple[Gpu, ...] | None = None  # None until the first poll
     gpu_problem: str | None = None
     gpu_faults: tuple[GpuFault, ...] = ()

@@ -16,7 +16,7 @@ def take_inventory(config: AgentConfig, address: str) -> Inventory:
         hostname=socket.gethostname(),
         address=address,
         version=__version__,
-        cores=tuple(range(declared.cpus) if declared else sorted(os.sched_getaffinity(0))),
+        cores=machine_cores(config),
         memory=machine_memory(config),
         pool=config.pool,
         labels=config.labels,
@@ -25,6 +25,11 @@ def take_inventory(config: AgentConfig, address: str) -> Inventory:
         max_shared_cores=config.max_shared_cores,
         ports=config.ports,
     )
+
+
+def machine_cores(config: AgentConfig) -> tuple[int, ...]:
+    declared = config.simulate
+    return tuple(range(declared.cpus) if declared else sorted(os.sched_getaffinity(0)))
 
 
 def machine_memory(config: AgentConfig) -> int:

@@ -126,7 +126,7 @@ class Execs:
         launch["argv"], launch["workdir"] = order["argv"], launch["workdir"] or task.scratch
         launch["log_dir"], launch["attempt"] = str(exec_dir(self._directory, run.key)), 0
         launch["owner"], launch["window"], launch["piped"] = run.user, order.get("window"), "piped" in order
-        launch["notice"], launch["handed_over"] = None, []
+        launch["notice"], launch["handed_over"], launch["output_files"] = None, [], []
         if "term" in order:
             launch["env"] = launch["env"] | {"TERM": order["term"]}
         run.has_input = "window" in order or "piped" in order

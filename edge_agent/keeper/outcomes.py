@@ -39,6 +39,9 @@ def explained(task: Task, outcome: ProcessEnd, *, shut_down: bool, stopped: bool
         limit = task.limits["memory"] if task.limits else 0
         return out_of_memory(outcome, limit, cgroups.peak_bytes(task.cgroup))
     if not stopped and told["cause"] in ("exited", "signalled"):
+        if task.warned:
+            how = told["reason"] or "exited with code 0"
+            told = told | {"reason": f"{how} after the signal for its time limit"}
         return with_refused_forks(told, task.cgroup)
     return told
 

@@ -58,6 +58,10 @@ def task_launch(task: Task, launch: Launch) -> Launch:
     podman = _podman(launch, "run", *options, "--", container["image"], *launch["argv"])
     # The folder comes last, because once the user owns it they can replace the paths in it.
     podman["handed_over"] = [*launch.get("handed_over", []), str(folder / "env"), str(folder)]
+    podman["output_files"] = [  # podman itself starts in /
+        file and file | {"path": os.path.join(launch["workdir"] or "/", file["path"])}
+        for file in launch.get("output_files", [])
+    ]
     return podman
 
 
@@ -75,8 +79,24 @@ def sigterm_targets(task: Task, tree: list[ProcessStat]) -> list[ProcessStat]:
     """For a container, only its process 1, which forwards SIGTERM. Rootless podman would just exit on it."""
     if not (task.launch and task.launch.get("container")) or task.outcome or not _was_created(task):
         return tree
-    depth = len(_pids_of(os.getpid())) + 1
-    return [process for process in tree if _pids_of(process.pid)[depth - 1 :] == [b"1"]]
+    return [process for process, inner_pids in _inside(tree) if inner_pids == [b"1"]]
+
+
+def signal_candidates(task: Task, tree: list[ProcessStat]) -> tuple[list[ProcessStat], int | None]:
+    """The processes that may get the signal before the time limit, and the pid of the main one.
+
+    Of a container task they are those inside it, and its process 1 passes a signal on to the command.
+    """
+    if not (task.launch and task.launch.get("container")):
+        return tree, task.pid
+    inside = _inside(tree) if _was_created(task) else []
+    return [process for process, _ in inside], next((p.pid for p, pids in inside if pids == [b"1"]), None)
+
+
+def _inside(tree: list[ProcessStat]) -> list[tuple[ProcessStat, list[bytes]]]:
+    """The processes in a pid namespace below ours, each with its pids there."""
+    depth = len(_pids_of(os.getpid()))
+    return [(process, pids) for process in tree if (pids := _pids_of(process.pid)[depth:])]
 
 
 def explain(task: Task, outcome: ProcessEnd) -> ProcessEnd:
@@ -104,7 +124,7 @@ def clean_up(task: Task) -> Launch | None:
     once = f'timeout {REMOVAL_LIMIT_S} "$@" && break; sleep 1'
     quietly = f"for _ in $(seq {REMOVAL_TRIES}); do {once}; done >/dev/null 2>&1"
     launch["argv"], launch["cgroup_doors"] = ["sh", "-c", quietly, "sh", *launch["argv"]], []
-    launch["notice"], launch["handed_over"] = None, []
+    launch["notice"], launch["handed_over"], launch["output_files"] = None, [], []
     return launch
 
 

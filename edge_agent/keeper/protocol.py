@@ -29,6 +29,13 @@ class SentScript(TypedDict):
     content: str | None  # base64
 
 
+class OutputFile(TypedDict):
+    path: str  # from the working directory
+    truncate: bool
+    is_shared: bool  # with other instances
+    umask: int | None  # the task's, which a launch of podman does not have
+
+
 class UnixAccount(TypedDict):
     name: str
     uid: int
@@ -55,6 +62,7 @@ class Launch(TypedDict):
     umask: NotRequired[int | None]
     ulimits: NotRequired[dict[str, int]]  # soft limits; -1 is unlimited
     script: NotRequired[SentScript | None]
+    output_files: NotRequired[list[OutputFile | None]]  # for stdout, and for stderr
     # Paths to chown to the task's account, in this order.
     handed_over: NotRequired[list[str]]
     # The keeper adds the rest.
@@ -88,6 +96,8 @@ class TaskOrder(TypedDict):
     mark: NotRequired[int]
     incarnation: NotRequired[str]  # with `find`: the incarnation that started it; default: the keeper's
     time_limit_s: NotRequired[float | None]
+    signal: NotRequired[str]  # such as `USR1`
+    signal_before_s: NotRequired[float]
     cores: NotRequired[list[int]]
     whole_cores: NotRequired[list[int]]
     launch: NotRequired[Launch]  # with `find`: how it was started, if the agent still knows
@@ -121,6 +131,10 @@ class Task:
     cores: list[int] = field(default_factory=list)  # the cores that it is pinned to, if any
     whole_cores: list[int] = field(default_factory=list)  # those that unpinned tasks must stay off
     time_limit_s: float | None = None
+    signal: str | None = None  # sent `signal_before_s` before the time limit
+    signal_before_s: float = 0.0
+    signal_sent: bool = False  # for its present time limit
+    warned: bool = False  # it was sent for any
     began_s: float = 0.0  # this and the next are in seconds since boot
     timed_out_s: float | None = None  # when it was told to stop for its time limit
     scratch: str | None = None

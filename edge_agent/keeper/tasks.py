@@ -5,17 +5,19 @@ import functools
 import math
 import os
 import selectors
+import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from gpufleet.edge_agent.boot_clock import since_boot_s
-from gpufleet.edge_agent.keeper import podman, ports, scratch
+from gpufleet.edge_agent.keeper import podman, ports, scratch, time_limits
 from gpufleet.edge_agent.keeper.isolation import cgroups, core_sets, enforcement
 from gpufleet.edge_agent.keeper.outcomes import UNSEEN, explained, failure
 from gpufleet.edge_agent.keeper.parent.failure import StartFailed
+from gpufleet.edge_agent.keeper.parent.output_files import LAST_WRITES_S
 from gpufleet.edge_agent.keeper.parents import POLL_INTERVAL_S, ParentNotes, Parents
-from gpufleet.edge_agent.keeper.processes import trees
+from gpufleet.edge_agent.keeper.processes import handlers, trees
 from gpufleet.edge_agent.keeper.processes.stop import StopProgress, advance_stop, describe_survivors
 from gpufleet.edge_agent.keeper.protocol import Launch, ProcessEnd, Task, TaskOrder
 from gpufleet.edge_agent.keeper.records import Records
@@ -73,8 +75,8 @@ class Tasks:
         """The longest that the keeper may sleep before it calls `advance`."""
         if self._stops or self._starting or self._adopted:
             return POLL_INTERVAL_S
-        next_limit_s = min(map(_limit_s, self._own()), default=math.inf)
-        return min(max(next_limit_s - since_boot_s(), POLL_INTERVAL_S), MAX_WAIT_S, self._records.max_wait_s)
+        next_s = min(map(time_limits.next_s, self._own()), default=math.inf)
+        return min(max(next_s - since_boot_s(), POLL_INTERVAL_S), MAX_WAIT_S, self._records.max_wait_s)
 
     def log_writers(self) -> Iterator[tuple[str, int]]:
         return ((each.launch["log_dir"], each.launch["attempt"]) for each in self._own() if each.launch)
@@ -90,7 +92,7 @@ class Tasks:
                 self._claim(task)
                 self._stop(task, task.grace_s)
             case "limit" if task and task.ended_at is None and task.timed_out_s is None:
-                task.time_limit_s = order["time_limit_s"]
+                time_limits.change(task, order["time_limit_s"], since_boot_s())
                 self._records.save(task)
             case "forget" if task and task.ended_at is not None:
                 del self.known[task.key]
@@ -162,6 +164,8 @@ class Tasks:
             cores=order.get("cores", []),
             whole_cores=order.get("whole_cores", []),
             time_limit_s=order.get("time_limit_s"),
+            signal=order.get("signal"),
+            signal_before_s=order.get("signal_before_s", 0.0),
             limits=order.get("limits"),
             began_s=since_boot_s(),
         )
@@ -274,10 +278,24 @@ class Tasks:
         """Stops the tasks whose time is up. One that is already being stopped keeps its first cause."""
         now_s = since_boot_s()
         for task in self._own():
-            if _limit_s(task) <= now_s and task.key not in self._stops:
+            if task.key in self._stops:
+                continue
+            if time_limits.limit_s(task) <= now_s:
                 task.timed_out_s = now_s
                 self._records.save(task)
                 self._stop(task, task.grace_s)
+            elif time_limits.signal_s(task) <= now_s and task.started_at is not None:
+                self._warn(task)
+
+    def _warn(self, task: Task) -> None:
+        """Sends the signal before the time limit. A container that has not started yet gets it later."""
+        number = signal.Signals[f"SIG{task.signal}"]
+        ((_, tree),) = self._trees([task])
+        if receivers := handlers.choose(*podman.signal_candidates(task, tree), number):
+            task.signal_sent = task.warned = True
+            self._records.save(task)  # first, or a new keeper could take the task's exit for a success
+            for process in receivers:
+                trees.send(process, number)
 
     def _move_unpinned(self) -> None:
         self._cores.follow_pins(self._live.values(), self._own(), self._pids)
@@ -314,7 +332,8 @@ class Tasks:
     def _main_ended(self, task: Task, outcome: ProcessEnd) -> None:
         shut_down, stopped = task.key in self._shut_down, task.key in self._stops
         task.outcome = explained(task, outcome, shut_down=shut_down, stopped=stopped)
-        self._stop(task, task.grace_s)
+        has_files = task.launch and any(task.launch.get("output_files", []))
+        self._stop(task, max(task.grace_s, LAST_WRITES_S) if has_files else task.grace_s)
 
     def _orphans(self) -> list[int]:
         """Includes zombies, because one may have forked after the tree was last listed."""
@@ -378,8 +397,3 @@ def _take_totals(task: Task, notes: ParentNotes) -> None:
     # counts shared libraries and what its parent held before the exec.
     if notes.peak_bytes:
         task.peak_bytes = min(notes.peak_bytes, cgroups.peak_bytes(task.cgroup) or notes.peak_bytes)
-
-
-def _limit_s(task: Task) -> float:
-    """When its time is up, in seconds since boot."""
-    return math.inf if task.time_limit_s is None else task.began_s + task.time_limit_s

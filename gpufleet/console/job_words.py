@@ -6,7 +6,7 @@ from gpufleet.console import exits
 from gpufleet.console.tables import labelled, moment
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.views import ENDED, EarlierAttempt, InstanceView, JobView, PlanView, QuotaView
-from gpufleet.schemas.units import format_duration, format_size, plural
+from gpufleet.schemas.units import format_duration, format_size, plural, some
 
 MAX_NAMED_PLACES = 4
 RETELL_S = 30.0  # a reason for waiting may change with every job that starts or ends
@@ -27,8 +27,18 @@ def resources(request: JobRequest) -> str:
         plural(request.cpus or 1, "CPU") + mode,
         request.memory and f"{format_size(request.memory)} of memory",
         request.time and f"at most {format_duration(request.time)}",
+        request.signal and f"SIG{request.signal.name} {format_duration(request.signal.before)} before that",
+        request.exclude and f"not on {some(request.exclude)}",
     ]
     return ", ".join(str(part) for part in parts if part)
+
+
+def requeues(job: JobView) -> str | None:
+    """Such as `2 of 5 used`. Of several instances, the one that has used most counts."""
+    if not (allowed := job.request.requeue):
+        return None
+    on_code = f", on exit code {code}" if (code := job.request.requeue_exit) else ""
+    return f"{max((each.requeues for each in job.instances), default=0)} of {allowed} used{on_code}"
 
 
 def is_array(job: JobView) -> bool:
@@ -150,6 +160,8 @@ def outcome(job: JobView) -> str:
 
 def ending(job: JobView) -> str | None:
     """What `run` says at the end. Nothing, if the task exited by itself: its own output explains that."""
+    if job.reason and any(each.requeues >= job.request.requeue > 0 for each in job.instances):
+        return outcome(job)  # its requeues may have run out before its work did
     chose_it = [instance.cause for instance in job.instances] == ["exited"]
     return None if job.state == "succeeded" or (job.state == "failed" and chose_it) else outcome(job)
 

@@ -11,7 +11,9 @@ from gpufleet.schemas.fields import Duration, JobRef, Name, Period, Size, from_t
 from gpufleet.schemas.gpu_names import ANY, squash
 from gpufleet.schemas.inputs.grid import check_ranges, parse_values
 from gpufleet.schemas.inputs.secrets import SecretUses, split_use
-from gpufleet.schemas.messages.link import UNLIMITED, Script, Ulimit
+from gpufleet.schemas.inputs.signals import TypedSignal
+from gpufleet.schemas.messages.link import UNLIMITED, Runner, Script, Ulimit
+from gpufleet.schemas.units import format_duration
 
 # A larger number with no model is taken for a mistake: `--gpus 4090` means a model, not a count.
 MAX_BARE_GPU_COUNT = 512
@@ -27,7 +29,13 @@ TASK_KEYS = (
     "grid",
     "max_parallel",
     "time",
+    "signal",
+    "requeue",
+    "requeue_exit",
     "retries",
+    "output",
+    "error",
+    "runner",
     "after_ok",
     "after_any",
 )
@@ -35,6 +43,7 @@ TASK_KEYS = (
 KEYS_FIXED_IN_RETRY = ("name", "span", "nodes", "count", "strategy", "array", "grid", "no_queue")
 MAX_ELEMENTS = 1_000_000  # of an array or a grid
 MAX_TOGETHER = 10_000  # instances that are placed in one step
+MAX_PATTERN_CHARS = 4096
 AUTO_PORT = 0
 HIDDEN = "(hidden)"  # stands in for a value of `env` that is not shown, or no longer kept
 PLACEHOLDERS = ("port", "index", "vram_fraction")
@@ -130,6 +139,17 @@ def _parse_object_name(value: Any) -> Any:
 ObjectName = Annotated[str, parsed(_parse_object_name)]
 
 
+def _parse_file_pattern(value: Any) -> Any:
+    if isinstance(value, str) and not (value.isprintable() and value.strip()):
+        raise ValueError(f"{value!r} is not a file's name: it must be printable and not blank")
+    if isinstance(value, str) and value.rpartition("/")[2] in ("", ".", ".."):
+        raise ValueError(f"{value!r} is a folder; name a file in it, such as {{job}}-{{index}}.log")
+    return value
+
+
+FilePattern = Annotated[str, Meta(max_length=MAX_PATTERN_CHARS), parsed(_parse_file_pattern)]
+
+
 def _parse_ready(value: Any) -> Any:
     if isinstance(value, str) and not re.fullmatch(r"tcp|http:/(?!/)[!-~]*", value):
         raise ValueError(f"{value!r} is neither tcp nor http:/PATH, such as http:/health")
@@ -161,8 +181,12 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pool: Name | None = None
     selector: dict[str, str] = {}
     on: tuple[Name, ...] = ()
+    exclude: Annotated[tuple[Name, ...], Meta(max_length=MAX_TOGETHER)] = ()
     priority: Priority = 0
     time: Period | None = None
+    signal: TypedSignal | None = None
+    requeue: Annotated[int, Meta(ge=0, le=1000)] = 0
+    requeue_exit: Annotated[int, Meta(ge=1, le=255)] | None = None  # then only this exit code requeues
     retries: Annotated[int, Meta(ge=0, le=1000)] = 0
     after_ok: Annotated[tuple[JobRef, ...], Meta(max_length=1000)] = ()
     after_any: Annotated[tuple[JobRef, ...], Meta(max_length=1000)] = ()
@@ -174,7 +198,10 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     umask: Umask | None = None
     ulimits: dict[Ulimit, Annotated[int, Meta(ge=UNLIMITED, lt=2**62)]] = {}
     script: Script | None = None
+    runner: Runner | None = None
     workdir: str | None = None
+    output: FilePattern | None = None  # also gets stderr, unless `error` is given
+    error: FilePattern | None = None
     upload: ObjectName | None = None  # becomes the working directory
     dataset: ObjectName | None = None
     image: Annotated[str, Meta(max_length=500), parsed(_parse_image)] | None = None
@@ -218,6 +245,11 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def keeps_results(self) -> bool:
         """Whether a task works in a directory of its own: a copy of its upload, or an empty one."""
         return self.upload is not None or not (self.workdir or self.image)
+
+    @property
+    def needs_batch(self) -> bool:
+        """Whether only a machine with the ability BATCH can run it."""
+        return bool(self.signal or self.requeue or self.output or self.error or self.runner)
 
     @property
     def elements(self) -> int | None:
@@ -269,6 +301,14 @@ def check_combination(request: JobRequest) -> None:
             request.cpu_mode == "burst" and not request.memory,
             "cpu_mode burst books only memory, so give memory",
         ),
+        (request.signal and not request.time, "signal is sent before the time limit, so give time"),
+        (
+            request.requeue and not (request.time or request.requeue_exit),
+            "requeue follows the time limit or an exit code, so give time or requeue_exit",
+        ),
+        (request.requeue_exit and not request.requeue, "requeue_exit needs requeue, to say how often"),
+        (request.terminal and (request.output or request.error), "a terminal's output cannot go to a file"),
+        (request.runner and request.image, "a job with a runner cannot have an image"),
         (
             odd_keys,
             f"grid: {''.join(odd_keys[:1])!r} is no key; use a word other than {', '.join(PLACEHOLDERS)}",
@@ -276,7 +316,21 @@ def check_combination(request: JobRequest) -> None:
     ]:
         if broken:
             raise FleetError("invalid_request", problem)
+    if request.signal and request.time and request.signal.before >= request.time:
+        before, limit = format_duration(request.signal.before), format_duration(request.time)
+        raise FleetError(
+            "invalid_request",
+            f"signal comes {before} before the limit, so time must be longer than that, not {limit}",
+        )
     if (request.elements or 0) > MAX_ELEMENTS:
         raise FleetError(
             "too_large", f"the grid has {request.elements} elements; the limit is {MAX_ELEMENTS}"
         )
+
+
+def check_output_files(request: JobRequest) -> None:
+    """For a request that names its upload already, if it has one."""
+    for key, pattern in (("output", request.output), ("error", request.error)):
+        if pattern and request.image and not (pattern.startswith("/") or request.workdir or request.upload):
+            problem = f"{key} is relative, and this container has no directory on the machine"
+            raise FleetError("invalid_request", f"{problem}; give an absolute path, workdir or upload")

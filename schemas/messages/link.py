@@ -16,6 +16,7 @@ REPORT_INTERVAL_S = 1.0
 MAX_ATTEMPTS_PER_MACHINE = 1000
 MAX_SPEC_BYTES_PER_SET = 400 * 1024
 MAX_REASON_CHARS = 300
+MAX_RUNNER_SETTINGS_BYTES = 64 * 1024  # they are one argument of a command, and Linux allows twice that
 MAX_OUTSIDERS_PER_GPU = 8
 MAX_DATASETS_REPORTED = 64
 MAX_PAST_PER_REPORT = 100  # over all of a machine's attempts
@@ -28,7 +29,7 @@ MAX_NAME_CHARS = 256
 MAX_TEXT_CHARS = 8192
 # What a machine may list in `Inventory.abilities`.
 IMAGES = "images"
-BATCH = "batch"  # its agent and its keeper know `Assignment.time_limit_s`
+BATCH = "batch"  # signals, requeues, output files, runners and `Assignment.time_limit_s`
 PIECES_PER_CORE = 100  # the unit in which CPUs are booked
 DEFAULT_PORTS = (20000, 29999)  # below the range from which Linux gives out ports by itself
 FLEET_UIDS = (
@@ -120,6 +121,17 @@ class Script(Struct, frozen=True, kw_only=True, omit_defaults=True):
     content: bytes | None = None  # None if it is too large to send: then it can only run unchanged
 
 
+class Runner(Struct, frozen=True, kw_only=True):
+    """The module `gpufleet.NAME.node` starts in place of a task's command, and is given that to run."""
+
+    name: Literal["slurm"]
+    settings: str  # JSON that only the runner reads. It shows in process lists, so it must hold no secret
+
+    def __post_init__(self) -> None:
+        if "\0" in self.settings or len(self.settings.encode()) > MAX_RUNNER_SETTINGS_BYTES:
+            raise ValueError(f"settings must be at most {MAX_RUNNER_SETTINGS_BYTES} bytes, with no NUL")
+
+
 class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How to run a job's attempts."""
 
@@ -145,6 +157,16 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ready_timeout_s: float = 0.0
     time_limit_s: float | None = None
     fixed_port: bool = False  # the user chose the booked port, so it cannot be swapped for another
+    signal: str | None = None  # such as `USR1`
+    signal_before_s: float = 0.0
+    output: str | None = None  # patterns for the files that also get stdout and stderr
+    error: str | None = None
+    runner: Runner | None = None
+    name: str = ""  # the job's; only with one of the last three, so that other jobs can share a spec
+
+    @property
+    def needs_batch_keeper(self) -> bool:
+        return bool(self.signal or self.output or self.error)
 
 
 class Rendezvous(Struct, frozen=True, kw_only=True):
@@ -166,6 +188,8 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop: bool = False
     # In place of the spec's, counted from the attempt's start. A later set may change it, but not unset it.
     time_limit_s: float | None = None
+    requeues: int = 0
+    appends: bool = False  # an earlier attempt may have written to its output files
     uid: int | None = None  # its user's, for a machine that maps them to no account; or NO_FREE_UID
     values: dict[str, str] = {}  # its element of the job's grid
     rendezvous: Rendezvous | None = None
@@ -214,6 +238,7 @@ Cause = Literal[
     "time_limit",
     "out_of_memory",
     "gpu_fault",  # the leader's verdict on an attempt whose GPU was quarantined under it
+    "requeued",  # the leader's verdict on one that ended before its time limit, in order to run again
     "start_failed",  # no such command (127), not executable (126), no such directory or account
     "cancelled",  # told to stop before it started
     "refused",  # the agent would not start it, as a GPU or a port is taken; it never ran
@@ -254,6 +279,7 @@ class Ending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     exit_code: Annotated[int, Meta(ge=-(2**32), le=2**32)] | None = None
     reason: str = ""  # in plain words, at most MAX_REASON_CHARS
     started_at: Moderate | None = None  # None if it never ran
+    warned: bool = False  # it was sent the signal that comes before its time limit
     use: Use | None = None
 
 

@@ -62,6 +62,7 @@ class InstanceView(Struct, kw_only=True):
     reason: str | None
     started_at: float | None
     ended_at: float | None
+    requeues: int = 0  # how many of its request's `requeue` it has used
     values: dict[str, str] = {}  # its element of the grid
     earlier: tuple[EarlierAttempt, ...] = ()  # the last ten attempts before this one
 

@@ -102,7 +102,9 @@ class Checker:
             if run := self.runs.get(key):
                 if (entry.machine, entry.gpu_uuids) != (run.machine.name, run.booking.gpus):
                     raise Broken(ONE_ENTRY, f"{key} ran on other GPUs than its entry says", entry.job)
-            elif entry.cause in ("exited", "signalled"):
+                if entry.cause == "requeued" and run.exit_code != self._request(entry.job).requeue_exit:
+                    raise Broken(TRUE_RESULT, f"{key} did not ask for its requeue", entry.job)
+            elif entry.cause in ("exited", "signalled", "requeued"):
                 raise Broken(ONE_ENTRY, f"{key} never ran", entry.job)
 
     def check_ledger(self):
@@ -155,6 +157,14 @@ class Checker:
             return
         if instance.phase == "succeeded" and (run is None or run.exit_code != 0):
             raise Broken(TRUE_RESULT, f"{instance.attempt_key} did not succeed", instance.job)
+        request = self._request(instance.job)
+        asks = instance.phase == "failed" and instance.cause == "exited" and instance.stop_cause is None
+        if (
+            asks
+            and instance.exit_code == request.requeue_exit
+            and run.note.assignment.requeues < request.requeue
+        ):
+            raise Broken(TRUE_RESULT, f"{instance.attempt_key} failed with a requeue left", instance.job)
         if instance.phase == "failed" and not self._explains(instance, run):
             raise Broken(
                 TRUE_RESULT, f"{instance.attempt_key} did not fail as {instance.cause}", instance.job
@@ -192,7 +202,7 @@ class Checker:
         self._starts[instance] += 1
         unlimited = run.spec.service or request.on_silence == "replace" or request.is_gang
         asked_again = "retry" in self._meddled.get(run.job, ())
-        if self._starts[instance] > 1 + request.retries and not (unlimited or asked_again):
+        if self._starts[instance] > 1 + request.retries + request.requeue and not (unlimited or asked_again):
             raise Broken(ONCE, f"{run.key} is a run more than its retries allow", run.job)
 
     def signalled(self, run):

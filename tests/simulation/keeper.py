@@ -53,7 +53,7 @@ class Keeper(Process):
             self.machine.restart_keeper(self.world.chance.random())
 
     def _obey(self, order):
-        key = order.key if isinstance(order, Stop | Forget) else order.note.run_key
+        key = order.note.run_key if isinstance(order, Start | Find) else order.key
         match order, self.known.get(key):
             case Start(), None:
                 self._start(order, Sighting(key=key, note=order.note, mark=next(self.world.serials)))

@@ -23,6 +23,8 @@ TASKS = (
     {"gpus": 1, "nodes": 2, "retries": 1},
     {"gpus": 1, "nodes": 2, "on_silence": "replace"},
     {"gpus": 3, "span": True, "retries": 1},
+    {"gpus": 1, "array": 2, "requeue": 2, "requeue_exit": 1},
+    {"gpus": 1, "nodes": 2, "requeue": 2, "requeue_exit": 1},
 )
 SERVICES = (
     {"gpus": 1},

@@ -8,7 +8,7 @@ from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.core.scheduling import admission
 from gpufleet.schemas.inputs.config import CoordinatorConfig, DeclaredMachine, FleetFile
 from gpufleet.schemas.inputs.request import JobRequest, check_combination
-from gpufleet.schemas.messages.link import Gpu, Inventory, Report
+from gpufleet.schemas.messages.link import BATCH, Gpu, Inventory, Report
 from gpufleet.schemas.messages.views import PlanView
 from gpufleet.schemas.records import Identity
 from gpufleet.schemas.version import __version__
@@ -23,6 +23,7 @@ def plan_offline(fleet_file: FleetFile, request: JobRequest) -> PlanView:
         report = Report(incarnation=machine.name, process="", seq=0, time=0.0, inventory=_inventory(machine))
         core.report(machine.name, report, now)
     settle(core.fleet)
+    admission.check_excluded(core.fleet, request.exclude)
     existing = tuple((machine.name, machine.existing) for machine in fleet_file.machines if machine.existing)
     want = admission.want_at_once(request)._replace(existing=existing)
     return admission.plan_view(core.fleet, Lane(0, "", want))
@@ -40,5 +41,6 @@ def _inventory(machine: DeclaredMachine) -> Inventory:
         pool=machine.pool,
         labels=machine.labels,
         simulated=True,
+        abilities=(BATCH,),
         max_shared_cores=machine.max_shared_cores,
     )

@@ -5,12 +5,13 @@ from typing import Literal
 
 from msgspec.structs import asdict, replace
 
-from gpufleet.coordinator.core.jobs import ledger
+from gpufleet.coordinator.core.jobs import ledger, requeues
 from gpufleet.coordinator.core.jobs.transitions import RequeueCause, move
 from gpufleet.coordinator.core.model import streaks
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.groups import group_of
 from gpufleet.coordinator.core.model.versions import request_for
+from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.link import Ending
 from gpufleet.schemas.messages.views import EarlierAttempt
 from gpufleet.schemas.records import Instance, Job, Outcome, StopCause
@@ -22,7 +23,7 @@ MAX_ENDED_PER_TICK = 1000  # pauses
 
 # An instance keeps these fields from one attempt to the next. All others go back to their defaults.
 _KEPT = ("job", "index", "phase", "version", "home", "env", "dataset", "replaces")
-_HISTORY = ("reason", "retries_used", "failed_on")
+_HISTORY = ("reason", "retries_used", "requeues_used", "failed_on")
 _BLANK_ATTEMPT = {k: v for k, v in asdict(Instance(job=0, index=0)).items() if k not in _KEPT + _HISTORY}
 
 
@@ -51,16 +52,21 @@ def evict(
 
 def end_attempt(fleet: LiveFleet, instance: Instance, ending: Ending) -> None:
     """Releases the booking. The caller knows that the attempt's last process is gone."""
-    ledger.record_end(fleet, instance, ending)
     job = fleet.state.jobs[instance.job]
     last = replace(
         instance,
         cause=instance.cause or ending.cause,
         exit_code=ending.exit_code,
         ended_at=ending.at,
+        warned=ending.warned,
         ready=False,
         note=None,
     )
+    own_request = request_for(fleet.state, job, instance)
+    if not job.verdict and requeues.is_granted(own_request, last):
+        _end_piece(fleet, job, instance, last, ending)
+        return
+    ledger.record_end(fleet, instance, ending)
     if job.service and instance.stop_as in (None, "pending"):
         _keep_serving(fleet, job, last, ending)
         return
@@ -72,6 +78,8 @@ def end_attempt(fleet: LiveFleet, instance: Instance, ending: Ending) -> None:
         ended = move(last, "ended", "failed", reason=f"{instance.machine} refused it: {ending.reason}")
     else:
         ended = move(last, "ended", "failed", reason=ending.reason or f"exit code {ending.exit_code}")
+    if not job.verdict and requeues.is_due(own_request, ended):
+        ended = replace(ended, reason=f"{_reason_of(ending)}, with no requeue left")
     request = fleet.state.request(job)
     if instance.stop_as is None and request.elements:
         _count_for_machine(fleet, job, ended)
@@ -80,6 +88,25 @@ def end_attempt(fleet: LiveFleet, instance: Instance, ending: Ending) -> None:
     if may_go_again and not group_of(job, request, fleet.state.members(job.id), ended.index):
         ended = retried(ended, ended, fleet.now.wall)
     fleet.put(ended)
+
+
+def _end_piece(fleet: LiveFleet, job: Job, instance: Instance, last: Instance, ending: Ending) -> None:
+    """Ends an attempt that is to be requeued. A member of a group stays `stopped` until its peers end."""
+    cause = "requeued" if last.cause in ("exited", "signalled") else last.cause
+    ledger.record_end(fleet, replace(instance, cause=cause), ending)
+    ended = move(last, "ended", "stopped", cause=cause, reason=_reason_of(ending))
+    is_alone = not group_of(job, fleet.state.request(job), fleet.state.members(job.id), ended.index)
+    fleet.put(requeued(request_for(fleet.state, job, ended), ended) if is_alone else ended)
+
+
+def _reason_of(ending: Ending) -> str:
+    return ending.reason or f"exited with code {ending.exit_code}"
+
+
+def requeued(request: JobRequest, ended: Instance) -> Instance:
+    used = ended.requeues_used + 1
+    reason = f"{ended.reason or 'exited with code 0'}; requeue {used} of {request.requeue}"
+    return next_attempt(replace(ended, requeues_used=used, reason=reason), "requeue")
 
 
 def _keep_serving(fleet: LiveFleet, job: Job, last: Instance, ending: Ending) -> None:

@@ -2,13 +2,15 @@
 
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.jobs.attempts import costs_retry, may_retry, retried, stop_instance
+from gpufleet.coordinator.core.jobs import requeues
+from gpufleet.coordinator.core.jobs.attempts import costs_retry, may_retry, requeued, retried, stop_instance
 from gpufleet.coordinator.core.model import values
 from gpufleet.coordinator.core.model.elements import count_unrecorded
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.groups import Group, group_of, groups_with
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.state import Members
+from gpufleet.coordinator.core.model.versions import request_for
 from gpufleet.coordinator.core.model.wants import has_unplaced, next_wants
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.views import JobState
@@ -95,14 +97,22 @@ def _advance_live(fleet: LiveFleet, job: Job) -> None:
 
 
 def _keep_together(fleet: LiveFleet, group: Group) -> None:
-    """Once a member has not succeeded, stops the others. When all have ended, retries them if it may."""
+    """Once a member has not succeeded, stops the others. When all have ended, they may all go again."""
     members = group.members
     culprit = first_unsuccessful(members)
     assert culprit is not None
     reason = f"stopped with rank {group.rank_of(culprit)} on {culprit.machine}"
-    for peer in members.having("starting", "running"):
+    # A stop would cut a checkpoint short, and the peers' own time limit is near.
+    spares_running = requeues.peers_may_be_saving(members)
+    for peer in members.having("starting") if spares_running else members.having("starting", "running"):
         stop_instance(fleet, peer, "peer_ended", "stopped", reason)
-    if not members.count(*BOOKED) and culprit.phase == "failed" and may_retry(fleet, culprit):
+    if members.count(*BOOKED):
+        return
+    request = request_for(fleet.state, fleet.state.jobs[culprit.job], culprit)
+    if requeues.granted_to_group(request, members):
+        for member in list(members.in_order()):
+            fleet.put(requeued(request, member))
+    elif culprit.phase == "failed" and may_retry(fleet, culprit):
         for member in list(members.in_order()):
             fleet.put(retried(member, culprit, fleet.now.wall))
 
@@ -131,7 +141,7 @@ def _finish(fleet: LiveFleet, job: Job) -> None:
         exit_code = NO_EXIT_CODE
     else:
         exit_code = TIME_LIMIT_EXIT_CODE if first.cause == "time_limit" else first.exit_code or NO_EXIT_CODE
-    reason = job.reason or (first and _blame(fleet, job, first))
+    reason = job.reason or _reason(fleet, job, first)
     _change_state(fleet, replace(job, reason=reason, exit_code=exit_code, ended_at=fleet.now.wall), state)
     fleet.sets.specs.pop(job.id, None)
     values.drop_unneeded(fleet, fleet.state.jobs[job.id])
@@ -139,6 +149,17 @@ def _finish(fleet: LiveFleet, job: Job) -> None:
     for waiting in fleet.queue.dependents.pop(job.id, {}):
         if (dependent := fleet.state.jobs.get(waiting)) and not dependent.ended:
             fleet.put(after_end_of(dependent, fleet.state.jobs[job.id]))
+
+
+def _reason(fleet: LiveFleet, job: Job, first: Instance | None) -> str | None:
+    """Also says that the requeues ran out, even of a job that succeeded: its work may be unfinished."""
+    blame = _blame(fleet, job, first) if first else None
+    request = fleet.state.request(job)
+    denied = requeues.first_denied(request, fleet.state.members(job.id))
+    if denied is None or (first and requeues.is_due(request, first)):
+        return blame
+    own = denied.reason if job.size == 1 else f"{denied.id} on {denied.machine}: {denied.reason}"
+    return f"{blame}; {own}" if blame else own
 
 
 def _blame(fleet: LiveFleet, job: Job, first: Instance) -> str | None:

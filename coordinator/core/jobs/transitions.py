@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpufleet.schemas.records import BOOKED, Instance, Phase, StopCause
 
 # Why an instance becomes pending again, for another attempt.
-RequeueCause = Literal["retry", "service_goes_on", "superseded"]
+RequeueCause = Literal["retry", "requeue", "service_goes_on", "superseded"]
 TransitionCause = Literal["placed", "adopted", "started", "restarted", "ended"] | StopCause | RequeueCause
 
 _ACTIVE: tuple[Phase, ...] = ("starting", "running")
@@ -39,6 +39,7 @@ _TABLE: list[tuple[TransitionCause, tuple[Phase, ...], tuple[Phase, ...]]] = [
     ("paused", BOOKED, ("stopping",)),
     # It gets another attempt. A group is retried whole, with its members that succeeded or never ran.
     ("retry", ("pending", *_ENDED), ("pending",)),
+    ("requeue", ("pending", *_ENDED), ("pending",)),
     ("service_goes_on", BOOKED, ("pending",)),
     # After a restore, agents know of later attempts than the backup does.
     ("superseded", ("pending", *BOOKED, *_ENDED), ("pending",)),

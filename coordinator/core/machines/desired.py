@@ -115,6 +115,8 @@ def _assign(fleet: LiveFleet, instance: Instance) -> Assignment:
         booking=instance.booking,
         stop=instance.phase == "stopping",
         time_limit_s=instance.time_limit_s,
+        requeues=instance.requeues_used,
+        appends=bool((request.output or request.error) and (instance.earlier or instance.requeues_used)),
         uid=uid_of(fleet, job.user),
         values=grid_values(request.grid, instance.index) if request.grid else {},
         recorded=instance.recorded,
@@ -154,6 +156,12 @@ def _spec(fleet: LiveFleet, instance: Instance) -> tuple[str, Spec]:
             ready_timeout_s=request.ready_timeout if request.ready else 0.0,
             time_limit_s=request.time,
             fixed_port=bool(request.port),
+            signal=request.signal.name if request.signal else None,
+            signal_before_s=request.signal.before if request.signal else 0.0,
+            output=request.output,
+            error=request.error or request.output,
+            runner=request.runner,
+            name=job.name if request.output or request.error or request.runner else "",
         )
         # Admins see the name, and could check guesses of a secret against a plain digest.
         name = secret_of(fleet.state.identity.archive_key, "spec", digest(spec)) if secrets else digest(spec)

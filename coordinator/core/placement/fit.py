@@ -19,6 +19,7 @@ class Rejection(StrEnum):
     OTHER_POOL = "other pool"
     LABELS = "labels do not match"
     NOT_NAMED = "not named"
+    EXCLUDED = "excluded"
     AVOIDED = "its elements failed there"
     UNABLE = "cannot run this kind of job"
     NO_SUCH_GPU = "no such GPU"
@@ -43,6 +44,8 @@ def unmet_condition(room: Room, demand: Demand) -> Rejection | None:
         return Rejection.LABELS
     if demand.on and room.name not in demand.on:
         return Rejection.NOT_NAMED
+    if room.name in demand.not_on:
+        return Rejection.EXCLUDED
     if room.name in demand.avoided:
         return Rejection.AVOIDED
     if demand.abilities and any(ability not in inventory.abilities for ability in demand.abilities):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpufleet.schemas.gpu_names import squash
 from gpufleet.schemas.inputs.request import AUTO_PORT, CpuMode, GpuAsk, JobRequest, Strategy
 from gpufleet.schemas.messages.link import (
+    BATCH,
     IMAGES,
     MAX_ATTEMPTS_PER_MACHINE,
     PIECES_PER_CORE,
@@ -31,6 +32,7 @@ class Demand(Struct, frozen=True, cache_hash=True):
     pool: str | None = None
     selector: tuple[tuple[str, str], ...] = ()
     on: tuple[str, ...] = ()
+    not_on: tuple[str, ...] = ()  # the machines that the request excludes
     avoided: tuple[str, ...] = ()  # machines on which the job keeps failing
     port: int | None = None  # a fixed port
     any_port: bool = False  # it takes any port from the machine's range
@@ -100,7 +102,8 @@ def demand_of(request: JobRequest) -> Demand:
         pool=request.pool,
         selector=tuple(sorted(request.selector.items())) if request.selector else (),
         on=tuple(sorted(set(request.on))) if request.on else (),
-        abilities=(IMAGES,) if request.image else (),
+        not_on=tuple(sorted(set(request.exclude))) if request.exclude else (),
+        abilities=(IMAGES,) * bool(request.image) + (BATCH,) * request.needs_batch,
         port=request.port or None,
         any_port=request.port == AUTO_PORT or (request.is_gang and not request.port),
     )

@@ -1,5 +1,6 @@
 """Whether the fleet takes a request at all, and where it would go right now."""
 
+from collections.abc import Iterable
 from itertools import islice
 from typing import Literal
 
@@ -16,7 +17,7 @@ from gpufleet.coordinator.core.placement.plan import plan, total_capacity
 from gpufleet.coordinator.core.scheduling import explain, scheduler
 from gpufleet.coordinator.core.scheduling.accounts import broken_limit, plan_within_quota
 from gpufleet.coordinator.core.scheduling.reservations import Blocked
-from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.errors import FleetError, suggest
 from gpufleet.schemas.fields import MAX_NAME_CHARS
 from gpufleet.schemas.gpu_names import squash
 from gpufleet.schemas.inputs.request import MAX_TOGETHER, JobRequest, check_combination
@@ -29,15 +30,23 @@ MAX_SKIPPED = 50
 MAX_ELEMENT_BYTES = 4096
 
 
-def admit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobRequest:
-    """The request as it is stored, with GPU aliases spelt out."""
+def admit(fleet: LiveFleet, call: Call, request: JobRequest, before: JobRequest | None = None) -> JobRequest:
+    """The request as it is stored, with GPU aliases spelt out. `before` is the one that it changes."""
     _check_size(request)
     check_combination(request)
     check_priority(fleet, call, request.priority)
+    check_excluded(fleet, set(request.exclude).difference(before.exclude if before else ()))
     if fleet.state.aliases:
         asks = tuple(replace(ask, model=resolve_aliases(fleet, ask.model)) for ask in request.gpus)
         request = replace(request, gpus=asks)
     return request
+
+
+def check_excluded(fleet: LiveFleet, names: Iterable[str]) -> None:
+    """A mistyped name would let the job run on the very machine that it should avoid."""
+    if name := min((name for name in names if name not in fleet.state.machines), default=None):
+        hint = suggest(name, fleet.state.machines)
+        raise FleetError("never_fits", f"exclude: no machine is named {name!r}; {hint}")
 
 
 def _check_size(request: JobRequest) -> None:

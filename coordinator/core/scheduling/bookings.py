@@ -18,6 +18,8 @@ from gpufleet.schemas.inputs.request import AUTO_PORT
 from gpufleet.schemas.messages.link import Booking, Inventory, Rendezvous
 from gpufleet.schemas.records import Instance, Job
 
+_SHARED_COUNTS = ("attempt", "retries_used", "requeues_used")  # the same for all members of a group
+
 
 def book(fleet: LiveFleet, job: Job, version: int, want: Want, placements: Sequence[Placement]) -> None:
     """Gives the placements to a whole group, to one instance that is retried, or to new instances."""
@@ -73,10 +75,9 @@ def _ranks(fleet: LiveFleet, job: Job, group: Group, count: int) -> list[Instanc
     ranks = list(group.members.in_order())
     for surplus in ranks[count:]:
         fleet.delete(surplus)
-    attempt, retries_used = (ranks[0].attempt, ranks[0].retries_used) if ranks else (1, 0)
+    counts = {name: getattr(ranks[0], name) for name in _SHARED_COUNTS} if ranks else {}
     new = [
-        Instance(job=job.id, index=group.indexes.start + rank, attempt=attempt, retries_used=retries_used)
-        for rank in range(len(ranks), count)
+        Instance(job=job.id, index=group.indexes.start + rank, **counts) for rank in range(len(ranks), count)
     ]
     return ranks[:count] + new
 

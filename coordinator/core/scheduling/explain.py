@@ -14,13 +14,17 @@ from gpufleet.coordinator.core.placement.rank import Rooms
 from gpufleet.coordinator.core.scheduling.accounts import broken_limit
 from gpufleet.schemas.errors import Code, FleetError, suggest
 from gpufleet.schemas.gpu_names import ANY
-from gpufleet.schemas.messages.link import PIECES_PER_CORE
+from gpufleet.schemas.messages.link import BATCH, IMAGES, PIECES_PER_CORE
 from gpufleet.schemas.messages.policy import GpuLimit
 from gpufleet.schemas.messages.views import Skipped
-from gpufleet.schemas.units import format_size, plural
+from gpufleet.schemas.units import format_size, plural, some
 
 FITS = "room for it"
 MAX_MODELS_NAMED = 12
+_LACKS = {
+    IMAGES: "no machine can run container images; `gpufleet doctor --local` on one says why",
+    BATCH: "no machine knows signal, requeue, output and error yet; upgrade and restart the keepers",
+}
 
 
 def describe(want: Want) -> str:
@@ -105,10 +109,12 @@ def _what_exists(fleet: LiveFleet, want: Want) -> str:
     matching = [
         machine.inventory for name, machine in machines.items() if not unmet_condition(rooms[name], demand)
     ]
-    if demand.abilities and not any(
-        set(demand.abilities) <= set(m.inventory.abilities) for m in machines.values()
-    ):
-        return "no machine can run container images; `gpufleet doctor --local` on one says why"
+    for ability in demand.abilities:
+        if not any(ability in machine.inventory.abilities for machine in machines.values()):
+            return _LACKS[ability]
+    excluded = [name for name in machines if unmet_condition(rooms[name], demand) is Rejection.EXCLUDED]
+    if excluded and not matching:
+        return f"it excludes {some(sorted(excluded))}, and no other machine meets its conditions"
     if not matching:
         labels = {f"{k}={v}" for machine in machines.values() for k, v in machine.inventory.labels.items()}
         return (
@@ -133,7 +139,7 @@ def _what_exists(fleet: LiveFleet, want: Want) -> str:
     return (
         f"it has {plural(len(matching), which)}, of at most {cpus} and {memory} of memory, "
         f"with {'; '.join(gpus) or 'no GPU'}"
-    )
+    ) + (f"; the job excludes {some(sorted(excluded))}" if excluded else "")
 
 
 def _gpus(count: int, model: str) -> str:

@@ -36,7 +36,7 @@ def job_view(fleet: LiveFleet, dossier: Dossier, *, with_env: bool = False) -> J
         model_id=request.model_id,
         request=shown(job, request)
         if with_env
-        else replace(request, env={}, inherited=(), private=(), script=None),
+        else replace(request, env={}, inherited=(), private=(), script=None, runner=None),
         submitted_at=job.submitted_at,
         ended_at=job.ended_at,
         state=job.state,
@@ -75,7 +75,12 @@ def waiting_reason(fleet: LiveFleet, dossier: Dossier) -> str | None:
         request = dossier.templates[versions[0]].request
         return f"at its max_parallel of {request.max_parallel}"
     return "; ".join(
-        [f"waiting for {describe(lane.want)}", *avoidance(lane.want), *_full_disks(fleet, lane.want)]
+        [
+            f"waiting for {describe(lane.want)}",
+            *avoidance(lane.want),
+            *_full_disks(fleet, lane.want),
+            *last_piece(dossier),
+        ]
     )
 
 
@@ -89,8 +94,17 @@ def _pause(fleet: LiveFleet, dossier: Dossier) -> str:
 
 
 def avoidance(want: Want) -> list[str]:
-    names = want.demand.avoided
-    return [f"it avoids {some(names, 3)}, where its elements failed"] if names else []
+    excluded, names = want.demand.not_on, want.demand.avoided
+    parts = [f"it excludes {some(excluded, 3)}"] if excluded else []
+    return parts + ([f"it avoids {some(names, 3)}, where its elements failed"] if names else [])
+
+
+def last_piece(dossier: Dossier) -> list[str]:
+    """How the previous attempt ended, if the instance that has waited longest was ever requeued."""
+    first = next(iter(dossier.members.by_phase.get("pending", {}).values()), None)
+    if first is None or not (first.requeues_used and first.earlier):
+        return []
+    return [f"attempt {first.earlier[-1].attempt} of {first.id} ended: {first.earlier[-1].reason}"]
 
 
 def _full_disks(fleet: LiveFleet, want: Want) -> list[str]:
@@ -183,6 +197,7 @@ def instance_view(fleet: LiveFleet, dossier: Dossier, instance: Instance) -> Ins
         gpus=list(instance.gpu_indexes),
         simulated=instance.simulated,
         cause=instance.cause,
+        requeues=instance.requeues_used,
         address=instance.address,
         ready=serves(fleet, instance) if dossier.job.service else state == "running",
         version=instance.version if is_placed else next_version(dossier.job, instance),

@@ -17,9 +17,27 @@ import struct
 STDOUT, STDERR = 0, 1
 _READ_BYTES = 2**16
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_EDGE = select.EPOLLIN | select.EPOLLET
+EDGE = select.EPOLLIN | select.EPOLLET
 _MAX_LAST_READS = 4096  # a process outside the task may hold a pipe, and never stop writing
 _RECORD = struct.Struct("<QQ")
+
+
+def ordered_pipe() -> tuple[int, int]:
+    outlet, inlet = os.pipe2(os.O_DIRECT | os.O_CLOEXEC)
+    fcntl.fcntl(outlet, fcntl.F_SETPIPE_SZ, _PAGE_BYTES)
+    os.set_blocking(outlet, False)
+    return outlet, inlet
+
+
+def read_once(poller: select.epoll, outlet: int) -> bytes | None:
+    """Call it once for each event: a second read could overtake earlier data in the other pipe."""
+    try:
+        data = os.read(outlet, _READ_BYTES)
+    except BlockingIOError:
+        return None
+    if len(data) == _READ_BYTES or fcntl.fcntl(outlet, fcntl.F_GETPIPE_SZ) > _PAGE_BYTES:
+        poller.modify(outlet, EDGE)  # the task has enlarged the pipe, so more may be in it
+    return data
 
 
 class Capture:
@@ -32,22 +50,14 @@ class Capture:
         self._written, self._lost = [0, 0], [0, 0]
         self._last: int | None = None
         for stream in (STDOUT, STDERR):
-            outlet, inlet = os.pipe2(os.O_DIRECT | os.O_CLOEXEC)
-            fcntl.fcntl(outlet, fcntl.F_SETPIPE_SZ, _PAGE_BYTES)
-            os.set_blocking(outlet, False)
-            poller.register(outlet, _EDGE)
+            outlet, inlet = ordered_pipe()
+            poller.register(outlet, EDGE)
             self._streams[outlet] = stream
             self.inlets.append(inlet)
 
     def copy(self, outlet: int) -> None:
-        """Reads only once for each event: a second read could overtake earlier data in the other pipe."""
-        try:
-            data = os.read(outlet, _READ_BYTES)
-        except BlockingIOError:
-            return
-        self.keep(self._streams[outlet], data)
-        if len(data) == _READ_BYTES or fcntl.fcntl(outlet, fcntl.F_GETPIPE_SZ) > _PAGE_BYTES:
-            self._poller.modify(outlet, _EDGE)  # the task has enlarged the pipe, so more may be in it
+        if (data := read_once(self._poller, outlet)) is not None:
+            self.keep(self._streams[outlet], data)
 
     def finish(self) -> None:
         """Copies what is left, and closes every file."""

@@ -15,6 +15,7 @@ import pwd
 import resource
 import termios
 
+from gpufleet.edge_agent.keeper.parent import output_files
 from gpufleet.edge_agent.keeper.parent.failure import NOT_EXECUTABLE, NOT_FOUND, StartFailed, quoted
 from gpufleet.edge_agent.keeper.parent.script import SubmittedScript
 
@@ -94,6 +95,8 @@ def become_task(order: ParentOrder, streams: list[int], report_fd: int) -> NoRet
         if script:
             _use_submitted(script, order, env["PATH"], report_fd)
         program = _find(argv[0], env["PATH"])
+        if any(files := order.get("output_files", [])):
+            output_files.divert(files)
         _take_callers_limits(order)
         _execute(program, argv, env)
     except StartFailed as error:

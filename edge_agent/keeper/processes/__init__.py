@@ -1,4 +1,4 @@
-"""Finding a task's processes, and stopping them in order.
+"""Finding a task's processes, signalling them, and stopping them in order.
 
 It may import `storage`.
 """

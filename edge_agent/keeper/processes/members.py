@@ -72,11 +72,17 @@ def _describe(pid: int, command: bytes, environment: bytes, late: bool) -> Membe
     )
 
 
-def _kind(pid: int, name: str, command: bytes, forked: bool, caught: int) -> Kind:
-    # Check the executable too: a script that is run by its path has its own name, not its shell's.
+def is_shell(pid: int, name: str) -> bool:
+    """Checks the executable too: a script that is run by its path has its own name, not its shell's."""
     with contextlib.suppress(OSError):
         if _KIND_BY_NAME.get(os.path.basename(os.readlink(f"/proc/{pid}/exe"))) == "shell":
-            return "shell"
+            return True
+    return _KIND_BY_NAME.get(name) == "shell"
+
+
+def _kind(pid: int, name: str, command: bytes, forked: bool, caught: int) -> Kind:
+    if is_shell(pid, name):
+        return "shell"
     if name in _KIND_BY_NAME:
         return _KIND_BY_NAME[name]
     by_forkserver = b"from multiprocessing.forkserver " in command

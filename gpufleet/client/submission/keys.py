@@ -9,7 +9,8 @@ from gpufleet.schemas.inputs.request import CpuMode, Strategy
 Command = Sequence[object]  # of text, paths and numbers; a list that mixes them is a list[object]
 Bytes = float | str  # text is a size such as "16G"
 
-NOT_GIVEN_BY_HAND = ("inherited", "private", "script")  # keys of the wire that the client works out itself
+# Keys of the wire that the client works out itself.
+NOT_GIVEN_BY_HAND = ("inherited", "private", "script", "runner")
 
 
 class JobKeys(TypedDict, total=False):
@@ -35,8 +36,12 @@ class JobKeys(TypedDict, total=False):
     pool: str | None
     selector: Mapping[str, object] | None
     on: str | Iterable[str] | None
+    exclude: str | Iterable[str] | None
     priority: int | None
     time: Seconds | None
+    signal: str | None
+    requeue: int | None
+    requeue_exit: int | None
     retries: int | None
     after_ok: JobLike | Iterable[JobLike] | None
     after_any: JobLike | Iterable[JobLike] | None
@@ -46,6 +51,8 @@ class JobKeys(TypedDict, total=False):
     umask: int | str | None
     ulimits: Mapping[str, int] | None
     workdir: PathLike | None
+    output: PathLike | None
+    error: PathLike | None
     upload: PathLike | None
     dataset: PathLike | None
     image: str | None

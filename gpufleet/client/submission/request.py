@@ -84,9 +84,16 @@ def _take_directories(keys: Document) -> dict[str, Path]:
 
 
 def _overlaid(from_file: Document, typed: Document) -> Document:
-    maps = {key: from_file.get(key, {}) | value for key, value in typed.items() if isinstance(value, dict)}
+    maps = {
+        key: from_file[key] | value
+        for key, value in typed.items()
+        if isinstance(value, dict) and isinstance(from_file.get(key), dict)
+    }
     kept = {key: value for key, value in from_file.items() if _RIVALS.get(key) not in typed}
-    return kept | typed | maps
+    keys = kept | typed | maps
+    # No shell expands the ~ of `--output=~/log`, or that of a file or a keyword.
+    homes = [key for key in ("output", "error") if isinstance(keys.get(key), str) and "\0" not in keys[key]]
+    return keys | {key: os.path.expanduser(keys[key]) for key in homes}
 
 
 class Asked(NamedTuple):
@@ -181,11 +188,14 @@ def checked_script(
 ) -> Script | None:
     """Refuses a command that cannot run as meant. Returns its script, if no upload or image holds that."""
     folder = upload or request.workdir
-    # An image has files of its own, at any absolute path.
-    script = (
-        scripts.snapshot(request.command, folder, room, only_inside=bool(request.image)) if folder else None
-    )
-    launchers.check_gang(request, scripts.shell_text(request.command, script))
+    script = None
+    if folder:
+        # An image has files of its own, at any absolute path.
+        script = scripts.snapshot(
+            request.command, folder, room, only_inside=bool(request.image), needs_run_bit=not request.runner
+        )
+    if not request.runner:  # a runner decides for itself on which machines the command starts
+        launchers.check_gang(request, scripts.shell_text(request.command, script))
     return None if upload or request.image else script
 
 

@@ -9,6 +9,7 @@ from gpufleet.client.submission import scripts
 from gpufleet.client.submission.request import checked_script
 from gpufleet.client.values import Document
 from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.messages.link import Runner
 from gpufleet.schemas.messages.views import JobView
 
 
@@ -20,6 +21,8 @@ def script_change(job: JobView, keys: Document, notify: Callable[[str], None]) -
         upload, found = moved.pop("upload", None), set()
         for old in known:
             new = msgspec.structs.replace(old, **moved, env=keys.get("env", {}) | _given(old))
+            if "runner" in keys or tuple(new.command) != old.command:  # the leader does the same
+                new = msgspec.structs.replace(new, runner=msgspec.convert(keys.get("runner"), Runner | None))
             scripts.check_input(new.command)
             found.add(checked_script(new, upload))
         if len(found) == 1 and known == requests:

@@ -93,7 +93,11 @@ def check_input(command: Sequence[str]) -> None:
 
 
 def snapshot(
-    command: Sequence[str], folder: str | Path, room: int = MAX_CONTENT_BYTES, only_inside: bool = False
+    command: Sequence[str],
+    folder: str | Path,
+    room: int = MAX_CONTENT_BYTES,
+    only_inside: bool = False,
+    needs_run_bit: bool = True,
 ) -> Script | None:
     """The script that the command runs from `folder`, if that is a text file here.
 
@@ -106,7 +110,7 @@ def snapshot(
         return None
     with open(path, "rb") as file:
         text = file.read(MAX_CONTENT_BYTES + 1)
-        if source.interpreter is None and not os.fstat(file.fileno()).st_mode & 0o111:
+        if needs_run_bit and source.interpreter is None and not os.fstat(file.fileno()).st_mode & 0o111:
             raise BadUsage(f"{word} is not executable; run `chmod +x {shlex.quote(word)}`")
         if b"\0" in text[:_HEAD_BYTES]:
             return None

@@ -220,3 +220,22 @@ async def test_a_found_container_is_entered_and_removed(podman, nats_server, tmp
         await leader.stop(key)
         await leader.ending(key)
         await eventually(lambda: podman.containers() == [])
+
+
+async def test_the_signal_goes_into_a_container_and_its_output_to_a_file(
+    podman, nats_server, tmp_path, monkeypatch
+):
+    podman.import_image(rootless=True)
+    podman.call("system", "migrate", rootless=True)
+    monkeypatch.setattr(sys, "executable", str(podman.wrapped(sys.executable)))
+    spec = {"image": IMAGE, "workdir": "/run/home", "output": "logs/{job}"}
+    spec |= {"time_limit_s": 1000, "signal": "USR1", "signal_before_s": 500}
+    under_a_shell = f"""sh -c 'trap "exit 7" USR1; {WAIT}'; exit $?"""
+    async with Leader(nats_server, tmp_path, run_as_agent=False, default_account=ACCOUNT) as leader:
+        for script, exit_code in [(under_a_shell, 7), (WAIT, 128 + signal.SIGUSR1)]:
+            key = await leader.shell(script, **spec)
+            assert await leader.output(key) == "up\n"
+            await leader.change(key, time_limit_s=400)
+            assert (await leader.ending(key)).exit_code == exit_code
+            file = podman.run_dir / f"home/logs/{leader.jobs}"
+            assert (file.read_text(), file.stat().st_uid) == ("up\n", UID)

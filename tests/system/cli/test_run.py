@@ -112,3 +112,20 @@ def test_output_goes_on_across_the_death_of_the_leader_the_agent_and_nats(fleet,
         fleet.up()
         assert run.stdout.read(len(role) + 1) == f"{role}|"
     assert (run.stdout.read(), run.wait()) == ("", 9)
+
+
+def test_a_run_in_pieces_keeps_its_checkpoint_and_tells_of_each_piece(fleet, tmp_path):
+    (tmp_path / "train.sh").write_text(
+        "trap 'echo saved $GPUFLEET_REQUEUES >> state; exit 0' USR1\n"
+        "echo piece $GPUFLEET_REQUEUES\n"
+        "if [ -e state ] && [ $(wc -l < state) = 2 ]; then cat out/train.log state >&2; exit; fi\n"
+        "sleep 600 & wait\n"
+    )
+    flags = ["--time", "1h2s", "--signal", "USR1@1h", "--requeue", "5", "--name", "train"]
+    files = ["--upload", ".", "--output", "out/{name}.log", "--error", "/dev/null"]
+    done = fleet.cli("run", *flags, *files, "--", "sh", "train.sh", cwd=tmp_path)
+    assert done.stdout == "piece 0\npiece 1\npiece 2\n"
+    assert "piece 0\npiece 1\n" in done.stderr and "saved 0\nsaved 1\n" in done.stderr
+    assert "after the signal for its time limit; requeue 2 of 5" in done.stderr
+    assert fleet.cli("attempts", "train").stdout.count("requeued") == 2
+    assert "2 of 5" in fleet.cli("job", "train").stdout

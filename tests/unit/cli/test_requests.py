@@ -89,7 +89,7 @@ def test_a_deleted_directory_needs_a_workdir(tmp_path, monkeypatch):
 
 def test_every_key_of_a_request_has_a_flag():
     unmatched = {flag.key for flag in FLAGS} ^ set(JobRequest.__struct_fields__)
-    from_the_shell = {"inherited", "private", "umask", "ulimits", "script"}
+    from_the_shell = {"inherited", "private", "umask", "ulimits", "script", "runner"}
     assert unmatched - from_the_shell == {"command", "no_inherit_env", "terminal"}  # the last is `run -it`
 
 
@@ -135,3 +135,11 @@ def test_a_slip_that_would_waste_a_run_is_pointed_out(command, flags, warning, c
     assert build_request(command, flags)["command"] == tuple(command)
     said = capsys.readouterr().err
     assert warning in said if warning else said == ""
+
+
+def test_a_signal_is_read_and_a_files_pattern_may_start_at_home(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ana")
+    flags = {"time": "4h", "signal": "sigusr1@5m", "output": "~/{job}.log", "error": "err/{job}"}
+    request = build_request(["true"], flags)
+    assert request["signal"] == {"name": "USR1", "before": 300}
+    assert (request["output"], request["error"]) == ("/home/ana/{job}.log", "err/{job}")

@@ -9,10 +9,12 @@ import shlex
 import msgspec
 import pytest
 
+from gpufleet.client.submission.request import task_request
 from gpufleet.client.submission.retry import script_change
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.fields import MAX_REQUEST_BYTES
+from gpufleet.schemas.messages.link import BATCH
 from gpufleet.schemas.messages.views import JobView
 from tests.support.requests import build_request, build_service
 from tests.support.rig import Rig
@@ -237,3 +239,16 @@ def test_a_retry_takes_the_script_of_the_instances_that_it_retries(write, tmp_pa
     specs = [agent.specs[each.spec] for each in agent.assignments.values()]
     texts = {s["command"][1]: s.get("script") and base64.b64decode(s["script"]["content"]) for s in specs}
     assert texts == ({"train.py": None, "fixed.py": None} if both_fail else {"fixed.py": b"B/fixed.py"})
+
+
+def test_a_script_needs_no_run_bit_under_a_runner_until_a_retry_names_another(write):
+    write(mode=0o644)
+    write(name="other", mode=0o644)
+    request = task_request({"command": ["./job"], "runner": {"name": "slurm", "settings": "{}"}}, None, say)
+    assert base64.b64decode(request["script"]["content"]) == TEXT
+    rig = Rig()
+    rig.add(abilities=(BATCH,))
+    job = msgspec.convert(rig.job(rig.call("submit", **request)["id"]), JobView)
+    assert script_change(job, {"command": ("./job",)}, say)["script"]
+    with pytest.raises(BadUsage, match="not executable"):
+        script_change(job, {"command": ("./other",)}, say)

@@ -31,7 +31,7 @@ def seen(
     start = Start(
         note, Spec(user="u", command=command, env=env or {}, stop_grace_s=1, **spec or {}), gpus, interface
     )
-    return environment.arguments(start, 64), environment.variables(start, "a", 64)
+    return environment.arguments(start, 64), environment.variables(start, "a", 64, 8)
 
 
 @pytest.mark.parametrize(

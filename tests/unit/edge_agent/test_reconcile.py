@@ -151,6 +151,14 @@ def test_these_sets_stop_nothing(busy, fields):
     assert busy.causes == {ONE: None}
 
 
+@pytest.mark.parametrize("needs", [{"signal": "USR1"}, {"error": "log"}])
+def test_a_start_that_an_older_keeper_would_misread_is_refused(needs):
+    machine = Machine()
+    machine.state.keeper_abilities = ()
+    assert machine.apply(1, entry(1), specs={"s": raw(replace(SPEC, **needs))}) == []
+    assert machine.causes == {ONE: "refused"}
+
+
 def test_a_new_time_limit_goes_to_the_keeper_and_again_to_the_next_one(busy):
     limited = replace(entry(1, "A"), time_limit_s=60)
     assert busy.apply(6, limited) == [(SetLimit, ONE)]

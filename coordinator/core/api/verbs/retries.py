@@ -73,7 +73,7 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
         version, room = next_version(old, instance), fleet.offers.empty.by_machine.get(instance.home or "")
         home = instance.home if room and capacity(room, demands[version]) else None
         pending = away_from(culprit, next_attempt(instance, "retry"))
-        fleet.put(replace(pending, version=numbers[version], retries_used=0, home=home))
+        fleet.put(replace(pending, version=numbers[version], retries_used=0, requeues_used=0, home=home))
     lifecycle.announce_job(fleet, job, "retried")
     return settled_view(fleet, job)
 

@@ -18,7 +18,7 @@ from gpufleet.coordinator.core.views.job_views import job_view
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 from gpufleet.schemas.inputs.reader import read
-from gpufleet.schemas.inputs.request import SERVICE_KEYS, JobRequest, check_absent
+from gpufleet.schemas.inputs.request import SERVICE_KEYS, JobRequest, check_absent, check_output_files
 from gpufleet.schemas.inputs.secrets import split_use
 from gpufleet.schemas.messages.api import SetPriority, StopJob
 from gpufleet.schemas.messages.views import JobView
@@ -56,6 +56,7 @@ def submit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
 def check_new_job(fleet: LiveFleet, request: JobRequest) -> None:
     if not request.command or not request.command[0]:
         raise FleetError("invalid_request", 'command is missing; give a list such as ["python", "train.py"]')
+    check_output_files(request)
     if fleet.store_problem:
         raise FleetError("over_quota", fleet.store_problem)
 
@@ -92,8 +93,10 @@ def changed_request(fleet: LiveFleet, call: Call, old: JobRequest, changes: dict
     )
     if new.command != old.command and "script" not in changes:
         new = replace(new, script=None)  # it was the old command's
+    if new.command != old.command and "runner" not in changes:
+        new = replace(new, runner=None)
     # An admin may have given it a priority that its owner could not.
-    checked = admission.admit(fleet, call, new if "priority" in changes else replace(new, priority=0))
+    checked = admission.admit(fleet, call, new if "priority" in changes else replace(new, priority=0), old)
     inherited = [name for name in old.inherited if name not in new.env]
     inherited += [name for name in new.inherited if name in new.env]
     private = [name for name in old.private if name not in new.env]

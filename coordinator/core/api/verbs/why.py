@@ -13,7 +13,7 @@ from gpufleet.coordinator.core.placement.plan import candidates, plan
 from gpufleet.coordinator.core.scheduling import explain, reservations, scheduler
 from gpufleet.coordinator.core.scheduling.accounts import broken_limit, plan_within_quota
 from gpufleet.coordinator.core.scheduling.admission import skipped
-from gpufleet.coordinator.core.views.job_views import avoidance, waiting_reason
+from gpufleet.coordinator.core.views.job_views import avoidance, last_piece, waiting_reason
 from gpufleet.coordinator.core.views.machine_views import gpu_views
 from gpufleet.schemas.messages.api import ShowJob
 from gpufleet.schemas.messages.views import Holder, Skipped, WhyView
@@ -49,7 +49,7 @@ def why(fleet: LiveFleet, call: Call, request: ShowJob) -> WhyView:
     parts = [f"needs {explain.describe(want)}", _obstacle(fleet, contender, ahead, counts[None])]
     parts += [_holding(fleet, holder) for holder in view.holders[:2]]
     parts += [_absence(fleet, each) for each in absent[:2]]
-    parts += avoidance(want)
+    parts += avoidance(want) + last_piece(dossier)
     parts += islice(_withheld_gpus(fleet, want), 2)
     view.summary = "; ".join(parts)
     return view

@@ -10,7 +10,7 @@ from gpufleet.cli.parameters import Option
 from gpufleet.cli.running.results import describe_results, print_with_results
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.console.efficiency import efficiency
-from gpufleet.console.job_words import is_array, resources, tally, totals
+from gpufleet.console.job_words import is_array, requeues, resources, tally, totals
 from gpufleet.console.service_words import service_fields
 from gpufleet.console.tables import (
     hardware,
@@ -49,7 +49,10 @@ async def job(reference: JobArgument, context: ContextFlag = None, as_json: Json
             ("exit code", found.exit_code),
             ("command", shlex.join(request.command)),
             ("directory", "a copy of its upload" if request.upload else request.workdir),
+            ("output", request.output),
+            ("error", request.error),
             ("resources", resources(request)),
+            ("requeues", requeues(found)),
             ("in all", totals(found) if found.size > 1 else None),
             ("progress", tally(found) if is_array(found) else None),
             *service_fields(found),

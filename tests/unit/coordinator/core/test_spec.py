@@ -8,9 +8,9 @@ from tests.support.rig import Rig
 # The leader acts on these itself. An agent sees at most their result, such as a booking.
 FOR_THE_LEADER = {
     *("name", "request_id", "model_id", "priority", "no_queue", "after_ok", "after_any"),
-    *("gpus", "vram", "cpu_mode", "memory", "pool", "selector", "on"),
+    *("gpus", "vram", "cpu_mode", "memory", "pool", "selector", "on", "exclude"),
     *("span", "nodes", "count", "strategy", "max_machines", "max_per_machine", "standing"),
-    *("array", "grid", "max_parallel", "retries", "on_silence", "private"),
+    *("array", "grid", "max_parallel", "retries", "requeue", "requeue_exit", "on_silence", "private"),
 }
 # Each other key, with a value that is not its default.
 FOR_THE_AGENT = {
@@ -18,6 +18,10 @@ FOR_THE_AGENT = {
     "cpus": 2,
     "port": 8000,
     "time": 60,
+    "signal": "USR1@5s",
+    "output": "log",
+    "error": "log",
+    "runner": {"name": "slurm", "settings": "{}"},
     "env": {"A": "2"},
     "inherited": ["A"],
     "secret": ["TOKEN"],
@@ -37,13 +41,13 @@ FOR_THE_AGENT = {
 
 def spec_sent_for(is_service, **keys):
     rig = Rig()
-    agent = rig.add(abilities=("images",))
+    agent = rig.add(abilities=("images", "batch"))
     rig.call("secret-set", name="TOKEN", value="x")
     request = {"command": ["train"], "env": {"A": "1"}}
     if is_service:
         rig.call("service-create", **request | {"name": "chat", "ready": "tcp"} | keys)
     else:
-        rig.submit(**request | keys)
+        rig.submit(**request | {"time": 30} | keys)
     (spec,) = agent.specs.values()
     return spec
 

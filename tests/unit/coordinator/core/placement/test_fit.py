@@ -88,6 +88,7 @@ def test_burst_books_no_cpu():
         (machine(), demand(pool="big"), "other pool"),
         (machine(labels={"site": "hq"}), demand(selector={"site": "lab"}), "labels do not match"),
         (machine(), demand(on=("b",)), "not named"),
+        (machine(), demand(exclude=(machine().name,)), "excluded"),
         (machine(), replace(demand(), abilities=("images",)), "cannot run this kind of job"),
         (machine(gpus=[T4]), demand(gpus="a100"), "no such GPU"),
         (machine(gpus=[T4]), demand(gpus=2), "too few such GPUs"),

@@ -1,0 +1,49 @@
+"""Which ends of an attempt are the end of one piece of a longer run, so that it is requeued.
+
+A requeue is no failure: it uses no retry, has no pause, and does not count against the machine.
+"""
+
+from gpufleet.coordinator.core.model.state import Members
+from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.records import Instance
+
+# A user or a pool's policy is behind every other stop, and a requeue would undo it.
+_STOPS_THAT_ALLOW_IT = (None, "peer_ended", "drain_deadline", "quarantine")
+
+
+def is_due(request: JobRequest, ended: Instance) -> bool:
+    """Whether the attempt ended in a way that calls for a requeue, even if none is left."""
+    if not request.requeue or ended.stop_cause not in _STOPS_THAT_ALLOW_IT:
+        return False
+    if request.requeue_exit is not None:
+        return ended.exit_code == request.requeue_exit and ended.cause != "start_failed"
+    # A program that saves on its signal often exits with 0, so the exit code says nothing.
+    return ended.cause == "time_limit" or ended.warned
+
+
+def is_granted(request: JobRequest, ended: Instance) -> bool:
+    return ended.requeues_used < request.requeue and is_due(request, ended)
+
+
+def granted_to_group(request: JobRequest, members: Members) -> bool:
+    """For a group whose members have all ended. The one that calls for it need not have ended first."""
+    ranks = list(members.in_order())
+    is_allowed = all(rank.stop_cause in _STOPS_THAT_ALLOW_IT for rank in ranks)
+    return is_allowed and any(is_granted(request, rank) for rank in ranks)
+
+
+def first_denied(request: JobRequest, members: Members) -> Instance | None:
+    """An instance that would have been requeued if it had a requeue left."""
+    due = (each for each in members.in_order() if is_due(request, each))
+    return (
+        next((each for each in due if each.requeues_used >= request.requeue), None)
+        if request.requeue
+        else None
+    )
+
+
+def peers_may_be_saving(members: Members) -> bool:
+    """Whether a member has ended by itself after its signal, while the group's time is not up yet."""
+    ended = members.having("succeeded", "failed", "stopped")
+    is_time_up = any(each.cause == "time_limit" for each in ended)
+    return not is_time_up and any(each.warned and each.stop_cause is None for each in ended)
