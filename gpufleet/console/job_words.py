@@ -122,7 +122,7 @@ class Narrator:
         self._failures: dict[str, int] = {}  # each instance's last attempt that was told of
 
     def news(self, job: JobView, now_s: float) -> list[str]:
-        lines = self._new_failures(job)
+        lines = self.ended_attempts(job)
         if job.state in ENDED and (is_array(job) or not placement(job)):
             return lines
         if waits(job):
@@ -140,10 +140,10 @@ class Narrator:
             lines.append(line)
         return lines
 
-    def _new_failures(self, job: JobView) -> list[str]:
+    def ended_attempts(self, job: JobView, only_of: str | None = None) -> list[str]:
         lines = []
         for instance in job.instances:
-            for earlier in instance.earlier:
+            for earlier in instance.earlier if only_of in (None, instance.id) else ():
                 if earlier.attempt > self._failures.get(instance.id, 0):
                     self._failures[instance.id] = earlier.attempt
                     attempt = f"attempt {earlier.attempt} of {instance.id}"
@@ -160,8 +160,8 @@ def outcome(job: JobView) -> str:
 
 def ending(job: JobView) -> str | None:
     """What `run` says at the end. Nothing, if the task exited by itself: its own output explains that."""
-    if job.reason and any(each.requeues >= job.request.requeue > 0 for each in job.instances):
-        return outcome(job)  # its requeues may have run out before its work did
+    if _may_be_unfinished(job):
+        return outcome(job)
     chose_it = [instance.cause for instance in job.instances] == ["exited"]
     return None if job.state == "succeeded" or (job.state == "failed" and chose_it) else outcome(job)
 
@@ -175,7 +175,13 @@ def untold_end(job: JobView, instance: str | None) -> str | None:
             if each.id == instance and _ended_untold(each):
                 return f"{instance} has ended as {each.state}{_because(each)}"
         return None
-    return ending(job) if any(map(_ended_untold, job.instances)) and job.state in ENDED else None
+    is_untold = _may_be_unfinished(job) or any(map(_ended_untold, job.instances))
+    return ending(job) if is_untold and job.state in ENDED else None
+
+
+def _may_be_unfinished(job: JobView) -> bool:
+    """Whether its requeues may have run out before its work did. Its reason then says so."""
+    return bool(job.reason) and any(each.requeues >= job.request.requeue > 0 for each in job.instances)
 
 
 def _ended_untold(instance: InstanceView) -> bool:

@@ -129,3 +129,10 @@ def test_a_run_in_pieces_keeps_its_checkpoint_and_tells_of_each_piece(fleet, tmp
     assert "after the signal for its time limit; requeue 2 of 5" in done.stderr
     assert fleet.cli("attempts", "train").stdout.count("requeued") == 2
     assert "2 of 5" in fleet.cli("job", "train").stdout
+
+
+def test_following_the_logs_tells_of_each_requeue_and_that_none_was_left(fleet):
+    job = fleet.submit("sh", "-c", "echo $GPUFLEET_REQUEUES; exit 9", requeue=1, requeue_exit=9)
+    followed = fleet.cli("logs", job, "--follow")
+    assert followed.stdout == "0\n1\n"
+    assert "requeue 1 of 1" in followed.stderr and followed.stderr.endswith("with no requeue left\n")

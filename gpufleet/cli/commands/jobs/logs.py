@@ -7,10 +7,11 @@ from gpufleet.cli.parameters import Option
 from gpufleet.client.jobs.logs import copy_output, follow_output
 from gpufleet.client.jobs.targets import locate
 from gpufleet.console.exits import raise_last
-from gpufleet.console.job_words import progress, untold_end, waits
+from gpufleet.console.job_words import Narrator, progress, untold_end, waits
 from gpufleet.console.outlet import Outlet, while_read
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage
+from gpufleet.schemas.messages.views import JobView
 
 
 async def logs(
@@ -36,9 +37,14 @@ async def logs(
         job, wanted = await locate(fleet, reference, instance)
         if waits(job):
             say(progress(job))
-        write = Outlet(1, 2).write
+        write, narrator = Outlet(1, 2).write, Narrator()
+
+        def tell_of_pieces(view: JobView) -> None:
+            for line in narrator.ended_attempts(view, wanted) if view.request.requeue else ():
+                say(line)
+
         if follow:
-            job, gaps = await while_read(follow_output(fleet, job, write, wanted, tail))
+            job, gaps = await while_read(follow_output(fleet, job, write, wanted, tail, tell_of_pieces))
         else:
             job, gaps = await copy_output(fleet, job, write, wanted, tail, previous=previous)
     if not previous and (end := untold_end(job, wanted)):
