@@ -72,6 +72,8 @@ def end_attempt(fleet: LiveFleet, instance: Instance, ending: Ending) -> None:
         return
     if instance.stop_as is not None:
         ended = move(last, "ended", instance.stop_as)
+    elif ending.exit_code == 0 and requeues.is_due(own_request, last):  # its work is most likely unfinished
+        ended = move(last, "ended", "failed", cause="time_limit", reason=_reason_of(ending))
     elif ending.cause == "exited" and ending.exit_code == 0:
         ended = move(last, "ended", "succeeded")
     elif ending.cause == "refused":

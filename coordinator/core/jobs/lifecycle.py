@@ -152,7 +152,7 @@ def _finish(fleet: LiveFleet, job: Job) -> None:
 
 
 def _reason(fleet: LiveFleet, job: Job, first: Instance | None) -> str | None:
-    """Also says that the requeues ran out, even of a job that succeeded: its work may be unfinished."""
+    """Also says that the requeues ran out, even if another instance is to blame."""
     blame = _blame(fleet, job, first) if first else None
     request = fleet.state.request(job)
     denied = requeues.first_denied(request, fleet.state.members(job.id))

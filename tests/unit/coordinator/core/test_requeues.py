@@ -68,15 +68,15 @@ def test_the_last_piece_fails_at_its_limit_and_a_retry_gives_new_requeues(rig):
     assert pieces(rig, job) == [(4, "running")]
 
 
-@pytest.mark.parametrize(("exit_code", "state"), [(0, "succeeded"), (3, "failed")])
-def test_any_exit_after_the_signal_is_requeued_while_requeues_are_left(rig, exit_code, state):
+@pytest.mark.parametrize(("exit_code", "jobs_code"), [(0, 124), (3, 3)])
+def test_any_exit_after_the_signal_is_requeued_and_fails_when_none_is_left(rig, exit_code, jobs_code):
     (agent,) = machines(rig, "a")
     job = rig.submit(**SIGNAL, requeue=1)
     exit_warned(rig, agent, exit_code)
     assert pieces(rig, job) == [(2, "running")]
     exit_warned(rig, agent, exit_code)
     view = rig.job(job)
-    assert (view["state"], view["exit_code"]) == (state, exit_code)
+    assert (view["state"], view["exit_code"]) == ("failed", jobs_code)
     assert view["reason"] == f"exited with code {exit_code} after its signal, with no requeue left"
     assert causes(rig) == ["requeued", "exited"]
 
