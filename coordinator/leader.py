@@ -34,6 +34,7 @@ from gpufleet.coordinator.core.model.effects import (
     ReadTail,
     ReadUsage,
     Recall,
+    RecallSkipped,
     Tell,
 )
 from gpufleet.coordinator.core.model.fleet import Now
@@ -333,11 +334,13 @@ class Leader:
                 self._usage.submit(effect, effect.reply, effect.user)
             case ReadUsage():
                 self._usage.submit(effect.query, effect.reply, effect.user)
-            case Recall() | ListArchive() if self._archive_reads.has_room_for(effect.call.user):
+            case Recall() | RecallSkipped() | ListArchive() if self._archive_reads.has_room_for(
+                effect.call.user
+            ):
                 self._archive_reads.start(effect.call.user, self._read_archive(effect))
             case ReadLedger() if self._archive_reads.has_room_for(effect.call.user):
                 self._archive_reads.start(effect.call.user, self._read_ledger(effect))
-            case Recall() | ListArchive() | ReadLedger():
+            case Recall() | RecallSkipped() | ListArchive() | ReadLedger():
                 await answer(
                     self._client, effect.call.reply, FleetError("unavailable", "the archive is busy")
                 )
@@ -351,7 +354,7 @@ class Leader:
             message = msgspec.structs.replace(message, specs={})
         await publish(self._client, subjects.placement(machine), msgspec.json.encode(message))
 
-    async def _read_archive(self, effect: Recall | ListArchive) -> None:
+    async def _read_archive(self, effect: Recall | RecallSkipped | ListArchive) -> None:
         call, fleet = effect.call, self._core.fleet
         try:
             if isinstance(effect, Recall):
@@ -359,10 +362,19 @@ class Leader:
                 if found is None:
                     fleet.archive_cut_at = (await read_fill(self._client, ARCHIVE_STREAM)).cut_at
                 self._call(call._replace(recalled=(call.recalled or {}) | {effect.reference: found}))
+            elif isinstance(effect, RecallSkipped):
+                recalled, searched = await self._archive.recall_skipped(effect.upstream, effect.others)
+                self._call(
+                    call._replace(
+                        recalled=(call.recalled or {}) | recalled, searched=call.searched | searched
+                    )
+                )
             else:
-                limit = min(call.request.limit, MAX_ARCHIVE_PAGE)
-                jobs, more_from = await self._archive.scan(call.request.user, effect.sequence, limit)
+                if effect.backwards and await self._archive.has_clear():  # that stream is only read forwards
+                    effect = ListArchive(call, 1)
+                scan = self._archive.scan_back if effect.backwards else self._archive.scan
+                jobs, more_from = await scan(call.request.user, effect.sequence, MAX_ARCHIVE_PAGE)
                 fleet.archive_cut_at = (await read_fill(self._client, ARCHIVE_STREAM)).cut_at
-                self._answer_in_batch(call, queries.archived_jobs(fleet, call.request, jobs, more_from))
+                self._answer_in_batch(call, queries.archived_jobs(fleet, effect, jobs, more_from))
         except (nats.errors.Error, TimeoutError, msgspec.DecodeError) as error:
             self._answer_in_batch(call, FleetError("unavailable", f"cannot read the archive: {error}"))

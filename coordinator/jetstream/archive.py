@@ -5,6 +5,8 @@ the one that is read, and the leader files no job. `copy_clear` and `delete_clea
 """
 
 import asyncio
+import math
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,13 +18,16 @@ from nats.js.errors import NotFoundError
 
 from gpufleet.bus import subjects
 from gpufleet.bus.streams import ARCHIVE_STREAM, CLEAR_ARCHIVE_STREAM
+from gpufleet.coordinator.core.model.effects import MAX_DOWNSTREAM
 from gpufleet.coordinator.core.model.lookup import job_id_in
 from gpufleet.coordinator.core.model.values import all_private, may_be_retried
+from gpufleet.coordinator.core.model.versions import needs_of
 from gpufleet.coordinator.jetstream import environments
 from gpufleet.schemas.formats import too_new
 from gpufleet.schemas.records import FORMAT, ArchivedJob, DayKey, Identity, Instance, Template
 
 INSTANCES_PER_MESSAGE = 250
+_READS_AT_ONCE = 16
 # A position in a scan is a stream sequence plus this, or without it one of format 1's stream. So a scan
 # during which that stream is deleted goes on at the start of the new one, and misses no job.
 _SEALED_POSITIONS = 10**12
@@ -41,6 +46,11 @@ class _JobFormat(msgspec.Struct):
     format: int = FORMAT
 
 
+class _Newest(msgspec.Struct):
+    newest_id: int | None = None
+    newest_at: float | None = None
+
+
 class Archive:
     def __init__(
         self, jetstream: JetStreamContext, identity: Identity, day_keys: Mapping[str, DayKey] | None = None
@@ -49,6 +59,8 @@ class Archive:
         self._jetstream = jetstream
         self._day_keys = {} if day_keys is None else day_keys
         self._may_have_clear = True  # only a restore brings that stream back, and it ends the leader's term
+        self._next_job = identity.next_job
+        self._newest: tuple[int, float] | None = None  # see `ArchivedJob.newest_id`
         self._clear_root = f"{subjects.CLEAR_ARCHIVE}.{identity.archive_key}"
         self._root = f"{subjects.ARCHIVE}.{identity.archive_key}"
 
@@ -57,8 +69,21 @@ class Archive:
 
         The main messages are sent together but in order, because a lookup by name takes the latest.
         """
-        heads = [await self._file_further_pages(self._sealed(archived)) for archived in jobs]
+        heads = []
+        for archived in jobs:
+            last_id, last_at = self._newest or await self._newest_filed()
+            self._newest = max(last_id, archived.job.id), max(last_at, archived.job.submitted_at)
+            archived = replace(archived, newest_id=self._newest[0], newest_at=self._newest[1])
+            heads.append(await self._file_further_pages(self._sealed(archived)))
         return await asyncio.gather(*map(self._file_head, heads))
+
+    async def _newest_filed(self) -> tuple[int, float]:
+        """As the last job notes it. Without one, any job so far counts: a restore may bring it back."""
+        message = await self._get(ARCHIVE_STREAM, subject=f"{self._root}.job.>")
+        last = msgspec.json.decode(message.data or b"", type=_Newest) if message else _Newest()
+        if last.newest_id is not None and last.newest_at is not None:
+            return last.newest_id, last.newest_at
+        return self._next_job - 1, time.time() if self._next_job > 1 else 0.0
 
     def _sealed(self, archived: ArchivedJob) -> ArchivedJob:
         key = self._latest_key() if may_be_retried(archived.job) else None
@@ -80,6 +105,10 @@ class Archive:
         for template in archived.other_templates:
             subject = f"{self._root}.template.{job.id}.{template.version}"
             await self._jetstream.publish(subject, msgspec.json.encode(template))
+        if job.state == "skipped":  # so that a retry of any job that it needed can find it
+            needed = needs_of([archived.template, *archived.other_templates])[0]
+            notes = (f"{self._root}.skipped.{other}.{job.id}" for other in set(needed))
+            await asyncio.gather(*(self._jetstream.publish(subject, b"") for subject in notes))
         return replace(
             archived,
             instances=instances[:step],
@@ -115,6 +144,48 @@ class Archive:
             ),
         )
 
+    async def recall_skipped(
+        self, upstream: list[int], others: list[int]
+    ) -> tuple[dict[str, ArchivedJob | None], set[int]]:
+        """`others`, and the jobs that were skipped for `upstream` or for such a job, each by its id.
+
+        Also gives the jobs whose dependents it has looked for.
+        """
+        if await self.has_clear():
+            raise TimeoutError("its jobs are being moved to a new stream")
+        found: dict[int, ArchivedJob | None] = {}
+        ahead, searched, skipped = list(upstream), set[int](), 0
+        while ahead and skipped <= MAX_DOWNSTREAM:
+            if (job := ahead.pop()) not in searched:
+                searched.add(job)
+                new = await self._recall_each(
+                    [each for each in await self._noted_for(job) if each not in found]
+                )
+                found |= new
+                # A note outlasts a retry, after which its job may have ended otherwise.
+                ahead += (
+                    dependents := [i for i, each in new.items() if each and each.job.state == "skipped"]
+                )
+                skipped += len(dependents)
+        found |= await self._recall_each([job for job in others if job not in found])
+        return {str(job): archived for job, archived in found.items()}, searched
+
+    async def _noted_for(self, upstream: int) -> list[int]:
+        jobs, sequence, subject = list[int](), 1, f"{self._root}.skipped.{upstream}.*"
+        while note := await self._get(ARCHIVE_STREAM, sequence, subject, next=True):
+            assert note.seq is not None and note.subject is not None
+            jobs.append(int(note.subject.rpartition(".")[2]))
+            sequence = note.seq + 1
+        return jobs
+
+    async def _recall_each(self, jobs: list[int]) -> dict[int, ArchivedJob | None]:
+        found: list[ArchivedJob | None] = []
+        for start in range(0, len(jobs), _READS_AT_ONCE):
+            found += await asyncio.gather(
+                *(self.recall("", str(job)) for job in jobs[start : start + _READS_AT_ONCE])
+            )
+        return dict(zip(jobs, found, strict=True))
+
     async def _find(self, stream: str, root: str, which: str) -> ArchivedJob | None:
         message = await self._get(stream, subject=f"{root}.job.{which}")
         return await self._completed(stream, root, _decode(message)) if message else None
@@ -144,8 +215,32 @@ class Archive:
         found = [(at + _SEALED_POSITIONS, archived) for at, archived in found]
         return found, more_from and more_from + _SEALED_POSITIONS
 
+    async def scan_back(
+        self, user: str | None, position: int, limit: int
+    ) -> tuple[list[tuple[int, ArchivedJob]], int | None]:
+        """`scan` in reverse, where 0 is the end. It does not read the stream of format 1.
+
+        JetStream searches only forwards, so this reads ranges of sequences, wider where they hold few jobs.
+        """
+        try:
+            state = (await self._jetstream.stream_info(ARCHIVE_STREAM)).state
+        except NotFoundError:
+            return [], None
+        first, last = max(state.first_seq, 1), min(position or state.last_seq, state.last_seq)
+        found: list[tuple[int, ArchivedJob]] = []
+        width, growth = limit, 4
+        while last >= first and len(found) < limit:
+            start = max(last - width + 1, first)
+            some, more_from = await self._scan(ARCHIVE_STREAM, self._root, user, start, limit + 1, last)
+            if more_from is not None:  # it holds too many to read, and its last ones are wanted
+                width, growth = max((last - start) // 2, limit), 1
+            else:
+                found += reversed(some)
+                last, width = start - 1, width * growth
+        return found, last if last >= first else None
+
     async def _scan(
-        self, stream: str, root: str, user: str | None, sequence: int, limit: int
+        self, stream: str, root: str, user: str | None, sequence: int, limit: int, last: float = math.inf
     ) -> tuple[list[tuple[int, ArchivedJob]], int | None]:
         subject = f"{root}.job.{subjects.token(user) if user else '*'}.>"
         found: list[tuple[int, ArchivedJob]] = []
@@ -153,6 +248,8 @@ class Archive:
             if (message := await self._get(stream, seq=sequence, subject=subject, next=True)) is None:
                 return found, None
             assert message.seq is not None
+            if message.seq > last:
+                return found, None
             found.append((message.seq, _decode(message)))
             sequence = message.seq + 1
         return found, sequence

@@ -17,6 +17,7 @@ class Subcommand(NamedTuple):
     aliases: tuple[str, ...] = ()
     takes_command: bool = False  # the first word that is not a flag starts the user's program
     needs_dashes: bool = False  # it takes a name first, so the user's program must follow `--`
+    changes_job: bool = False  # a flag of `submit` that it lacks is one that cannot be changed
     takes_negative: bool = False  # `-5` is an argument, and not a flag
     ends_as_job: bool = False  # its exit status is the job's, so its own failures are all 125
 
@@ -34,14 +35,17 @@ COMMANDS = [
     ),
     Subcommand("submit", "jobs.submit", JOBS, "--name train --gpus 1 -- python train.py", takes_command=True),
     Subcommand("plan", "jobs.plan", JOBS, "--fleet fleet.yaml --nodes 2 --gpus a100:8", takes_command=True),
-    Subcommand("jobs", "jobs.queue", JOBS, "--all"),
+    Subcommand("jobs", "jobs.queue", JOBS, "--mine --all --limit 20"),
     Subcommand("job", "jobs.show", JOBS, "12"),
     Subcommand("instances", "jobs.show", JOBS, "train"),
     Subcommand("attempts", "jobs.show", JOBS, "train"),
     Subcommand("why", "jobs.plan", JOBS, "train"),
     Subcommand("wait", "jobs.stop", JOBS, "train && echo trained", ends_as_job=True),
     Subcommand("stop", "jobs.stop", JOBS, "12", aliases=("cancel",)),
-    Subcommand("retry", "jobs.retry", JOBS, "train --memory 32G", needs_dashes=True),
+    Subcommand("retry", "jobs.retry", JOBS, "train --memory 32G", needs_dashes=True, changes_job=True),
+    Subcommand("update", "jobs.update", JOBS, "sweep --max-parallel 16", needs_dashes=True, changes_job=True),
+    Subcommand("hold", "jobs.update", JOBS, "sweep"),
+    Subcommand("release", "jobs.update", JOBS, "sweep"),
     Subcommand("priority", "jobs.retry", JOBS, "train -5", takes_negative=True),
     Subcommand("logs", "jobs.logs", JOBS, "train --tail 20 --follow"),
     Subcommand("fetch", "jobs.fetch", JOBS, "train model.pt --into results"),
@@ -98,7 +102,6 @@ COMMANDS = [
     Subcommand("backup", "host.backups", ADMIN, "/var/backups/fleet.backup"),
     Subcommand("restore", "host.backups", ADMIN, "/var/backups/fleet.backup"),
     Subcommand("key rotate", "host.backups", ADMIN, "gpufleet-secrets/fleet.key"),
-    Subcommand("release", "host.backups", ADMIN, "--all"),
     Subcommand("up", "host.local", LOCAL, "--detach --simulate fleet.yaml"),
     Subcommand("down", "host.local", LOCAL, "--dir ./fleet"),
     Subcommand("user add", "host.users", LOCAL, "ana --role user --output ana.json"),

@@ -22,6 +22,13 @@ def parse(command: Subcommand, args: list[str]) -> dict[str, Any]:
     except click.exceptions.Exit as end:
         raise Exit(end.exit_code) from None
     except click.UsageError as error:
+        if command.changes_job and isinstance(error, click.NoSuchOption):
+            from gpufleet.cli.flags import FLAGS  # the command has loaded it, and most others need not
+
+            if error.option_name in (flag.name for flag in FLAGS):
+                raise BadUsage(
+                    f"{command.name} cannot change {error.option_name}; submit a new job"
+                ) from None
         raise BadUsage(
             f"{error.format_message().rstrip('.')}; see `gpufleet {command.name} --help`"
         ) from None

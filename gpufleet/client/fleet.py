@@ -17,7 +17,8 @@ from gpufleet.bus import connection, subjects
 from gpufleet.bus.caller import Requester
 from gpufleet.bus.context import Context
 from gpufleet.client.connection.feed import AsyncFeed
-from gpufleet.client.jobs import watch
+from gpufleet.client.jobs import listing, watch
+from gpufleet.client.jobs.listing import MAX_PAGE
 from gpufleet.client.values import (
     Document,
     JobLike,
@@ -59,7 +60,7 @@ Notify = Callable[[str], None]
 # Given what is being done and to how many bytes. It gives a function that is told of each piece done.
 Progress = Callable[[str, int], contextlib.AbstractContextManager[Callable[[int], None]]]
 
-MAX_PAGE = 1000
+DOWNSTREAM_S = 20.0  # the leader may read thousands of skipped jobs from the archive
 USAGE_QUERY_S = 10.0  # a read of cold history takes seconds
 
 _log = logging.getLogger("gpufleet")
@@ -138,30 +139,85 @@ class AsyncFleet(Requester):
         return typed(await self.call("plan", msgspec.to_builtins(asked.request)), views.PlanView)
 
     async def stop(
-        self, job: JobLike, *, succeeded: bool = False, hung_up: bool = False, request_id: str | None = None
+        self,
+        job: JobLike,
+        *,
+        instance: str | int | None = None,
+        succeeded: bool = False,
+        hung_up: bool = False,
+        request_id: str | None = None,
     ) -> AsyncJob:
-        """Returns once the request is recorded; `wait` waits for the end."""
-        keys = {"job": job, "succeeded": succeeded, "hung_up": hung_up or None, "request_id": request_id}
-        return self._job(await self.call("stop", with_request_id(given(keys))))
+        """Stops a job, or an instance such as "12-3". It returns at once; `wait` waits for the end."""
+        keys = {"job": job, "instance": instance, "succeeded": succeeded, "hung_up": hung_up or None}
+        return self._job(await self.call("stop", with_request_id(given(keys | {"request_id": request_id}))))
 
-    async def retry(self, job: JobLike, command: Command = (), **keys: Unpack[JobKeys]) -> AsyncJob:
+    async def stop_matching(
+        self,
+        *,
+        limit: int | None = None,
+        succeeded: bool = False,
+        request_id: str | None = None,
+        **filters: Unpack[listing.JobFilters],
+    ) -> views.StoppedView:
+        """Stops your tasks that pass the filters, or as an admin those of `user`. It stops no service."""
+        keys = {"limit": limit, "succeeded": succeeded, "request_id": request_id}
+        return await listing.stop_matching(self, listing.on_the_wire(self.user, filters) | keys)
+
+    async def retry(
+        self,
+        job: JobLike,
+        command: Command = (),
+        *,
+        instance: str | int | None = None,
+        downstream: bool = False,
+        **keys: Unpack[JobKeys],
+    ) -> AsyncJob:
         """Runs again what failed or was stopped. Keys that are left out keep their values, and `env` adds."""
         from gpufleet.client.submission import request
 
         changes = request.changes(request.from_python(command, keys))
-        return await self.retry_request(job, changes, request_id=changes.pop("request_id", None))
+        request_id = changes.pop("request_id", None)
+        return await self.retry_request(
+            job, changes, instance=instance, downstream=downstream, request_id=request_id
+        )
 
     async def retry_request(
-        self, job: JobLike, changes: Document, *, request_id: str | None = None
+        self,
+        job: JobLike,
+        changes: Document,
+        *,
+        instance: str | int | None = None,
+        downstream: bool = False,
+        request_id: str | None = None,
     ) -> AsyncJob:
         """A retry whose `changes` have the wire's form, in which None clears a key."""
-        from gpufleet.client.submission import retry
+        from gpufleet.client.jobs.changes import for_retry
 
-        found = await watch.with_instances(self, await self.job(job))
-        changes = changes | retry.script_change(found, changes, self.notify)
-        if "command" in changes and found.request.upload and not changes.keys() & {"upload", "workdir"}:
-            self.notify("this runs in the files as they were uploaded; to send your edits, add --upload DIR")
-        return await self._change_job("retry", job, request_id, changes=await self.send_files(changes, job))
+        keys = {"job": job, "instance": instance, "downstream": downstream or None, "request_id": request_id}
+        request = checked_request("retry", keys | {"changes": await for_retry(self, job, instance, changes)})
+        return self._job(await self.call("retry", request, takes_s=DOWNSTREAM_S if downstream else 0))
+
+    async def update(
+        self, job: JobLike, command: Command = (), *, unset: str | Iterable[str] = (), **keys: Unpack[JobKeys]
+    ) -> AsyncJob:
+        """Changes what still waits; the job's `changed` says for what. Keys in `unset` get their defaults."""
+        from gpufleet.client.jobs.changes import cleared
+        from gpufleet.client.submission import request
+
+        changes = cleared(unset, request.changes(request.from_python(command, keys)))
+        return await self.update_request(job, changes, request_id=changes.pop("request_id", None))
+
+    async def update_request(
+        self, job: JobLike, changes: Document, *, request_id: str | None = None
+    ) -> AsyncJob:
+        """An update whose `changes` have the wire's form, in which None clears a key."""
+        from gpufleet.client.jobs.changes import for_update
+
+        return await self._change_job("update", job, request_id, changes=await for_update(self, job, changes))
+
+    async def hold(self, job: JobLike, *, request_id: str | None = None) -> AsyncJob:
+        """Keeps what waits from starting, until `release`. What runs goes on."""
+        return await self._change_job("hold", job, request_id)
 
     async def set_priority(self, job: JobLike, priority: int, *, request_id: str | None = None) -> AsyncJob:
         """Moves a job in the queue. Above 0 is for admins."""
@@ -170,7 +226,7 @@ class AsyncFleet(Requester):
     async def release(
         self, job: JobLike | None = None, *, all: bool = False, request_id: str | None = None
     ) -> views.ReleasedView:
-        """Lets one job, or all, go on after a restore held them."""
+        """Lets a job go on that is held. `all` is for admins, and ends only the holds of a restore."""
         request = with_request_id(given({"job": job, "all": all, "request_id": request_id}))
         return typed(await self.call("release", request), views.ReleasedView)
 
@@ -181,24 +237,23 @@ class AsyncFleet(Requester):
         return self._job(await self.call("job", {"job": plain_value(job)}))
 
     async def jobs(
-        self, *, all: bool = False, user: str | None = None, limit: int | None = None
+        self,
+        *,
+        all: bool = False,
+        limit: int | None = None,
+        newest_first: bool = True,
+        **filters: Unpack[listing.JobFilters],
     ) -> list[AsyncJob]:
-        """Everyone's jobs that wait or run, oldest first. With `all`, ended ones too."""
-        size = min(limit, MAX_PAGE) if isinstance(limit, int) else limit or MAX_PAGE
-        listed: list[Document] = []
-        async for page in self._pages(
-            "jobs", views.Page[Document], {"all": all, "user": user, "limit": size}
-        ):
-            listed += page.items
-            if limit and len(listed) >= limit:
-                break
-        return [self._job(each) for each in each_once(listed[:limit])]
+        """Everyone's jobs that wait or run. With `all`, or a `state` that is final, ended ones too."""
+        keys = listing.on_the_wire(self.user, filters) | {"all": all}
+        return list(map(self._job, (await listing.read_jobs(self, keys, limit, newest_first))[0]))
 
     def job_pages(
-        self, *, all: bool = False, user: str | None = None
+        self, *, all: bool = False, **filters: Unpack[listing.JobFilters]
     ) -> AsyncGenerator[views.Page[JobView], None]:
-        """`jobs`, a page at a time. A job that moves to the archive meanwhile can be on two pages."""
-        return self._pages("jobs", views.Page[JobView], {"all": all, "user": user, "limit": MAX_PAGE})
+        """`jobs`, a page at a time, in the wire's order. One that is archived meanwhile can be on two."""
+        keys = listing.on_the_wire(self.user, filters) | {"all": all, "limit": MAX_PAGE}
+        return self._pages("jobs", views.Page[JobView], keys)
 
     def instance_pages(
         self, job: JobLike, *, all: bool = False, cursor: str | None = None, limit: int = MAX_PAGE
@@ -244,11 +299,15 @@ class AsyncFleet(Requester):
         """What a job waits for, or why it failed."""
         return typed(await self.call("why", {"job": plain_value(job)}), views.WhyView)
 
-    async def wait(self, job: JobLike, timeout: Seconds | None = None) -> AsyncJob:
-        """The job once it has ended, through any outage. After `timeout` it raises TimeoutError."""
-        return self._job(
-            await watch.until_ended(self, job, None if timeout is None else seconds("timeout", timeout))
-        )
+    async def wait(
+        self, job: JobLike, timeout: Seconds | None = None, *, instance: str | int | None = None
+    ) -> AsyncJob:
+        """The job once it has ended, through any outage. After `timeout` it raises TimeoutError.
+
+        Given an instance such as "12-3", it waits only for that, which is then the job's `instance`.
+        """
+        timeout_s = None if timeout is None else seconds("timeout", timeout)
+        return self._job(await watch.until_ended(self, job, instance, timeout_s))
 
     async def watch(self, job: JobLike) -> AsyncGenerator[AsyncJob, None]:
         """The job as given, then after each event or second, and last as it ended, through any outage."""
@@ -732,8 +791,3 @@ class AsyncFleet(Requester):
             job = typed(document, AsyncJob)
         vars(job)["fleet"] = self
         return job
-
-
-def each_once(listed: Iterable[Document]) -> list[Document]:
-    """A job that moves to the archive between two pages is on both."""
-    return sorted({job["id"]: job for job in listed}.values(), key=lambda job: int(job["id"]))

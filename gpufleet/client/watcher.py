@@ -109,7 +109,8 @@ class Watcher:
             if status.leader is None:
                 raise FleetError("unavailable", status.problem or "no coordinator leads the fleet")
             machines = await self._fleet.machines()
-            jobs = await self._fleet.jobs(limit=MAX_JOBS + 1)  # one more shows whether any are left out
+            # One more shows whether any are left out.
+            jobs = await self._fleet.jobs(limit=MAX_JOBS + 1, newest_first=False)
             warnings = await self._fleet.warnings()
         except FleetError as error:
             if first and error.code != "unavailable":

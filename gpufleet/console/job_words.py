@@ -158,6 +158,20 @@ def outcome(job: JobView) -> str:
     return f"job {job.id} {verb}{_because(job)}"
 
 
+def instance_news(job: JobView) -> str:
+    """How the one instance stands that a reply is about."""
+    one = job.instance
+    if one is None or (job.state in ENDED and one.state not in ENDED):
+        return outcome(job)
+    if one.state == "pending":
+        return f"{one.id} is pending{_because(job)}"
+    if one.state not in ENDED:
+        return f"{one.id} is {one.state} on {labelled(one.machine or '', one.simulated)}"
+    if one.state == "stopped" and (one.reason or "").startswith("stopped "):
+        return f"{one.id} was {one.reason}"
+    return f"{one.id} {'was stopped' if one.state == 'stopped' else one.state}{_because(one)}"
+
+
 def ending(job: JobView) -> str | None:
     """What `run` says at the end. Nothing, if the task exited by itself: its own output explains that."""
     if _may_be_unfinished(job):
@@ -199,7 +213,12 @@ def where_to_look(job: JobView) -> str | None:
 
 
 def exit_status(job: JobView) -> int:
-    return exits.OWN_FAILURE if job.exit_code is None else job.exit_code
+    """The job's, or that of the one instance that the reply is about, by the same rules."""
+    if (one := job.instance) is None:
+        return exits.OWN_FAILURE if job.exit_code is None else job.exit_code
+    if one.state == "succeeded":
+        return 0
+    return exits.TIME_LIMIT if one.cause == "time_limit" else one.exit_code or exits.OWN_FAILURE
 
 
 def _because(job: JobView | InstanceView | EarlierAttempt) -> str:

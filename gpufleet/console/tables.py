@@ -58,10 +58,15 @@ def print_sentence(text: str) -> None:
 
 def print_result(document: object, sentence: str, as_json: bool) -> None:
     """What a command has done: the document for a program, or the sentence for a person."""
+    print_lines(document, [sentence], as_json)
+
+
+def print_lines(document: object, sentences: Iterable[str], as_json: bool) -> None:
     if as_json:
         print_json(document)
     else:
-        print_sentence(sentence)
+        for sentence in sentences:
+            print_sentence(sentence)
 
 
 def print_fields(fields: Iterable[tuple[str, object]], prose: Collection[str] = ()) -> None:

@@ -104,6 +104,7 @@ class Sums:
         self._by_terms: defaultdict[Terms, Amounts] = defaultdict(Amounts)
         self._by_job: Groups = defaultdict(Amounts)
         self._idle_s: defaultdict[int, float] = defaultdict(float)  # by job
+        self._names: dict[int, str] = {}  # by job
         self._tables: list[tuple[tuple[int, ...], bytes]] = []  # the jobs of each, and itself packed
 
     def add(self, table: Charges, packed: bytes) -> None:
@@ -111,7 +112,7 @@ class Sums:
             return
         self._tables.append((tuple(set(table.job)), packed))
         if self._by == "job":
-            self._charge(table, _job_of_each_row(table, self._by_job), self._idle_s)
+            self._charge(table, _job_of_each_row(table, self._by_job, self._names), self._idle_s)
         else:
             targets = [self._by_terms[terms] for terms in table.known_terms]
             self._charge(table, map(targets.__getitem__, table.terms), self._idle_s)
@@ -139,7 +140,7 @@ class Sums:
         for jobs, packed in self._tables:
             if not worst.isdisjoint(jobs):
                 table = Charges.unpack(packed)
-                self._charge(table, _job_of_each_row(table, groups, worst), defaultdict(float))
+                self._charge(table, _job_of_each_row(table, groups, self._names, worst), defaultdict(float))
         return [row for row in _rows(groups, "job", "idle_gpu_hours")[:count] if row.figures.idle_gpu_hours]
 
     def _counts(self, terms: Terms) -> bool:
@@ -183,11 +184,13 @@ class Sums:
                 amounts.joules += joules * part
 
 
-def _job_of_each_row(table: Charges, groups: Groups, only: set[int] | None = None) -> Iterator[Amounts]:
-    """Within one table, all rows of a job have the same name and user."""
+def _job_of_each_row(
+    table: Charges, groups: Groups, seen: dict[int, str], only: set[int] | None = None
+) -> Iterator[Amounts]:
+    """A job that was renamed keeps the first name that is `seen` for it, so that it has one row."""
     names, terms, known = table.name, table.terms, table.known_terms
     targets = {
-        job: groups[str(job), names[row], known[terms[row]].user]
+        job: groups[str(job), seen.setdefault(job, names[row]), known[terms[row]].user]
         if only is None or job in only
         else Amounts()
         for job, row in dict(zip(table.job, range(len(names)), strict=True)).items()

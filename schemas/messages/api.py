@@ -5,8 +5,15 @@ from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct, field
 
-from gpufleet.schemas.fields import Duration, JobRef, Name, Period
-from gpufleet.schemas.inputs.request import Count, JobRequest, ObjectName, Priority, Strategy
+from gpufleet.schemas.fields import Duration, JobRef, Name, Period, parsed
+from gpufleet.schemas.inputs.request import (
+    KEYS_FIXED_IN_RETRY,
+    Count,
+    JobRequest,
+    ObjectName,
+    Priority,
+    Strategy,
+)
 from gpufleet.schemas.inputs.secrets import SecretName, SecretValue
 from gpufleet.schemas.messages import views
 from gpufleet.schemas.messages.checkup import Checkup
@@ -17,6 +24,13 @@ from gpufleet.schemas.messages.services import Autoscale, InstanceCount, Pace
 from gpufleet.schemas.messages.tails import AskTail, LogTail
 from gpufleet.schemas.messages.uploads import BeginUpload, EndUpload, UploadView
 from gpufleet.schemas.messages.views import JobView, Page
+
+# An update cannot change these: they decide which instances a job has, or matter only at submission.
+KEYS_FIXED_IN_UPDATE = (*(key for key in KEYS_FIXED_IN_RETRY if key != "name"), "terminal", "request_id")
+
+JobStates = Annotated[
+    tuple[views.JobState, ...], Meta(max_length=20), parsed(lambda states: states, type=["array", "string"])
+]
 
 
 class Nothing(Struct, frozen=True):
@@ -31,15 +45,25 @@ class Listing(Struct, frozen=True, kw_only=True):
 
 
 class ListJobs(Listing, frozen=True, kw_only=True):
-    """Everyone's live jobs; with `all`, ended ones too."""
+    """Everyone's live jobs that pass the filters; with `all`, or a `state` that is final, ended ones too.
+
+    `name` is a pattern such as `train-*`. `since` is the earliest submission, written as for `usage`.
+    Jobs in etcd come by id, and then archived ones by their ends. `newest_first` reverses each part.
+    """
 
     all: bool = False
     user: Name | None = None
+    name: Name | None = None
+    state: JobStates = ()
+    since: Moment | None = None
+    newest_first: bool = False
+    above: Annotated[int, Meta(ge=0, lt=2**62)] = 0  # only higher ids; it may rise from page to page
 
 
 class ListInstances(Listing, frozen=True, kw_only=True):
     job: JobRef
     all: bool = False  # also those that a live service no longer has
+    placed: bool = False  # only those that are on a machine, or have been
 
 
 class ListAttempts(Listing, frozen=True, kw_only=True):
@@ -72,9 +96,13 @@ class ShowJob(Struct, frozen=True, kw_only=True):
 
 
 class WaitForJob(Struct, frozen=True, kw_only=True):
-    """The reply is the job, sent when it ends or when `timeout` has passed."""
+    """The reply is the job, sent when it ends or when `timeout` has passed.
+
+    Here and in `stop` and `retry`, `job` may be an instance such as `12-3`, or `instance` gives its index.
+    """
 
     job: JobRef
+    instance: JobRef | None = None
     timeout: Duration = 3600.0
 
 
@@ -84,8 +112,28 @@ class Change(Struct, frozen=True, kw_only=True):
 
 class StopJob(Change, frozen=True, kw_only=True):
     job: JobRef
+    instance: JobRef | None = None
     succeeded: bool = False
     hung_up: bool = False  # nobody chose to stop it: the terminal of its `run -it` was closed
+
+
+class StopMatching(Change, frozen=True, kw_only=True):
+    """Stops the tasks that pass the filters of `jobs`, newest first: the caller's, unless `user` is given."""
+
+    user: Name | None = None
+    name: Name | None = None
+    state: JobStates = ()
+    since: Moment | None = None
+    limit: Annotated[int, Meta(ge=1)] | None = None
+    succeeded: bool = False
+    cursor: Annotated[str, Meta(max_length=200)] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.state and {self.user, self.name, self.since, self.limit} == {None}:
+            raise ValueError("give at least one of user, name, state, since and limit")
+
+
+JobFilter = ListJobs | StopMatching
 
 
 class RetryJob(Change, frozen=True, kw_only=True):
@@ -94,7 +142,22 @@ class RetryJob(Change, frozen=True, kw_only=True):
     """
 
     job: JobRef
+    instance: JobRef | None = None
     changes: dict[str, Any] = field(default_factory=dict)
+    downstream: bool = False  # also revive the jobs that were skipped for it
+
+
+class UpdateJob(Change, frozen=True, kw_only=True):
+    """Changes a task for the attempts that have not started. `changes` are keys of `submit`; a null restores
+    the default, and `env` adds. What runs gets only a lower `time`, or from an admin any.
+    """
+
+    job: JobRef
+    changes: dict[str, Any] = field(default_factory=dict)
+
+
+class HoldJob(Change, frozen=True, kw_only=True):
+    job: JobRef
 
 
 class SetPriority(Change, frozen=True, kw_only=True):
@@ -143,7 +206,7 @@ class SetAutoscale(ChangeService, frozen=True, kw_only=True):
 
 
 class ReleaseJobs(Change, frozen=True, kw_only=True):
-    """Releases one or all of the jobs that were put on hold by a restore."""
+    """Releases one job from any hold, or all jobs from the hold of a restore."""
 
     job: JobRef | None = None
     all: bool = False
@@ -245,9 +308,12 @@ _ARCHIVE = {"name": "sha256-" + "0" * 64, "size": 2048}
 VERBS = {
     "submit": Verb(JobRequest, JobView, "Submit a task", {"command": ["nvidia-smi"], "gpus": "a100:2"}),
     "stop": Verb(StopJob, JobView, "Stop a job, or declare it finished", _JOB),
+    "stop-matching": Verb(StopMatching, views.StoppedView, "Stop your tasks that match", {"name": "trial-*"}),
+    "update": Verb(UpdateJob, JobView, "Change what still waits", _JOB | {"changes": {"time": "2h"}}),
+    "hold": Verb(HoldJob, JobView, "Keep what waits from starting", _JOB),
     "retry": Verb(RetryJob, JobView, "Run again what failed", _JOB | {"changes": {"memory": "32G"}}),
     "priority": Verb(SetPriority, JobView, "Move a job in the queue", _JOB | {"priority": -1}),
-    "release": Verb(ReleaseJobs, views.ReleasedView, "Let go of jobs held by a restore", {"all": True}),
+    "release": Verb(ReleaseJobs, views.ReleasedView, "Let held jobs go on", {"all": True}),
     "plan": Verb(JobRequest, views.PlanView, "Show where a job would go now", {"gpus": "a100:2"}),
     "why": Verb(ShowJob, views.WhyView, "Say what a job waits for", _JOB),
     "job": Verb(ShowJob, JobView, "Show a job, by id or name", _JOB),

@@ -65,6 +65,7 @@ class InstanceView(Struct, kw_only=True):
     requeues: int = 0  # how many of its request's `requeue` it has used
     values: dict[str, str] = {}  # its element of the grid
     earlier: tuple[EarlierAttempt, ...] = ()  # the last ten attempts before this one
+    time_limit: float | None = None  # in seconds, while it is on a machine; null if it has none
 
 
 class ServiceView(Struct, kw_only=True):
@@ -93,6 +94,18 @@ class Endpoint(Struct, kw_only=True):
     simulated: bool
 
 
+class Changed(Struct, kw_only=True):
+    """What an `update` has changed, and for what. The lists hold keys of the request."""
+
+    at_once: list[str]  # for the job as a whole
+    later: list[str]  # for the instances that wait, and for every later attempt
+    waiting: int
+    running: int
+    kept: list[str]  # instances that run keep their values of these
+    retimed: int  # how many of those that run got the new time limit
+    overdue: int  # how many of those have passed it, and end now
+
+
 class JobView(Struct, kw_only=True):
     """A job with its first 100 instances. Only the verb `job` includes `request.env` and `other_requests`,
     and only for the job's owner and admins. A value is `(hidden)` unless it was typed and the job is live.
@@ -119,6 +132,11 @@ class JobView(Struct, kw_only=True):
     skipped: list[Skipped] = []  # only in the reply to a request that places something
     service: ServiceView | None = None  # a live service's `counts` and `instances` omit those that ended
     added: list[str] = []  # only in the reply to a request that adds instances to a service
+    held_by: str | None = None  # who ran `hold`
+    instance: InstanceView | None = None  # only in the reply to a request about one instance
+    changed: Changed | None = None  # only in the reply to `update`
+    revived: list[str] = []  # only in the reply to a `retry` with `downstream`
+    still_skipped: dict[str, str] = {}  # likewise: why, for the first 100 jobs that it left
 
     @property
     def size(self) -> int:
@@ -133,6 +151,15 @@ class SecretView(Struct, kw_only=True):
 
 class ReleasedView(Struct, kw_only=True):
     released: list[str]
+
+
+class StoppedView(Struct, kw_only=True):
+    """The tasks that were stopped, by id. With a `next`, repeat the request with that as its `cursor`."""
+
+    stopped: list[str]
+    services: list[str]  # they match too, and run on
+    names: dict[str, str]  # of both, by id
+    next: str | None
 
 
 class PlannedInstance(Struct, kw_only=True):
@@ -166,6 +193,7 @@ class WhyView(Struct, kw_only=True):
     machines: dict[str, int]  # how many fit, and how many are ruled out for each reason
     holders: list[Holder]
     starts_by: float | None  # the latest start, if the holders' time limits give one
+    skipped_for: str | None = None  # if it was skipped: the job that failed, however far up the chain
 
 
 class PoolView(Struct, kw_only=True):

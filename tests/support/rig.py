@@ -4,12 +4,13 @@ After every step the changes go through their stored encoding, and the invariant
 """
 
 import itertools
+import re
 
 import msgspec
 import pytest
 
 from gpufleet.coordinator.core.api.core import Core
-from gpufleet.coordinator.core.model.effects import Answer, Call, Tell
+from gpufleet.coordinator.core.model.effects import Answer, Call, Recall, Tell
 from gpufleet.coordinator.core.model.fleet import Now
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.etcd.keyspace import decode_record, encode_record
@@ -186,6 +187,11 @@ class Rig:
             for agent in moved:
                 self.core.report(agent.name, agent.report(), self.now)
             return bool(moved)
+        if isinstance(effect, Recall) and re.fullmatch("[0-9]+-[0-9]+", effect.reference):
+            # The archive has no job that is named like this instance.
+            recalled = (effect.call.recalled or {}) | {effect.reference: None}
+            self.core.call(effect.call._replace(recalled=recalled), self.now)
+            return True
         if isinstance(effect, Answer):
             assert effect.reply not in self.answers
             self.answers[effect.reply] = effect.document

@@ -10,20 +10,23 @@ from typing import Any, NamedTuple
 from gpufleet.coordinator.core.api.receipts import Receipts
 from gpufleet.coordinator.core.api.settle import is_settled, refresh, settle
 from gpufleet.coordinator.core.api.verbs import (
+    holds,
     ledger,
     policies,
     queries,
     retries,
     secrets,
     services,
+    stops,
     tasks,
+    updates,
     usage,
     why,
 )
-from gpufleet.coordinator.core.api.waiters import MAX_ANSWERS_AT_ONCE, Waiters
+from gpufleet.coordinator.core.api.waiters import MAX_ANSWERS_AT_ONCE, Awaited, Waiters
 from gpufleet.coordinator.core.jobs import attempts
 from gpufleet.coordinator.core.jobs.ledger import close_old_batch
-from gpufleet.coordinator.core.machines import conduct, desired, drain, health, reports, restoration, silence
+from gpufleet.coordinator.core.machines import conduct, desired, drain, health, reports, silence
 from gpufleet.coordinator.core.model.effects import (
     Answer,
     Call,
@@ -33,10 +36,12 @@ from gpufleet.coordinator.core.model.effects import (
     ReadTail,
     ReadUsage,
     Recall,
+    RecallSkipped,
 )
 from gpufleet.coordinator.core.model.fleet import LiveFleet, Now, Outbox
-from gpufleet.coordinator.core.model.lookup import NotInStore, dossier_of, find_job
+from gpufleet.coordinator.core.model.lookup import NotInStore, dossier_of
 from gpufleet.coordinator.core.model.state import Changes, StoredState
+from gpufleet.coordinator.core.model.targets import find_target
 from gpufleet.coordinator.core.scheduling import accounts, admission
 from gpufleet.coordinator.core.scheduling.capacity import derive_machines
 from gpufleet.coordinator.core.views import job_views
@@ -45,7 +50,7 @@ from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig, Role
 from gpufleet.schemas.messages.api import WaitForJob
 from gpufleet.schemas.messages.link import Report
-from gpufleet.schemas.messages.views import JobView
+from gpufleet.schemas.messages.views import ENDED, JobView
 from gpufleet.schemas.records import Identity
 
 CAPACITY_INTERVAL_S = 3.0
@@ -58,14 +63,17 @@ _ADMIN_CHANGES: dict[str, Handler] = {
     "machine-remove": drain.remove,
     "gpu-quarantine": health.quarantine,
     "gpu-clear": health.clear,
-    "release": restoration.release,
     "pool-set": policies.set_pool,
     "quota-set": policies.set_quota,
     "alias-set": policies.set_alias,
 }
 _CHANGES: dict[str, Handler] = _ADMIN_CHANGES | {
     "submit": tasks.submit,
-    "stop": tasks.stop,
+    "stop": stops.stop,
+    "stop-matching": stops.stop_matching,
+    "update": updates.update,
+    "hold": holds.hold,
+    "release": holds.release,
     "retry": retries.retry,
     "priority": tasks.set_priority,
     "secret-set": secrets.set_secret,
@@ -148,8 +156,8 @@ class Core:
                 fleet.fuse.blow(error)
             if not isinstance(error, FleetError | NotInStore):
                 raise
-            result = Recall(call, error.reference) if isinstance(error, NotInStore) else error
-        if isinstance(result, Recall | ReadUsage | ReadTail | ReadLedger | ListArchive):
+            result = error.recall if isinstance(error, NotInStore) else error
+        if isinstance(result, Recall | RecallSkipped | ReadUsage | ReadTail | ReadLedger | ListArchive):
             fleet.outbox.effects.append(result)
         elif result is not None:
             fleet.outbox.effects.append(Answer(call.reply, result))
@@ -208,15 +216,17 @@ class Core:
             fleet.now = now
             more = settle(fleet)
             desired.send_changed_sets(fleet)
-            for job, reply in (due := self._waiters.take_due(fleet.outbox.ended_jobs, now.mono)):
-                fleet.outbox.effects.append(Answer(reply, self._answer_to_wait(job)))
+            for awaited, reply in (due := self._waiters.take_due(fleet.outbox, now.mono)):
+                fleet.outbox.effects.append(Answer(reply, self._answer_to_wait(*awaited)))
             outbox, fleet.outbox = fleet.outbox, Outbox()
             return Batch(outbox.changes, outbox.effects, more or len(due) == MAX_ANSWERS_AT_ONCE)
 
-    def _answer_to_wait(self, job: int) -> JobView | FleetError:
+    def _answer_to_wait(self, job: int, element: int) -> JobView | FleetError:
         if job not in self.fleet.state.jobs:
             return FleetError("unavailable", "it was archived; ask again")
-        return job_views.job_view(self.fleet, dossier_of(self.fleet, job))
+        return job_views.job_view(
+            self.fleet, dossier_of(self.fleet, job), element=None if element < 0 else element
+        )
 
     def _serve(self, call: Call) -> Any:
         fleet, queue = self.fleet, self.fleet.queue
@@ -238,8 +248,10 @@ class Core:
             queue.reservations = reservations
 
     def _wait(self, call: Call, request: WaitForJob) -> JobView | None:
-        dossier = find_job(self.fleet, call, request.job)
-        if dossier.job.ended or not request.timeout:
-            return job_views.job_view(self.fleet, dossier)
-        self._waiters.add(dossier.job.id, call.user, call.reply, self.fleet.now.mono + request.timeout)
+        dossier, element = find_target(self.fleet, call, request.job, request.instance)
+        has_ended = element is not None and job_views.instance_at(dossier, element).phase in ENDED
+        if dossier.job.ended or has_ended or not request.timeout:
+            return job_views.job_view(self.fleet, dossier, element=element)
+        awaited = Awaited(dossier.job.id) if element is None else Awaited(dossier.job.id, element)
+        self._waiters.add(awaited, call.user, call.reply, self.fleet.now.mono + request.timeout)
         return None

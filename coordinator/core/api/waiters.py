@@ -1,60 +1,80 @@
 """The callers of `wait` who have no answer yet."""
 
 from collections import Counter, OrderedDict, deque
+from typing import NamedTuple
 
-from sortedcontainers import SortedList
+from sortedcontainers import SortedDict, SortedList
 
+from gpufleet.coordinator.core.model.fleet import Outbox
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import Limits
+from gpufleet.schemas.messages.views import ENDED
+from gpufleet.schemas.records import Instance
 
 # Each answer builds a job's view. Answering all waiters in one batch could delay renewing the lease.
 MAX_ANSWERS_AT_ONCE = 200
 RETRY_AFTER_S = 1.0
 
 
+class Awaited(NamedTuple):
+    job: int
+    element: int = -1  # the index of one instance, or -1 for the whole job
+
+
 class Waiters:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._by_job: dict[int, dict[str, tuple[float, str]]] = {}  # reply subject to deadline and user
-        self._by_deadline: SortedList[tuple[float, int, str]] = SortedList()
+        # For each, its callers' deadlines and users by reply subject.
+        self._waits: SortedDict[Awaited, dict[str, tuple[float, str]]] = SortedDict()
+        self._by_deadline: SortedList[tuple[float, Awaited, str]] = SortedList()
         self._by_user: Counter[str] = Counter()
-        self._ended: deque[int] = deque()  # jobs whose waiters are still being answered
+        self._ended: deque[Awaited] = deque()  # those whose waiters are still being answered
 
-    def add(self, job: int, user: str, reply: str, deadline: float) -> None:
+    def add(self, awaited: Awaited, user: str, reply: str, deadline: float) -> None:
         if self._by_user[user] >= self._limits.waits_per_user:
             raise _too_many(f"{user} already has {self._limits.waits_per_user} waits open")
         if len(self._by_deadline) >= self._limits.waits:
             raise _too_many(f"the fleet already has {self._limits.waits} waits open")
-        if reply not in self._by_job.setdefault(job, OrderedDict()):
-            self._by_job[job][reply] = deadline, user
-            self._by_deadline.add((deadline, job, reply))
+        if reply not in self._waits.setdefault(awaited, OrderedDict()):
+            self._waits[awaited][reply] = deadline, user
+            self._by_deadline.add((deadline, awaited, reply))
             self._by_user[user] += 1
 
-    def take_due(self, ended_jobs: list[int], now: float) -> list[tuple[int, str]]:
-        """Removes and returns (job, reply subject) for those who get their answer now.
+    def take_due(self, outbox: Outbox, now: float) -> list[tuple[Awaited, str]]:
+        """Removes and returns those who get their answer now, each with the reply subject.
 
         If it gives MAX_ANSWERS_AT_ONCE, more may be due.
         """
-        due: list[tuple[int, str]] = []
-        self._ended.extend(job for job in ended_jobs if job in self._by_job)
+        if not (self._waits or self._ended):
+            return []
+        for record in outbox.changes.values():
+            if (
+                type(record) is Instance
+                and record.phase in ENDED
+                and (record.job, record.index) in self._waits
+            ):
+                self._ended.append(Awaited(record.job, record.index))
+        for job in outbox.ended_jobs:
+            self._ended.extend(self._waits.irange(Awaited(job), Awaited(job + 1), inclusive=(True, False)))
+        due: list[tuple[Awaited, str]] = []
         while len(due) < MAX_ANSWERS_AT_ONCE:
-            if self._ended and self._ended[0] not in self._by_job:
+            if self._ended and self._ended[0] not in self._waits:
                 self._ended.popleft()
             elif self._ended:
-                due.append(self._take(self._ended[0], next(iter(self._by_job[self._ended[0]]))))
+                due.append(self._take(self._ended[0], next(iter(self._waits[self._ended[0]]))))
             elif self._by_deadline and self._by_deadline[0][0] <= now:
                 due.append(self._take(*self._by_deadline[0][1:]))
             else:
                 break
         return due
 
-    def _take(self, job: int, reply: str) -> tuple[int, str]:
-        deadline, user = self._by_job[job].pop(reply)
-        if not self._by_job[job]:
-            del self._by_job[job]
-        self._by_deadline.remove((deadline, job, reply))
+    def _take(self, awaited: Awaited, reply: str) -> tuple[Awaited, str]:
+        deadline, user = self._waits[awaited].pop(reply)
+        if not self._waits[awaited]:
+            del self._waits[awaited]
+        self._by_deadline.remove((deadline, awaited, reply))
         self._by_user[user] -= 1
-        return job, reply
+        return awaited, reply
 
 
 def _too_many(problem: str) -> FleetError:

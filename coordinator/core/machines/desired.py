@@ -161,7 +161,7 @@ def _spec(fleet: LiveFleet, instance: Instance) -> tuple[str, Spec]:
             output=request.output,
             error=request.error or request.output,
             runner=request.runner,
-            name=job.name if request.output or request.error or request.runner else "",
+            name=(request.name or job.name) if request.output or request.error or request.runner else "",
         )
         # Admins see the name, and could check guesses of a secret against a plain digest.
         name = secret_of(fleet.state.identity.archive_key, "spec", digest(spec)) if secrets else digest(spec)

@@ -8,6 +8,8 @@ from gpufleet.schemas.messages.link import DesiredSet, Refusal
 from gpufleet.schemas.messages.views import Capacity, Event
 from gpufleet.schemas.records import ArchivedJob
 
+MAX_DOWNSTREAM = 5000  # how many skipped jobs one retry looks at
+
 
 class Call(NamedTuple):
     """A decoded API request, with its user and the subject to reply on."""
@@ -18,6 +20,7 @@ class Call(NamedTuple):
     reply: str
     # What the archive holds for job references that are not in etcd; None if it holds nothing.
     recalled: dict[str, ArchivedJob | None] | None = None
+    searched: frozenset[int] = frozenset()  # `recalled` has every archived job that was skipped for these
 
 
 class Answer(NamedTuple):
@@ -55,11 +58,20 @@ class Recall(NamedTuple):
     reference: str
 
 
+class RecallSkipped(NamedTuple):
+    """`Recall` for the jobs that were skipped for `upstream`, however far down, and for `others`."""
+
+    call: Call
+    upstream: list[int]
+    others: list[int]
+
+
 class ListArchive(NamedTuple):
-    """Answer a `jobs` call with archived jobs, from this stream sequence on."""
+    """Answer a `jobs` call with archived jobs, from this position on. Backwards, 0 is the archive's end."""
 
     call: Call
     sequence: int
+    backwards: bool = False
 
 
 class LedgerScope(NamedTuple):
@@ -79,4 +91,15 @@ class ReadLedger(NamedTuple):
     cursor: str
 
 
-Effect = Answer | Tell | ReadUsage | ReadTail | ReadLedger | Recall | ListArchive | Event | Capacity
+Effect = (
+    Answer
+    | Tell
+    | ReadUsage
+    | ReadTail
+    | ReadLedger
+    | Recall
+    | RecallSkipped
+    | ListArchive
+    | Event
+    | Capacity
+)

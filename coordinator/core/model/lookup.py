@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import NamedTuple
 
-from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.effects import Call, Recall, RecallSkipped
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.state import Members
 from gpufleet.schemas.errors import FleetError, suggest
@@ -24,8 +24,8 @@ class Dossier(NamedTuple):
 class NotInStore(Exception):
     """The job may be in the archive. Raised before anything is written, so the call can be made again."""
 
-    def __init__(self, reference: str) -> None:
-        self.reference = reference
+    def __init__(self, recall: Recall | RecallSkipped) -> None:
+        self.recall = recall
 
 
 def dossier_of(fleet: LiveFleet, job_id: int) -> Dossier:
@@ -58,8 +58,9 @@ def find_job(fleet: LiveFleet, call: Call, reference: str) -> Dossier:
         missing = f"there is no job {job_id}"
     if job_id is None or job_id < fleet.state.identity.next_job:
         if reference not in (recalled := call.recalled or {}):
-            raise NotInStore(reference)
-        if archived := recalled[reference]:
+            raise NotInStore(Recall(call, reference))
+        # A copy of a job that is in etcd is out of date. It is found by a name that the job no longer has.
+        if (archived := recalled[reference]) and archived.job.id not in fleet.state.jobs:
             return unpack(archived)
         if (cut_at := fleet.archive_cut_at) is not None:
             when = f"{datetime.fromtimestamp(cut_at, UTC):%Y-%m-%d %H:%M} UTC"
@@ -72,12 +73,19 @@ def find_job(fleet: LiveFleet, call: Call, reference: str) -> Dossier:
 def find_own_job(fleet: LiveFleet, call: Call, reference: str) -> Dossier:
     """A job that the caller may change."""
     dossier = find_job(fleet, call, reference)
-    job = dossier.job
-    if job.user != call.user and not fleet.is_admin(call.user):
+    check_may_change(fleet, call, dossier.job)
+    return dossier
+
+
+def may_change(fleet: LiveFleet, call: Call, job: Job) -> bool:
+    return job.user == call.user or fleet.is_admin(call.user)
+
+
+def check_may_change(fleet: LiveFleet, call: Call, job: Job) -> None:
+    if not may_change(fleet, call, job):
         raise FleetError(
             "forbidden", f"job {job.id} belongs to {job.user}; only they or an admin may do that"
         )
-    return dossier
 
 
 def find_machine(fleet: LiveFleet, name: str) -> Machine:

@@ -76,6 +76,14 @@ class Members:
     def in_order(self, first: int = 0) -> Iterator[Instance]:
         return (self.by_index[index] for index in sorted(self.by_index) if index >= first)
 
+    def in_order_with_few_gaps(self, first: int) -> Iterator[Instance]:
+        """`in_order` for a task, which may have a million records. Only those after a gap are sorted."""
+        gap = self.first_gap()
+        yield from (self.by_index[index] for index in range(first, gap))
+        if len(self.by_index) > gap:
+            first = max(first, gap)
+            yield from (self.by_index[index] for index in sorted(i for i in self.by_index if i >= first))
+
     def count(self, *phases: Phase) -> int:
         total = 0
         for phase, instances in self.by_phase.items():
@@ -115,6 +123,7 @@ class StoredState:
         self.jobs: SortedDict[int, Job] = SortedDict()
         self.live_jobs: SortedList[int] = SortedList()
         self.ended_jobs: SortedList[tuple[float, int]] = SortedList()  # see `archive_order`
+        self.skipped_jobs: SortedList[int] = SortedList()
         self.with_streaks: SortedList[int] = SortedList()  # jobs with failure streaks: see `streaks.py`
         self.paused: SortedList[tuple[float, int, int]] = SortedList()  # `not_before`, job and index
         self.live_services: dict[str, int] = {}  # by name
@@ -207,6 +216,8 @@ class StoredState:
             change(self.with_streaks, job.id)
         if job.ended:
             change(self.ended_jobs, archive_order(job))
+            if job.verdict == "skipped":
+                change(self.skipped_jobs, job.id)
         else:
             change(self.live_jobs, job.id)
             self.live_by_user[job.user] += sign
@@ -223,6 +234,11 @@ class StoredState:
         identity = self.records["identity"]
         assert isinstance(identity, Identity)
         return identity
+
+    @property
+    def has_archived(self) -> bool:
+        """Whether any job has left etcd."""
+        return len(self.jobs) < self.identity.next_job - 1
 
     def pool_settings(self, pool: str) -> PoolSettings:
         return self.pools[pool].settings if pool in self.pools else _DEFAULT_POOL

@@ -7,11 +7,13 @@ An `update` gives each version that may still run a successor. It changes no ins
 instance keeps the version of the attempt that it runs.
 """
 
+from collections.abc import Iterable
+
 import msgspec
 
-from gpufleet.coordinator.core.model.state import StoredState
+from gpufleet.coordinator.core.model.state import Members, StoredState
 from gpufleet.coordinator.core.model.values import shown
-from gpufleet.schemas.fields import MAX_REQUEST_BYTES
+from gpufleet.schemas.fields import MAX_DURATION_S, MAX_REQUEST_BYTES
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.records import Instance, Job, Template
 
@@ -24,6 +26,29 @@ def next_version(job: Job, instance: Instance) -> int:
 def request_for(state: StoredState, job: Job, instance: Instance) -> JobRequest:
     """The request of an instance's next attempt."""
     return state.templates(job.id)[next_version(job, instance)].request
+
+
+def versions_in_use(job: Job, members: Members, templates: dict[int, Template]) -> list[int]:
+    """The versions that a later attempt may have, with the job's own first."""
+    if max(templates) == job.version:
+        return [job.version]
+    unfinished = (
+        each for phase, some in members.by_phase.items() if phase != "succeeded" for each in some.values()
+    )
+    return sorted({job.version, *map(job.in_force, {each.version for each in unfinished})})
+
+
+def time_limit_of(templates: dict[int, Template], instance: Instance) -> float | None:
+    """That of an attempt which has been placed."""
+    if instance.time_limit_s is not None:
+        return None if instance.time_limit_s >= MAX_DURATION_S else instance.time_limit_s
+    return templates[instance.version].request.time
+
+
+def needs_of(templates: Iterable[Template]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """All of a job's `after_ok` and `after_any`, as last given. Its record has only those it still awaits."""
+    request = max(templates, key=lambda each: each.version).request
+    return tuple(map(int, request.after_ok)), tuple(map(int, request.after_any))
 
 
 def other_requests(job: Job, templates: dict[int, Template]) -> dict[str, JobRequest]:

@@ -31,7 +31,7 @@ def first_want(request: JobRequest) -> Want:
 
 def next_wants(state: StoredState, outlook: streaks.Outlook, job: Job) -> dict[Want, int]:
     """What the job would place next, with its version. Each version has its own, so none blocks another."""
-    if job.verdict or job.held or job.after_ok or job.after_any or not has_unplaced(state, job):
+    if job.held or job.held_by or job.after_ok or job.after_any or not has_unplaced(state, job):
         return {}
     wants: dict[Want, int] = {}
     for version in due_versions(state, job):

@@ -71,22 +71,26 @@ def _json_size(value: object) -> int:
 
 def check_room(fleet: LiveFleet, user: str, request: JobRequest) -> None:
     """Refuses one more live job where the user, or the fleet, has all that it may."""
+    check_limits(fleet, user, jobs=1, dependencies=len(request.after_ok) + len(request.after_any))
+    if len(fleet.queue.lanes) >= fleet.settings.limits.kinds_per_user:
+        check_kinds(fleet, Lane(request.priority, user, first_want(request)))
+
+
+def check_limits(fleet: LiveFleet, user: str, *, jobs: int, dependencies: int) -> None:
+    """Refuses to store more for a user, if that adds too many live jobs or dependencies."""
     state, limits = fleet.state, fleet.settings.limits
-    if state.live_by_user[user] >= limits.jobs_per_user:
-        problem = f"{user} has {limits.jobs_per_user} jobs that have not ended"
+    if jobs and state.live_by_user[user] + jobs > limits.jobs_per_user:
+        problem = f"{user} has {state.live_by_user[user]} jobs that have not ended"
         raise _full(f"{problem}; wait for some, or submit many as one array", "jobs_per_user")
-    if len(state.live_jobs) >= limits.jobs:
-        raise _full(f"the fleet has {limits.jobs} jobs that have not ended; wait for some", "jobs")
+    if jobs and len(state.live_jobs) + jobs > limits.jobs:
+        raise _full(f"the fleet has {len(state.live_jobs)} jobs that have not ended; wait for some", "jobs")
     if state.bytes_by_user[user] >= limits.stored_per_user:
         problem = f"the jobs of {user} take {format_size(limits.stored_per_user)} in etcd"
         raise _full(f"{problem}; wait until ended ones have been archived", "stored_per_user")
     # One job's end is passed down the whole chain of its dependents in one step, which must stay short.
-    added = len(request.after_ok) + len(request.after_any)
-    if added and state.dependencies_by_user[user] + added > limits.dependencies_per_user:
+    if dependencies and state.dependencies_by_user[user] + dependencies > limits.dependencies_per_user:
         problem = f"the jobs of {user} would wait on more than {limits.dependencies_per_user} dependencies"
         raise _full(f"{problem}; submit many as one array", "dependencies_per_user")
-    if len(fleet.queue.lanes) >= limits.kinds_per_user:
-        check_kinds(fleet, Lane(request.priority, user, first_want(request)))
 
 
 def check_kinds(fleet: LiveFleet, lane: Lane) -> None:

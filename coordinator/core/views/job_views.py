@@ -7,10 +7,11 @@ from itertools import islice
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.jobs.transitions import move
+from gpufleet.coordinator.core.model.elements import count_unrecorded
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import Dossier
 from gpufleet.coordinator.core.model.values import shown
-from gpufleet.coordinator.core.model.versions import next_version, other_requests, request_for
+from gpufleet.coordinator.core.model.versions import next_version, other_requests, request_for, time_limit_of
 from gpufleet.coordinator.core.model.wants import Want, due_versions, has_unplaced
 from gpufleet.coordinator.core.placement.model import demand_of
 from gpufleet.coordinator.core.placement.plan import candidates
@@ -26,7 +27,10 @@ INSTANCES_IN_A_JOB = 100
 MAX_SHORT_MACHINES = 100
 
 
-def job_view(fleet: LiveFleet, dossier: Dossier, *, with_env: bool = False) -> JobView:
+def job_view(
+    fleet: LiveFleet, dossier: Dossier, *, with_env: bool = False, element: int | None = None
+) -> JobView:
+    """`element` is the index of the instance that the request was about."""
     job, request = dossier.job, dossier.request
     return JobView(
         id=str(job.id),
@@ -46,7 +50,9 @@ def job_view(fleet: LiveFleet, dossier: Dossier, *, with_env: bool = False) -> J
         instances=[
             instance_view(fleet, dossier, i) for i in islice(instances_of(dossier), INSTANCES_IN_A_JOB)
         ],
+        instance=None if element is None else instance_view(fleet, dossier, instance_at(dossier, element)),
         priority=job.priority,
+        held_by=None if job.ended else job.held_by,
         totals=_totals(dossier),
         version=job.version,
         other_requests=other_requests(job, dossier.templates) if with_env else {},
@@ -58,8 +64,8 @@ def job_view(fleet: LiveFleet, dossier: Dossier, *, with_env: bool = False) -> J
 def waiting_reason(fleet: LiveFleet, dossier: Dossier) -> str | None:
     """Why a job waits, in a line that is cheap enough for a list of jobs. The `why` verb says more."""
     job, request = dossier.job, dossier.request
-    if job.held and not job.ended and (job.service or has_unplaced(fleet.state, job)):
-        return f"held since a restore, until an admin runs `gpufleet release {job.id}`"
+    if held := hold_reason(fleet, job):
+        return held
     if job.service and not job.ended:
         if job.service.paused:
             return "paused"
@@ -82,6 +88,15 @@ def waiting_reason(fleet: LiveFleet, dossier: Dossier) -> str | None:
             *last_piece(dossier),
         ]
     )
+
+
+def hold_reason(fleet: LiveFleet, job: Job) -> str | None:
+    if job.ended:
+        return None
+    by_restore = job.held and (job.service or job.held_by or has_unplaced(fleet.state, job))
+    holds = [f"by {job.held_by}"] * bool(job.held_by) + ["since a restore"] * bool(by_restore)
+    who = "an admin runs " if job.held or job.held_by != job.user else ""
+    return f"held {' and '.join(holds)}, until {who}`gpufleet release {job.id}`" if holds else None
 
 
 def _pause(fleet: LiveFleet, dossier: Dossier) -> str:
@@ -160,12 +175,16 @@ def instances_of(dossier: Dossier, start: int = 0, *, past: bool = False) -> Ite
         yield from (each for each in recorded if past or job.ended or each.phase not in ENDED)
         return
     for index in range(start, job.size):
-        yield dossier.members.by_index.get(index) or _never_placed(job, index)
+        yield instance_at(dossier, index)
 
 
-def _never_placed(job: Job, index: int) -> Instance:
-    instance = Instance(job=job.id, index=index, ended_at=job.ended_at)
-    return move(instance, "job_stopped", _unplaced_phase(job)) if job.verdict else instance
+def instance_at(dossier: Dossier, index: int) -> Instance:
+    """A task's instance. If it has no record, this is the one that it would have."""
+    job = dossier.job
+    if instance := dossier.members.by_index.get(index):
+        return instance
+    instance, phase = Instance(job=job.id, index=index, ended_at=job.ended_at), _unplaced_phase(job)
+    return instance if phase == "pending" else move(instance, "job_stopped", phase)
 
 
 def instance_counts(fleet: LiveFleet, dossier: Dossier) -> dict[str, int]:
@@ -173,7 +192,7 @@ def instance_counts(fleet: LiveFleet, dossier: Dossier) -> dict[str, int]:
     counts: dict[str, int] = {phase: len(group) for phase, group in members.by_phase.items()}
     if job.service is None:
         unplaced = _unplaced_phase(job)
-        counts[unplaced] = counts.get(unplaced, 0) + job.size - len(members.by_index)
+        counts[unplaced] = counts.get(unplaced, 0) + count_unrecorded(job, members)
     elif not job.ended:
         counts = {phase: count for phase, count in counts.items() if phase not in ENDED}
     if fleet.attendance.silent:
@@ -185,6 +204,8 @@ def instance_counts(fleet: LiveFleet, dossier: Dossier) -> dict[str, int]:
 
 
 def _unplaced_phase(job: Job) -> Phase:
+    if job.rest_stopped:
+        return "stopped"
     return "pending" if job.verdict is None else "succeeded" if job.verdict == "succeeded" else "stopped"
 
 
@@ -210,4 +231,7 @@ def instance_view(fleet: LiveFleet, dossier: Dossier, instance: Instance) -> Ins
         ended_at=instance.ended_at,
         values=grid_values(grid, instance.index) if (grid := dossier.request.grid) else {},
         earlier=instance.earlier,
+        time_limit=time_limit_of(dossier.templates, instance)
+        if instance.phase in BOOKED and not dossier.job.service
+        else None,
     )

@@ -17,10 +17,11 @@ SOURCE_BY_METAVAR |= {"MODEL:N": "models", "MODEL": "models", "DIR": FILES, "FIL
 SOURCE_BY_METAVAR |= {"[K=]SECRET": "secrets"}
 # What the argument NAME stands for, by the command's first word.
 SOURCE_OF_NAME = {"service": "services", "machine": "machines", "machines": "machines", "secret": "secrets"}
-TAKE_LIVE_JOBS = ("stop", "exec", "priority", "why", "release")
+TAKE_LIVE_JOBS = ("stop", "exec", "priority", "why", "update", "hold", "release")
 CHOICES = {
     "--cpu-mode": ("reserve", "pin", "burst"),
     "--strategy": ("auto", "pack", "each", "fill"),
+    "--state": ("pending", "running", "succeeded", "failed", "stopped", "skipped"),
     "--role": ("user", "reader", "admin"),
 }
 

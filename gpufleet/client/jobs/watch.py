@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from nats.aio.msg import Msg
 
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import Unreachable, subscribed
-from gpufleet.client.values import JobLike, typed
+from gpufleet.client.values import JobLike, given, typed
 from gpufleet.client.waits import through_outages
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView, Page
@@ -56,19 +57,34 @@ async def changes(
             job = await _patiently(fleet, fleet.job, job)
 
 
-async def until_ended(fleet: AsyncFleet, job: JobLike, timeout_s: float | None) -> JobView:
-    view = job if isinstance(job, JobView) else await fleet.job(job)
+async def look_up(fleet: AsyncFleet, job: JobLike, instance: str | int | None = None) -> JobView:
+    """The job as it is now. If one instance is meant, that is its `instance`."""
+    if instance is None and not (isinstance(job, str) and re.fullmatch("[0-9]+-[0-9]+", job)):
+        return await fleet.job(job)
+    return typed(await fleet.call("wait", given({"job": job, "instance": instance, "timeout": 0})), JobView)
+
+
+def has_ended(job: JobView) -> bool:
+    """Whether the job has ended, or the one instance that was asked about."""
+    return job.state in ENDED or (job.instance is not None and job.instance.state in ENDED)
+
+
+async def until_ended(
+    fleet: AsyncFleet, job: JobLike, instance: str | int | None, timeout_s: float | None
+) -> JobView:
+    view = job if isinstance(job, JobView) else await look_up(fleet, job, instance)
     # The first read gets some time of its own, so that `timeout=0` still finds a job that has ended.
     deadline = None if timeout_s is None else asyncio.get_running_loop().time() + timeout_s
     try:
         async with asyncio.timeout_at(deadline and deadline + WAIT_S) as limit:
             if view is job:
-                view = await _patiently(fleet, fleet.job, view)
+                view = await _patiently(fleet, lambda known: look_up(fleet, known, instance), view)
             limit.reschedule(deadline)
-            while view.state not in ENDED:
+            while not has_ended(view):
                 view = await _patiently(fleet, partial(_wait, fleet), view)
     except TimeoutError:
-        raise TimeoutError(f"job {view.id} has not ended within {timeout_s:g} s") from None
+        what = view.instance.id if view.instance else f"job {view.id}"
+        raise TimeoutError(f"{what} has not ended within {timeout_s:g} s") from None
     return view
 
 
@@ -93,17 +109,18 @@ class _InstancePages:
         # `retry` can restart an instance on a finished page, so the last read skips none.
         finished = {} if job.state in ENDED else dict(self._finished)
         instances: list[InstanceView] = []
-        cursor = None
+        cursor, only_placed = None, dict[str, bool]()
         while True:
             while cursor in finished:
                 cursor = finished[cursor]
-            request = {"job": job.id, "cursor": cursor, "all": is_service}
+            request = {"job": job.id, "cursor": cursor, "all": is_service} | only_placed
             page = typed(await fleet.call("instances", request), Page[InstanceView])
             instances += page.items
-            # Elements are first placed in the order of their indexes.
-            if page.next is None or (not is_service and all(map(_never_placed, page.items))):
+            if page.next is None:
                 break
-            if all(each.state in ENDED for each in page.items):
+            if not is_service and all(map(_never_placed, page.items)):
+                only_placed = {"placed": True}  # any further ones were retried ahead of their turn
+            elif not only_placed and all(each.state in ENDED for each in page.items):
                 finished[cursor] = page.next
             cursor = page.next
         self._finished = finished  # only now, since an error above loses the pages that were read
@@ -115,7 +132,8 @@ def _never_placed(instance: InstanceView) -> bool:
 
 
 async def _wait(fleet: AsyncFleet, job: JobView) -> JobView:
-    return typed(await fleet.call("wait", {"job": job.id, "timeout": WAIT_S}, takes_s=WAIT_S), JobView)
+    request = given({"job": job.id, "instance": job.instance and job.instance.id, "timeout": WAIT_S})
+    return typed(await fleet.call("wait", request, takes_s=WAIT_S), JobView)
 
 
 async def _patiently(

@@ -15,7 +15,15 @@ from gpufleet.bus import subjects
 from gpufleet.bus.connection import close, connect
 from gpufleet.bus.replies import read_request
 from gpufleet.coordinator.core.api import retirement
-from gpufleet.coordinator.core.model.effects import Call, ListArchive, ReadLedger, ReadTail, ReadUsage, Recall
+from gpufleet.coordinator.core.model.effects import (
+    Call,
+    ListArchive,
+    ReadLedger,
+    ReadTail,
+    ReadUsage,
+    Recall,
+    RecallSkipped,
+)
 from gpufleet.coordinator.etcd.keyspace import decode_record
 from gpufleet.schemas.errors import Code, FleetError
 from gpufleet.schemas.inputs.request import JobRequest
@@ -147,7 +155,7 @@ def ask(rig, user, verb, body):
     if reply in rig.answers:
         check_answer(verb, msgspec.json.encode(refusal.document() if refusal else rig.answers[reply]))
     elif verb != "wait":
-        reads = ReadUsage | ReadTail | ReadLedger | ListArchive
+        reads = ReadUsage | ReadTail | ReadLedger | ListArchive | RecallSkipped
         assert any(isinstance(effect, reads) for effect in rig.other_effects)
 
 

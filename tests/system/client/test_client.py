@@ -79,6 +79,10 @@ def test_the_client_and_the_command_send_the_same_request(fleet, local, tmp_path
         (lambda fleet: fleet.job(None), "invalid_request", "job"),
         (lambda fleet: fleet.job(object()), "invalid_request", "cannot be sent"),
         (lambda fleet: fleet.jobs(limit=0), "invalid_request", "limit"),
+        (lambda fleet: fleet.jobs(state="done"), "invalid_request", "done. is not one of"),
+        (lambda fleet: fleet.stop_matching(name=None), "invalid_request", "at least one"),
+        (lambda fleet: fleet.stop_matching(mine=True, state=[]), "invalid_request", "state is empty"),
+        (lambda fleet: fleet.stop_matching(mine=True, nmae="x"), "invalid_request", "nmae is not a filter"),
         (lambda fleet: fleet.usage(), "invalid_request", "exactly one"),
         (lambda fleet: fleet.wait("1", timeout="soon"), "invalid_request", "timeout: .*soon"),
         (lambda fleet: fleet.logs("1", stream="both"), "invalid_request", "stdout, stderr"),
@@ -124,8 +128,8 @@ def test_lists_go_on_past_their_first_page(fleet):
     job = fleet.submit(["sleep", 600], array=450, gpus=4)
     assert [each.id for each in fleet.instances(job)] == [f"{job.id}-{index}" for index in range(450)]
     others = [fleet.submit(["true"], after_ok=job, no_inherit_env=True).id for _ in range(205)]
-    assert [each.id for each in fleet.jobs()] == [job.id, *others]
-    assert [each.id for each in fleet.jobs(limit=2)] == [job.id, others[0]]
+    assert [each.id for each in fleet.jobs()] == [*reversed(others), job.id]
+    assert [each.id for each in fleet.jobs(limit=2)] == [others[-1], others[-2]]
     assert job.stop().wait().state == "stopped"
 
 
@@ -144,6 +148,9 @@ def test_every_verb_has_a_method_that_reads_its_reply(fleet, tmp_path, monkeypat
     with pytest.raises(TimeoutError):
         job.wait(timeout="100ms")
     assert fleet.set_priority(job, -1).priority == fleet.jobs()[0].priority == -1
+    assert job.hold().held_by == "admin" and job.release().released == [job.id]
+    assert job.update(retries=1, unset="on").changed.at_once == ["retries"]
+    assert fleet.stop_matching(name="absent").stopped == []
     assert job.why().state == "running" and job.usage(step=60).instances[0].id == instance
     assert [(each.exit_code, each.stdout) for each in job.exec(["cat", "data"])] == [(0, "sent")]
     assert instance in [each.instance for each in agent.status().attempts]
@@ -336,7 +343,7 @@ def test_a_request_of_the_wires_form_acts_once_when_its_answer_is_lost(fleet, mo
     monkeypatch.setattr(Requester, "_ask_once", twice)
     service = fleet.create_service_request({"name": "once", "command": ["sleep", "600"]})
     task = fleet.submit_request({"command": ["sleep", "600"], "request_id": None})
-    assert [each.id for each in fleet.jobs()] == [service.id, task.id]
+    assert [each.id for each in fleet.jobs()] == [task.id, service.id]
 
 
 def test_commands_leave_to_the_leader_what_python_calls_check_themselves(fleet, local, tmp_path):

@@ -114,7 +114,7 @@ async def test_every_verb_in_help_answers_as_its_schema_says(admin):
     for entry in (await ask(admin, "help"))["verbs"]:
         verb, example = entry["verb"], entry["example"]
         example |= {key: ours for key, ours in [("job", job), ("instance", f"{job}-0")] if key in example}
-        if verb in ("retry", "priority"):  # they need a job that has failed, or still waits
+        if verb in ("retry", "priority", "update", "hold"):  # they need a job that has failed, or still waits
             example["job"] = (await ask(admin, "submit", {"command": ["false"], "after_any": held}))["id"]
             await ask(admin, "stop" if verb == "retry" else "job", {"job": example["job"]})
         if not verb.startswith("service-"):

@@ -39,7 +39,7 @@ def asked(monkeypatch):
         ("gpufleet help service res", "restart resume"),
         ("gpufleet nonsense ", ""),
         ("gpufleet run --gpus 1 --max-p", "--max-parallel --max-per-machine"),
-        ("gpufleet cancel 12 --s", "--succeeded"),
+        ("gpufleet cancel 12 --su", "--succeeded"),
         ("gpufleet submit --cpu-mode=p", "--cpu-mode=pin"),
         ("gpufleet top --view ma", "machines map"),
         ("gpufleet report --by mo", "model model-id"),

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from rich.cells import cell_len
 
 from gpufleet.cli.commands.jobs.usage import chart, why_no_samples
-from gpufleet.client.fleet import each_once
 from gpufleet.client.jobs.logs import labelled_lines
 from gpufleet.console.job_words import Narrator, ending, tally
 from gpufleet.console.tables import Simulated, print_json, table
@@ -72,10 +71,6 @@ def test_each_line_of_several_instances_has_its_label(data, open_line, written):
 )
 def test_charts(series, bars):
     assert chart(series, [at for at, _ in series], 100) == bars
-
-
-def test_a_job_on_two_pages_is_listed_once_in_order():
-    assert each_once([{"id": "10"}, {"id": "9"}, {"id": "10"}]) == [{"id": "9"}, {"id": "10"}]
 
 
 @pytest.mark.parametrize(

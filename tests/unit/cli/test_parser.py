@@ -49,7 +49,7 @@ def test_values_have_the_declared_types_and_defaults(line, expected):
         ("up --coordinators 17", "17 is not in the range"),
         ("report --by colour", "is not one of 'user'"),
         ("user add ana", "Missing option '--output'"),
-        ("stop", "Missing argument 'JOB'"),
+        ("wait", "Missing argument 'JOB'"),
         ("jobs extra", "extra argument"),
     ],
 )

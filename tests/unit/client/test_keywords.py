@@ -106,8 +106,8 @@ def test_each_method_has_both_forms_and_is_documented():
 
 
 def test_help_shows_real_signatures():
-    assert list(inspect.signature(gpufleet.Fleet.wait).parameters) == ["self", "job", "timeout"]
-    assert list(inspect.signature(gpufleet.SyncJob.wait).parameters) == ["job", "timeout"]
+    assert list(inspect.signature(gpufleet.Fleet.wait).parameters) == ["self", "job", "timeout", "instance"]
+    assert list(inspect.signature(gpufleet.SyncJob.wait).parameters) == ["job", "timeout", "instance"]
 
 
 def test_importing_the_package_imports_nothing_else():

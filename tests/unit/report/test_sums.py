@@ -38,6 +38,12 @@ def test_two_gpus_for_two_and_a_half_hours():
     assert astuple(total) == (5, 2, 3, 0, 40, 1.5, 0, False)
 
 
+def test_a_job_that_was_renamed_has_one_row():
+    sums = summed(entry(1, 2, name="new"))
+    sums.add(table := charges_of([entry(0, 1, name="old")], final=True), table.packed())
+    assert [(row.key["name"], row.figures.booked_gpu_hours) for row in sums.rows()] == [("new", 2)]
+
+
 def test_time_without_a_reading_is_neither_used_nor_idle():
     assert astuple(summed(entry(0, 4, gpu_mean=50, measured_s=H)).total()) == (
         4,

@@ -1,12 +1,14 @@
 """The verbs that only read."""
 
+import math
 import re
-from collections.abc import Iterable
+from itertools import takewhile
 
 import msgspec
 from msgspec import Raw
 
 from gpufleet.coordinator.core.model.effects import Call, ListArchive, ReadTail
+from gpufleet.coordinator.core.model.filters import matches, submitted_from
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_machine, find_own_job, unpack
 from gpufleet.coordinator.core.views import job_views
@@ -15,10 +17,11 @@ from gpufleet.coordinator.core.views.pages import number_in, page
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages import api
 from gpufleet.schemas.messages.tails import AskTail
-from gpufleet.schemas.messages.views import JobView, MachineView, Page
+from gpufleet.schemas.messages.views import ENDED, JobView, MachineView, Page
 from gpufleet.schemas.records import ArchivedJob
 
 IN_ARCHIVE = "archive:"  # starts a cursor that has gone past the jobs in etcd
+BACK_IN_ARCHIVE = "older:"  # likewise, in a list that has the newest first
 
 
 def job(fleet: LiveFleet, call: Call, request: api.ShowJob) -> JobView:
@@ -28,40 +31,66 @@ def job(fleet: LiveFleet, call: Call, request: api.ShowJob) -> JobView:
 
 
 def jobs(fleet: LiveFleet, call: Call, request: api.ListJobs) -> Page[Raw] | ListArchive:
-    cursor = request.cursor or "0"
-    start = number_in(cursor.removeprefix(IN_ARCHIVE))
-    if cursor.startswith(IN_ARCHIVE):
-        return ListArchive(call, start)
+    state, cursor = fleet.state, request.cursor or ""
+    for prefix in (IN_ARCHIVE, BACK_IN_ARCHIVE):
+        if cursor.startswith(prefix):
+            return ListArchive(call, number_in(cursor.removeprefix(prefix)), prefix == BACK_IN_ARCHIVE)
 
     def entry(job_id: int) -> JobView | None:
-        dossier = dossier_of(fleet, job_id)
-        return job_views.job_view(fleet, dossier) if request.user in (None, dossier.job.user) else None
+        if not matches(request, state.jobs[job_id], fleet.now.wall):
+            return None
+        return job_views.job_view(fleet, dossier_of(fleet, job_id))
 
-    ids = (fleet.state.jobs if request.all else fleet.state.live_jobs).irange(start)
-    some_archived = len(fleet.state.jobs) < fleet.state.identity.next_job - 1
-    then = f"{IN_ARCHIVE}1" if request.all and some_archived else None
-    return page(((str(i), entry(i)) for i in ids), request.limit, then)
+    with_ended = not ENDED.isdisjoint(request.state) if request.state else request.all
+    table, start = state.jobs if with_ended else state.live_jobs, number_in(cursor) if cursor else None
+    if request.newest_first:
+        ids, then = table.irange(request.above + 1, start, reverse=True), f"{BACK_IN_ARCHIVE}0"
+    else:
+        ids, then = table.irange(max(request.above + 1, start or 0)), f"{IN_ARCHIVE}1"
+    entries = ((str(i), entry(i)) for i in ids)
+    return page(entries, request.limit, then if with_ended and state.has_archived else None)
 
 
 def archived_jobs(
-    fleet: LiveFleet, request: api.ListJobs, found: Iterable[tuple[int, ArchivedJob]], more_from: int | None
+    fleet: LiveFleet, asked: ListArchive, found: list[tuple[int, ArchivedJob]], more_from: int | None
 ) -> Page[Raw]:
-    """A page from the archive. `found` has each job's stream sequence, and only its first instances."""
+    """A page from the archive. `found` has each job's position, and only its first instances."""
+    request, now = asked.call.request, fleet.now.wall
 
     def entry(archived: ArchivedJob) -> JobView | None:
-        if archived.job.id in fleet.state.jobs or request.user not in (None, archived.job.user):
+        job = archived.job
+        if job.id in fleet.state.jobs or job.id <= request.above or not matches(request, job, now):
             return None
         return msgspec.structs.replace(job_views.job_view(fleet, unpack(archived)), counts=archived.counts)
 
-    then = None if more_from is None else f"{IN_ARCHIVE}{more_from}"
-    listed = page(((f"{IN_ARCHIVE}{seq}", entry(archived)) for seq, archived in found), request.limit, then)
+    def may_lead_to_any(position_and_job: tuple[int, ArchivedJob]) -> bool:
+        archived = position_and_job[1]
+        is_too_low = archived.newest_id is not None and archived.newest_id <= request.above
+        return not is_too_low and (archived.newest_at or math.inf) >= submitted_from(request, now)
+
+    useful = list(takewhile(may_lead_to_any, found)) if asked.backwards else found
+    prefix = BACK_IN_ARCHIVE if asked.backwards else IN_ARCHIVE
+    then = None if more_from is None or len(useful) < len(found) else f"{prefix}{more_from}"
+    listed = page(((f"{prefix}{at}", entry(archived)) for at, archived in useful), request.limit, then)
     return Page(listed.items, listed.next, fleet.archive_cut_at)
 
 
 def instances(fleet: LiveFleet, call: Call, request: api.ListInstances) -> Page[Raw]:
-    dossier = find_job(fleet, call, request.job)
-    found = job_views.instances_of(dossier, number_in(request.cursor or "0"), past=request.all)
-    return page(((str(i.index), job_views.instance_view(fleet, dossier, i)) for i in found), request.limit)
+    dossier, start = find_job(fleet, call, request.job), number_in(request.cursor or "0")
+    if request.placed and dossier.job.service is None:
+        found = dossier.members.in_order_with_few_gaps(start)
+    else:
+        found = job_views.instances_of(dossier, start, past=request.all)
+    views = (
+        (
+            str(i.index),
+            job_views.instance_view(fleet, dossier, i)
+            if i.machine or i.earlier or not request.placed
+            else None,
+        )
+        for i in found
+    )
+    return page(views, request.limit)
 
 
 def machine(fleet: LiveFleet, _call: Call, request: api.ShowMachine) -> MachineView:

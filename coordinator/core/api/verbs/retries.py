@@ -1,25 +1,32 @@
 """The `retry` verb: the same job goes on, with new attempts for the instances that did not succeed."""
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
-from gpufleet.coordinator.core.api.verbs import secrets
+from gpufleet.coordinator.core.api.settle import settle
+from gpufleet.coordinator.core.api.verbs import dependencies, downstream, secrets
 from gpufleet.coordinator.core.api.verbs.tasks import (
+    bring_back,
     changed_request,
     check_new_job,
-    settled_view,
-    with_dependencies,
+    check_values_kept,
+    fitted,
+    reopened,
 )
-from gpufleet.coordinator.core.jobs import lifecycle, old_jobs
-from gpufleet.coordinator.core.jobs.attempts import away_from, next_attempt
+from gpufleet.coordinator.core.jobs import lifecycle
+from gpufleet.coordinator.core.jobs.attempts import away_from, next_attempt, stop_instance
 from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.elements import count_unrecorded
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.groups import groups_with
-from gpufleet.coordinator.core.model.lookup import Dossier, find_own_job
+from gpufleet.coordinator.core.model.lookup import Dossier, dossier_of
+from gpufleet.coordinator.core.model.targets import find_own_target
 from gpufleet.coordinator.core.model.versions import next_version
-from gpufleet.coordinator.core.model.wants import first_want
 from gpufleet.coordinator.core.placement.fit import capacity
-from gpufleet.coordinator.core.placement.model import Shape, demand_of
+from gpufleet.coordinator.core.placement.model import demand_of
 from gpufleet.coordinator.core.scheduling import admission
+from gpufleet.coordinator.core.views.job_views import instance_at, job_view
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.request import KEYS_FIXED_IN_RETRY, JobRequest
 from gpufleet.schemas.messages.api import RetryJob
@@ -27,15 +34,47 @@ from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.records import BOOKED, Instance, Job, Phase, Template
 
 
+class Retry(NamedTuple):
+    """What a retry writes, once nothing can refuse it."""
+
+    job: Job
+    templates: list[Template]
+    instances: list[Instance]
+
+
 def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
+    dossier, element = find_own_target(fleet, call, asked.job, asked.instance)
+    old = dossier.job
+    # `downstream` may follow a retry that lacked it.
+    only_downstream = asked.downstream and not asked.changes and element is None and _is_well(dossier)
+    own = None if only_downstream else _plan(fleet, call, asked, dossier, element)
+    revivals, left = (
+        downstream.plan(fleet, call, own.job if own else old, bool(own and old.ended))
+        if asked.downstream
+        else ([], {})
+    )
+
+    if own:
+        _write(fleet, dossier, own, element)
+    for revival in revivals:
+        downstream.revive(fleet, revival)
+    settle(fleet)
+    view = job_view(
+        fleet, dossier_of(fleet, old.id) if old.id in fleet.state.jobs else dossier, element=element
+    )
+    revived = sorted(each.job.id for each in revivals)
+    return replace(view, revived=list(map(str, revived)), still_skipped=left)
+
+
+def _plan(fleet: LiveFleet, call: Call, asked: RetryJob, dossier: Dossier, element: int | None) -> Retry:
     """The changes apply to the request that each of those instances last had, and to no other instance."""
-    old, own_request, members, templates = dossier = find_own_job(fleet, call, asked.job)
-    again = _to_retry(dossier)
-    takes_unplaced = old.ended and len(members.by_index) < old.size
+    old, own_request, members, templates = dossier
+    again = _to_retry(dossier) if element is None else _one_to_retry(dossier, element)
+    takes_unplaced = element is None and old.ended and count_unrecorded(old, members) > 0
     versions = sorted(
         {next_version(old, each) for each, _ in again} | ({old.version} if takes_unplaced else set())
     )
-    _check_retryable(dossier, versions)
+    _check_retryable(dossier, versions, element)
     if fixed := [key for key in KEYS_FIXED_IN_RETRY if key in asked.changes]:
         raise FleetError("invalid_request", f"a retry cannot change {fixed[0]}; submit a new job")
     changed = [_changed(fleet, call, asked, dossier, templates[version].request) for version in versions]
@@ -54,43 +93,73 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
         version=numbers[versions[0]] if takes_unplaced or len(again) == old.size else old.version,
         priority=requests[0].priority if "priority" in asked.changes else old.priority,
         held=old.held and not old.ended,  # its waiting instances may have run since the backup
+        rest_stopped=element is not None if old.ended else old.rest_stopped,
         retry_keeps_results=old.retry_keeps_results
         or any(request.keeps_results for request in (own_request, *requests)),
     )
-
-    if old.id not in fleet.state.jobs:  # it comes back from the archive
-        old_jobs.enter(fleet, dossier)
-        for instance in members.in_order():
-            fleet.put(instance)
-        for template in templates.values():
-            fleet.put(template)
-    for version, request, own in zip(versions, requests, values, strict=True):
-        if is_changed or own != templates[version].secrets:
-            fleet.put(Template(job=job.id, version=numbers[version], request=request, secrets=own))
-    fleet.put(job)
-    demands = dict(zip(versions, map(demand_of, requests), strict=True))
+    new_templates = [
+        Template(job=job.id, version=numbers[version], request=request, secrets=own)
+        for version, request, own in zip(versions, requests, values, strict=True)
+        if is_changed or own != templates[version].secrets
+    ]
+    demands, instances = dict(zip(versions, map(demand_of, requests), strict=True)), []
     for instance, culprit in again:
         version, room = next_version(old, instance), fleet.offers.empty.by_machine.get(instance.home or "")
         home = instance.home if room and capacity(room, demands[version]) else None
         pending = away_from(culprit, next_attempt(instance, "retry"))
-        fleet.put(replace(pending, version=numbers[version], retries_used=0, requeues_used=0, home=home))
-    lifecycle.announce_job(fleet, job, "retried")
-    return settled_view(fleet, job)
+        instances.append(
+            replace(pending, version=numbers[version], retries_used=0, requeues_used=0, home=home)
+        )
+    return Retry(job, new_templates, instances)
+
+
+def _write(fleet: LiveFleet, dossier: Dossier, planned: Retry, element: int | None) -> None:
+    bring_back(fleet, dossier)
+    for template in planned.templates:
+        fleet.put(template)
+    fleet.put(planned.job)
+    if element is not None and dossier.job.ended:  # the others that were skipped do not go with it
+        for other in dossier.members.having("pending"):
+            stop_instance(fleet, other, "job_stopped", "stopped", "its job was skipped")
+    for instance in planned.instances:
+        fleet.put(instance)
+    lifecycle.announce_job(fleet, planned.job, "retried")
+
+
+def _is_well(dossier: Dossier) -> bool:
+    """Whether a task has succeeded, or is under way with nothing to retry."""
+    job = dossier.job
+    is_under_way = not (job.ended or job.verdict or _to_retry(dossier))
+    return job.service is None and (job.state == "succeeded" or is_under_way)
+
+
+def _phases_to_retry(job: Job) -> tuple[Phase, ...]:
+    """A job that was skipped has ended with its instances still pending."""
+    return ("failed", "stopped", "pending") if job.ended else ("failed", "stopped")
 
 
 def _to_retry(dossier: Dossier) -> list[tuple[Instance, Instance]]:
     """Each instance that goes again, with the one whose failure is the reason: itself, or a peer."""
     job, request, members, _ = dossier
     if not request.is_gang:
-        return [(each, each) for each in members.having("failed", "stopped")]
-    # A job that was skipped has ended with its instances still pending.
-    phases: tuple[Phase, ...] = ("failed", "stopped", "pending") if job.ended else ("failed", "stopped")
+        return [(each, each) for each in members.having(*_phases_to_retry(job))]
     again = []
-    for group in groups_with(job, request, members, *phases):
+    for group in groups_with(job, request, members, *_phases_to_retry(job)):
         if not group.members.count(*BOOKED):
             culprit = lifecycle.first_unsuccessful(group.members)
             again += [(each, culprit or each) for each in group.members.in_order()]
     return again
+
+
+def _one_to_retry(dossier: Dossier, element: int) -> list[tuple[Instance, Instance]]:
+    instance = instance_at(dossier, element)
+    if instance.phase == "succeeded":
+        raise FleetError("invalid_request", f"{instance.id} has succeeded; submit it again to repeat it")
+    if instance.phase not in _phases_to_retry(dossier.job):
+        raise FleetError(
+            "invalid_request", f"{instance.id} is {instance.phase}, so there is nothing to retry"
+        )
+    return [(instance, instance)]
 
 
 def _changed(
@@ -103,19 +172,18 @@ def _changed(
     check_new_job(fleet, request)
     if old.ended:
         admission.check_room(fleet, old.user, request)
-    want = first_want(request)
-    whole = request.is_gang or not dossier.members.by_index
-    admission.check_possible(fleet, old.user, want if whole else want._replace(shape=Shape()))
-    job, request = with_dependencies(fleet, call, lifecycle.reopened(old), request)
-    if job.verdict or (not old.ended and (job.after_ok or job.after_any)):
+    job = fitted(fleet, reopened(fleet, old) if old.ended else old, dossier.members, request)
+    keys = dependencies.KEYS if old.ended else asked.changes
+    job, request = dependencies.resolved(fleet, call, job, request, keys)
+    if job.verdict or (not old.ended and dependencies.awaited(job) != dependencies.awaited(old)):
         raise FleetError(
             "invalid_request", f"job {job.id} cannot go again yet: {job.reason or 'it still runs'}"
         )
     return job, request
 
 
-def _check_retryable(dossier: Dossier, versions: list[int]) -> None:
-    (job, request, members, templates), has_any = dossier, bool(versions)
+def _check_retryable(dossier: Dossier, versions: list[int], element: int | None) -> None:
+    (job, request, members, _), has_any = dossier, bool(versions)
     if job.adopted:
         raise FleetError(
             "invalid_request", f"job {job.id} was adopted without its environment; submit it anew"
@@ -124,15 +192,13 @@ def _check_retryable(dossier: Dossier, versions: list[int]) -> None:
         raise FleetError(
             "invalid_request", f"{job.name} is a service; use `service restart` or `service create`"
         )
-    if not job.ended and (job.verdict or (request.is_gang and members.count(*BOOKED) and not has_any)):
+    # Only a job that has ended can give a new version to its elements that have no record.
+    has_stopped_rest = element is None and job.rest_stopped and count_unrecorded(job, members)
+    is_whole_gang = request.is_gang and members.count(*BOOKED) and not has_any
+    if not job.ended and (job.verdict or is_whole_gang or has_stopped_rest):
         raise FleetError("invalid_request", f"job {job.id} still runs; wait for its end, or stop it first")
     if job.state == "succeeded" or not has_any:
         raise FleetError(
             "invalid_request", f"nothing of job {job.id} has failed; submit it again to repeat it"
         )
-    if any(templates[version].env_dropped for version in versions):
-        raise FleetError(
-            "invalid_request",
-            f"the environment of job {job.id} is no longer kept; submit it anew, "
-            f"as `gpufleet job {job.id}` shows it",
-        )
+    check_values_kept(dossier, versions)

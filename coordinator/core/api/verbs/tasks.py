@@ -6,13 +6,15 @@ import msgspec
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.api.settle import settle
-from gpufleet.coordinator.core.api.verbs import secrets
-from gpufleet.coordinator.core.jobs import lifecycle
+from gpufleet.coordinator.core.api.verbs import dependencies, secrets
+from gpufleet.coordinator.core.jobs import lifecycle, old_jobs
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.fleet import LiveFleet
-from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_own_job
+from gpufleet.coordinator.core.model.lookup import Dossier, dossier_of, find_own_job
 from gpufleet.coordinator.core.model.queue import Lane
+from gpufleet.coordinator.core.model.state import Members
 from gpufleet.coordinator.core.model.wants import first_want
+from gpufleet.coordinator.core.placement.model import Shape
 from gpufleet.coordinator.core.scheduling import admission
 from gpufleet.coordinator.core.views.job_views import job_view
 from gpufleet.schemas.errors import FleetError
@@ -20,7 +22,7 @@ from gpufleet.schemas.fields import MAX_REQUEST_BYTES
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import SERVICE_KEYS, JobRequest, check_absent, check_output_files
 from gpufleet.schemas.inputs.secrets import split_use
-from gpufleet.schemas.messages.api import SetPriority, StopJob
+from gpufleet.schemas.messages.api import SetPriority
 from gpufleet.schemas.messages.views import JobView
 from gpufleet.schemas.records import Job
 
@@ -35,13 +37,13 @@ def submit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
     size = len(admission.check_possible(fleet, call.user, want))
     job = Job(
         id=fleet.state.identity.next_job,
-        name=request.name or _default_name(request.command[0]),
+        name=request.name or default_name(request.command[0]),
         user=call.user,
         submitted_at=fleet.now.wall,
         size=request.elements or size,
         priority=request.priority,
     )
-    job, request = with_dependencies(fleet, call, job, request)
+    job, request = dependencies.resolved(fleet, call, job, request)
     if request.no_queue:
         if job.after_ok or job.after_any:
             raise FleetError(
@@ -59,20 +61,6 @@ def check_new_job(fleet: LiveFleet, request: JobRequest) -> None:
     check_output_files(request)
     if fleet.store_problem:
         raise FleetError("over_quota", fleet.store_problem)
-
-
-def stop(fleet: LiveFleet, call: Call, request: StopJob) -> JobView:
-    """Stopping a job that has ended, or is already stopping, changes nothing."""
-    dossier = find_own_job(fleet, call, request.job)
-    if dossier.job.ended or dossier.job.verdict:
-        return job_view(fleet, dossier)
-    if request.succeeded:
-        lifecycle.stop_job(fleet, dossier.job, "succeeded", f"declared finished by {call.user}")
-    elif request.hung_up:
-        lifecycle.stop_job(fleet, dossier.job, "stopped", "its terminal was closed")
-    else:
-        lifecycle.stop_job(fleet, dossier.job, "stopped", f"stopped by {call.user}")
-    return settled_view(fleet, dossier.job)
 
 
 def set_priority(fleet: LiveFleet, call: Call, request: SetPriority) -> JobView:
@@ -126,27 +114,43 @@ def settled_view(fleet: LiveFleet, job: Job) -> JobView:
     return job_view(fleet, dossier_of(fleet, job.id))
 
 
-def with_dependencies(fleet: LiveFleet, call: Call, job: Job, request: JobRequest) -> tuple[Job, JobRequest]:
-    """Resolves dependencies: the job gets those that have not ended, and the request ids for names."""
-    if not (request.after_ok or request.after_any):
-        return job, request
-    needs_ok, needs_any = (
-        [find_job(fleet, call, ref).job for ref in refs] for refs in (request.after_ok, request.after_any)
+def fitted(fleet: LiveFleet, job: Job, members: Members, request: JobRequest) -> Job:
+    """Refuses a changed request that could never run. A job that was never placed gets its size anew."""
+    want = first_want(request)
+    if members.by_index and not request.is_gang:  # its instances now go one at a time
+        want = want._replace(shape=Shape())
+    size = len(admission.check_possible(fleet, job.user, want))
+    return job if members.by_index or request.elements or job.groups > 1 else replace(job, size=size)
+
+
+def reopened(fleet: LiveFleet, job: Job) -> Job:
+    """An ended job as one that goes on."""
+    is_filed = (
+        job.id not in fleet.state.jobs
+        or (job.ended_at or 0.0) + fleet.settings.archive_after <= fleet.now.wall
     )
-    if any(other.id >= job.id for other in needs_ok + needs_any):  # so there can be no cycle
+    return replace(lifecycle.reopened(job), was_archived=job.was_archived or is_filed)
+
+
+def bring_back(fleet: LiveFleet, dossier: Dossier) -> None:
+    """Writes an archived job's instances and versions to etcd again. The caller writes the job."""
+    if dossier.job.id not in fleet.state.jobs:
+        old_jobs.enter(fleet, dossier)
+        for instance in dossier.members.in_order():
+            fleet.put(instance)
+        for template in dossier.templates.values():
+            fleet.put(template)
+
+
+def check_values_kept(dossier: Dossier, versions: list[int]) -> None:
+    if any(dossier.templates[version].env_dropped for version in versions):
         raise FleetError(
-            "invalid_request", f"job {job.id} can wait only for jobs that were submitted before it"
+            "invalid_request",
+            f"the environment of job {dossier.job.id} is no longer kept; submit it anew, "
+            f"as `gpufleet job {dossier.job.id}` shows it",
         )
-    job = replace(job, after_ok=tuple(o.id for o in needs_ok), after_any=tuple(o.id for o in needs_any))
-    request = replace(
-        request, after_ok=tuple(map(str, job.after_ok)), after_any=tuple(map(str, job.after_any))
-    )
-    for other in needs_ok + needs_any:
-        if other.ended:
-            job = lifecycle.after_end_of(job, other)
-    return job, request
 
 
-def _default_name(program: str) -> str:
+def default_name(program: str) -> str:
     name = re.sub(r"[^\w.+-]+", "-", program.rpartition("/")[2])[:64]
     return f"job-{name}".rstrip("-") if not name or name.isdigit() else name

@@ -13,8 +13,9 @@ from gpufleet.coordinator.core.placement.plan import candidates, plan
 from gpufleet.coordinator.core.scheduling import explain, reservations, scheduler
 from gpufleet.coordinator.core.scheduling.accounts import broken_limit, plan_within_quota
 from gpufleet.coordinator.core.scheduling.admission import skipped
-from gpufleet.coordinator.core.views.job_views import avoidance, last_piece, waiting_reason
+from gpufleet.coordinator.core.views.job_views import avoidance, hold_reason, last_piece, waiting_reason
 from gpufleet.coordinator.core.views.machine_views import gpu_views
+from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.api import ShowJob
 from gpufleet.schemas.messages.views import Holder, Skipped, WhyView
 from gpufleet.schemas.records import BOOKED
@@ -29,6 +30,11 @@ def why(fleet: LiveFleet, call: Call, request: ShowJob) -> WhyView:
     view = WhyView(job=str(job.id), state=job.state, summary="", machines={}, holders=[], starts_by=None)
     if (lane := fleet.queue.lane_of.get(job.id)) is None:
         view.summary = _not_queued(fleet, dossier)
+        if (held := hold_reason(fleet, job)) and held != view.summary:
+            view.summary += f"; it is {held}"
+        if job.skipped_for is not None:
+            view.skipped_for = str(job.skipped_for)
+            view.summary += f"; {_cause_of_skip(fleet, call, job.skipped_for)}"
         return view
 
     contender, want = Contender(job.id, lane), lane.want
@@ -53,6 +59,17 @@ def why(fleet: LiveFleet, call: Call, request: ShowJob) -> WhyView:
     parts += islice(_withheld_gpus(fleet, want), 2)
     view.summary = "; ".join(parts)
     return view
+
+
+def _cause_of_skip(fleet: LiveFleet, call: Call, job_id: int) -> str:
+    try:
+        job = find_job(fleet, call, str(job_id)).job
+    except FleetError:
+        return f"job {job_id} is no longer kept"
+    if job.state not in ("failed", "stopped"):
+        return f"job {job.id} ({job.name}) has been retried since, and its state is {job.state}"
+    verb = "failed" if job.state == "failed" else "was stopped"
+    return f"job {job.id} ({job.name}) {verb}" + (f": {job.reason}" if job.reason else "")
 
 
 def _absence(fleet: LiveFleet, absent: Skipped) -> str:

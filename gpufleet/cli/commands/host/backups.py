@@ -1,11 +1,11 @@
-"""`gpufleet backup`, `restore` and `release`: saving a fleet's state, and getting it back."""
+"""`gpufleet backup` and `restore`: saving a fleet's state, and getting it back."""
 
 import os
 from pathlib import Path
 from typing import Annotated
 
 from gpufleet import key_file
-from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
+from gpufleet.cli.connection import JsonFlag
 from gpufleet.cli.parameters import Argument, Option
 from gpufleet.client.connection import local_fleet
 from gpufleet.console.tables import moment, print_json, print_result, print_table, size
@@ -13,7 +13,7 @@ from gpufleet.daemon import read_settings
 from gpufleet.local.directory import Directory
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.inputs.config import CoordinatorConfig
-from gpufleet.schemas.units import plural, some
+from gpufleet.schemas.units import plural
 
 USUAL_CONFIG = Path("/etc/gpufleet/coordinator.yaml")
 
@@ -98,21 +98,6 @@ def key_rotate(
     if not existed:
         news = f"created {os.path.abspath(path)} with the key {name}; no fleet uses that file yet"
     print_result({"file": os.path.abspath(path), "key": name}, news, as_json)
-
-
-async def release(
-    reference: Annotated[str | None, Argument(metavar="JOB", help="A job's id or name.")] = None,
-    every: Annotated[bool, Option("--all", help="Every job that is held.")] = False,
-    context: ContextFlag = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Let jobs go on that a restore has held."""
-    if every == (reference is not None):
-        raise BadUsage("give either a job or --all")
-    async with connected(context) as fleet:
-        reply = await fleet.release(reference, all=every)
-    news = f"released {plural(len(reply.released), 'job')}: {some(reply.released)}"
-    print_result(reply, news if reply.released else "nothing was held", as_json)
 
 
 def _settings(config: Path | None, directory: Path | None) -> CoordinatorConfig:

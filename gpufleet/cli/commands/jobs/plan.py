@@ -8,10 +8,12 @@ import msgspec
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.flags import CommandArgument, FileFlag, given_keys, with_resource_flags
 from gpufleet.cli.parameters import Option
+from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.submission.request import asked
 from gpufleet.client.values import typed
 from gpufleet.console.job_words import clock, skipped, where_to_look
 from gpufleet.console.tables import hardware, print_json, print_sentence, print_table
+from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.config import FleetFile
 from gpufleet.schemas.messages.views import PlanView, WhyView
@@ -55,10 +57,22 @@ async def why(reference: JobArgument, context: ContextFlag = None, as_json: Json
         if as_json:
             print_json(view)
             return
-        job = await fleet.job(reference)
+        command = await _where_to_look(fleet, view)
     _print_why(view)
-    if command := where_to_look(job):
-        print_sentence(f"for its last output, see `{command}`")
+    if command:
+        whose = f"the last output of job {view.skipped_for}" if view.skipped_for else "its last output"
+        print_sentence(f"for {whose}, see `{command}`")
+
+
+async def _where_to_look(fleet: AsyncFleet, view: WhyView) -> str | None:
+    try:
+        job = await fleet.job(view.skipped_for or view.job)
+    except FleetError as error:
+        if error.code != "not_found":  # the summary has said so
+            raise
+        return None
+    has_run = view.skipped_for and any(each.started_at or each.earlier for each in job.instances)
+    return where_to_look(job) or (f"gpufleet logs {job.id} --tail 20" if has_run else None)
 
 
 def _print_plan(view: PlanView) -> None:

@@ -3,8 +3,19 @@
 import time
 from typing import Annotated
 
+from gpufleet.cli.commands.jobs.filters import (
+    LimitFlag,
+    MineFlag,
+    NameFlag,
+    SinceFlag,
+    StateFlag,
+    UserFlag,
+    filters,
+)
 from gpufleet.cli.connection import ContextFlag, JsonFlag, connected
 from gpufleet.cli.parameters import Option
+from gpufleet.client.jobs.listing import on_the_wire, read_jobs
+from gpufleet.client.values import typed
 from gpufleet.console.job_words import gpus_asked, is_array, tally
 from gpufleet.console.service_words import condition
 from gpufleet.console.tables import hardware, moment, print_json, print_table
@@ -15,15 +26,24 @@ from gpufleet.schemas.units import format_duration
 
 async def jobs(
     everything: Annotated[bool, Option("--all", "-a", help="List ended jobs too.")] = False,
+    mine: MineFlag = False,
+    user: UserFlag = None,
+    name: NameFlag = None,
+    state: StateFlag = None,
+    since: SinceFlag = None,
+    limit: LimitFlag = None,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the jobs that wait or run."""
+    """List the jobs that wait or run, newest first.
+
+    A --state such as failed lists ended jobs, with no need for --all.
+    """
     async with connected(context) as fleet:
-        pages = [page async for page in fleet.job_pages(all=everything)]
-    # A job that moves to the archive between two pages is on both.
-    listed = [job for _, job in sorted({int(job.id): job for page in pages for job in page.items}.items())]
-    if (cut_at := pages[-1].cut_at) is not None:
+        keys = on_the_wire(fleet.user, filters(mine, user, name, state, since))
+        documents, cut_at = await read_jobs(fleet, keys | {"all": everything}, limit, newest_first=True)
+    listed = typed(documents, list[JobView])
+    if cut_at is not None:
         say(f"the archive was full, and dropped jobs that ended before {moment(cut_at)}")
     if as_json:
         print_json(listed)
@@ -44,6 +64,8 @@ def _job_row(job: JobView, now: float) -> list[object]:
     elif machines and job.state != "failed":
         names = machines[0] if len(machines) == 1 else f"{len(machines)} machines"
         where = hardware(names, simulated)
+    if job.held_by and where != job.reason:
+        where = hardware(f"held by {job.held_by}; {where}", simulated)
     starts = [each.started_at for each in job.instances if each.started_at is not None]
     # The leader may hear of an end long after it, as when the fleet was down.
     ends = [each.ended_at or now for each in job.instances if each.started_at is not None]

@@ -2,20 +2,24 @@
 
 from typing import Annotated, Any
 
-from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
+from gpufleet.cli.connection import ContextFlag, InstanceFlag, JobArgument, JobOrInstance, JsonFlag, connected
 from gpufleet.cli.flags import CommandArgument, change, given_keys, with_resource_flags
-from gpufleet.cli.parameters import Argument
+from gpufleet.cli.parameters import Argument, Option
 from gpufleet.client.submission.request import changes
-from gpufleet.console.job_words import progress
-from gpufleet.console.tables import print_result
+from gpufleet.console.change_words import retried
+from gpufleet.console.tables import print_lines, print_result
 from gpufleet.schemas.inputs.request import KEYS_FIXED_IN_RETRY
 
 
 @with_resource_flags(without=["no_inherit_env", *KEYS_FIXED_IN_RETRY])
 async def retry(
-    reference: JobArgument,
+    reference: JobOrInstance,
     command: CommandArgument = None,
     *,
+    instance: InstanceFlag = None,
+    downstream: Annotated[
+        bool, Option("--downstream", help="Also revive the jobs that were skipped for it.")
+    ] = False,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
     **flags: Any,
@@ -27,8 +31,10 @@ async def retry(
     """
     keys = changes(given_keys(flags, command))
     async with connected(context) as fleet:
-        job = await fleet.retry_request(reference, keys, request_id=keys.pop("request_id", None))
-    print_result(job, progress(job), as_json)
+        job = await fleet.retry_request(
+            reference, keys, instance=instance, downstream=downstream, request_id=keys.pop("request_id", None)
+        )
+    print_lines(job, retried(job, downstream), as_json)
 
 
 async def priority(

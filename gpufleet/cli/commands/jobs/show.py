@@ -5,6 +5,8 @@ import shlex
 import time
 from typing import Annotated
 
+from msgspec.structs import replace
+
 from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
 from gpufleet.cli.parameters import Option
 from gpufleet.cli.running.results import describe_results, print_with_results
@@ -23,7 +25,7 @@ from gpufleet.console.tables import (
     size,
 )
 from gpufleet.schemas.errors import FleetError
-from gpufleet.schemas.messages.views import InstanceView
+from gpufleet.schemas.messages.views import InstanceView, JobView
 from gpufleet.schemas.units import format_duration, plural
 
 LEDGER_PATIENCE_S = 3.0
@@ -52,6 +54,7 @@ async def job(reference: JobArgument, context: ContextFlag = None, as_json: Json
             ("output", request.output),
             ("error", request.error),
             ("resources", resources(request)),
+            *(("running with", each) for each in _earlier_resources(found)),
             ("requeues", requeues(found)),
             ("in all", totals(found) if found.size > 1 else None),
             ("progress", tally(found) if is_array(found) else None),
@@ -70,6 +73,16 @@ async def job(reference: JobArgument, context: ContextFlag = None, as_json: Json
     if used:
         print()
         print_sentence(used)
+
+
+def _earlier_resources(job: JobView) -> list[str]:
+    """What its running instances have, where a change has not reached them."""
+    requests = (
+        replace(job.other_requests.get(str(each.version), job.request), time=each.time_limit)
+        for each in job.instances
+        if each.state in ("starting", "running") and job.kind == "task"
+    )
+    return sorted(set(map(resources, requests)) - {resources(job.request)})
 
 
 async def _efficiency(fleet: AsyncFleet, job: str) -> str | None:

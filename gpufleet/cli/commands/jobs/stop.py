@@ -3,38 +3,66 @@
 from typing import Annotated
 
 from gpufleet.bus.connection import Unreachable
-from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connected
+from gpufleet.cli.commands.jobs.filters import (
+    LimitFlag,
+    MineFlag,
+    NameFlag,
+    SinceFlag,
+    StateFlag,
+    UserFlag,
+    filters,
+)
+from gpufleet.cli.connection import ContextFlag, InstanceFlag, JobOrInstance, JsonFlag, connected
 from gpufleet.cli.parameters import Argument, Exit, Option
 from gpufleet.cli.running.results import describe_results, print_with_results
+from gpufleet.client.fleet import AsyncFleet
+from gpufleet.client.jobs.watch import has_ended, look_up
+from gpufleet.console import change_words
 from gpufleet.console.exits import raise_last
-from gpufleet.console.job_words import exit_status, outcome, progress, waits
-from gpufleet.console.tables import print_result
+from gpufleet.console.job_words import exit_status, instance_news, progress, waits
+from gpufleet.console.tables import print_lines, print_result
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.views import ENDED
 
 
-async def wait(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:
-    """Wait for a job to end, and end with its exit code."""
+async def wait(
+    reference: JobOrInstance,
+    instance: InstanceFlag = None,
+    context: ContextFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Wait for a job or one element to end, and end with its exit code."""
     async with connected(context) as fleet:
-        found = await fleet.job(reference)
-        if found.state not in ENDED and not as_json:
-            say(progress(found) if waits(found) else f"waiting for job {found.id} to end")
-        ended = await fleet.wait(found)
-        results, about_files = await describe_results(fleet, ended)
+        found = await look_up(fleet, reference, instance)
+        one = found.instance.id if found.instance else None
+        if not has_ended(found) and not as_json:
+            say(progress(found) if waits(found) else f"waiting for {one or f'job {found.id}'} to end")
+        ended = await fleet.wait(found, instance=one)
+        results, about_files = ([], []) if one else await describe_results(fleet, ended)
     if as_json:
         print_with_results(ended, results)
     else:
-        for line in [outcome(ended), *about_files]:
+        for line in [instance_news(ended), *about_files]:
             say(line)
     raise Exit(exit_status(ended))
 
 
 async def stop(
-    references: Annotated[list[str], Argument(metavar="JOB", help="A job's id or name, or several.")],
+    references: Annotated[
+        list[str] | None,
+        Argument(metavar="JOB", help="A job's id or name, an element such as 12-3, or several."),
+    ] = None,
     succeeded: Annotated[
         bool, Option("--succeeded", help="Declare it finished: it ends as succeeded.")
     ] = False,
+    instance: InstanceFlag = None,
+    mine: MineFlag = False,
+    user: UserFlag = None,
+    name: NameFlag = None,
+    state: StateFlag = None,
+    since: SinceFlag = None,
+    limit: LimitFlag = None,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -42,18 +70,35 @@ async def stop(
 
     It returns once the request is recorded. `gpufleet wait` waits for the end. Of several jobs, one that
     is refused does not keep the others running.
+
+    In place of jobs, give the filters of `gpufleet jobs`. They stop only your own tasks, unless an admin
+    names --user, and never a service.
     """
-    if as_json and len(references) > 1:
+    chosen = filters(mine, user, name, state, since)
+    if bool(references) == bool(chosen or limit) or (instance is not None and not references):
+        raise BadUsage("give either the jobs to stop, or filters such as --mine or --name 'trial-*'")
+    if as_json and len(references or ()) > 1:
         raise BadUsage("--json gives one job, so name one")
-    stopped, refusals = [], []
     async with connected(context) as fleet:
-        for reference in references:  # all before any output, which a closed pipe would cut short
-            try:
-                stopped.append(await fleet.stop(reference, succeeded=succeeded))
-            except FleetError as error:
-                refusals.append(error)
-                if isinstance(error, Unreachable):
-                    break
+        if references:
+            await _stop_each(fleet, references, instance, succeeded, as_json)
+        else:
+            view = await fleet.stop_matching(limit=limit, succeeded=succeeded, **chosen)
+            print_lines(view, change_words.stopped(view, user or fleet.user), as_json)
+
+
+async def _stop_each(
+    fleet: AsyncFleet, references: list[str], instance: str | None, succeeded: bool, as_json: bool
+) -> None:
+    stopped, refusals = [], []
+    for reference in references:  # all before any output, which a closed pipe would cut short
+        try:
+            stopped.append(await fleet.stop(reference, instance=instance, succeeded=succeeded))
+        except FleetError as error:
+            refusals.append(error)
+            if isinstance(error, Unreachable):
+                break
     for each in stopped:
-        print_result(each, outcome(each) if each.state in ENDED else f"job {each.id} is stopping", as_json)
+        is_told = each.state in ENDED or each.instance
+        print_result(each, instance_news(each) if is_told else f"job {each.id} is stopping", as_json)
     raise_last(refusals)

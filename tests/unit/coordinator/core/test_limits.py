@@ -101,7 +101,7 @@ def test_many_kinds_make_for_shorter_turns_and_all_that_fits_is_still_placed():
 
 
 def test_a_users_oldest_answers_give_way_and_nobody_elses():
-    rig = limited(answers_per_user=10_000)
+    rig = limited(answers_per_user=12_000)  # room for two answers
 
     def submit(request_id, by="alice"):
         return rig.submit(by, command=["x" * 4000], request_id=request_id)

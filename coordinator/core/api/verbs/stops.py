@@ -1,0 +1,69 @@
+"""The verbs that stop tasks: one job, one of its instances, or all that match some filters."""
+
+from itertools import islice
+
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.api.settle import settle
+from gpufleet.coordinator.core.jobs import lifecycle
+from gpufleet.coordinator.core.jobs.attempts import stop_instance
+from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.filters import matches
+from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.core.model.lookup import dossier_of
+from gpufleet.coordinator.core.model.targets import find_own_target
+from gpufleet.coordinator.core.views.job_views import instance_at, job_view
+from gpufleet.coordinator.core.views.pages import MAX_SCANNED, number_in
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.messages.api import StopJob, StopMatching
+from gpufleet.schemas.messages.views import ENDED, JobView, StoppedView
+from gpufleet.schemas.records import Outcome
+
+MAX_STOPPED_AT_ONCE = 1000
+
+
+def stop(fleet: LiveFleet, call: Call, asked: StopJob) -> JobView:
+    """Stopping what has ended, or is already stopping, changes nothing."""
+    dossier, element = find_own_target(fleet, call, asked.job, asked.instance)
+    job = dossier.job
+    if job.ended or job.verdict:
+        return job_view(fleet, dossier, element=element)
+    outcome, reason = _ending(call, asked.succeeded)
+    if asked.hung_up and not asked.succeeded:
+        reason = "its terminal was closed"
+    instance = None if element is None else instance_at(dossier, element)
+    if instance is None:
+        lifecycle.stop_job(fleet, job, outcome, reason)
+    elif instance.phase not in ENDED and instance.stop_cause != "job_stopped":
+        # One that is stopping for another cause might be retried, so this stop takes its place.
+        stop_instance(fleet, instance, "job_stopped", outcome, reason)
+    settle(fleet)
+    return job_view(fleet, dossier_of(fleet, job.id), element=element)
+
+
+def stop_matching(fleet: LiveFleet, call: Call, asked: StopMatching) -> StoppedView:
+    """Goes from the newest job down, so that a job is mostly stopped before those that it waits for."""
+    if asked.user not in (None, call.user) and not fleet.is_admin(call.user):
+        raise FleetError("forbidden", f"only {asked.user} or an admin may stop the jobs of {asked.user}")
+    own, state = replace(asked, user=asked.user or call.user), fleet.state
+    start = None if asked.cursor is None else number_in(asked.cursor)
+    ids = list(islice(state.live_jobs.irange(maximum=start, reverse=True), MAX_SCANNED + 1))
+    view = StoppedView(stopped=[], services=[], names={}, next=None)
+    for scanned, job in enumerate(state.jobs[each] for each in ids):
+        if len(view.stopped) == asked.limit:
+            break
+        if scanned == MAX_SCANNED or len(view.names) == MAX_STOPPED_AT_ONCE:
+            view.next = str(job.id)
+            break
+        if job.verdict is None and matches(own, job, fleet.now.wall):
+            view.names[str(job.id)] = job.name
+            if job.service is None:
+                lifecycle.stop_job(fleet, job, *_ending(call, asked.succeeded))
+            (view.stopped if job.service is None else view.services).append(str(job.id))
+    return view
+
+
+def _ending(call: Call, succeeded: bool) -> tuple[Outcome, str]:
+    if succeeded:
+        return "succeeded", f"declared finished by {call.user}"
+    return "stopped", f"stopped by {call.user}"

@@ -1,0 +1,155 @@
+"""The `update` verb: a task's request changes for every attempt that has not started yet."""
+
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from gpufleet.coordinator.core.api.verbs import dependencies, secrets, time_limits
+from gpufleet.coordinator.core.api.verbs.tasks import (
+    changed_request,
+    check_new_job,
+    default_name,
+    fitted,
+    settled_view,
+)
+from gpufleet.coordinator.core.jobs.lifecycle import announce_job
+from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.core.model.lookup import Dossier
+from gpufleet.coordinator.core.model.queue import Lane
+from gpufleet.coordinator.core.model.targets import find_own_whole
+from gpufleet.coordinator.core.model.versions import time_limit_of, versions_in_use
+from gpufleet.coordinator.core.model.wants import first_want
+from gpufleet.coordinator.core.placement.model import demand_of, shape_of
+from gpufleet.coordinator.core.scheduling import admission
+from gpufleet.coordinator.core.views.job_views import instance_counts
+from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.request import SERVICE_KEYS, check_absent
+from gpufleet.schemas.messages.api import KEYS_FIXED_IN_UPDATE, UpdateJob
+from gpufleet.schemas.messages.views import Changed, JobView
+from gpufleet.schemas.records import BOOKED, Job, Template
+
+# These are no part of an attempt, so they hold for the whole job at once.
+_OF_THE_JOB = ("name", "priority", "max_parallel", "retries", "requeue", "requeue_exit", *dependencies.KEYS)
+_FOR_ADOPTED = ("name", "priority", "time")
+
+
+def update(fleet: LiveFleet, call: Call, asked: UpdateJob) -> JobView:
+    """The changes apply to each version that may still run, so those of a `retry` are kept too."""
+    old, _, members, templates = dossier = find_own_whole(fleet, call, asked.job)
+    _check_updatable(old, asked.changes)
+    before = [templates[version] for version in versions_in_use(old, members, templates)]
+    after = [_changed(fleet, call, old.user, each, asked.changes) for each in before]
+    job, request = dependencies.resolved(fleet, call, old, after[0].request, asked.changes)
+    resolved = {key: getattr(request, key) for key in dependencies.KEYS if key in asked.changes}
+    after = [replace(each, request=replace(each.request, **resolved)) for each in after]
+    job = replace(
+        job,
+        name=(request.name or default_name(request.command[0])) if "name" in asked.changes else old.name,
+        priority=request.priority if "priority" in asked.changes else old.priority,
+    )
+    _check_job(fleet, dossier, job)
+    for was, template in zip(before, after, strict=True):
+        want = first_want(template.request)
+        if (want.demand, want.shape) != (demand_of(was.request), shape_of(was.request)):
+            job = fitted(fleet, job, members, template.request)
+        admission.check_kinds(fleet, Lane(job.priority, job.user, want))
+    waiting = instance_counts(fleet, dossier).get("pending", 0)
+    retimed = time_limits.plan(fleet, call, dossier, request, waiting) if "time" in asked.changes else []
+
+    pairs = [(was.request, template.request) for was, template in zip(before, after, strict=True)]
+    if keys := _changed_keys(asked.changes, [(old, job), *pairs]):
+        _store(fleet, job, after, max(templates))
+    if job.name != old.name:
+        _keep_name(fleet, dossier)
+    time_limits.apply(fleet, retimed)
+    if keys or retimed:
+        announce_job(fleet, job, "updated")
+    later, running = [key for key in keys if key not in _OF_THE_JOB], members.having("starting", "running")
+    kept = [key for key in later if key != "time" and running]
+    if "time" in asked.changes and any(time_limit_of(templates, each) != request.time for each in running):
+        kept.append("time")
+    changed = Changed(
+        at_once=[key for key in keys if key in _OF_THE_JOB],
+        later=later,
+        waiting=waiting,
+        running=len(running),
+        kept=kept,
+        retimed=len(retimed),
+        overdue=sum(time_limits.is_overdue(each, fleet.now.wall) for each in retimed),
+    )
+    return replace(settled_view(fleet, job), changed=changed)
+
+
+def _check_updatable(job: Job, keys: Collection[str]) -> None:
+    fixed = [key for key in KEYS_FIXED_IN_UPDATE if key in keys]
+    for broken, problem in [
+        (job.service, f"{job.name} is a service; use `service update`"),
+        (job.ended or job.verdict, f"job {job.id} has ended or is stopping; `retry` takes the same flags"),
+        (not keys, "changes is empty; give the keys to change, such as time"),
+        (fixed, f"an update cannot change {', '.join(fixed)}; submit a new job"),
+        (
+            job.adopted and not set(keys) <= set(_FOR_ADOPTED),
+            f"job {job.id} was adopted without its environment; only {', '.join(_FOR_ADOPTED)} can change",
+        ),
+    ]:
+        if broken:
+            raise FleetError("invalid_request", problem)
+
+
+def _changed(fleet: LiveFleet, call: Call, owner: str, old: Template, changes: dict[str, object]) -> Template:
+    """The job keeps the values that its secrets had, unless the changes name secrets."""
+    request = changed_request(fleet, call, old.request, changes)
+    check_new_job(fleet, request)
+    check_absent(request, SERVICE_KEYS, "a task")
+    secrets.check_change(call, owner, old.request, request)
+    if changes.get("secret"):
+        return replace(old, request=request, secrets=secrets.values_for(fleet, owner, request))
+    variables = request.secret_names
+    return replace(old, request=request, secrets={k: v for k, v in old.secrets.items() if k in variables})
+
+
+def _check_job(fleet: LiveFleet, dossier: Dossier, job: Job) -> None:
+    old = dossier.job
+    if job.verdict:
+        raise FleetError("invalid_request", f"job {job.id} would be skipped: {job.reason}")
+    if dependencies.awaited(job) - dependencies.awaited(old) and dossier.members.count(*BOOKED):
+        problem = f"job {job.id} runs, so it cannot wait for another job"
+        raise FleetError("invalid_request", f"{problem}; `hold` keeps the rest of it from starting")
+    if job.name != old.name and old.was_archived:
+        raise FleetError("invalid_request", f"job {job.id} keeps its name, under which it has been archived")
+    added = len(job.after_ok + job.after_any) - len(old.after_ok + old.after_any)
+    admission.check_limits(fleet, job.user, jobs=0, dependencies=max(added, 0))
+
+
+def _changed_keys(changes: dict[str, object], pairs: Sequence[tuple[object, object]]) -> list[str]:
+    """`pairs` are the job and its requests, each before and after.
+
+    A given `env` or `secret` always counts, so that the answer cannot confirm a guess at a hidden value.
+    """
+    return sorted(
+        key
+        for key in changes.keys() - {"inherited", "private"}
+        if (key in ("env", "secret") and changes[key])
+        or any(getattr(was, key, None) != getattr(now, key, None) for was, now in pairs)
+    )
+
+
+def _keep_name(fleet: LiveFleet, dossier: Dossier) -> None:
+    """Writes the old name into the versions that run, so that a new leader derives the same specs."""
+    for version in sorted({each.version for each in dossier.members.having(*BOOKED)}):
+        if (template := dossier.templates[version]).request.name is None:
+            fleet.put(replace(template, request=replace(template.request, name=dossier.job.name)))
+
+
+def _store(fleet: LiveFleet, job: Job, templates: list[Template], last_version: int) -> None:
+    """`templates` still have the versions whose places they take, with the job's own first."""
+    numbers = {each.version: number for number, each in enumerate(templates, last_version + 1)}
+    version = numbers.pop(job.version)
+    successors = {old: numbers[new] for old, new in job.successors.items() if new in numbers} | numbers
+    keeps = job.retry_keeps_results or any(
+        each.request.keeps_results for each in (*fleet.state.templates(job.id).values(), *templates)
+    )
+    for template in templates:
+        fleet.put(replace(template, version=numbers.get(template.version, version)))
+    fleet.put(replace(job, version=version, successors=successors, retry_keeps_results=keeps))

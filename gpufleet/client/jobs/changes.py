@@ -1,0 +1,59 @@
+"""What `retry` and `update` send: the caller's changes, with the script and the files that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from gpufleet.client.jobs.targets import locate
+from gpufleet.client.jobs.watch import with_instances
+from gpufleet.client.submission.retry import script_change
+from gpufleet.client.values import Document, JobLike
+from gpufleet.schemas.errors import BadUsage
+from gpufleet.schemas.messages.views import JobView
+
+if TYPE_CHECKING:
+    from gpufleet.client.fleet import AsyncFleet
+
+_MOVE_THE_SCRIPT = {"command", "workdir", "image", "upload"}
+
+
+def cleared(unset: str | Iterable[str], changes: Document) -> Document:
+    """The changes, and a None for each key that goes back to its default."""
+    names = [unset] if isinstance(unset, str) else unset
+    keys = [name.strip().lstrip("-").replace("-", "_") for name in names]
+    for key in keys:
+        if changes.get(key) is not None or key in ("command", "env"):
+            raise BadUsage(f"{key} cannot be unset" + (", as it is also given" if key in changes else ""))
+    return changes | dict.fromkeys(keys)
+
+
+async def for_retry(
+    fleet: AsyncFleet, job: JobLike, instance: str | int | None, changes: Document
+) -> Document:
+    found, named = await locate(fleet, job, instance)
+    found = await with_instances(fleet, found)
+    if named and not found.request.is_gang:
+        found = replace(found, instances=[each for each in found.instances if each.id == named])
+    return await _with_files(fleet, found, changes | script_change(found, changes, fleet.notify))
+
+
+async def for_update(fleet: AsyncFleet, job: JobLike, changes: Document) -> Document:
+    if not changes.keys() & {*_MOVE_THE_SCRIPT, "dataset"}:
+        return changes
+    found, _ = await locate(fleet, job)
+    if changes.keys() & _MOVE_THE_SCRIPT:
+        if any(int(version) > found.version for version in found.other_requests):
+            fleet.notify("a retry has changed some instances, so each runs its file as it is when it starts")
+            changes = changes | {"script": None}
+        else:
+            changes = changes | script_change(replace(found, instances=[]), changes, fleet.notify)
+    return await _with_files(fleet, found, changes)
+
+
+async def _with_files(fleet: AsyncFleet, job: JobView, changes: Document) -> Document:
+    if "command" in changes and job.request.upload and not changes.keys() & {"upload", "workdir"}:
+        fleet.notify("this runs in the files as they were uploaded; to send your edits, add --upload DIR")
+    return await fleet.send_files(changes, job)
