@@ -1,11 +1,11 @@
-"""Answers the requests that go straight to an agent and need no leader: status, logs, exec and results."""
+"""Answers the requests that go straight to an agent and need no leader: status, logs, exec and so on."""
 
 import asyncio
 import contextlib
 import functools
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,12 @@ from gpufleet.bus.replies import Caller, answer, caller_of, heir_of, read_reques
 from gpufleet.edge_agent import exec_verbs, terminal_verbs
 from gpufleet.edge_agent.core.reports import is_over, name_taken
 from gpufleet.edge_agent.core.state import AgentState
-from gpufleet.edge_agent.keeper.protocol import Exec
+from gpufleet.edge_agent.keeper.protocol import Exec, Task
 from gpufleet.edge_agent.logs import log_reader
 from gpufleet.edge_agent.results import verbs as results
 from gpufleet.edge_agent.results.store import ResultStore
 from gpufleet.edge_agent.storage.state_dir import exec_dir, log_file
+from gpufleet.edge_agent.streams import verbs as streams
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.agent_api import (
     VERBS,
@@ -59,6 +60,7 @@ class Api:
         state: AgentState,
         status: Callable[[], AgentStatus],
         store: ResultStore,
+        tasks: Callable[[], Mapping[str, Task]],
     ) -> None:
         self._machine = machine
         self._prefix = f"{subjects.AGENT}.{subjects.token(machine)}"
@@ -66,6 +68,7 @@ class Api:
         self._state = state
         self._status = status
         self._results = results.ResultVerbs(machine, store)
+        self._tasks = tasks
         self._change = asyncio.Event()
         self.answering = BoundedTasks(per_user=MAX_REQUESTS_PER_USER)
 
@@ -75,9 +78,12 @@ class Api:
 
     @contextlib.asynccontextmanager
     async def serving(self, client: Client) -> AsyncIterator[None]:
+        stream_verbs = streams.StreamVerbs(self._machine, self._state, self._tasks, client)
+
         async def from_user(message: Msg) -> None:
             if caller := caller_of(message, self._prefix):
-                await self._take(client, caller, message.data, functools.partial(self._serve, caller.user))
+                serve = functools.partial(self._serve, stream_verbs, caller.user)
+                await self._take(client, caller, message.data, serve)
 
         async def from_machine(message: Msg) -> None:
             if found := heir_of(message, self._machine):
@@ -89,6 +95,7 @@ class Api:
 
         handovers = f"{subjects.HANDOVER}.{subjects.token(self._machine)}.*.>"
         async with (
+            stream_verbs.open(),
             Intake(client, f"{self._prefix}.*.>", from_user, MAX_REQUESTS_PER_S, users).open(),
             Intake(client, handovers, from_machine, MAX_REQUESTS_PER_S).open(),
         ):
@@ -120,7 +127,9 @@ class Api:
             raise FleetError("forbidden", "a machine may only read results")
         return await self._results.serve(request, results.for_key(key))
 
-    async def _serve(self, user: str, request: object) -> object:
+    async def _serve(self, stream_verbs: streams.StreamVerbs, user: str, request: object) -> object:
+        if isinstance(request, streams.Request):
+            return await stream_verbs.serve(request, user)
         if isinstance(request, results.Request):
             return await self._results.serve(request, results.for_user(user, self._state.membership.admins))
         match request:

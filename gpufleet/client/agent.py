@@ -1,6 +1,7 @@
 """The verbs of one machine's agent, which work with no leader.
 
-`fleet.logs`, `fleet.exec` and `fleet.fetch` are built on them, and are what most programs want.
+`fleet.logs`, `fleet.exec`, `fleet.forward` and `fleet.fetch` are built on them, and are what most
+programs want.
 """
 
 from collections.abc import Callable, Coroutine
@@ -54,6 +55,11 @@ class AsyncAgent:
     terminal_read = _verb("terminal-read", agent_api.ReadTerminal, agent_api.LogChunk)
     terminal_write = _verb("terminal-write", agent_api.WriteTerminal, agent_api.InputTaken)
     terminal_hang_up = _verb("terminal-hang-up", agent_api.HangUp, agent_api.InputTaken)
+    stream_probe = _verb("stream-probe", agent_api.ProbePort, api.Nothing, READ_S)
+    stream_open = _verb("stream-open", agent_api.OpenStream, agent_api.OpenedStream, READ_S)
+    stream_read = _verb("stream-read", agent_api.ReadStream, agent_api.StreamBytes, READ_S)
+    stream_write = _verb("stream-write", agent_api.WriteStream, agent_api.InputTaken, READ_S)
+    stream_close = _verb("stream-close", agent_api.CloseStream, api.Nothing)
     results_list = _verb("results-list", results.ListFiles, Page[results.FileEntry], WALK_S)
     results_read = _verb("results-read", results.ReadFile, results.FilePart, READ_S)
     results_digest = _verb("results-digest", results.DigestFile, results.FilePart, WALK_S)

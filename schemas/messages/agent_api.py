@@ -13,6 +13,9 @@ from gpufleet.schemas.messages.views import Page
 MAX_LOG_CHUNK_BYTES = 256 * 1024
 DEFAULT_EXEC_TIME_S = 600.0
 TERMINAL_PATIENCE_S = 300.0
+STREAM_PATIENCE_S = 60.0
+MAX_STREAMS_PER_USER = 200  # on one machine
+MAX_STREAMS = 600
 MAX_WINDOW = 9999
 WINDOW_VARIABLE = "GPUFLEET_WINDOW"  # in a job's `env`: its terminal's first size, as ROWSxCOLUMNS
 
@@ -124,6 +127,55 @@ class InputTaken(Struct, kw_only=True):
     closed: bool  # no more input is accepted
 
 
+class ProbePort(Struct, frozen=True, kw_only=True):
+    """A TCP port on which a process of the instance's running attempt listens, for its owner or an admin."""
+
+    instance: Name
+    port: Annotated[int, Meta(ge=1, le=65535)]
+
+
+class OpenStream(ProbePort, frozen=True, kw_only=True):
+    """Connects to a port on which the instance listens. Only the caller can use the stream."""
+
+    request_id: Name | None = None  # a repeat gives the same stream, for as long as that is open
+    # The connection is reset when its stream has had no request for this long.
+    patience: Annotated[float, Meta(ge=1, le=STREAM_PATIENCE_S)] = STREAM_PATIENCE_S
+
+
+class OpenedStream(Struct, kw_only=True):
+    stream: str  # chosen by the agent and never used again, so that a late write reaches no other connection
+
+
+class ReadStream(Struct, frozen=True, kw_only=True):
+    """What the instance has sent. A repeat gives the same bytes, and asking for `next` discards them."""
+
+    stream: Name
+    offset: Offset = 0
+    wait: Duration = 0.0  # how long to wait for bytes before an empty answer
+
+
+class StreamBytes(Struct, kw_only=True):
+    data: bytes  # in base64
+    next: int  # the offset to ask for next
+    ended: bool  # the instance has closed its side, and nothing follows `data`
+
+
+class WriteStream(Struct, frozen=True, kw_only=True):
+    """Bytes for the instance, in base64. Those that have arrived before are skipped."""
+
+    stream: Name
+    offset: Offset = 0  # where `data` starts
+    data: bytes = b""
+    last: bool = False  # closes this direction after `data`
+    wait: Duration = 0.0  # how long to wait for room first, if the instance is slow to read
+
+
+class CloseStream(Struct, frozen=True, kw_only=True):
+    """Forgets a stream. Its connection is reset, unless both directions have ended."""
+
+    stream: Name
+
+
 class ExecResult(Struct, kw_only=True):
     instance: str
     request_id: str
@@ -159,6 +211,8 @@ class AgentStatus(Struct, kw_only=True):
 _EXEC = {"instance": "12-0", "request_id": "look-1"}
 _ATTEMPT = {"instance": "12-0", "attempt": 1}
 _FILE = _ATTEMPT | {"path": "model.pt"}
+_PORT = {"instance": "12-0", "port": 8888}
+_STREAM = {"stream": "c0ffee"}
 VERBS = {
     "status": Verb(Nothing, AgentStatus, "Show what this machine has and runs", {}),
     "logs": Verb(ReadLog, LogChunk, "Read an instance's output", {"instance": "12-0", "tail": 20}),
@@ -168,6 +222,11 @@ VERBS = {
     "terminal-read": Verb(ReadTerminal, LogChunk, "Read what a terminal shows", _EXEC),
     "terminal-write": Verb(WriteTerminal, InputTaken, "Type, or resize", _EXEC | {"data": "bHMK"}),
     "terminal-hang-up": Verb(HangUp, InputTaken, "Close a terminal", _EXEC),
+    "stream-probe": Verb(ProbePort, Nothing, "Check that an instance listens on a port", _PORT),
+    "stream-open": Verb(OpenStream, OpenedStream, "Connect to a port of an instance", _PORT),
+    "stream-read": Verb(ReadStream, StreamBytes, "Receive from a connection", _STREAM),
+    "stream-write": Verb(WriteStream, InputTaken, "Send on a connection", _STREAM | {"data": "aGkK"}),
+    "stream-close": Verb(CloseStream, Nothing, "End a connection", _STREAM),
     "results": Verb(
         results.ListResults, Page[results.ResultsView], "Say which attempts left files", {"job": "12"}
     ),

@@ -1,0 +1,179 @@
+"""Connects to a port only if the attempt's own processes hold every socket that could take the connection.
+
+A socket is known by its inode, which /proc/net/tcp gives for an address and /proc/PID/fd for a process. The
+listeners are compared before and after the connect, and no byte passes until then. Containers need nothing
+more, because they share the machine's network.
+"""
+
+import asyncio
+import contextlib
+import os
+import re
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import NamedTuple
+
+import psutil
+
+from gpufleet.edge_agent.keeper.isolation import cgroups
+from gpufleet.edge_agent.keeper.processes import trees
+from gpufleet.edge_agent.keeper.protocol import Task
+
+CONNECT_S = 3.0
+_LISTEN = "0A"
+_LOOPBACK = {4: ip_address("127.0.0.1"), 6: ip_address("::1")}
+# Reading /proc can be slow, so it must hold up neither the loop nor the threads that the agent shares.
+_READER = ThreadPoolExecutor(1, "listeners")
+
+Address = IPv4Address | IPv6Address
+
+
+class NotListening(Exception):
+    """Its argument says why the port cannot be reached."""
+
+
+class TcpSocket(NamedTuple):
+    address: Address
+    inode: int
+    peer: tuple[Address, int] | None = None  # None for a listener
+
+
+async def find(task: Task, port: int) -> dict[Address, set[int]]:
+    """The addresses at which only the task can answer, each with its listeners. There is at least one."""
+    return await asyncio.get_running_loop().run_in_executor(_READER, _find, task, port)
+
+
+async def connect(task: Task, port: int) -> socket.socket:
+    problem = ""
+    for host, listeners in (await find(task, port)).items():
+        with contextlib.ExitStack() as unless_verified:
+            family = socket.AF_INET if host.version == 4 else socket.AF_INET6
+            link = unless_verified.enter_context(socket.socket(family))
+            try:
+                await _connect(link, host, port)
+            except OSError as error:
+                problem = os.strerror(error.errno) if error.errno else f"no answer within {CONNECT_S:g} s"
+                continue
+            seen = (task, host, port, link.getsockname()[1], listeners)
+            if not await asyncio.get_running_loop().run_in_executor(_READER, _reached_task, *seen):
+                raise NotListening(f"the listener on port {port} changed during the connect")
+            unless_verified.pop_all()
+            return link
+    raise NotListening(f"port {port} takes no connection: {problem}")
+
+
+async def _connect(link: socket.socket, host: Address, port: int) -> None:
+    link.setblocking(False)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.bind((str(host), 0))
+    async with asyncio.timeout(CONNECT_S):
+        await asyncio.get_running_loop().sock_connect(link, (str(host), port))
+
+
+def routes(sockets: list[TcpSocket], held: set[int], local: set[Address]) -> dict[Address, set[int]]:
+    """The addresses whose listeners are all `held`.
+
+    A process can listen on another machine's address (IP_FREEBIND), so only `local` ones count.
+    """
+    hosts: list[Address] = []
+    for each in sockets:
+        if each.peer is None and each.address.is_unspecified:
+            hosts += [host for version, host in _LOOPBACK.items() if version <= each.address.version]
+        elif each.peer is None and (each.address.is_loopback or each.address in local):
+            hosts.append(each.address)
+    return {host: found for host in hosts if (found := _listeners_for(host, sockets)) <= held}
+
+
+def _listeners_for(host: Address, sockets: list[TcpSocket]) -> set[int]:
+    """All that might take a connection to `host`. A listener on `::` may serve IPv4 too."""
+    return {
+        each.inode
+        for each in sockets
+        if each.peer is None
+        and (each.address == host or (each.address.is_unspecified and each.address.version >= host.version))
+    }
+
+
+def _find(task: Task, port: int) -> dict[Address, set[int]]:
+    listeners = [each for each in _sockets_on(port) if each.peer is None]
+    if not listeners:
+        raise NotListening(f"nothing listens on port {port} yet")
+    held = _held_by(task, {each.inode for each in listeners})
+    if not (found := routes(listeners, held, _local_addresses())):
+        raise NotListening(f"port {port} belongs to a process outside the job; have the job use another port")
+    return found
+
+
+def _reached_task(task: Task, host: Address, port: int, own_port: int, before: set[int]) -> bool:
+    sockets = _sockets_on(port)
+    if _listeners_for(host, sockets) == before:
+        return True
+    # A server for one client, such as a debugger, closes its listener as soon as it has accepted.
+    accepted = {each.inode for each in sockets if (each.address, each.peer) == (host, (host, own_port))}
+    return bool(_held_by(task, accepted))
+
+
+def _sockets_on(port: int) -> list[TcpSocket]:
+    found, suffix = [], f":{port:04X}"
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{table}") as lines:  # IPv6 may be off
+            for fields in (line.split() for line in lines if suffix in line):
+                if fields[1].endswith(suffix):
+                    peer = None if fields[3] == _LISTEN else _endpoint(fields[2])
+                    found.append(TcpSocket(_endpoint(fields[1])[0], int(fields[9]), peer))
+    return found
+
+
+def _endpoint(text: str) -> tuple[Address, int]:
+    """The kernel prints an address as 32-bit words in the machine's byte order."""
+    words, _, port = text.partition(":")
+    address = ip_address(b"".join(struct.pack("=I", int(word, 16)) for word in re.findall(".{8}", words)))
+    return (isinstance(address, IPv6Address) and address.ipv4_mapped) or address, int(port, 16)
+
+
+def _local_addresses() -> set[Address]:
+    return {
+        ip_address(each.address.partition("%")[0])
+        for interface in psutil.net_if_addrs().values()
+        for each in interface
+        if each.family in (socket.AF_INET, socket.AF_INET6)
+    }
+
+
+def _held_by(task: Task, inodes: set[int]) -> set[int]:
+    """Those of the sockets that a process of the task has open."""
+    missing = {f"socket:[{inode}]": inode for inode in inodes}
+    for name in _open_files(_processes(task)):
+        missing.pop(name, None)
+        if not missing:
+            break
+    # Once the main process has ended, its parent may be running another user's task.
+    is_live = task.pid is not None and trees.is_running(task.pid, task.start_ticks)
+    return inodes - set(missing.values()) if is_live else set()
+
+
+def _processes(task: Task) -> Iterator[int]:
+    if task.cgroup:
+        yield from cgroups.members(task.cgroup)
+    elif task.pid is not None:
+        orphans = trees.children_of(task.parent_pid) if task.parent_pid else []
+        yield from (process.pid for process in trees.with_descendants([task.pid, *orphans]))
+        # Only the mark shows what `exec` started. Anyone can copy a mark, so the account must match too.
+        marked = trees.by_mark(trees.all_pids()).get(task.mark, [])
+        yield from (pid for pid in marked if _uid_of(pid) == _uid_of(task.pid))
+
+
+def _uid_of(pid: int) -> list[bytes]:
+    return re.findall(rb"\nUid:\t(\d+)", trees.read(f"/proc/{pid}/status"))
+
+
+def _open_files(pids: Iterable[int]) -> Iterator[str]:
+    """Leaves out the processes that are gone, and those that an agent which is not root may not inspect."""
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for number in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    yield os.readlink(f"/proc/{pid}/fd/{number}")
