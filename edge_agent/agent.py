@@ -102,7 +102,9 @@ class _Agent:
             config, files.boot_id(), self._measure, self._on_gpus, self._booked_gpus, self._on_sample
         )
         self._results = ResultStore(config, directory, self._state)
-        self._api = Api(config.name, directory, self._state, self._status, self._results)
+        self._api = Api(
+            config.name, directory, self._state, self._status, self._results, lambda: self._keeper.tasks
+        )
         self._cleaner = LogCleaner(config, directory, self._state)
         self._tails = Tails(config.name, directory, self._state)
         self._supply = FileSupply(config, directory, self._state, self._results, self._apply_effects)

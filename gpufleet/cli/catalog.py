@@ -51,6 +51,7 @@ COMMANDS = [
     Subcommand("fetch", "jobs.fetch", JOBS, "train model.pt --into results"),
     Subcommand("clean", "jobs.fetch", JOBS, "train"),
     Subcommand("exec", "jobs.exec", JOBS, "train --time 30s -- nvidia-smi", ends_as_job=True),
+    Subcommand("forward", "jobs.forward", JOBS, "lab 8888"),
     Subcommand("usage", "jobs.usage", JOBS, "train --since 15m"),
     Subcommand("secret set", "jobs.secrets", JOBS, "HF_TOKEN < token.txt"),
     Subcommand("secret list", "jobs.secrets", JOBS, "--json"),

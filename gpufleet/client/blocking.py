@@ -15,6 +15,7 @@ from gpufleet.client.connection.loop_thread import LoopThread
 from gpufleet.client.connector import connect_async
 from gpufleet.client.fleet import AsyncFleet, Notify, Progress
 from gpufleet.client.job import AsyncJob, job_repr, on_job
+from gpufleet.client.jobs.forward import AsyncForward
 from gpufleet.client.values import PathLike
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.views import JobView
@@ -42,6 +43,10 @@ def _blocking(method: _Method[P, AsyncGenerator[T, None]]) -> _Method[P, Generat
 def _blocking(
     method: _Method[P, contextlib.AbstractAsyncContextManager[AsyncFeed[T]]],
 ) -> _Method[P, contextlib.AbstractContextManager["Feed[T]"]]: ...
+@overload
+def _blocking(
+    method: _Method[P, contextlib.AbstractAsyncContextManager[AsyncForward]],
+) -> _Method[P, contextlib.AbstractContextManager["Forward"]]: ...
 def _blocking(method: Callable[..., Any]) -> Callable[..., Any]:
     """The overloads tell editors and type checkers what `Fleet._converted` does."""
 
@@ -114,6 +119,7 @@ class Fleet:
     follow_logs = _blocking(AsyncFleet.follow_logs)
     log_tail = _blocking(AsyncFleet.log_tail)
     exec = _blocking(AsyncFleet.exec)
+    forward = _blocking(AsyncFleet.forward)
     fetch = _blocking(AsyncFleet.fetch)
     files = _blocking(AsyncFleet.files)
     clean = _blocking(AsyncFleet.clean)
@@ -177,15 +183,15 @@ class Fleet:
             yield self._converted(item)
 
     @contextlib.contextmanager
-    def _entered(
-        self, subscription: contextlib.AbstractAsyncContextManager[AsyncFeed[T]]
-    ) -> Iterator["Feed[T]"]:
-        feed = Feed(self._thread.run(subscription.__aenter__()), self._thread)
+    def _entered(self, block: contextlib.AbstractAsyncContextManager[Any]) -> Iterator["Feed[Any] | Forward"]:
+        value = self._thread.run(block.__aenter__())
         try:
-            yield feed
+            yield (
+                Forward(value, self._thread) if isinstance(value, AsyncForward) else Feed(value, self._thread)
+            )
         finally:
             if not self._thread.stopped:
-                self._thread.run(subscription.__aexit__(None, None, None))
+                self._thread.run(block.__aexit__(None, None, None))
 
 
 class SyncJob(JobView, kw_only=True, dict=True):
@@ -204,6 +210,7 @@ class SyncJob(JobView, kw_only=True, dict=True):
     follow_logs = on_job(Fleet.follow_logs)
     usage = on_job(Fleet.usage)
     exec = on_job(Fleet.exec)
+    forward = on_job(Fleet.forward)
     fetch = on_job(Fleet.fetch)
     files = on_job(Fleet.files)
     clean = on_job(Fleet.clean)
@@ -224,6 +231,11 @@ class Agent:
     terminal_read = _blocking(AsyncAgent.terminal_read)
     terminal_write = _blocking(AsyncAgent.terminal_write)
     terminal_hang_up = _blocking(AsyncAgent.terminal_hang_up)
+    stream_probe = _blocking(AsyncAgent.stream_probe)
+    stream_open = _blocking(AsyncAgent.stream_open)
+    stream_read = _blocking(AsyncAgent.stream_read)
+    stream_write = _blocking(AsyncAgent.stream_write)
+    stream_close = _blocking(AsyncAgent.stream_close)
     results_list = _blocking(AsyncAgent.results_list)
     results_read = _blocking(AsyncAgent.results_read)
     results_digest = _blocking(AsyncAgent.results_digest)
@@ -245,6 +257,19 @@ class Feed(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         while True:
             yield self.next()
+
+
+class Forward:
+    """A port of a job, at `address` on this computer."""
+
+    def __init__(self, forward: AsyncForward, thread: LoopThread) -> None:
+        self.address, self.port = forward.address, forward.port
+        self._async = forward
+        self._thread = thread
+
+    def wait(self) -> str:
+        """Returns when the job has ended, with a sentence that says how."""
+        return self._thread.run(self._async.wait())
 
 
 def connect(

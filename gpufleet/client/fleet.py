@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from gpufleet.client.jobs.chunks import Stream
     from gpufleet.client.jobs.exec import ExecOutcome
     from gpufleet.client.jobs.fetch import Deleted, Fetched, FileList
+    from gpufleet.client.jobs.forward import AsyncForward
     from gpufleet.client.submission.keys import Command, JobKeys
     from gpufleet.schemas.inputs.request import Strategy
     from gpufleet.schemas.messages.api import AskUsage
@@ -400,6 +401,14 @@ class AsyncFleet(Requester):
         from gpufleet.client.jobs.exec import run_in_job
 
         return await run_in_job(self, job, command, instance, time)
+
+    def forward(
+        self, job: JobLike, port: int, *, local_port: int | None = None, instance: str | int | None = None
+    ) -> contextlib.AbstractAsyncContextManager[AsyncForward]:
+        """Puts a port of the job on 127.0.0.1: at `local_port`, or else the same number if that is free."""
+        from gpufleet.client.jobs.forward import forward
+
+        return forward(self, job, port, local_port, instance)
 
     async def fetch(
         self,

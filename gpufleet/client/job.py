@@ -50,6 +50,7 @@ class AsyncJob(JobView, kw_only=True, dict=True):
     follow_logs = on_job(AsyncFleet.follow_logs)
     usage = on_job(AsyncFleet.usage)
     exec = on_job(AsyncFleet.exec)
+    forward = on_job(AsyncFleet.forward)
     fetch = on_job(AsyncFleet.fetch)
     files = on_job(AsyncFleet.files)
     clean = on_job(AsyncFleet.clean)

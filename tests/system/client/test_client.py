@@ -18,6 +18,7 @@ import pytest
 
 import gpufleet
 from gpufleet.bus.caller import Requester
+from gpufleet.local.servers import free_port
 from gpufleet.schemas.messages import agent_api, api
 from tests.support.fleet import running
 from tests.support.waiting import eventually, until
@@ -159,6 +160,16 @@ def test_every_verb_has_a_method_that_reads_its_reply(fleet, tmp_path, monkeypat
     assert agent.terminal_write(**name, data=b"typed\n", wait=5).next == 6
     assert b"typed" in until(lambda: agent.terminal_read(**name, wait=5).data)
     assert agent.terminal_hang_up(**name).closed
+    port = free_port()
+    listen = f"import socket, time; s = socket.create_server(('127.0.0.1', {port})); print(flush=True); "
+    echo = "c = s.accept()[0]; c.send(c.recv(9)); c.close(); time.sleep(600)"
+    agent.exec(instance=instance, request_id="echo", command=(sys.executable, "-Sc", listen + echo))
+    assert agent.exec_output(instance=instance, request_id="echo", wait=20).data
+    agent.stream_probe(instance=instance, port=port)
+    stream = agent.stream_open(instance=instance, port=port).stream
+    assert agent.stream_write(stream=stream, data=b"ping").next == 4
+    assert agent.stream_read(stream=stream, wait=20).data == b"ping"
+    agent.stream_close(stream=stream)
     until(lambda: job.files().files)
     threading.Timer(0.2, job.stop).start()
     assert job.wait().logs() == "hello\n"

@@ -25,6 +25,8 @@ OURS = re.compile(r"(sudo |\w+=\$\(|(GPUFLEET_\w+=('.*'|\S+) )+)?(gpufleet |pyth
 ONLY_PARSED = {
     " -it ": "needs a terminal",
     " --image ": "pulls an image",
+    " jupyter ": "needs Jupyter",
+    "gpufleet forward": "needs a job that listens",
     "doctor --local": "judges this host",
     "gpufleet agent": "names a real host's files",
     "gpufleet coordinator": "names other hosts",
