@@ -1,4 +1,4 @@
-"""A job for tests of `forward`: HTTP and WebSockets on the port in argv[1], and plain TCP on that in argv[2]."""
+"""A job for tests of `forward`: HTTP and WebSockets on the port in argv[1], and plain TCP on argv[2]."""
 
 import asyncio
 import hashlib

@@ -120,7 +120,8 @@ def test_repeated_and_late_requests_change_nothing(ana, site):
     assert agent.stream_read(stream=stream, offset=32, wait=20).ended
     assert "the stream is at 32" in refusal(agent.stream_read, stream=stream)
     agent.stream_close(stream=stream)
-    assert (later := agent.stream_open(**port).stream) != stream
+    later = agent.stream_open(**port).stream
+    assert later != stream
     assert "no such stream" in refusal(agent.stream_write, stream=stream, data=b"abc")
     agent.stream_write(stream=later, last=True)
     agent.stream_close(stream=later)
