@@ -257,10 +257,16 @@ class AsyncFleet(Requester):
         return self._pages("jobs", views.Page[JobView], keys)
 
     def instance_pages(
-        self, job: JobLike, *, all: bool = False, cursor: str | None = None, limit: int = MAX_PAGE
+        self,
+        job: JobLike,
+        *,
+        all: bool = False,
+        placed: bool = False,
+        cursor: str | None = None,
+        limit: int = MAX_PAGE,
     ) -> AsyncGenerator[views.Page[views.InstanceView], None]:
         """`instances`, at most `limit` at a time. `cursor` is the `next` of an earlier page."""
-        request = {"job": plain_value(job), "all": all, "cursor": cursor, "limit": limit}
+        request = {"job": plain_value(job), "all": all, "placed": placed, "cursor": cursor, "limit": limit}
         return self._pages("instances", views.Page[views.InstanceView], request)
 
     async def instances(self, job: JobLike, *, all: bool = False) -> list[views.InstanceView]:

@@ -38,6 +38,8 @@ REWRITTEN = {
     " /opt/": " $HOME/opt/",
     " /var/backups/": " $HOME/",
     "--listen 127.0.0.1:8000": "--listen 127.0.0.1:0",
+    # The id of the page's own sweep.
+    **{f"{verb} 12-3": f"{verb} $sweep-3" for verb in ("stop", "retry", "wait")},
     # To save time. Here no etcd is lost before the restore.
     "--array 100 ": "--array 10 ",
     "--canary 1 ": "--canary 1 --canary-time 0.5s ",
@@ -115,7 +117,24 @@ SCENES = {
     "docs/placement.md": Scene(
         prints={"a100:10": r"gpu1\S* +0,1,2,3,4 .*\ngpu2\S* +0,1,2,3,4 ", "1080": "edge1"}
     ),
-    "docs/queue.md": Scene(prints={"quota set": "h100"}),
+    "docs/queue.md": Scene(
+        before={
+            "jobs --mine": "gpufleet submit --name train-b -- sh -c '[ $GPUFLEET_ATTEMPT = 2 ] || sleep 600'",
+            "update": "sweep=$(gpufleet submit --name gate -- sleep 600 >&2; "
+            "gpufleet submit --name sweep --array 4 --after-any gate -- true)",
+            "wait 12-3": "gpufleet stop gate --succeeded; gpufleet wait train-b; gpufleet retry train-b",
+            "why report": "gpufleet run --name prepare -- sh -c '[ $GPUFLEET_ATTEMPT = 2 ]'; "
+            "gpufleet submit --name report --after-ok prepare -- true",
+        },
+        prints={
+            "stop --name": r"stopped job \d+ \(train-b\)",
+            "update": "changed --memory, --time for 4 waiting instances",
+            "stop 12-3": "-3 was stopped by admin",
+            "why report": r"\(prepare\) failed",
+            "--downstream": "revived 1 skipped job",
+            "quota set": "h100",
+        },
+    ),
     "docs/reports.md": Scene(
         before={"report": "gpufleet run --gpus 1 -- true"},
         prints={"report": "admin", "--csv": "booked_gpu_hours"},
