@@ -61,6 +61,8 @@ async def forward(
     if wanted and job.kind == "service" and wanted not in {each.id for each in await fleet.instances(job)}:
         raise no_instance(job, wanted)
     forwarder = _Forwarder(fleet, port, wanted)
+    if local_port is None and await forwarder.may_need_port_here(job):
+        local_port = 0
     await forwarder.check_access(job)
     with _listen(port, local_port) as listener:
         async with in_background(forwarder.serve(job, listener)) as (serving,):
@@ -82,6 +84,15 @@ def _listen(port: int, local_port: int | None) -> socket.socket:
         raise BadUsage(f"local port {local_port} {problem or error}; choose another, or 0 for any") from None
     listener.setblocking(False)
     return listener
+
+
+def _is_here(address: str) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.bind((address, 0))
+    except (OSError, TypeError):  # a name that cannot be encoded gives the second
+        return False
+    return True
 
 
 class _Target(NamedTuple):
@@ -115,6 +126,13 @@ class _Forwarder:
         """Only an agent knows who is an admin, so this cannot refuse anyone until the job runs."""
         if job.user != self._fleet.user and (target := _target_of(self._choose(job))):
             await self._probe(target)
+
+    async def may_need_port_here(self, job: JobView) -> bool:
+        """A job that runs on this very computer could not start its server if we took its port first."""
+        if target := _target_of(self._choose(job)):
+            machine = await self._fleet.machine(target.machine)
+            return _is_here(machine.address) and await self._probe(target) is not None
+        return any(_is_here(machine.address) for machine in await self._fleet.machines())
 
     async def serve(self, job: JobView, listener: socket.socket) -> str:
         try:

@@ -176,13 +176,20 @@ def test_the_command_waits_follows_the_next_attempt_and_ends_with_the_job(local)
             command.kill()
 
 
-def test_a_free_port_keeps_its_number_and_silence_is_explained(local, site, notices):
+def test_a_port_that_a_job_here_has_yet_to_open_is_left_to_it(local, site, notices):
     port = free_port()
-    with gpufleet.connect(local.context("ana"), on_notice=notices.append) as ana:
-        with ana.forward(site.job, port, local_port=0):
-            assert f"nothing listens on port {port} yet" in until(lambda: notices)[0]
-        with ana.forward(site.job, port) as forwarded:
-            assert forwarded.address == f"127.0.0.1:{port}"
+    with (
+        gpufleet.connect(local.context("ana"), on_notice=notices.append) as ana,
+        ana.forward(site.job, port) as forwarded,
+    ):
+        assert forwarded.port != port
+        assert f"nothing listens on port {port} yet" in until(lambda: notices)[0]
+        serve = f"import socket; s = socket.create_server(('127.0.0.2', {port})); "
+        serve += "c = s.accept()[0]; c.send(b'hi'); input()"
+        ana.agent("gpu1").exec(instance=site.instance, command=(sys.executable, "-Sc", serve), stdin=True)
+        until(lambda: notices[-1] == f"{site.instance} on gpu1 listens on port {port}")
+        with ana.forward(site.job, port) as second, connect(second) as link:
+            assert (second.address, link.recv(9)) == (f"127.0.0.1:{port}", b"hi")
 
 
 def _port(site, port):
@@ -222,6 +229,18 @@ async def test_an_idle_connection_and_a_paused_download_outlast_the_agents_patie
             await link.send_bytes(b"still here")
             assert await link.receive_bytes() == b"still here"
         assert all(download.read(MIB) == block(number) for number in range(60))
+
+
+def test_a_download_that_an_agents_restart_cuts_short_does_not_look_complete(local, ana, site):
+    with ana.forward(site.job, site.web) as forwarded, connect(forwarded) as link:
+        link.sendall(b"GET /download?mib=1000 HTTP/1.0\r\n\r\n")
+        assert b"200 OK" in link.recv(100)
+        local.kill("agent", "gpu1")
+        local.up()
+        with pytest.raises(ConnectionResetError):
+            while link.recv(MIB):
+                pass
+        assert state(forwarded.address)["attempt"] == "1"
 
 
 def test_no_byte_is_lost_or_doubled_through_a_cut_link_and_with_no_leader(local, ana, site):
