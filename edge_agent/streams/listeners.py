@@ -1,6 +1,6 @@
 """Connects to a port only if the attempt's own processes hold every socket that could take the connection.
 
-A socket is known by its inode, which /proc/net/tcp gives for an address and /proc/PID/fd for a process. The
+A socket is known by its inode, which the kernel gives for an address and /proc/PID/fd for a process. The
 listeners are compared before and after the connect, and no byte passes until then. Containers need nothing
 more, because they share the machine's network.
 """
@@ -10,35 +10,25 @@ import contextlib
 import os
 import re
 import socket
-import struct
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from ipaddress import IPv4Address, IPv6Address, ip_address
-from typing import NamedTuple
+from ipaddress import ip_address
 
 import psutil
 
 from gpufleet.edge_agent.keeper.isolation import cgroups
 from gpufleet.edge_agent.keeper.processes import trees
 from gpufleet.edge_agent.keeper.protocol import Task
+from gpufleet.edge_agent.streams.tcp_table import Address, TcpSocket, sockets_on
 
 CONNECT_S = 3.0
-_LISTEN = "0A"
 _LOOPBACK = {4: ip_address("127.0.0.1"), 6: ip_address("::1")}
 # Reading /proc can be slow, so it must hold up neither the loop nor the threads that the agent shares.
 _READER = ThreadPoolExecutor(1, "listeners")
 
-Address = IPv4Address | IPv6Address
-
 
 class NotListening(Exception):
     """Its argument says why the port cannot be reached."""
-
-
-class TcpSocket(NamedTuple):
-    address: Address
-    inode: int
-    peer: tuple[Address, int] | None = None  # None for a listener
 
 
 async def find(task: Task, port: int) -> dict[Address, set[int]]:
@@ -73,32 +63,31 @@ async def _connect(link: socket.socket, host: Address, port: int) -> None:
         await asyncio.get_running_loop().sock_connect(link, (str(host), port))
 
 
-def routes(sockets: list[TcpSocket], held: set[int], local: set[Address]) -> dict[Address, set[int]]:
+def routes(listeners: list[TcpSocket], held: set[int], local: set[Address]) -> dict[Address, set[int]]:
     """The addresses whose listeners are all `held`.
 
     A process can listen on another machine's address (IP_FREEBIND), so only `local` ones count.
     """
     hosts: list[Address] = []
-    for each in sockets:
-        if each.peer is None and each.address.is_unspecified:
+    for each in listeners:
+        if each.address.is_unspecified:
             hosts += [host for version, host in _LOOPBACK.items() if version <= each.address.version]
-        elif each.peer is None and (each.address.is_loopback or each.address in local):
+        elif each.address.is_loopback or each.address in local:
             hosts.append(each.address)
-    return {host: found for host in hosts if (found := _listeners_for(host, sockets)) <= held}
+    return {host: found for host in hosts if (found := _listeners_for(host, listeners)) <= held}
 
 
-def _listeners_for(host: Address, sockets: list[TcpSocket]) -> set[int]:
+def _listeners_for(host: Address, listeners: list[TcpSocket]) -> set[int]:
     """All that might take a connection to `host`. A listener on `::` may serve IPv4 too."""
     return {
         each.inode
-        for each in sockets
-        if each.peer is None
-        and (each.address == host or (each.address.is_unspecified and each.address.version >= host.version))
+        for each in listeners
+        if each.address == host or (each.address.is_unspecified and each.address.version >= host.version)
     }
 
 
 def _find(task: Task, port: int) -> dict[Address, set[int]]:
-    listeners = [each for each in _sockets_on(port) if each.peer is None]
+    listeners = sockets_on(port, listening=True)
     if not listeners:
         raise NotListening(f"nothing listens on port {port} yet")
     held = _held_by(task, {each.inode for each in listeners})
@@ -108,30 +97,12 @@ def _find(task: Task, port: int) -> dict[Address, set[int]]:
 
 
 def _reached_task(task: Task, host: Address, port: int, own_port: int, before: set[int]) -> bool:
-    sockets = _sockets_on(port)
-    if _listeners_for(host, sockets) == before:
+    if _listeners_for(host, sockets_on(port, listening=True)) == before:
         return True
     # A server for one client, such as a debugger, closes its listener as soon as it has accepted.
+    sockets = sockets_on(port, listening=False)
     accepted = {each.inode for each in sockets if (each.address, each.peer) == (host, (host, own_port))}
     return bool(_held_by(task, accepted))
-
-
-def _sockets_on(port: int) -> list[TcpSocket]:
-    found, suffix = [], f":{port:04X}"
-    for table in ("tcp", "tcp6"):
-        with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{table}") as lines:  # IPv6 may be off
-            for fields in (line.split() for line in lines if suffix in line):
-                if fields[1].endswith(suffix):
-                    peer = None if fields[3] == _LISTEN else _endpoint(fields[2])
-                    found.append(TcpSocket(_endpoint(fields[1])[0], int(fields[9]), peer))
-    return found
-
-
-def _endpoint(text: str) -> tuple[Address, int]:
-    """The kernel prints an address as 32-bit words in the machine's byte order."""
-    words, _, port = text.partition(":")
-    address = ip_address(b"".join(struct.pack("=I", int(word, 16)) for word in re.findall(".{8}", words)))
-    return (isinstance(address, IPv6Address) and address.ipv4_mapped) or address, int(port, 16)
 
 
 def _local_addresses() -> set[Address]:

@@ -11,7 +11,8 @@ import pytest
 from gpufleet.edge_agent.keeper.processes import trees
 from gpufleet.edge_agent.keeper.protocol import Task
 from gpufleet.edge_agent.streams import listeners
-from gpufleet.edge_agent.streams.listeners import NotListening, TcpSocket
+from gpufleet.edge_agent.streams.listeners import NotListening
+from gpufleet.edge_agent.streams.tcp_table import TcpSocket
 
 # Each line of its input is a step, and it answers once the step is done.
 SERVER = """
