@@ -3,8 +3,8 @@
 A `retry` with changes stores a new version for the instances that it retries. `Job.version` is for those
 that were never placed. It rises only when a retry includes them, or includes every instance.
 
-An `update` gives each version that may still run a successor. It changes no instance's record, so that an
-instance keeps the version of the attempt that it runs.
+An `update` gives each version that may still run a successor. It changes no instance's version, so that an
+instance keeps that of the attempt that it runs.
 """
 
 from collections.abc import Iterable

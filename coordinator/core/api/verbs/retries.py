@@ -12,6 +12,7 @@ from gpufleet.coordinator.core.api.verbs.tasks import (
     check_new_job,
     check_values_kept,
     fitted,
+    home_for,
     reopened,
 )
 from gpufleet.coordinator.core.jobs import lifecycle
@@ -23,7 +24,6 @@ from gpufleet.coordinator.core.model.groups import groups_with
 from gpufleet.coordinator.core.model.lookup import Dossier, dossier_of
 from gpufleet.coordinator.core.model.targets import find_own_target
 from gpufleet.coordinator.core.model.versions import next_version
-from gpufleet.coordinator.core.placement.fit import capacity
 from gpufleet.coordinator.core.placement.model import demand_of
 from gpufleet.coordinator.core.scheduling import admission
 from gpufleet.coordinator.core.views.job_views import instance_at, job_view
@@ -104,8 +104,8 @@ def _plan(fleet: LiveFleet, call: Call, asked: RetryJob, dossier: Dossier, eleme
     ]
     demands, instances = dict(zip(versions, map(demand_of, requests), strict=True)), []
     for instance, culprit in again:
-        version, room = next_version(old, instance), fleet.offers.empty.by_machine.get(instance.home or "")
-        home = instance.home if room and capacity(room, demands[version]) else None
+        version = next_version(old, instance)
+        home = home_for(fleet, instance, demands[version])
         pending = away_from(culprit, next_attempt(instance, "retry"))
         instances.append(
             replace(pending, version=numbers[version], retries_used=0, requeues_used=0, home=home)

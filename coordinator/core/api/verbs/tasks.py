@@ -14,7 +14,8 @@ from gpufleet.coordinator.core.model.lookup import Dossier, dossier_of, find_own
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.state import Members
 from gpufleet.coordinator.core.model.wants import first_want
-from gpufleet.coordinator.core.placement.model import Shape
+from gpufleet.coordinator.core.placement.fit import capacity
+from gpufleet.coordinator.core.placement.model import Demand, Shape
 from gpufleet.coordinator.core.scheduling import admission
 from gpufleet.coordinator.core.views.job_views import job_view
 from gpufleet.schemas.errors import FleetError
@@ -24,7 +25,7 @@ from gpufleet.schemas.inputs.request import SERVICE_KEYS, JobRequest, check_abse
 from gpufleet.schemas.inputs.secrets import split_use
 from gpufleet.schemas.messages.api import SetPriority
 from gpufleet.schemas.messages.views import JobView
-from gpufleet.schemas.records import Job
+from gpufleet.schemas.records import Instance, Job
 
 
 def submit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
@@ -121,6 +122,12 @@ def fitted(fleet: LiveFleet, job: Job, members: Members, request: JobRequest) ->
         want = want._replace(shape=Shape())
     size = len(admission.check_possible(fleet, job.user, want))
     return job if members.by_index or request.elements or job.groups > 1 else replace(job, size=size)
+
+
+def home_for(fleet: LiveFleet, instance: Instance, demand: Demand) -> str | None:
+    """An instance of `each` or `fill` stays with its machine only if its changed request can run there."""
+    room = fleet.offers.empty.by_machine.get(instance.home or "")
+    return instance.home if room and capacity(room, demand) else None
 
 
 def reopened(fleet: LiveFleet, job: Job) -> Job:

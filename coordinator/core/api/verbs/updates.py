@@ -10,6 +10,7 @@ from gpufleet.coordinator.core.api.verbs.tasks import (
     check_new_job,
     default_name,
     fitted,
+    home_for,
     settled_view,
 )
 from gpufleet.coordinator.core.jobs.lifecycle import announce_job
@@ -18,7 +19,7 @@ from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import Dossier
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.targets import find_own_whole
-from gpufleet.coordinator.core.model.versions import time_limit_of, versions_in_use
+from gpufleet.coordinator.core.model.versions import next_version, time_limit_of, versions_in_use
 from gpufleet.coordinator.core.model.wants import first_want
 from gpufleet.coordinator.core.placement.model import demand_of, shape_of
 from gpufleet.coordinator.core.scheduling import admission
@@ -63,6 +64,7 @@ def update(fleet: LiveFleet, call: Call, asked: UpdateJob) -> JobView:
     if job.name != old.name:
         _keep_name(fleet, dossier)
     time_limits.apply(fleet, retimed)
+    _leave_unfit_homes(fleet, dossier, before, after)
     if keys or retimed:
         announce_job(fleet, job, "updated")
     later, running = [key for key in keys if key not in _OF_THE_JOB], members.having("starting", "running")
@@ -140,6 +142,22 @@ def _keep_name(fleet: LiveFleet, dossier: Dossier) -> None:
     for version in sorted({each.version for each in dossier.members.having(*BOOKED)}):
         if (template := dossier.templates[version]).request.name is None:
             fleet.put(replace(template, request=replace(template.request, name=dossier.job.name)))
+
+
+def _leave_unfit_homes(
+    fleet: LiveFleet, dossier: Dossier, before: list[Template], after: list[Template]
+) -> None:
+    if dossier.request.strategy not in ("each", "fill"):
+        return
+    demands = {
+        was.version: demand
+        for was, template in zip(before, after, strict=True)
+        if (demand := demand_of(template.request)) != demand_of(was.request)
+    }
+    for instance in dossier.members.having("pending", *BOOKED):
+        changed = demands.get(next_version(dossier.job, instance))
+        if changed and home_for(fleet, instance, changed) != instance.home:
+            fleet.put(replace(instance, home=None))
 
 
 def _store(fleet: LiveFleet, job: Job, templates: list[Template], last_version: int) -> None:

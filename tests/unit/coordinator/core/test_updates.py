@@ -74,6 +74,24 @@ def test_a_job_for_each_machine_is_counted_anew(rig):
     assert rig.where(job) == [("a", [])]
 
 
+@pytest.mark.parametrize("has_failed", [False, True])
+@pytest.mark.parametrize(
+    ("changes", "machine"),
+    [({"exclude": "a"}, "b"), ({"on": "b"}, "b"), ({"gpus": 2}, "b"), ({"cpus": 2}, "a")],
+)
+def test_an_instance_of_each_leaves_its_machine_if_it_no_longer_fits(rig, has_failed, changes, machine):
+    rig.add("a", [A100]), rig.add("b")
+    job = rig.submit(strategy="each", gpus=1, retries=1)
+    index = rig.where(job).index(("a", [0]))
+    if has_failed:
+        rig.exit(f"{job}-{index}", 1)
+    update(rig, job, **changes)
+    if not has_failed:
+        rig.exit(f"{job}-{index}", 1)
+    rig.advance(5)
+    assert rig.where(job)[index][0] == machine
+
+
 def test_the_same_values_again_change_nothing(rig):
     rig.add()
     job, before = rig.submit(memory="1G", name="same"), dict(rig.stored)
