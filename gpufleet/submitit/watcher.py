@@ -91,7 +91,7 @@ class Watcher:
             if ticket.stage not in self._seen:
                 self._read(ticket)
             if not self.status(ticket, "cache").has_ended:
-                self.fleet.stop(ticket.job if ticket.element is None else f"{ticket.job}-{ticket.element}")
+                self.fleet.stop(ticket.job, instance=ticket.element)
 
     def last_errors(self, status: Status) -> str:
         """For a job that could not write to submitit's folder."""
