@@ -187,8 +187,8 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     booking: Booking
     stop: bool = False
     # In place of the spec's, counted from the attempt's start. A later set may change it, but not unset it.
-    time_limit_s: float | None = None
-    requeues: int = 0
+    time_limit_s: Amount | None = None
+    requeues: Restarts = 0
     appends: bool = False  # an earlier attempt may have written to its output files
     uid: int | None = None  # its user's, for a machine that maps them to no account; or NO_FREE_UID
     values: dict[str, str] = {}  # its element of the job's grid

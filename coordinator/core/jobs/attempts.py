@@ -70,6 +70,8 @@ def end_attempt(fleet: LiveFleet, instance: Instance, ending: Ending) -> None:
     if job.service and instance.stop_as in (None, "pending"):
         _keep_serving(fleet, job, last, ending)
         return
+    if not own_request.requeue:  # an update may have taken them away, which does not finish the work
+        own_request = fleet.state.templates(job.id)[instance.version].request
     if instance.stop_as is not None:
         ended = move(last, "ended", instance.stop_as)
     elif ending.exit_code == 0 and requeues.is_due(own_request, last):  # its work is most likely unfinished

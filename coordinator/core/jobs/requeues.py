@@ -13,7 +13,7 @@ _STOPS_THAT_ALLOW_IT = (None, "peer_ended", "drain_deadline", "quarantine")
 
 def is_due(request: JobRequest, ended: Instance) -> bool:
     """Whether the attempt ended in a way that calls for a requeue, even if none is left."""
-    if not request.requeue or ended.stop_cause not in _STOPS_THAT_ALLOW_IT:
+    if not (request.requeue or ended.requeues_used) or ended.stop_cause not in _STOPS_THAT_ALLOW_IT:
         return False
     if request.requeue_exit is not None:
         return ended.exit_code == request.requeue_exit and ended.cause != "start_failed"
@@ -34,12 +34,9 @@ def granted_to_group(request: JobRequest, members: Members) -> bool:
 
 def first_denied(request: JobRequest, members: Members) -> Instance | None:
     """An instance that would have been requeued if it had a requeue left."""
-    due = (each for each in members.in_order() if is_due(request, each))
-    return (
-        next((each for each in due if each.requeues_used >= request.requeue), None)
-        if request.requeue
-        else None
-    )
+    unfinished = members.having("failed", "stopped") if request.requeue else []
+    denied = (each for each in unfinished if each.requeues_used >= request.requeue and is_due(request, each))
+    return min(denied, key=lambda each: each.index, default=None)
 
 
 def peers_may_be_saving(members: Members) -> bool:

@@ -162,6 +162,8 @@ def _adopt_attempt(fleet: LiveFleet, name: str, held: Held) -> None:
             version=job.version if job.service else next_version(job, instance),
             attempt=assignment.attempt,
             recorded=assignment.recorded,
+            requeues_used=assignment.requeues,
+            time_limit_s=assignment.time_limit_s,
             stop_as="stopped" if assignment.stop else None,
             reason=None,
             machine=name,

@@ -8,6 +8,7 @@ from gpufleet.console.job_words import ending
 from gpufleet.schemas.messages.link import BATCH
 from gpufleet.schemas.messages.views import JobView
 from tests.support.rig import A100
+from tests.unit.coordinator.core.test_restoring import restore
 
 LIMIT = "reached its time limit of 1h"
 SIGNAL = {"time": "1h", "signal": "USR1@5m"}
@@ -176,3 +177,31 @@ def test_a_job_that_waits_between_pieces_says_so_and_run_tells_when_they_ran_out
     rig.exit(urgent)
     exit_warned(rig, agent)
     assert ending(msgspec.convert(rig.job(job), JobView)).endswith("with no requeue left")
+
+
+@pytest.mark.parametrize("between_pieces", [False, True])
+def test_taking_the_requeues_away_does_not_make_a_piece_a_success(rig, between_pieces):
+    (agent,) = machines(rig, "a")
+    job = rig.submit(requeue=5, **SIGNAL)
+    dependent = rig.submit(after_ok=job)
+    if between_pieces:
+        rig.call("hold", job=job)
+        exit_warned(rig, agent)
+    rig.call("update", job=job, changes={"requeue": 0})
+    rig.call("release", job=job)
+    exit_warned(rig, agent)
+    assert rig.states(job, dependent) == ["failed", "skipped"]
+    assert rig.job(job)["reason"].endswith("with no requeue left")
+
+
+def test_a_restore_learns_the_requeues_and_the_limit_of_an_attempt_from_its_agent(rig):
+    machines(rig, "a")
+    job = rig.submit(requeue=2, **SIGNAL)
+    backup = dict(rig.stored)
+    time_out(rig, job), time_out(rig, job)
+    rig.call("update", "admin", job=job, changes={"time": "9h"})
+    restore(rig, backup)
+    (instance,) = rig.job(job)["instances"]
+    assert (instance["requeues"], instance["time_limit"]) == (2, 9 * 3600)
+    time_out(rig, job)
+    assert rig.states(job) == ["failed"]
