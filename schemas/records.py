@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Raw, Struct, field
 
+from gpufleet.schemas import ids
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.ledger import Entry
 from gpufleet.schemas.messages.link import Booking, Cause, Inventory, Rendezvous, attempt_key
@@ -106,11 +107,8 @@ class Job(Stored, frozen=True, kw_only=True):
     adopted: bool = False  # rebuilt from agents' reports after a restore, so its request has no `env`
     after_ok: tuple[int, ...] = ()  # with `after_any`: only the jobs that it still waits for
     after_any: tuple[int, ...] = ()
-    # How many gangs its instances form, each of `size / groups` ranks. No request asks for several yet;
-    # an older coordinator would read them as one, so the first that does needs a new FORMAT.
-    groups: int = 1
-    rendezvous: Rendezvous | None = None  # of its first group
-    later_rendezvous: dict[int, Rendezvous] = field(default_factory=dict)  # of the others, by number
+    rendezvous: Rendezvous | None = None  # of a gang; in a sweep of gangs, each rank 0 has its own
+    element_counts: dict[str, int] = field(default_factory=dict)  # of a sweep of gangs, as of its end
     streaks: dict[str, Streak] = field(default_factory=dict)  # by machine
     forgiven: int = 0  # how many failures were followed by a success on the same machine
     # Whether any version kept results, as of the last retry. Listing archived jobs reads no other versions.
@@ -182,6 +180,9 @@ class Instance(Stored, frozen=True, kw_only=True):
     earlier: tuple[EarlierAttempt, ...] = ()  # the last few attempts, to find their logs and usage
     first_started_at: float | None = None  # set once there is an earlier attempt
     predates_ledger: bool = False  # the attempt began under a release whose agents measured no use
+    # These two are for the ranks of a sweep's element.
+    rendezvous: Rendezvous | None = None  # only rank 0 has it
+    final: bool = False  # the element has not succeeded, and goes again only if a user retries it
     # The rest is for services.
     env: dict[str, str] = field(default_factory=dict)  # added to the template's
     dataset: str | None = None  # in place of the template's
@@ -198,7 +199,7 @@ class Instance(Stored, frozen=True, kw_only=True):
 
     @property
     def id(self) -> str:
-        return f"{self.job}-{self.index}"
+        return ids.instance_id(self.job, self.index)
 
     @property
     def attempt_key(self) -> str:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpufleet.coordinator.usage.query import read_usage
 from gpufleet.coordinator.usage.stored import StoredUsage
+from gpufleet.schemas import ids
 from gpufleet.schemas.messages.history import GpuTarget, UsageQuery, UsageTarget
 from gpufleet.schemas.messages.ledger import Entry
 from gpufleet.schemas.messages.views import ByteSeries, Series
@@ -25,7 +26,7 @@ async def with_figures(history: StoredUsage, fleet: str, entry: Entry) -> Entry:
     if since is None or until is None or since >= until or not entry.gpu_models:
         return unknown
     target = UsageTarget(
-        id=f"{entry.job}-{entry.index}",
+        id=ids.instance_id(entry.job, entry.index),
         job=str(entry.job),
         machine=entry.machine,
         machines=(entry.machine,),

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import msgspec
 
 from gpufleet.edge_agent.core.state import Start
+from gpufleet.schemas import ids
 from gpufleet.schemas.messages.link import PIECES_PER_CORE, Rendezvous, Spec
 
 # Matches `{name}` and the escape `{{name}}`. The shell's `${name}` is matched first, to leave it alone.
 _BRACES = re.compile(r"\$\{+[^{}]*\}|\{(?P<escaped>\{[^{}]+\})\}|\{(?P<name>[^{}]+)\}")
 _NOT_IN_A_FILE_NAME = re.compile(r"[/\0]|^\.{0,2}\Z")  # so that a value cannot lead to another folder
+_RUN_TOGETHER = re.compile(r"\{(index|rank)\}[0-9]*\{(index|rank)\}")
 _FRACTION_STEPS = 10_000
 _LAUNCHER = re.compile(
     r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate[ -]launch)\s|(^|[\s/])deepspeed\s"
@@ -42,12 +44,23 @@ def runner_prefix(spec: Spec, python: str) -> list[str]:
 
 def output_path(start: Start, pattern: str, machine_memory: int) -> OutputPath:
     assignment = start.note.assignment
-    values = {"job": str(assignment.job), "name": start.spec.name, "index": str(assignment.index)}
+    values = {
+        "job": str(assignment.job),
+        "name": start.spec.name,
+        "index": str(ids.element_of(assignment.index)),
+    }
     values |= _placeholders(start, machine_memory)
     values = {name: _NOT_IN_A_FILE_NAME.sub("_", text) for name, text in values.items()}
-    numbers = ("index", "rank") if assignment.rendezvous else ("index",)
     path = _fill(pattern, values)
-    is_own = start.spec.single or path != _fill(pattern, values | dict.fromkeys(numbers, ""))
+
+    def holds(number: str) -> bool:
+        return number in values and path != _fill(pattern, values | {number: ""})
+
+    if ids.is_ranked(assignment.index):
+        # With only digits between the two, element 1's rank 11 and element 11's rank 1 share a name.
+        is_own = holds("index") and holds("rank") and not _RUN_TOGETHER.search(pattern)
+    else:
+        is_own = start.spec.single or holds("index") or bool(assignment.rendezvous and holds("rank"))
     return OutputPath(path, is_shared=not is_own)
 
 
@@ -79,7 +92,7 @@ def _booked(start: Start, machine: str, values: Mapping[str, str]) -> dict[str, 
         "GPUFLEET_ATTEMPT": str(start.note.number),
         "GPUFLEET_REQUEUES": str(assignment.requeues),
         "GPUFLEET_MACHINE": machine,
-        "GPUFLEET_INDEX": str(assignment.index),
+        "GPUFLEET_INDEX": str(ids.element_of(assignment.index)),
     }
     if booking.port is not None and not assignment.rendezvous:
         env["PORT"] = str(booking.port)
@@ -137,7 +150,7 @@ def _for_rank(start: Start, rendezvous: Rendezvous, own: Mapping[str, str]) -> d
     meeting = {
         "MASTER_ADDR": rendezvous.address,
         "MASTER_PORT": str(rendezvous.port),
-        "NODE_RANK": str(start.note.assignment.index),
+        "NODE_RANK": str(ids.rank_of(start.note.assignment.index)),
         "NNODES": str(len(rendezvous.peers)),
     }
     # torchrun reads each of its flags from PET_<FLAG>, and ignores the plain names.
@@ -153,9 +166,9 @@ def _placeholders(start: Start, machine_memory: int) -> dict[str, str]:
     assignment, booking = start.note.assignment, start.note.assignment.booking
     values = dict(assignment.values)
     if not start.spec.single:
-        values["index"] = str(assignment.index)
+        values["index"] = str(ids.element_of(assignment.index))
     if meeting := assignment.rendezvous:
-        values |= {"nodes": str(len(meeting.peers)), "rank": str(assignment.index)}
+        values |= {"nodes": str(len(meeting.peers)), "rank": str(ids.rank_of(assignment.index))}
         values |= {
             "master_addr": meeting.address,
             "master_port": str(meeting.port),

@@ -6,6 +6,7 @@ The name encodes the owner and the key that gives access, so there is no separat
 import hashlib
 from typing import NamedTuple
 
+from gpufleet.schemas import ids
 from gpufleet.schemas.messages.link import Assignment
 from gpufleet.schemas.names import token
 
@@ -22,7 +23,7 @@ class Place(NamedTuple):
 
     @property
     def instance(self) -> str:
-        return f"{self.job}-{self.number}"
+        return ids.instance_id(self.job, self.number)
 
     @property
     def run_key(self) -> str:
@@ -49,5 +50,4 @@ def place_of(fleet: str, assignment: Assignment, user: str) -> Place | None:
 def parse(fleet: str, name: str) -> Place:
     """The reverse of `Place.path`. Raises ValueError."""
     instance, attempt, user, key = name.split(".")
-    job, index = instance.split("-")
-    return Place(fleet, int(job), int(index), int(attempt), user, key)
+    return Place(fleet, *ids.split_id(instance), int(attempt), user, key)

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct, field
 
 from gpufleet.edge_agent.core.meter import Meter
+from gpufleet.schemas import ids
 from gpufleet.schemas.messages.link import (
     BATCH,
     Assignment,
@@ -57,7 +58,7 @@ class _Named:
 
     @property
     def instance(self) -> str:
-        return f"{self.assignment.job}-{self.assignment.index}"
+        return ids.instance_id(self.assignment.job, self.assignment.index)
 
     @property
     def number(self) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpufleet.edge_agent.core.meter import Reading
+from gpufleet.schemas import ids
 from gpufleet.schemas.messages.link import Booking, attempt_key
 from gpufleet.schemas.messages.telemetry import GpuProcess, GpuReading, InstanceReading
 
@@ -35,7 +36,7 @@ class AttemptUsage:
 
     @property
     def instance(self) -> str:
-        return f"{self.job}-{self.index}"
+        return ids.instance_id(self.job, self.index)
 
     @property
     def simulated_gpu_bytes(self) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from gpufleet.edge_agent.logs import log_order
 from gpufleet.edge_agent.logs.stream_file import cut_file, opened
 from gpufleet.edge_agent.storage.state_dir import LOG_OWNER, LOGS, STREAMS, log_file
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.agent_api import MAX_LOG_CHUNK_BYTES, LogChunk, StreamChunk
 from gpufleet.schemas.names import token
@@ -20,7 +21,7 @@ _BLOCK_BYTES = 2**16
 
 def check_instance(instance: str) -> None:
     """The id becomes part of a path, so anything that is not an instance id is rejected."""
-    if not re.fullmatch(r"[0-9]+-[0-9]+", instance):
+    if not re.fullmatch(ids.ID_PATTERN, instance):
         raise FleetError("invalid_request", f"instance: {instance!r} is not an instance id such as 12-0")
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -66,14 +65,6 @@ def pairs(settings: list[str]) -> dict[str, str]:
     return found
 
 
-def _array_size(typed: str) -> str:
-    if found := re.fullmatch(r"([0-9]{1,9})-([0-9]{1,9})(?:%([0-9]+))?", typed):
-        size = abs(int(found[2]) - int(found[1])) + 1
-        flags = f"--array {size}" + (f" --max-parallel {found[3]}" if found[3] else "")
-        raise ValueError(f"give the number of elements, as in `{flags}`; {{index}} counts from 0")
-    return typed
-
-
 FLAGS = [
     Flag("gpus", "MODEL:N", "GPUs for each instance: 2, a100 or a100:2. Repeatable.", repeatable=True),
     Flag("vram", "SIZE", "Share GPUs: book this much memory on each."),
@@ -87,7 +78,7 @@ FLAGS = [
     Flag("strategy", "NAME", "How --count is spread: pack (tasks), auto (services), each or fill."),
     Flag("max_machines", "N", "With --count: use at most this many machines."),
     Flag("max_per_machine", "N", "With --count: put at most this many on one."),
-    Flag("array", "N", "Independent elements, numbered from 0 by {index}.", convert=_array_size),
+    Flag("array", "N|LIST", "N elements, {index} from 0; or chosen ones: 1,5,7-9 or 1-9:2%4."),
     Flag(
         "grid",
         "K=V1,V2",

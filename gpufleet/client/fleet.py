@@ -32,6 +32,7 @@ from gpufleet.client.values import (
     typed,
     with_request_id,
 )
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages import views
 from gpufleet.schemas.messages.views import JobView
@@ -282,7 +283,7 @@ class AsyncFleet(Requester):
     async def attempts(self, job: JobLike) -> list[AttemptView]:
         """Every attempt of a job, by instance and number, with what it booked and what it used."""
         found = {
-            (int(each.instance.partition("-")[2]), each.attempt, each.started_at or 0.0): each
+            (ids.split_id(each.instance)[1], each.attempt, each.started_at or 0.0): each
             async for page in self.attempt_pages(job)
             for each in page.items
         }

@@ -4,6 +4,7 @@ import time
 
 from gpufleet.console import exits
 from gpufleet.console.tables import labelled, moment
+from gpufleet.schemas import ids
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.views import ENDED, EarlierAttempt, InstanceView, JobView, PlanView, QuotaView
 from gpufleet.schemas.units import format_duration, format_size, plural, some
@@ -45,10 +46,14 @@ def is_array(job: JobView) -> bool:
     return job.request.elements is not None
 
 
+def _is_one_gang(job: JobView) -> bool:
+    return job.request.is_gang and not is_array(job)
+
+
 def totals(job: JobView) -> str:
     total = job.totals
     parts = [
-        total.instances and plural(total.instances, "machine" if job.request.is_gang else "instance"),
+        total.instances and plural(total.instances, "machine" if _is_one_gang(job) else "instance"),
         total.gpus and plural(total.gpus, "GPU"),
         total.cpus and plural(round(total.cpus, 2), "CPU"),
         total.memory and f"{format_size(total.memory)} of memory",
@@ -66,16 +71,18 @@ def skipped(document: JobView | PlanView) -> list[str]:
 
 def receipt(job: JobView) -> list[str]:
     """What the reply to `submit` says that the caller may not expect."""
-    return ([f"job {job.id} asks for {totals(job)} in all"] if job.request.is_gang else []) + skipped(job)
+    return ([f"job {job.id} asks for {totals(job)} in all"] if _is_one_gang(job) else []) + skipped(job)
 
 
 def tally(job: JobView) -> str:
     """Such as `40/100 done, 2 failed, 8 running`."""
-    counts = job.counts
+    counts = job.element_counts or job.counts
     done = sum(number for state, number in counts.items() if state in ENDED)
     others = {state: counts.get(state, 0) for state in ("failed", "stopped", "unknown")}
     others["running"] = sum(counts.get(state, 0) for state in ("starting", "running", "stopping"))
-    return ", ".join([f"{done}/{job.size} done", *(f"{n} {state}" for state, n in others.items() if n)])
+    return ", ".join(
+        [f"{done}/{sum(counts.values())} done", *(f"{n} {state}" for state, n in others.items() if n)]
+    )
 
 
 def clock(unix_s: float) -> str:
@@ -143,7 +150,7 @@ class Narrator:
     def ended_attempts(self, job: JobView, only_of: str | None = None) -> list[str]:
         lines = []
         for instance in job.instances:
-            for earlier in instance.earlier if only_of in (None, instance.id) else ():
+            for earlier in instance.earlier if ids.is_meant(instance.id, only_of) else ():
                 if earlier.attempt > self._failures.get(instance.id, 0):
                     self._failures[instance.id] = earlier.attempt
                     attempt = f"attempt {earlier.attempt} of {instance.id}"
@@ -186,8 +193,8 @@ def untold_end(job: JobView, instance: str | None) -> str | None:
         return None
     if instance and job.size > 1:
         for each in job.instances:
-            if each.id == instance and _ended_untold(each):
-                return f"{instance} has ended as {each.state}{_because(each)}"
+            if ids.is_meant(each.id, instance) and _ended_untold(each):
+                return f"{each.id} has ended as {each.state}{_because(each)}"
         return None
     is_untold = _may_be_unfinished(job) or any(map(_ended_untold, job.instances))
     return ending(job) if is_untold and job.state in ENDED else None

@@ -82,26 +82,9 @@ class GpufleetExecutor(core.Executor):
             )
             if size == 1:
                 return list(self._submit(delayed_submissions, keys))
-            if "nodes" in keys:
-                return list(self._submit_gangs(delayed_submissions, keys, parallel or size))
             return list(self._submit(delayed_submissions, keys | {"array": size, "max_parallel": parallel}))
         except FleetError as error:
             raise FailedSubmissionError(error.message) from error
-
-    def _submit_gangs(
-        self, calls: list[DelayedSubmission], keys: dict[str, Any], parallel: int
-    ) -> list[GpufleetJob[Any]]:
-        """An array's element cannot be a gang. So each is a job, and dependencies keep to `parallel`."""
-        jobs: list[GpufleetJob[Any]] = []
-        try:
-            for index, call in enumerate(calls):
-                turn = {"after_any": jobs[index - parallel].ticket.job} if index >= parallel else {}
-                jobs += self._submit([call], keys | turn)
-        except BaseException:
-            for job in reversed(jobs):  # the caller gets none of them
-                job.cancel(check=False)
-            raise
-        return jobs
 
     def _submit(self, calls: list[DelayedSubmission], keys: dict[str, Any]) -> list[GpufleetJob[Any]]:
         from gpufleet.submitit.parameters import count
@@ -116,6 +99,7 @@ class GpufleetExecutor(core.Executor):
         )
         if "%a" in plan.folder and not plan.is_array:
             raise ValueError("the folder holds %a, and this is not an array")
+        part = "{index}r{rank}" if plan.is_array and "nodes" in keys else "{index}"
         token = uuid.uuid4().hex[:12]
         stage = Stage(JobPaths.get_first_id_independent_folder(self.folder) / ".gpufleet" / token)
         stage.path.mkdir(parents=True)
@@ -126,8 +110,8 @@ class GpufleetExecutor(core.Executor):
                 call.dump(stage.path / f"{index}.pkl")
             submitted = watcher_of(self._context).fleet.submit(
                 [self.python, "-m", "gpufleet.submitit.node", stage.path],
-                output=stage.log("{index}", "out"),
-                error=None if plan.stderr_to_stdout else stage.log("{index}", "err"),
+                output=stage.log(part, "out"),
+                error=None if plan.stderr_to_stdout else stage.log(part, "err"),
                 **keys,
             )
         except BaseException:

@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from gpufleet.submitit.stage import REQUEUE_EXIT, Plan, Stage
+from gpufleet.submitit.stage import REQUEUE_EXIT, Plan, Stage, own_part
 
 ANNOUNCEMENT_S = 300.0  # the submitter first renames a file for each element
 
@@ -24,7 +24,7 @@ def main(stage: Stage) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, [warning])
     if (job_id := stage.job_id(ANNOUNCEMENT_S)) is None:
         sys.exit("the program that submitted this job ended before it had handed over the function")
-    mark = stage.checkpoint_mark(os.environ["GPUFLEET_INDEX"])
+    mark = stage.checkpoint_mark(own_part())
     mark.unlink(missing_ok=True)
     command = [sys.executable, "-u", "-m", "gpufleet.submitit.task", str(stage.path)]
     tasks = [
@@ -38,7 +38,7 @@ def main(stage: Stage) -> int:
 def _variables(plan: Plan, job_id: str, local_rank: int) -> dict[str, str]:
     """What `GpufleetJobEnvironment` reads. A job that the task submits inherits no GPUFLEET_ variable."""
     index = int(os.environ["GPUFLEET_INDEX"])
-    node = 0 if plan.is_array else index
+    node = int(own_part().partition("r")[2] or 0) if plan.is_array else index
     nodes = len(json.loads(os.environ.get("GPUFLEET_PEERS", "{}"))) or 1
     values = {
         "JOB_ID": job_id,

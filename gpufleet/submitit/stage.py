@@ -21,6 +21,11 @@ class Plan(NamedTuple):
     stderr_to_stdout: bool
 
 
+def own_part() -> str:
+    """What names this instance's files: its id without the job's, such as `3` or `3r1`."""
+    return os.environ["GPUFLEET_INSTANCE"].partition("-")[2]
+
+
 class Stage:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -31,13 +36,13 @@ class Stage:
     def plan(self) -> Plan:
         return Plan(**json.loads((self.path / "plan.json").read_text()))
 
-    def log(self, index: str, stream: str) -> Path:
+    def log(self, part: str, stream: str) -> Path:
         """Where the fleet writes an instance's `out` or `err`."""
-        return self.path / f"{index}.{stream}"
+        return self.path / f"{part}.{stream}"
 
-    def checkpoint_mark(self, index: str) -> Path:
+    def checkpoint_mark(self, part: str) -> Path:
         """Exists from the end of a checkpoint until the instance exits."""
-        return self.path / f"{index}.checkpointed"
+        return self.path / f"{part}.checkpointed"
 
     def announce(self, job_id: str) -> None:
         """Tells the machines submitit's id for the job, once its pickles are in place."""

@@ -10,17 +10,17 @@ from submitit.core.utils import JobPaths
 from submitit.helpers import TorchDistributedEnvironment
 
 from gpufleet.submitit.environment import GpufleetJobEnvironment
-from gpufleet.submitit.stage import Stage
+from gpufleet.submitit.stage import Stage, own_part
 
 
 def main(stage: Stage) -> None:
-    plan, index, place = stage.plan(), os.environ["GPUFLEET_INDEX"], GpufleetJobEnvironment()
+    plan, part, place = stage.plan(), own_part(), GpufleetJobEnvironment()
     paths = JobPaths(plan.folder, place.job_id, place.global_rank)
     paths.folder.mkdir(parents=True, exist_ok=True)
     if place.local_rank == 0:
-        _link(paths.stdout, stage.log(index, "out"))
+        _link(paths.stdout, stage.log(part, "out"))
         if not plan.stderr_to_stdout:
-            _link(paths.stderr, stage.log(index, "err"))
+            _link(paths.stderr, stage.log(part, "err"))
     else:
         _redirect(1, paths.stdout)
         _redirect(2, paths.stdout if plan.stderr_to_stdout else paths.stderr)
@@ -29,7 +29,7 @@ def main(stage: Stage) -> None:
     Path(f"{paths.result_pickle}.save_tmp").unlink(missing_ok=True)
     if place.global_rank == 0:
         Path(f"{paths.submitted_pickle}.save_tmp").unlink(missing_ok=True)
-    GpufleetJobEnvironment.checkpoint_mark = mark = stage.checkpoint_mark(index)
+    GpufleetJobEnvironment.checkpoint_mark = mark = stage.checkpoint_mark(part)
     _adapt_torch_helper()
     try:
         process_job(plan.folder)

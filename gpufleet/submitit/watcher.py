@@ -7,11 +7,13 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpufleet.client import connect
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.ids import element_id
 from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView
 
 if TYPE_CHECKING:
@@ -36,12 +38,13 @@ class Status(NamedTuple):
 
 
 def status_of(job: JobView, instances: Sequence[InstanceView], *, is_element: bool) -> Status:
-    """`instances` is a whole job's, or an element's one. An element that never started may have none."""
+    """`instances` is a whole job's, or an element's. An element that never started may have none."""
     machines = ",".join(each.machine for each in instances if each.machine)
     state: str = job.state
     reason = job.reason
-    if is_element and instances and (instances[0].state in ENDED or job.state not in ENDED):
-        state, reason = instances[0].state, instances[0].reason
+    telling = min(instances, key=_precedence, default=None)
+    if is_element and telling and (telling.state in ENDED or job.state not in ENDED):
+        state, reason = telling.state, telling.reason
     elif is_element:
         state = "stopped" if job.state in ENDED else "pending"
     failed = [each for each in instances if each.state == "failed"]
@@ -52,10 +55,15 @@ def status_of(job: JobView, instances: Sequence[InstanceView], *, is_element: bo
     return Status(word, reason or state, machines)
 
 
+def _precedence(rank: InstanceView) -> tuple[bool, bool, bool, float]:
+    """An element has the state of a rank that has not ended, or else of the first to fail or be stopped."""
+    return rank.state in ENDED, rank.state != "failed", rank.state != "stopped", rank.ended_at or 0.0
+
+
 @dataclass
 class _Seen:
     job: JobView | None  # None if this fleet does not have it
-    instances: dict[str, InstanceView]
+    instances: dict[str, list[InstanceView]]  # by the id of their element
     listing: int  # the number of the last listing that it was compared with
 
 
@@ -82,9 +90,8 @@ class Watcher:
         if seen.job is None:
             return Status("FORGOTTEN", "this fleet does not have the job")
         if ticket.element is None:
-            return status_of(seen.job, list(seen.instances.values()), is_element=False)
-        instance = seen.instances.get(f"{ticket.job}-{ticket.element}")
-        return status_of(seen.job, [instance] if instance else [], is_element=True)
+            return status_of(seen.job, list(chain(*seen.instances.values())), is_element=False)
+        return status_of(seen.job, seen.instances.get(f"{ticket.job}-{ticket.element}", []), is_element=True)
 
     def stop(self, ticket: "Ticket") -> None:
         with self._lock:
@@ -97,9 +104,9 @@ class Watcher:
         """For a job that could not write to submitit's folder."""
         if status.instance is None:
             return ""
-        job, _, index = status.instance.partition("-")
+        job, _, part = status.instance.partition("-")
         try:
-            return self.fleet.logs(job, instance=int(index), stream="stderr", tail=40)
+            return self.fleet.logs(job, instance=part, stream="stderr", tail=40)
         except FleetError as error:
             return f"(not available: {error.message})"
 
@@ -141,7 +148,9 @@ class Watcher:
             job = self.fleet.job(ticket.job)
             if ticket.stage in job.request.command:
                 instances = job.instances if len(job.instances) == job.size else self.fleet.instances(job)
-                seen = _Seen(job, {each.id: each for each in instances}, self._listing)
+                seen = _Seen(job, {}, self._listing)
+                for each in instances:
+                    seen.instances.setdefault(element_id(each.id), []).append(each)
         except FleetError as error:
             if error.code != "not_found":
                 raise

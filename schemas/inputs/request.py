@@ -5,10 +5,12 @@ import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.fields import Duration, JobRef, Name, Period, Size, from_text, parsed
 from gpufleet.schemas.gpu_names import ANY, squash
+from gpufleet.schemas.inputs.array import MAX_ELEMENTS, indexes_in, parse_array, split_limit
 from gpufleet.schemas.inputs.grid import check_ranges, parse_values
 from gpufleet.schemas.inputs.secrets import SecretUses, split_use
 from gpufleet.schemas.inputs.signals import TypedSignal
@@ -41,12 +43,12 @@ TASK_KEYS = (
 )
 # A retry cannot change these: they decide which instances a job has, or matter only at submission.
 KEYS_FIXED_IN_RETRY = ("name", "span", "nodes", "count", "strategy", "array", "grid", "no_queue")
-MAX_ELEMENTS = 1_000_000  # of an array or a grid
 MAX_TOGETHER = 10_000  # instances that are placed in one step
 MAX_PATTERN_CHARS = 4096
 AUTO_PORT = 0
 HIDDEN = "(hidden)"  # stands in for a value of `env` that is not shown, or no longer kept
 PLACEHOLDERS = ("port", "index", "vram_fraction")
+GANG_PLACEHOLDERS = ("nodes", "rank", "master_addr", "master_port")
 
 Strategy = Literal["auto", "pack", "each", "fill"]
 CpuMode = Literal["reserve", "pin", "burst"]
@@ -120,6 +122,7 @@ Grid = Annotated[
         patternProperties={".": {"type": ["array", "string"], "minItems": 1}},
     ),
 ]
+Array = Annotated[int | str, parsed(parse_array, type=["integer", "string", "array"])]
 Umask = Annotated[int, Meta(ge=0, le=0o777), parsed(from_text(_parse_umask), type=["integer", "string"])]
 Port = Annotated[int, Meta(ge=0, le=65535), parsed(_parse_port, type=["integer", "string"])]
 
@@ -175,7 +178,7 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     strategy: Strategy | None = None
     max_machines: Count | None = None
     max_per_machine: Count | None = None
-    array: Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)] | None = None
+    array: Array | None = None  # a count, or chosen indexes
     grid: Grid = {}
     max_parallel: Annotated[int, Meta(ge=1, le=MAX_ELEMENTS)] | None = None
     pool: Name | None = None
@@ -217,6 +220,10 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     request_id: Name | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.array, str) and "%" in self.array:
+            array, limit = split_limit(self.array)
+            force_setattr(self, "array", array)
+            force_setattr(self, "max_parallel", self.max_parallel or limit)
         if self.name is not None and self.name.isdigit():
             raise ValueError(f"the name {self.name!r} is all digits, and would be taken for a job id")
         if any("\0" in text for text in (*self.command, *self.env, *self.env.values(), self.workdir or "")):
@@ -236,6 +243,15 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.span or self.nodes is not None
 
     @property
+    def is_sweep_of_gangs(self) -> bool:
+        return self.is_gang and self.elements is not None
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether its instances' indexes do not simply count up from 0."""
+        return isinstance(self.array, str) or self.is_sweep_of_gangs
+
+    @property
     def has_several(self) -> bool:
         """Whether the job is of a kind that can have several instances. `--array 1` and `--count 1` are."""
         spreads = self.strategy in ("each", "fill")
@@ -249,14 +265,16 @@ class JobRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def needs_batch(self) -> bool:
         """Whether only a machine with the ability BATCH can run it."""
-        return bool(self.signal or self.requeue or self.output or self.error or self.runner)
+        features = self.signal, self.requeue, self.output, self.error, self.runner, self.is_sweep_of_gangs
+        return any(features)
 
     @property
     def elements(self) -> int | None:
         """How many independent elements it has, if it is an array or a grid. With both, they multiply."""
         if self.array is None and not self.grid:
             return None
-        return (self.array or 1) * math.prod(map(len, self.grid.values()))
+        size = indexes_in(self.array).size if isinstance(self.array, str) else self.array or 1
+        return size * math.prod(map(len, self.grid.values()))
 
 
 _DEFAULTS = JobRequest()
@@ -286,9 +304,19 @@ def check_combination(request: JobRequest) -> None:
     }
     given = [key for key, value in forms.items() if value]
     spread = request.strategy or request.max_machines or request.max_per_machine
-    odd_keys = [key for key in request.grid if key in PLACEHOLDERS or not re.fullmatch(r"\w[\w.-]*", key)]
+    taken = PLACEHOLDERS + GANG_PLACEHOLDERS * request.is_gang
+    odd_keys = [key for key in request.grid if key in taken or not re.fullmatch(r"\w[\w.-]*", key)]
     for broken, problem in [
-        (len(given) > 1, f"{' and '.join(given)} exclude each other"),
+        (
+            request.span and request.elements,
+            "a sweep's elements all have the same number of machines, so give nodes in place of span",
+        ),
+        (len(given) - request.is_sweep_of_gangs > 1, f"{' and '.join(given)} exclude each other"),
+        (
+            isinstance(request.array, str) and request.grid,
+            "with grid, array is how often to repeat it; give a count, or add a key such as seed=1,5,7..9",
+        ),
+        (request.no_queue and request.is_sweep_of_gangs, "no_queue does not go with a sweep of gangs"),
         (request.upload and request.workdir, "upload becomes the working directory, so leave out workdir"),
         (
             request.script and request.script.argument >= len(request.command),
@@ -311,7 +339,7 @@ def check_combination(request: JobRequest) -> None:
         (request.runner and request.image, "a job with a runner cannot have an image"),
         (
             odd_keys,
-            f"grid: {''.join(odd_keys[:1])!r} is no key; use a word other than {', '.join(PLACEHOLDERS)}",
+            f"grid: {''.join(odd_keys[:1])!r} is no key; use a word other than {', '.join(taken)}",
         ),
     ]:
         if broken:
@@ -326,6 +354,8 @@ def check_combination(request: JobRequest) -> None:
         raise FleetError(
             "too_large", f"the grid has {request.elements} elements; the limit is {MAX_ELEMENTS}"
         )
+    if (size := (request.elements or 0) * (request.nodes or 1)) > MAX_ELEMENTS:
+        raise FleetError("too_large", f"the elements have {size} ranks in all; the limit is {MAX_ELEMENTS}")
 
 
 def check_output_files(request: JobRequest) -> None:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from gpufleet.schemas import ids
 from gpufleet.schemas.messages.link import Use
 
 
@@ -70,7 +71,10 @@ class AttemptView(Use, frozen=True, kw_only=True, omit_defaults=False):
 
 
 def attempt_view(entry: Entry) -> AttemptView:
-    fields: dict[str, Any] = asdict(entry) | {"job": str(entry.job), "instance": f"{entry.job}-{entry.index}"}
+    fields: dict[str, Any] = asdict(entry) | {
+        "job": str(entry.job),
+        "instance": ids.instance_id(entry.job, entry.index),
+    }
     return AttemptView(**{name: fields[name] for name in AttemptView.__struct_fields__})
 
 

@@ -11,6 +11,8 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from gpufleet.schemas.ids import instance_id
+
 REPORT_INTERVAL_S = 1.0
 # These keep a set and a report inside the 1 MiB that NATS allows a message by default.
 MAX_ATTEMPTS_PER_MACHINE = 1000
@@ -29,7 +31,7 @@ MAX_NAME_CHARS = 256
 MAX_TEXT_CHARS = 8192
 # What a machine may list in `Inventory.abilities`.
 IMAGES = "images"
-BATCH = "batch"  # signals, requeues, output files, runners and `Assignment.time_limit_s`
+BATCH = "batch"  # signals, requeues, output files, runners, sweeps of gangs and `Assignment.time_limit_s`
 PIECES_PER_CORE = 100  # the unit in which CPUs are booked
 DEFAULT_PORTS = (20000, 29999)  # below the range from which Linux gives out ports by itself
 FLEET_UIDS = (
@@ -61,7 +63,7 @@ def digest(record: Struct) -> str:
 
 def attempt_key(job: int, index: int, attempt: int) -> str:
     """`12-0.1` is the first attempt of instance `12-0`."""
-    return f"{job}-{index}.{attempt}"
+    return f"{instance_id(job, index)}.{attempt}"
 
 
 class Gpu(Struct, frozen=True):
@@ -143,6 +145,7 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ulimits: dict[Ulimit, int] = {}
     script: Script | None = None
     single: bool = False  # the job can have only one instance, so `{index}` is not a placeholder
+    has_gaps: bool = False  # the job's indexes do not simply count up from 0
     workdir: str | None = None
     upload: str | None = None  # the `sha256-...` name of an archive, as is `dataset`
     dataset: str | None = None
@@ -170,7 +173,7 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Rendezvous(Struct, frozen=True, kw_only=True):
-    """Where a gang's ranks meet. An instance's index is its rank."""
+    """Where a gang's ranks meet. `ids.rank_of` gives an instance's rank."""
 
     address: str  # of rank 0's machine
     port: int

@@ -4,6 +4,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
+from gpufleet.schemas.ids import element_id
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.link import Isolation, Outsider
 from gpufleet.schemas.messages.policy import GpuLimit, PoolSettings
@@ -126,6 +127,7 @@ class JobView(Struct, kw_only=True):
     instances: list[InstanceView]
     priority: int
     totals: Totals
+    element_counts: dict[str, int] = {}  # for a sweep of gangs, whose `counts` are of ranks
     version: int = 1  # of `request`
     other_requests: dict[str, JobRequest] = {}  # by version: what other attempts ran with, or will
     keeps_results: bool = False  # true for a task if any of its versions does
@@ -133,7 +135,7 @@ class JobView(Struct, kw_only=True):
     service: ServiceView | None = None  # a live service's `counts` and `instances` omit those that ended
     added: list[str] = []  # only in the reply to a request that adds instances to a service
     held_by: str | None = None  # who ran `hold`
-    instance: InstanceView | None = None  # only in the reply to a request about one instance
+    instance: InstanceView | None = None  # only in the reply to a request about one instance or element
     changed: Changed | None = None  # only in the reply to `update`
     revived: list[str] = []  # only in the reply to a `retry` with `downstream`
     still_skipped: dict[str, str] = {}  # likewise: why, for the first 100 jobs that it left
@@ -142,6 +144,12 @@ class JobView(Struct, kw_only=True):
     def size(self) -> int:
         """How many instances it has."""
         return sum(self.counts.values())
+
+    def means_several(self, named: str | None) -> bool:
+        """Whether the id of an element, or None for the whole job, stands for more than one instance."""
+        if named is None:
+            return self.size > 1
+        return self.request.is_sweep_of_gangs and self.request.nodes != 1 and named == element_id(named)
 
 
 class SecretView(Struct, kw_only=True):

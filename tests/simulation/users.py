@@ -25,6 +25,9 @@ TASKS = (
     {"gpus": 3, "span": True, "retries": 1},
     {"gpus": 1, "array": 2, "requeue": 2, "requeue_exit": 1},
     {"gpus": 1, "nodes": 2, "requeue": 2, "requeue_exit": 1},
+    {"gpus": 1, "array": "1,5-9:4%2", "retries": 1},
+    {"gpus": 1, "nodes": 2, "array": "1,5", "retries": 1},
+    {"gpus": 1, "nodes": 2, "grid": {"lr": "1,2"}, "max_parallel": 1, "requeue": 1, "requeue_exit": 1},
 )
 SERVICES = (
     {"gpus": 1},
@@ -63,10 +66,13 @@ class Users(Process):
         return ["serve", "3", str(self.chance.choice((0, 0, 0.5))), f"build-{next(self.world.serials)}"]
 
     def _stop(self):
-        self.ask("stop", job=self.chance.choice(self.tasks[-6:]))
+        self.ask("stop", job=self.chance.choice(self.tasks[-6:]), instance=self._element())
 
     def _retry(self):
-        self.ask("retry", job=self.chance.choice(self.tasks))
+        self.ask("retry", job=self.chance.choice(self.tasks), instance=self._element())
+
+    def _element(self):
+        return self.chance.choice((None, None, None, "1"))
 
     def _change_service(self):
         verb, request = self.chance.choice(

@@ -216,7 +216,7 @@ class Core:
             fleet.now = now
             more = settle(fleet)
             desired.send_changed_sets(fleet)
-            for awaited, reply in (due := self._waiters.take_due(fleet.outbox, now.mono)):
+            for awaited, reply in (due := self._waiters.take_due(self.fleet, fleet.outbox, now.mono)):
                 fleet.outbox.effects.append(Answer(reply, self._answer_to_wait(*awaited)))
             outbox, fleet.outbox = fleet.outbox, Outbox()
             return Batch(outbox.changes, outbox.effects, more or len(due) == MAX_ANSWERS_AT_ONCE)
@@ -249,7 +249,7 @@ class Core:
 
     def _wait(self, call: Call, request: WaitForJob) -> JobView | None:
         dossier, element = find_target(self.fleet, call, request.job, request.instance)
-        has_ended = element is not None and job_views.instance_at(dossier, element).phase in ENDED
+        has_ended = element is not None and job_views.representative(dossier, element).phase in ENDED
         if dossier.job.ended or has_ended or not request.timeout:
             return job_views.job_view(self.fleet, dossier, element=element)
         awaited = Awaited(dossier.job.id) if element is None else Awaited(dossier.job.id, element)

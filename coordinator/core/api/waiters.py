@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedDict, SortedList
 
-from gpufleet.coordinator.core.model.fleet import Outbox
+from gpufleet.coordinator.core.model.fleet import LiveFleet, Outbox
+from gpufleet.coordinator.core.model.groups import first_index
+from gpufleet.coordinator.core.model.lookup import dossier_of
+from gpufleet.coordinator.core.views.job_views import representative
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.config import Limits
 from gpufleet.schemas.messages.views import ENDED
@@ -18,7 +21,7 @@ RETRY_AFTER_S = 1.0
 
 class Awaited(NamedTuple):
     job: int
-    element: int = -1  # the index of one instance, or -1 for the whole job
+    element: int = -1  # the first index of one element, or -1 for the whole job
 
 
 class Waiters:
@@ -40,20 +43,20 @@ class Waiters:
             self._by_deadline.add((deadline, awaited, reply))
             self._by_user[user] += 1
 
-    def take_due(self, outbox: Outbox, now: float) -> list[tuple[Awaited, str]]:
+    def take_due(self, fleet: LiveFleet, outbox: Outbox, now: float) -> list[tuple[Awaited, str]]:
         """Removes and returns those who get their answer now, each with the reply subject.
 
         If it gives MAX_ANSWERS_AT_ONCE, more may be due.
         """
         if not (self._waits or self._ended):
             return []
-        for record in outbox.changes.values():
-            if (
-                type(record) is Instance
-                and record.phase in ENDED
-                and (record.job, record.index) in self._waits
-            ):
-                self._ended.append(Awaited(record.job, record.index))
+        ended = (each for each in outbox.changes.values() if type(each) is Instance and each.phase in ENDED)
+        elements = (
+            Awaited(each.job, index) for each in ended for index in (each.index, first_index(each.index))
+        )
+        for awaited in dict.fromkeys(elements):
+            if awaited in self._waits and _has_ended(fleet, awaited):
+                self._ended.append(awaited)
         for job in outbox.ended_jobs:
             self._ended.extend(self._waits.irange(Awaited(job), Awaited(job + 1), inclusive=(True, False)))
         due: list[tuple[Awaited, str]] = []
@@ -75,6 +78,12 @@ class Waiters:
         self._by_deadline.remove((deadline, awaited, reply))
         self._by_user[user] -= 1
         return awaited, reply
+
+
+def _has_ended(fleet: LiveFleet, awaited: Awaited) -> bool:
+    if awaited.job not in fleet.state.jobs:
+        return True
+    return representative(dossier_of(fleet, awaited.job), awaited.element).phase in ENDED
 
 
 def _too_many(problem: str) -> FleetError:

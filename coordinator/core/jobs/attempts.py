@@ -85,7 +85,7 @@ def end_attempt(fleet: LiveFleet, instance: Instance, ending: Ending) -> None:
     if not job.verdict and requeues.is_due(own_request, ended):
         ended = replace(ended, reason=f"{_reason_of(ending)}, with no requeue left")
     request = fleet.state.request(job)
-    if instance.stop_as is None and request.elements:
+    if instance.stop_as is None and request.elements and not request.is_gang:
         _count_for_machine(fleet, job, ended)
     # A group is retried as a whole once all of its members have ended: see `lifecycle._keep_together`.
     may_go_again = ended.phase == "failed" and not job.verdict and may_retry(fleet, ended)

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from gpufleet.coordinator.core.jobs import requeues
 from gpufleet.coordinator.core.jobs.attempts import costs_retry, may_retry, requeued, retried, stop_instance
 from gpufleet.coordinator.core.model import values
-from gpufleet.coordinator.core.model.elements import count_unrecorded
+from gpufleet.coordinator.core.model.elements import count_unrecorded, unplaced_phase
 from gpufleet.coordinator.core.model.fleet import LiveFleet
-from gpufleet.coordinator.core.model.groups import Group, group_of, groups_with
+from gpufleet.coordinator.core.model.groups import Group, element_counts, group_of, groups_in_trouble
 from gpufleet.coordinator.core.model.queue import Lane
 from gpufleet.coordinator.core.model.state import Members
 from gpufleet.coordinator.core.model.versions import request_for
@@ -84,7 +84,7 @@ def _advance_live(fleet: LiveFleet, job: Job) -> None:
         fleet.queue.dependents.setdefault(other, {})[job.id] = None
     members = fleet.state.members(job.id)
     if job.verdict is None:
-        for group in groups_with(job, fleet.state.request(job), members, "failed", "stopped"):
+        for group in groups_in_trouble(job, fleet.state.request(job), members):
             _keep_together(fleet, group)
     if members.count(*BOOKED):
         _change_state(fleet, job, "running")
@@ -109,12 +109,16 @@ def _keep_together(fleet: LiveFleet, group: Group) -> None:
     if members.count(*BOOKED):
         return
     request = request_for(fleet.state, fleet.state.jobs[culprit.job], culprit)
+    is_stopped = request.elements and any(each.stop_cause == "job_stopped" for each in members.in_order())
     if requeues.granted_to_group(request, members):
         for member in list(members.in_order()):
             fleet.put(requeued(request, member))
-    elif culprit.phase == "failed" and may_retry(fleet, culprit):
+    elif culprit.phase == "failed" and may_retry(fleet, culprit) and not is_stopped:
         for member in list(members.in_order()):
             fleet.put(retried(member, culprit, fleet.now.wall))
+    elif request.elements:
+        for member in members.having("failed", "stopped"):
+            fleet.put(replace(member, final=True))
 
 
 def first_unsuccessful(members: Members) -> Instance | None:
@@ -141,6 +145,8 @@ def _finish(fleet: LiveFleet, job: Job) -> None:
         exit_code = NO_EXIT_CODE
     else:
         exit_code = TIME_LIMIT_EXIT_CODE if first.cause == "time_limit" else first.exit_code or NO_EXIT_CODE
+    if (request := fleet.state.request(job)).is_sweep_of_gangs:
+        job = replace(job, element_counts=element_counts(job, request, members, unplaced_phase(job)))
     reason = job.reason or _reason(fleet, job, first)
     _change_state(fleet, replace(job, reason=reason, exit_code=exit_code, ended_at=fleet.now.wall), state)
     fleet.sets.specs.pop(job.id, None)
@@ -166,10 +172,13 @@ def _blame(fleet: LiveFleet, job: Job, first: Instance) -> str | None:
     if job.size == 1:
         return first.reason
     members = fleet.state.members(job.id)
+    where = f" on {first.machine}" if first.machine else ""
+    if counts := job.element_counts:
+        share = f"{counts.get(first.phase, 0)} of {sum(counts.values())} elements"
+        return f"{share} {first.phase}, first {first.id}{where}: {first.reason}"
     if group := group_of(job, fleet.state.request(job), members, first.index):
         return f"rank {group.rank_of(first)} ({first.id}) on {first.machine}: {first.reason}"
     count = members.count(first.phase) + (count_unrecorded(job, members) if first.phase == "stopped" else 0)
-    where = f" on {first.machine}" if first.machine else ""
     return f"{count} of {job.size} instances {first.phase}, first {first.id}{where}: {first.reason}"
 
 

@@ -12,6 +12,7 @@ from gpufleet.coordinator.core.machines.uids import uid_of
 from gpufleet.coordinator.core.model.effects import Tell
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.groups import rendezvous_of
+from gpufleet.schemas import ids
 from gpufleet.schemas.inputs.request import grid_values
 from gpufleet.schemas.messages.link import (
     MAX_SPEC_BYTES_PER_SET,
@@ -118,9 +119,9 @@ def _assign(fleet: LiveFleet, instance: Instance) -> Assignment:
         requeues=instance.requeues_used,
         appends=bool((request.output or request.error) and (instance.earlier or instance.requeues_used)),
         uid=uid_of(fleet, job.user),
-        values=grid_values(request.grid, instance.index) if request.grid else {},
+        values=grid_values(request.grid, ids.element_of(instance.index)) if request.grid else {},
         recorded=instance.recorded,
-        rendezvous=rendezvous_of(job, instance.index),
+        rendezvous=rendezvous_of(job, fleet.state.members(job.id), instance.index),
         results_key=secret_of(fleet.state.identity.archive_key, "results", str(job.id)) if keeps else "",
         earlier=tuple((each.attempt, each.machine) for each in reversed(instance.earlier)) if keeps else (),
     )
@@ -143,6 +144,7 @@ def _spec(fleet: LiveFleet, instance: Instance) -> tuple[str, Spec]:
             ulimits=request.ulimits,
             script=request.script,
             single=job.service is None and not request.has_several,
+            has_gaps=request.has_gaps,
             workdir=request.workdir,
             upload=request.upload,
             dataset=instance.dataset or request.dataset,

@@ -5,8 +5,10 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.machines.restoration import request_of
+from gpufleet.schemas import ids
 from gpufleet.schemas.fields import MAX_REQUEST_BYTES
-from gpufleet.schemas.inputs.request import MAX_ELEMENTS, JobRequest
+from gpufleet.schemas.inputs.array import MAX_ELEMENTS
+from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.link import (
     MAX_CORES,
     MAX_GPUS,
@@ -114,7 +116,14 @@ def _check_load(load: GpuLoad) -> None:
 
 def _check_held(held: Held) -> None:
     assignment, booking = held.assignment, held.assignment.booking
-    numbers = [assignment.job - 1, assignment.index, assignment.attempt - 1, booking.vram, booking.memory]
+    highest = ids.rank_index(ids.MAX_INDEX, ids.MAX_RANKS - 1) if held.spec.has_gaps else MAX_ELEMENTS - 1
+    numbers = [
+        assignment.job - 1,
+        ids.element_of(assignment.index),
+        assignment.attempt - 1,
+        booking.vram,
+        booking.memory,
+    ]
     _require(
         _in_range(
             *numbers,
@@ -122,7 +131,7 @@ def _check_held(held: Held) -> None:
             assignment.recorded,
             *(number for pair in booking.cores for number in pair),
         )
-        and (held.spec.service or assignment.index < MAX_ELEMENTS),
+        and (held.spec.service or assignment.index <= highest),
         "a number of an attempt that it holds is out of range",
     )
     _require(

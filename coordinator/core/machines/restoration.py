@@ -7,7 +7,6 @@ releases it.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
@@ -16,7 +15,7 @@ from gpufleet.coordinator.core.jobs.attempts import lose, next_attempt, stop_ins
 from gpufleet.coordinator.core.jobs.lifecycle import reopened
 from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model.effects import Call
-from gpufleet.coordinator.core.model.elements import new_indexes
+from gpufleet.coordinator.core.model.elements import has_index, new_indexes
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.groups import group_of, groups_with
 from gpufleet.coordinator.core.model.lookup import find_job
@@ -24,6 +23,7 @@ from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.core.model.versions import next_version
 from gpufleet.coordinator.core.scheduling.bookings import address_of
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.inputs.array import MAX_ELEMENTS
 from gpufleet.schemas.inputs.request import AUTO_PORT, GpuAsk, JobRequest
 from gpufleet.schemas.messages.api import ReleaseJobs
 from gpufleet.schemas.messages.link import Ending, Held, Report
@@ -92,13 +92,16 @@ def fill_gaps(fleet: LiveFleet, report: Report) -> bool:
 
 def _gaps_before(state: StoredState, held: Held) -> list[int]:
     """The first indexes that lack a record. A group needs all of its ranks, and a service needs none."""
-    if held.spec.service:
-        return []
     job, index = state.jobs.get(held.assignment.job), held.assignment.index
-    members = state.members(held.assignment.job)
-    group = group_of(job, state.request(job), members, index) if job else None
+    if held.spec.service or (held.spec.has_gaps and (job is None or job.adopted)):
+        return []  # nothing says which other indexes it has
+    members, request = state.members(held.assignment.job), state.request(job) if job else request_of(held)
+    group = group_of(job, request, members, index) if job else None
     stop = max(group.indexes.stop, index + 1) if group else index
-    return list(takewhile(lambda gap: gap < stop, islice(new_indexes(members), MAX_GAPS_PER_REPORT + 1)))
+    following = new_indexes(request, members, 1)
+    if not following or following[0] >= stop:
+        return []
+    return [gap for gap in new_indexes(request, members, MAX_GAPS_PER_REPORT + 1) if gap < stop]
 
 
 def adopt(fleet: LiveFleet, name: str, report: Report) -> None:
@@ -141,10 +144,20 @@ def _adoptable(fleet: LiveFleet, report: Report) -> Iterator[Held]:
         assignment, job = held.assignment, fleet.state.jobs.get(held.assignment.job)
         if key != assignment.key or (job and (job.service is not None) != held.spec.service):
             continue
+        if job and not _may_have(fleet.state, job, assignment.index):
+            continue
         known = fleet.state.members(assignment.job).by_index.get(assignment.index)
         # Otherwise the backup or another machine has this attempt already, or a later one.
         if known is None or known.machine is None or known.attempt < assignment.attempt:
             yield held
+
+
+def _may_have(state: StoredState, job: Job, index: int) -> bool:
+    """A job whose indexes count up may have grown since the backup. Any other has those of its request."""
+    request = state.request(job)
+    if request.has_gaps:
+        return has_index(job, request, state.members(job.id), index)
+    return job.adopted or job.service is not None or index < MAX_ELEMENTS
 
 
 def _adopt_attempt(fleet: LiveFleet, name: str, held: Held) -> None:
@@ -192,7 +205,10 @@ def _job_for(fleet: LiveFleet, held: Held) -> Job:
         )
         fleet.put(Template(job=job.id, request=request_of(held)))
         fleet.put(replace(state.identity, next_job=max(state.identity.next_job, job.id + 1)))
-    job = replace(reopened(job), held=True, size=max(job.size, assignment.index + 1))
+    size = max(job.size, assignment.index + 1)
+    if held.spec.has_gaps or state.request(job).has_gaps:
+        size = job.size + (job.adopted and assignment.index not in state.members(job.id).by_index)
+    job = replace(reopened(job), held=True, size=size)
     fleet.put(job)
     return job
 

@@ -1,22 +1,22 @@
 """Groups: instances that are placed together, fail together and are retried together.
 
-A gang (`--nodes` or `--span`) is one group. The instances of any other job belong to none. A job with
-several groups (`Job.groups`) divides its indexes evenly among them, in order.
+A gang (`--nodes` or `--span`) is one group, and a sweep with `--nodes` has one for each element. The
+instances of any other job belong to none.
 """
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from gpufleet.coordinator.core.model.elements import has_new, new_indexes
+from gpufleet.coordinator.core.model.elements import count_unrecorded, has_new, new_indexes
 from gpufleet.coordinator.core.model.state import Members
+from gpufleet.schemas import ids
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.link import Rendezvous
-from gpufleet.schemas.records import Instance, Job, Phase
+from gpufleet.schemas.records import BOOKED, Instance, Job, Phase
 
 
 class Group(NamedTuple):
-    number: int
     indexes: range
     members: Members  # those that have records; a group has none until it is first placed
 
@@ -26,54 +26,86 @@ class Group(NamedTuple):
 
 def group_of(job: Job, request: JobRequest, members: Members, index: int) -> Group | None:
     """`members` are the whole job's."""
-    return _group(job, members, _number_of(job, index)) if request.is_gang else None
+    return _group(job, request, members, index) if request.is_gang else None
 
 
 def groups_with(job: Job, request: JobRequest, members: Members, *phases: Phase) -> list[Group]:
     """The groups that have an instance in one of these phases, in order."""
-    if not request.is_gang:
-        return []
-    numbers = {_number_of(job, index) for phase in phases for index in members.by_phase.get(phase, ())}
-    return [_group(job, members, number) for number in sorted(numbers)]
+    return _groups(job, request, members, (i for phase in phases for i in members.by_phase.get(phase, ())))
+
+
+def groups_in_trouble(job: Job, request: JobRequest, members: Members) -> list[Group]:
+    """The groups with a member that has not succeeded, and that may yet go again by themselves."""
+    return _groups(job, request, members, members.undecided)
 
 
 def next_group(job: Job, request: JobRequest, members: Members, version: int) -> Group | None:
     """The group of that version to place next: one that is retried, or else one that has never run."""
-    candidates = [
-        group
-        for group in groups_with(job, request, members, "pending")
-        if any(job.in_force(own) == version for own in group.members.due)
+    if not request.is_gang:
+        return None
+    for index in (i for own, due in members.due.items() if job.in_force(own) == version for i in due):
+        if not _is_pausing((group := _group(job, request, members, index)).members):
+            return group
+    if version == job.version and has_new(job, members):
+        group = _group(job, request, members, new_indexes(request, members, 1)[0])
+        return None if _is_pausing(group.members) else group
+    return None
+
+
+def rendezvous_of(job: Job, members: Members, index: int) -> Rendezvous | None:
+    if not ids.is_ranked(index):
+        return job.rendezvous
+    first = members.by_index.get(first_index(index))
+    return first.rendezvous if first else None
+
+
+def first_index(index: int) -> int:
+    """The first index of the element that this one belongs to."""
+    return index - ids.rank_of(index) if ids.is_ranked(index) else index
+
+
+def elements_booked(request: JobRequest, members: Members) -> int:
+    return len(_elements_with(members, *BOOKED)) if request.is_gang else members.count(*BOOKED)
+
+
+def element_counts(job: Job, request: JobRequest, members: Members, unplaced: Phase) -> dict[str, int]:
+    """For a sweep of gangs. `unplaced` is the phase of the elements that have no records."""
+    counts, seen, ranks = Counter[str](), set[int](), request.nodes or 1
+    order: list[tuple[str, tuple[Phase, ...]]] = [
+        ("running", BOOKED),
+        ("pending", ("pending",)),
+        ("failed", ("failed",)),
+        ("stopped", ("stopped",)),
     ]
-    if request.is_gang and version == job.version and has_new(job, members):
-        candidates.append(_group(job, members, _number_of(job, next(new_indexes(members)))))
-    return next((group for group in candidates if not _is_pausing(group.members)), None)
+    for state, phases in order:
+        found = _elements_with(members, *phases) - seen
+        counts[state] = len(found)
+        seen |= found
+    never_placed = count_unrecorded(job, members) // ranks
+    counts["succeeded"] = job.size // ranks - never_placed - len(seen)
+    counts[unplaced] += never_placed
+    return dict(+counts)
 
 
-def rendezvous_of(job: Job, index: int) -> Rendezvous | None:
-    number = _number_of(job, index)
-    return job.later_rendezvous.get(number) if number else job.rendezvous
+def _elements_with(members: Members, *phases: Phase) -> set[int]:
+    return {ids.element_of(index) for phase in phases for index in members.by_phase.get(phase, ())}
 
 
-def with_rendezvous(job: Job, group: Group, rendezvous: Rendezvous) -> Job:
-    if group.number:
-        return replace(job, later_rendezvous=job.later_rendezvous | {group.number: rendezvous})
-    return replace(job, rendezvous=rendezvous)
+def _groups(job: Job, request: JobRequest, members: Members, indexes: Iterable[int]) -> list[Group]:
+    if not request.is_gang:
+        return []
+    firsts = {first_index(index) if request.elements else 0 for index in indexes}
+    return [_group(job, request, members, first) for first in sorted(firsts)]
 
 
-def _number_of(job: Job, index: int) -> int:
-    return 0 if job.groups == 1 else index // (job.size // job.groups)
-
-
-def _group(job: Job, members: Members, number: int) -> Group:
-    size = job.size // job.groups
-    indexes = range(number * size, (number + 1) * size)
-    if job.groups == 1:
-        return Group(number, indexes, members)
-    own = Members()
-    for index in indexes:
-        if instance := members.by_index.get(index):
+def _group(job: Job, request: JobRequest, members: Members, index: int) -> Group:
+    if not request.elements:
+        return Group(range(job.size), members)
+    indexes, own = range(first_index(index), first_index(index) + (request.nodes or 1)), Members()
+    for each in indexes:
+        if instance := members.by_index.get(each):
             own.add(instance)
-    return Group(number, indexes, own)
+    return Group(indexes, own)
 
 
 def _is_pausing(members: Members) -> bool:

@@ -7,7 +7,7 @@ No index depends on the order in which records arrive.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -48,7 +48,9 @@ class Members:
     by_phase: dict[Phase, dict[int, Instance]] = field(default_factory=dict)
     # Pending, and not pausing before a retry: by version, and then by index.
     due: dict[int, dict[int, Instance]] = field(default_factory=dict)
-    # Each index below `_searched` has a record, unless it is in `_discarded`.
+    # Failed or stopped, and not `final`: their groups may go again.
+    undecided: set[int] = field(default_factory=set)
+    # Each of the job's indexes below `_searched` has a record, unless it is in `_discarded`.
     _searched: int = field(default=0, compare=False)
     _discarded: set[int] = field(default_factory=set, compare=False)
 
@@ -56,33 +58,30 @@ class Members:
         self._discarded.discard(instance.index)
         if instance.phase == "pending" and instance.not_before is None:
             self.due.setdefault(instance.version, {})[instance.index] = instance
+        if instance.phase in ("failed", "stopped") and not instance.final:
+            self.undecided.add(instance.index)
         self.by_index[instance.index] = instance
         self.by_phase.setdefault(instance.phase, {})[instance.index] = instance
 
     def discard(self, instance: Instance) -> None:
         del self.by_index[instance.index]
+        self.undecided.discard(instance.index)
         if instance.index < self._searched:
             self._discarded.add(instance.index)
         if instance.index in self.due.get(instance.version, ()):
             _discard(self.due, instance.version, instance.index)
         _discard(self.by_phase, instance.phase, instance.index)
 
-    def first_gap(self) -> int:
-        """The lowest index that has no record. Each search goes on where the last one ended."""
-        while self._searched in self.by_index:
-            self._searched += 1
+    def first_gap(self, indexes_from: Callable[[int], Iterator[int]]) -> int:
+        """Each of the job's indexes below this has a record. A search goes on where the last one ended."""
+        for index in indexes_from(self._searched):
+            if index not in self.by_index:
+                break
+            self._searched = index + 1
         return min(self._discarded, default=self._searched)
 
     def in_order(self, first: int = 0) -> Iterator[Instance]:
         return (self.by_index[index] for index in sorted(self.by_index) if index >= first)
-
-    def in_order_with_few_gaps(self, first: int) -> Iterator[Instance]:
-        """`in_order` for a task, which may have a million records. Only those after a gap are sorted."""
-        gap = self.first_gap()
-        yield from (self.by_index[index] for index in range(first, gap))
-        if len(self.by_index) > gap:
-            first = max(first, gap)
-            yield from (self.by_index[index] for index in sorted(i for i in self.by_index if i >= first))
 
     def count(self, *phases: Phase) -> int:
         total = 0

@@ -4,14 +4,18 @@ import re
 from typing import NamedTuple
 
 from gpufleet.coordinator.core.model.effects import Call
+from gpufleet.coordinator.core.model.elements import has_index
 from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.core.model.groups import first_index
 from gpufleet.coordinator.core.model.lookup import Dossier, check_may_change, find_job
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.units import some
 
 
 class Target(NamedTuple):
     dossier: Dossier
-    # None for the whole job. That is also what a rank means, since a gang ends and is retried as one.
+    # The element's first index, or None for the whole job. A rank means its whole gang, which ends as one.
     element: int | None
 
 
@@ -20,7 +24,7 @@ def find_target(fleet: LiveFleet, call: Call, reference: str, instance: str | No
     try:
         dossier = find_job(fleet, call, reference)
     except FleetError as error:
-        if error.code != "not_found" or not re.fullmatch("[0-9]+-[0-9]+", reference):
+        if error.code != "not_found" or not re.fullmatch(ids.ID_PATTERN, reference):
             raise
         if instance is not None:
             raise FleetError(
@@ -35,11 +39,27 @@ def find_target(fleet: LiveFleet, call: Call, reference: str, instance: str | No
         raise FleetError(
             "invalid_request", f"{job.name} is a service, which keeps its instances up; {remedy}"
         )
-    index = instance.removeprefix(f"{job.id}-")
-    if not re.fullmatch("[0-9]{1,18}", index) or int(index) >= job.size:
-        known = f"only {job.id}-0" if job.size == 1 else f"{job.id}-0 to {job.id}-{job.size - 1}"
-        raise FleetError("not_found", f"job {job.id} has no instance {instance!r}; it has {known}")
-    return Target(dossier, None if request.is_gang else int(index))
+    index = ids.index_in(instance.removeprefix(f"{job.id}-"))
+    if index is not None and request.is_sweep_of_gangs and index <= ids.MAX_INDEX:
+        index = ids.rank_index(index, 0)
+    if index is None or not has_index(job, request, dossier.members, index):
+        raise FleetError("not_found", f"job {job.id} has no instance {instance!r}; {_known(dossier)}")
+    if request.is_gang:
+        return Target(dossier, first_index(index) if request.elements else None)
+    return Target(dossier, index)
+
+
+def _known(dossier: Dossier) -> str:
+    job, request = dossier.job, dossier.request
+    ranks = f", each with the ranks r0 to r{(request.nodes or 1) - 1}" if request.is_sweep_of_gangs else ""
+    if isinstance(request.array, str):
+        return f"it has the indexes {some(request.array.split(','), 10)}{ranks}"
+    if job.adopted:
+        return f"see `gpufleet instances {job.id}`"
+    size = request.elements or job.size
+    return (
+        f"it has only {job.id}-0{ranks}" if size == 1 else f"it has {job.id}-0 to {job.id}-{size - 1}{ranks}"
+    )
 
 
 def find_own_target(fleet: LiveFleet, call: Call, reference: str, instance: str | None) -> Target:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpufleet.coordinator.core.model import streaks
 from gpufleet.coordinator.core.model.elements import has_new
-from gpufleet.coordinator.core.model.groups import next_group
+from gpufleet.coordinator.core.model.groups import elements_booked, next_group
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.core.placement.model import Demand, Shape, demand_of, shape_of
 from gpufleet.schemas.inputs.request import JobRequest
@@ -36,7 +36,7 @@ def next_wants(state: StoredState, outlook: streaks.Outlook, job: Job) -> dict[W
     wants: dict[Want, int] = {}
     for version in due_versions(state, job):
         request = state.templates(job.id)[version].request
-        if request.max_parallel and state.members(job.id).count(*BOOKED) >= request.max_parallel:
+        if request.max_parallel and elements_booked(request, state.members(job.id)) >= request.max_parallel:
             continue
         want = _want_of(state, job, request, next_pending(state, job, version))
         if job.streaks and (avoided := streaks.avoided(state, outlook, job, want.demand)):

@@ -140,7 +140,7 @@ def check_possible(fleet: LiveFleet, user: str, want: Want) -> list[Placement]:
 def want_at_once(request: JobRequest) -> Want:
     """All that must fit for a job not to wait. For an array that is each element that may run at a time."""
     want = first_want(request)
-    if request.elements is None:
+    if request.elements is None or request.is_gang:  # of a sweep of gangs, only one element is planned
         return want
     count = min(request.elements, request.max_parallel or request.elements)
     if count > MAX_TOGETHER:

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Sequence
-from itertools import islice
 
 from msgspec.structs import replace
 
@@ -10,7 +9,7 @@ from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model import streaks
 from gpufleet.coordinator.core.model.elements import new_indexes
 from gpufleet.coordinator.core.model.fleet import LiveFleet
-from gpufleet.coordinator.core.model.groups import Group, next_group, with_rendezvous
+from gpufleet.coordinator.core.model.groups import Group, next_group
 from gpufleet.coordinator.core.model.versions import next_version
 from gpufleet.coordinator.core.model.wants import Want, next_pending
 from gpufleet.coordinator.core.placement.model import Placement
@@ -29,9 +28,9 @@ def book(fleet: LiveFleet, job: Job, version: int, want: Want, placements: Seque
     elif pending := next_pending(fleet.state, job, version):
         instances = [pending]
     else:
-        instances = [Instance(job=job.id, index=i) for i in islice(new_indexes(members), len(placements))]
+        instances = [Instance(job=job.id, index=i) for i in new_indexes(request, members, len(placements))]
     # With `span`, `each` or `fill`, only the plan says how many instances the job has.
-    is_whole_job = job.groups == 1 if group else not (members.by_index or request.elements)
+    is_whole_job = not request.elements and (group or not members.by_index)
 
     booked = []
     for instance, placement in zip(instances, placements, strict=True):
@@ -41,8 +40,10 @@ def book(fleet: LiveFleet, job: Job, version: int, want: Want, placements: Seque
         instance = replace(instance, version=next_version(job, instance), home=home, due_at=due_at)
         booked.append(start(fleet, instance, placement, needs_port))
     job = streaks.after_placement(job, placements[0].machine, fleet.now.wall)
-    if group:
-        job = with_rendezvous(job, group, _rendezvous(fleet, placements, booked[0]))
+    if group and request.elements:  # in the job's record, these would add up without a bound
+        fleet.put(replace(booked[0], rendezvous=_rendezvous(fleet, placements, booked[0])))
+    elif group:
+        job = replace(job, rendezvous=_rendezvous(fleet, placements, booked[0]))
     if is_whole_job and job.size != len(booked):
         job = replace(job, size=len(booked))
     if job is not fleet.state.jobs[job.id]:

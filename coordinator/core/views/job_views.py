@@ -6,10 +6,13 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from gpufleet.coordinator.core.jobs.lifecycle import first_unsuccessful
 from gpufleet.coordinator.core.jobs.transitions import move
-from gpufleet.coordinator.core.model.elements import count_unrecorded
+from gpufleet.coordinator.core.model.elements import count_unrecorded, indexes_from, unplaced_phase
 from gpufleet.coordinator.core.model.fleet import LiveFleet
+from gpufleet.coordinator.core.model.groups import element_counts, group_of
 from gpufleet.coordinator.core.model.lookup import Dossier
+from gpufleet.coordinator.core.model.state import Members
 from gpufleet.coordinator.core.model.values import shown
 from gpufleet.coordinator.core.model.versions import next_version, other_requests, request_for, time_limit_of
 from gpufleet.coordinator.core.model.wants import Want, due_versions, has_unplaced
@@ -18,9 +21,10 @@ from gpufleet.coordinator.core.placement.plan import candidates
 from gpufleet.coordinator.core.scheduling.explain import describe
 from gpufleet.coordinator.core.services.endpoints import shown_state
 from gpufleet.coordinator.core.services.roster import roster_of, serves
+from gpufleet.schemas import ids
 from gpufleet.schemas.inputs.request import grid_values
 from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView, ServiceView, Totals
-from gpufleet.schemas.records import BOOKED, Instance, Job, Phase, Service
+from gpufleet.schemas.records import BOOKED, Instance, Job, Service
 from gpufleet.schemas.units import format_duration, plural, some
 
 INSTANCES_IN_A_JOB = 100
@@ -30,7 +34,7 @@ MAX_SHORT_MACHINES = 100
 def job_view(
     fleet: LiveFleet, dossier: Dossier, *, with_env: bool = False, element: int | None = None
 ) -> JobView:
-    """`element` is the index of the instance that the request was about."""
+    """`element` is the first index of the element that the request was about."""
     job, request = dossier.job, dossier.request
     return JobView(
         id=str(job.id),
@@ -50,7 +54,8 @@ def job_view(
         instances=[
             instance_view(fleet, dossier, i) for i in islice(instances_of(dossier), INSTANCES_IN_A_JOB)
         ],
-        instance=None if element is None else instance_view(fleet, dossier, instance_at(dossier, element)),
+        instance=None if element is None else _element_view(fleet, dossier, element),
+        element_counts=_element_counts(dossier),
         priority=job.priority,
         held_by=None if job.ended else job.held_by,
         totals=_totals(dossier),
@@ -174,7 +179,7 @@ def instances_of(dossier: Dossier, start: int = 0, *, past: bool = False) -> Ite
         recorded = dossier.members.in_order(start)
         yield from (each for each in recorded if past or job.ended or each.phase not in ENDED)
         return
-    for index in range(start, job.size):
+    for index in indexes_from(job, dossier.request, dossier.members, start):
         yield instance_at(dossier, index)
 
 
@@ -183,15 +188,29 @@ def instance_at(dossier: Dossier, index: int) -> Instance:
     job = dossier.job
     if instance := dossier.members.by_index.get(index):
         return instance
-    instance, phase = Instance(job=job.id, index=index, ended_at=job.ended_at), _unplaced_phase(job)
+    instance, phase = Instance(job=job.id, index=index, ended_at=job.ended_at), unplaced_phase(job)
     return instance if phase == "pending" else move(instance, "job_stopped", phase)
+
+
+def instances_in(dossier: Dossier, element: int) -> list[Instance]:
+    """The element's one instance, or its ranks."""
+    group = group_of(dossier.job, dossier.request, dossier.members, element)
+    return [instance_at(dossier, index) for index in (group.indexes if group else [element])]
+
+
+def representative(dossier: Dossier, element: int) -> Instance:
+    """The instance whose state is the element's: one that has not ended, or else the one to blame."""
+    ranks, own = instances_in(dossier, element), Members()
+    for rank in ranks:
+        own.add(rank)
+    return next((each for each in ranks if each.phase not in ENDED), first_unsuccessful(own) or ranks[0])
 
 
 def instance_counts(fleet: LiveFleet, dossier: Dossier) -> dict[str, int]:
     job, members = dossier.job, dossier.members
     counts: dict[str, int] = {phase: len(group) for phase, group in members.by_phase.items()}
     if job.service is None:
-        unplaced = _unplaced_phase(job)
+        unplaced = unplaced_phase(job)
         counts[unplaced] = counts.get(unplaced, 0) + count_unrecorded(job, members)
     elif not job.ended:
         counts = {phase: count for phase, count in counts.items() if phase not in ENDED}
@@ -203,10 +222,16 @@ def instance_counts(fleet: LiveFleet, dossier: Dossier) -> dict[str, int]:
     return {state: count for state, count in counts.items() if count > 0}
 
 
-def _unplaced_phase(job: Job) -> Phase:
-    if job.rest_stopped:
-        return "stopped"
-    return "pending" if job.verdict is None else "succeeded" if job.verdict == "succeeded" else "stopped"
+def _element_counts(dossier: Dossier) -> dict[str, int]:
+    job, request, members, _ = dossier
+    if job.ended or not request.is_sweep_of_gangs:
+        return job.element_counts
+    return element_counts(job, request, members, unplaced_phase(job))
+
+
+def _element_view(fleet: LiveFleet, dossier: Dossier, element: int) -> InstanceView:
+    view = instance_view(fleet, dossier, representative(dossier, element))
+    return replace(view, id=ids.element_id(view.id)) if dossier.request.is_gang else view
 
 
 def instance_view(fleet: LiveFleet, dossier: Dossier, instance: Instance) -> InstanceView:
@@ -229,7 +254,7 @@ def instance_view(fleet: LiveFleet, dossier: Dossier, instance: Instance) -> Ins
         else "; ".join(filter(None, (instance.reason, instance.note))) or None,
         started_at=instance.started_at,
         ended_at=instance.ended_at,
-        values=grid_values(grid, instance.index) if (grid := dossier.request.grid) else {},
+        values=grid_values(grid, ids.element_of(instance.index)) if (grid := dossier.request.grid) else {},
         earlier=instance.earlier,
         time_limit=time_limit_of(dossier.templates, instance)
         if instance.phase in BOOKED and not dossier.job.service

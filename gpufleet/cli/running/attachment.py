@@ -48,7 +48,7 @@ def with_terminal(request: Document, interactive: bool, tty: bool) -> Document:
         return request
     if interactive and not tty:
         raise BadUsage("`run` takes -i only as -it; to pipe data into a job, use `gpufleet exec -i`")
-    several = [key for key in ("nodes", "count", "array") if (request.get(key) or 1) > 1]
+    several = [key for key in ("nodes", "count", "array") if (request.get(key) or 1) != 1]
     several += [key for key in ("span", "grid") if request.get(key)]
     if request.get("strategy") in ("each", "fill"):
         several.append("strategy")

@@ -11,6 +11,7 @@ from gpufleet.client.jobs.targets import locate
 from gpufleet.client.jobs.watch import with_instances
 from gpufleet.client.submission.retry import script_change
 from gpufleet.client.values import Document, JobLike
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.messages.views import JobView
 
@@ -35,8 +36,11 @@ async def for_retry(
 ) -> Document:
     found, named = await locate(fleet, job, instance)
     found = await with_instances(fleet, found)
-    if named and not found.request.is_gang:
-        found = replace(found, instances=[each for each in found.instances if each.id == named])
+    if named and (found.request.elements or not found.request.is_gang):
+        found = replace(
+            found,
+            instances=[each for each in found.instances if ids.element_id(each.id) == ids.element_id(named)],
+        )
     return await _with_files(fleet, found, changes | script_change(found, changes, fleet.notify))
 
 

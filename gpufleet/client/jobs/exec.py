@@ -17,6 +17,7 @@ from gpufleet.client.jobs.targets import locate, no_instance
 from gpufleet.client.submission.keys import Command
 from gpufleet.client.submission.request import from_python
 from gpufleet.client.values import Document, JobLike, Seconds, new_request_id
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import JobRequest
@@ -62,7 +63,7 @@ async def run_in_job(
 
 
 async def exec_targets(fleet: AsyncFleet, job: JobView, wanted: str | None) -> list[InstanceView]:
-    if found := [each for each in await fleet.instances(job) if wanted in (None, each.id)]:
+    if found := [each for each in await fleet.instances(job) if ids.is_meant(each.id, wanted)]:
         return found
     if wanted:
         raise no_instance(job, wanted)

@@ -74,7 +74,7 @@ async def fetch(
     selection, folder = PathFilter(paths), Path(os.path.expanduser(into or f"gpufleet-{job.id}"))
     if not sources:
         return Fetched(folder, 0, 0, 0, errors or [FleetError("not_found", _why_none(job, attempt))])
-    copied = await download(fleet, selection, sources, folder, instance is None and job.size > 1, force)
+    copied = await download(fleet, selection, sources, folder, job.means_several(instance), force)
     if copied.failed:
         reasons = some([f"{path} ({why})" for path, why in copied.failed.items()])
         errors.append(FleetError("forbidden", f"could not copy {reasons}"))

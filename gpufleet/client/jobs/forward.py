@@ -17,6 +17,7 @@ from gpufleet.client.jobs import watch
 from gpufleet.client.jobs.targets import locate, no_instance
 from gpufleet.client.streams import WRITE_BYTES, Stream, Streams
 from gpufleet.client.values import JobLike
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.agent_api import MAX_STREAMS_PER_USER
 from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView
@@ -55,9 +56,12 @@ async def forward(
     if job.state in ENDED:
         raise FleetError("not_found", f"job {job.id} has ended ({job.state}), so it has no port to forward")
     if wanted is None and job.kind == "task":
+        first = job.instances[0].id
         if job.size > 1 and job.request.elements:
-            raise BadUsage(f"job {job.id} is a sweep; name one of its instances, such as {job.id}-0")
-        wanted = job.instances[0].id
+            raise BadUsage(f"job {job.id} is a sweep; name one of its instances, such as {first}")
+        wanted = first
+    elif wanted and job.request.is_sweep_of_gangs and wanted == ids.element_id(wanted):
+        wanted += "r0"
     if wanted and job.kind == "service" and wanted not in {each.id for each in await fleet.instances(job)}:
         raise no_instance(job, wanted)
     forwarder = _Forwarder(fleet, port, wanted)

@@ -18,6 +18,7 @@ from gpufleet.client.jobs.chunks import STREAMS, Stream, Write
 from gpufleet.client.jobs.log_copier import LogCopier, LogSource, sources_of, update_source
 from gpufleet.client.jobs.targets import locate, no_instance
 from gpufleet.client.values import JobLike
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView
 
@@ -69,7 +70,7 @@ async def follow_output(
             async for job in views:
                 on_change(job)
                 left_out = _left_out(job, wanted) if left_out is None else left_out
-                labelled = wanted is None and (job.size > 1 or job.kind == "service")
+                labelled = job.means_several(wanted) or (wanted is None and job.kind == "service")
                 for instance in (shown := _shown(job, wanted, left_out)):
                     if known := latest.get(instance.id):
                         update_source(known, instance)
@@ -166,4 +167,4 @@ def _left_out(job: JobView, wanted: str | None) -> set[str]:
 
 
 def _shown(job: JobView, wanted: str | None, left_out: set[str]) -> list[InstanceView]:
-    return [each for each in job.instances if wanted in (None, each.id) and each.id not in left_out]
+    return [each for each in job.instances if ids.is_meant(each.id, wanted) and each.id not in left_out]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpufleet.client.jobs.watch import with_instances
 from gpufleet.client.waits import silence_of, unless
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.results import ResultsView
 from gpufleet.schemas.messages.views import EarlierAttempt, InstanceView, JobView
@@ -40,7 +41,7 @@ class FoundResults(NamedTuple):
 
 async def find_results(fleet: AsyncFleet, job: JobView, instance: str | None = None) -> FoundResults:
     listed = (await with_instances(fleet, job)).instances
-    found = FoundResults([each for each in listed if instance in (None, each.id)], [], {})
+    found = FoundResults([each for each in listed if ids.is_meant(each.id, instance)], [], {})
     turns = asyncio.Semaphore(MAX_MACHINES_AT_ONCE)
 
     async def ask(machine: str) -> None:

@@ -6,6 +6,7 @@ import re
 from typing import TYPE_CHECKING
 
 from gpufleet.client.values import JobLike
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.views import JobView
 
@@ -16,27 +17,26 @@ if TYPE_CHECKING:
 async def locate(
     fleet: AsyncFleet, reference: JobLike, instance: str | int | None = None
 ) -> tuple[JobView, str | None]:
-    """The job, and the id of the instance if one is named. A job that is named `12-0` goes first."""
+    """The job, and the id of the instance or element if one is named. A job named `12-0` goes first."""
     try:
         job = await fleet.job(reference)
     except FleetError as error:
-        if error.code != "not_found" or not re.fullmatch("[0-9]+-[0-9]+", str(reference)):
+        if error.code != "not_found" or not re.fullmatch(ids.ID_PATTERN, str(reference)):
             raise
         if instance is not None:
             raise BadUsage(f"{reference} is an instance already; drop --instance") from None
         job, instance = await fleet.job(str(reference).partition("-")[0]), str(reference)
-    return job, None if instance is None else _instance_id(job, str(instance))
+    return job, None if instance is None else await _instance_id(fleet, job, str(instance))
 
 
-def _instance_id(job: JobView, typed: str) -> str:
-    index, size = typed.removeprefix(f"{job.id}-"), job.size
-    is_service = job.kind == "service"  # its instances' numbers have gaps, so its size sets no limit
-    if index.isdecimal() and len(index) < 10 and (is_service or int(index) < size):
-        return f"{job.id}-{int(index)}"
-    if is_service:
+async def _instance_id(fleet: AsyncFleet, job: JobView, typed: str) -> str:
+    index = ids.index_in(typed.removeprefix(f"{job.id}-"))
+    named = None if index is None else ids.instance_id(job.id, index)
+    if job.kind == "task" and not any(each.id == named for each in job.instances):
+        await fleet.call("wait", {"job": job.id, "instance": typed, "timeout": 0})  # refuses an unknown one
+    if named is None:
         raise no_instance(job, typed)
-    known = f"only {job.id}-0" if size == 1 else f"{job.id}-0 to {job.id}-{size - 1}"
-    raise FleetError("not_found", f"job {job.id} has no instance {typed!r}; it has {known}")
+    return named
 
 
 def no_instance(job: JobView, typed: str) -> FleetError:

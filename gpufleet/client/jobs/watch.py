@@ -16,6 +16,7 @@ from gpufleet.bus import subjects
 from gpufleet.bus.connection import Unreachable, subscribed
 from gpufleet.client.values import JobLike, given, typed
 from gpufleet.client.waits import through_outages
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.views import ENDED, InstanceView, JobView, Page
 
@@ -59,7 +60,7 @@ async def changes(
 
 async def look_up(fleet: AsyncFleet, job: JobLike, instance: str | int | None = None) -> JobView:
     """The job as it is now. If one instance is meant, that is its `instance`."""
-    if instance is None and not (isinstance(job, str) and re.fullmatch("[0-9]+-[0-9]+", job)):
+    if instance is None and not (isinstance(job, str) and re.fullmatch(ids.ID_PATTERN, job)):
         return await fleet.job(job)
     return typed(await fleet.call("wait", given({"job": job, "instance": instance, "timeout": 0})), JobView)
 

@@ -30,7 +30,7 @@ class JobKeys(TypedDict, total=False):
     strategy: Strategy | None
     max_machines: int | None
     max_per_machine: int | None
-    array: int | None
+    array: int | str | Iterable[int] | None
     grid: Mapping[str, Iterable[object]] | None
     max_parallel: int | None
     pool: str | None

@@ -116,11 +116,19 @@ def test_each_task_of_a_gang_knows_its_place_and_gets_one_of_the_booked_gpus(exe
     assert all(f"rank {rank}\n" in job.task(rank).stdout() for rank in range(4))
 
 
-def test_an_array_of_gangs_keeps_to_its_parallelism(executor, fleet):
-    jobs = executor(nodes=2, gpufleet_array_parallelism=1).map_array(abs, [-1, -2])
-    assert [job.results() for job in jobs] == [[1, 1], [2, 2]]
-    first, second = (fleet.job(job.job_id) for job in jobs)
-    assert first.ended_at <= second.instances[0].started_at
+def test_an_array_of_gangs_is_one_job_that_keeps_to_its_parallelism(executor, fleet):
+    def place(number):
+        print("of", number, "on", node := submitit.JobEnvironment().node)
+        return 6 // number, node
+
+    jobs = executor(nodes=2, gpufleet_array_parallelism=1).map_array(place, [1, 0, 2])
+    assert [job.results() for job in jobs[::2]] == [[(6, 0), (6, 1)], [(3, 0), (3, 1)]]
+    assert "of 2 on 1\n" in jobs[2].task(1).stdout()
+    with pytest.raises(FailedJobError, match="ZeroDivisionError"):
+        jobs[1].results()
+    array = fleet.job(jobs[0].ticket.job)
+    assert [job.job_id for job in jobs] == [f"{array.id}_{index}" for index in range(3)]
+    assert max(each.ended_at for each in array.instances[:2]) <= array.instances[4].started_at
 
 
 def test_the_exception_of_one_task_ends_the_others_and_is_raised(executor):

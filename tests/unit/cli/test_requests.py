@@ -47,7 +47,7 @@ def test_flags_become_typed_keys(tmp_path, monkeypatch):
         ({"selector": ["site"]}, "--selector: 'site' is not KEY=VALUE"),
         ({"grid": ["lr=1", "lr=2"]}, "--grid: 'lr' is given twice"),
         ({"cpu_mode": "pinned"}, "--cpu-mode: 'pinned' is not one of"),
-        ({"array": "0-99%8"}, "--array: .*`--array 100 --max-parallel 8`"),
+        ({"array": "99-0%8"}, "--array: .*backwards; write 0-99"),
         ({"request_id": ""}, "--request-id: "),
     ],
 )

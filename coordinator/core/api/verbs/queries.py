@@ -1,24 +1,26 @@
 """The verbs that only read."""
 
 import math
-import re
+from collections.abc import Iterator
 from itertools import takewhile
 
 import msgspec
 from msgspec import Raw
 
 from gpufleet.coordinator.core.model.effects import Call, ListArchive, ReadTail
+from gpufleet.coordinator.core.model.elements import recorded_from
 from gpufleet.coordinator.core.model.filters import matches, submitted_from
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import dossier_of, find_job, find_machine, find_own_job, unpack
 from gpufleet.coordinator.core.views import job_views
 from gpufleet.coordinator.core.views.machine_views import gpu_views, machine_view
 from gpufleet.coordinator.core.views.pages import number_in, page
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages import api
 from gpufleet.schemas.messages.tails import AskTail
 from gpufleet.schemas.messages.views import ENDED, JobView, MachineView, Page
-from gpufleet.schemas.records import ArchivedJob
+from gpufleet.schemas.records import ArchivedJob, Instance
 
 IN_ARCHIVE = "archive:"  # starts a cursor that has gone past the jobs in etcd
 BACK_IN_ARCHIVE = "older:"  # likewise, in a list that has the newest first
@@ -78,7 +80,10 @@ def archived_jobs(
 def instances(fleet: LiveFleet, call: Call, request: api.ListInstances) -> Page[Raw]:
     dossier, start = find_job(fleet, call, request.job), number_in(request.cursor or "0")
     if request.placed and dossier.job.service is None:
-        found = dossier.members.in_order_with_few_gaps(start)
+        found: Iterator[Instance] = (
+            dossier.members.by_index[index]
+            for index in recorded_from(dossier.request, dossier.members, start)
+        )
     else:
         found = job_views.instances_of(dossier, start, past=request.all)
     views = (
@@ -117,11 +122,11 @@ def gpus(fleet: LiveFleet, _call: Call, request: api.Listing) -> Page[Raw]:
 
 def log_tail(fleet: LiveFleet, call: Call, request: AskTail) -> ReadTail:
     """Decides who may read which subject. The reader in coordinator/usage fetches it."""
-    if not (found := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", request.instance)):
-        raise FleetError(
-            "invalid_request", f"instance: {request.instance!r} is not an instance id such as 12-0"
-        )
-    if instance := find_own_job(fleet, call, found[1]).members.by_index.get(int(found[2])):
+    try:
+        job, index = ids.split_id(request.instance)
+    except ValueError as error:
+        raise FleetError("invalid_request", f"instance: {error}") from None
+    if instance := find_own_job(fleet, call, str(job)).members.by_index.get(index):
         # Only the machine that ran an attempt speaks for it.
         machines = {each.attempt: each.machine for each in instance.earlier}
         if machine := machines.get(request.attempt, instance.machine):

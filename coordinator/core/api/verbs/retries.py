@@ -26,7 +26,8 @@ from gpufleet.coordinator.core.model.targets import find_own_target
 from gpufleet.coordinator.core.model.versions import next_version
 from gpufleet.coordinator.core.placement.model import demand_of
 from gpufleet.coordinator.core.scheduling import admission
-from gpufleet.coordinator.core.views.job_views import instance_at, job_view
+from gpufleet.coordinator.core.views.job_views import instances_in, job_view, representative
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs.request import KEYS_FIXED_IN_RETRY, JobRequest
 from gpufleet.schemas.messages.api import RetryJob
@@ -152,14 +153,13 @@ def _to_retry(dossier: Dossier) -> list[tuple[Instance, Instance]]:
 
 
 def _one_to_retry(dossier: Dossier, element: int) -> list[tuple[Instance, Instance]]:
-    instance = instance_at(dossier, element)
+    instance = representative(dossier, element)
+    name = ids.element_id(instance.id)
     if instance.phase == "succeeded":
-        raise FleetError("invalid_request", f"{instance.id} has succeeded; submit it again to repeat it")
+        raise FleetError("invalid_request", f"{name} has succeeded; submit it again to repeat it")
     if instance.phase not in _phases_to_retry(dossier.job):
-        raise FleetError(
-            "invalid_request", f"{instance.id} is {instance.phase}, so there is nothing to retry"
-        )
-    return [(instance, instance)]
+        raise FleetError("invalid_request", f"{name} is {instance.phase}, so there is nothing to retry")
+    return [(each, instance) for each in instances_in(dossier, element)]
 
 
 def _changed(
@@ -194,7 +194,7 @@ def _check_retryable(dossier: Dossier, versions: list[int], element: int | None)
         )
     # Only a job that has ended can give a new version to its elements that have no record.
     has_stopped_rest = element is None and job.rest_stopped and count_unrecorded(job, members)
-    is_whole_gang = request.is_gang and members.count(*BOOKED) and not has_any
+    is_whole_gang = request.is_gang and not request.elements and members.count(*BOOKED) and not has_any
     if not job.ended and (job.verdict or is_whole_gang or has_stopped_rest):
         raise FleetError("invalid_request", f"job {job.id} still runs; wait for its end, or stop it first")
     if job.state == "succeeded" or not has_any:

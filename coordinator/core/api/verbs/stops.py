@@ -12,7 +12,7 @@ from gpufleet.coordinator.core.model.filters import matches
 from gpufleet.coordinator.core.model.fleet import LiveFleet
 from gpufleet.coordinator.core.model.lookup import dossier_of
 from gpufleet.coordinator.core.model.targets import find_own_target
-from gpufleet.coordinator.core.views.job_views import instance_at, job_view
+from gpufleet.coordinator.core.views.job_views import instances_in, job_view
 from gpufleet.coordinator.core.views.pages import MAX_SCANNED, number_in
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.api import StopJob, StopMatching
@@ -31,12 +31,13 @@ def stop(fleet: LiveFleet, call: Call, asked: StopJob) -> JobView:
     outcome, reason = _ending(call, asked.succeeded)
     if asked.hung_up and not asked.succeeded:
         reason = "its terminal was closed"
-    instance = None if element is None else instance_at(dossier, element)
-    if instance is None:
+    if element is None:
         lifecycle.stop_job(fleet, job, outcome, reason)
-    elif instance.phase not in ENDED and instance.stop_cause != "job_stopped":
-        # One that is stopping for another cause might be retried, so this stop takes its place.
-        stop_instance(fleet, instance, "job_stopped", outcome, reason)
+    else:
+        for instance in instances_in(dossier, element):
+            # One that is stopping for another cause might be retried, so this stop takes its place.
+            if instance.phase not in ENDED and instance.stop_cause != "job_stopped":
+                stop_instance(fleet, instance, "job_stopped", outcome, reason)
     settle(fleet)
     return job_view(fleet, dossier_of(fleet, job.id), element=element)
 

@@ -41,7 +41,7 @@ def submit(fleet: LiveFleet, call: Call, request: JobRequest) -> JobView:
         name=request.name or default_name(request.command[0]),
         user=call.user,
         submitted_at=fleet.now.wall,
-        size=request.elements or size,
+        size=(request.elements or 1) * size,
         priority=request.priority,
     )
     job, request = dependencies.resolved(fleet, call, job, request)
@@ -121,7 +121,7 @@ def fitted(fleet: LiveFleet, job: Job, members: Members, request: JobRequest) ->
     if members.by_index and not request.is_gang:  # its instances now go one at a time
         want = want._replace(shape=Shape())
     size = len(admission.check_possible(fleet, job.user, want))
-    return job if members.by_index or request.elements or job.groups > 1 else replace(job, size=size)
+    return job if members.by_index or request.elements else replace(job, size=size)
 
 
 def home_for(fleet: LiveFleet, instance: Instance, demand: Demand) -> str | None:

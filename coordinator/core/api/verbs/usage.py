@@ -42,7 +42,7 @@ def usage(fleet: LiveFleet, call: Call, request: api.AskUsage) -> ReadUsage:
     targets: list[UsageTarget] = []
     for scanned, instance in enumerate(found):
         if len(targets) == request.limit or scanned == MAX_SCANNED:
-            query = replace(query, next=instance.id)
+            query = replace(query, next=f"{instance.job}-{instance.index}")
             break
         if _ran_within(target := _target(instance), since, until) or not many:
             targets.append(target)

@@ -195,3 +195,22 @@ def test_a_task_that_is_held_as_a_service_is_not_adopted(rig):
     agent.more = {"held": {far.key: replace(held, assignment=far, spec=replace(held.spec, service=True))}}
     restore(rig, dict(rig.stored))
     assert rig.job(job)["counts"] == {"running": 1}
+
+
+@pytest.mark.parametrize("is_in_backup", [True, False])
+@pytest.mark.parametrize("ranks", [[""], ["r0", "r1"]])
+def test_a_sweep_gains_no_index_that_was_not_chosen(rig, is_in_backup, ranks):
+    agents, backup = [rig.add("a"), rig.add("b")], dict(rig.stored)
+    job = rig.submit(array="4,70,9000000,9000005%1", nodes=2 if ranks[0] else None)
+    backup = dict(rig.stored) if is_in_backup else backup
+    for _ in range(2):
+        rig.exit(job)
+    restore(rig, backup)
+    assert running(*agents) == [f"{job}-9000000{rank}.1" for rank in ranks]
+    known = (4, 70, 9000000, 9000005) if is_in_backup else (9000000,)
+    view = rig.job(job)
+    assert [each["id"] for each in view["instances"]] == [f"{job}-{n}{rank}" for n in known for rank in ranks]
+    assert sum(view["counts"].values()) == len(known) * len(ranks)
+    rig.call("stop", job=f"{job}-9000000{ranks[-1]}")
+    rig.advance(1)
+    assert f"{job}-9000000{ranks[-1]}.1" not in running(*agents)
