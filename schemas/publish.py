@@ -97,6 +97,8 @@ def _with_short_forms(schema: dict[str, Any], kind: inspect.Type) -> dict[str, A
     if forms and "$ref" in schema:
         record = {"$ref": schema["$ref"]}
         return {"anyOf": [record, {"type": [form for form in forms if form != "object"]}]}
+    if forms and isinstance(marked.type, inspect.UnionType):
+        return {"type": forms}
     if schema.get("type") != "array":
         return schema | {"type": forms} if forms else schema
     if marked.extra and not forms:

@@ -11,6 +11,7 @@ from gpufleet.edge_agent.logs.log_reader import check_instance
 from gpufleet.edge_agent.results import workspace
 from gpufleet.edge_agent.results.store import ResultStore
 from gpufleet.edge_agent.results.workspace import Tally
+from gpufleet.schemas import ids
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.messages.results import (
     Cleaned,
@@ -82,7 +83,7 @@ class ResultVerbs:
             (
                 place
                 for place in found
-                if request.instance in (None, place.instance) and place.run_key > (request.cursor or "")
+                if ids.is_meant(place.instance, request.instance) and place.run_key > (request.cursor or "")
             ),
             key=lambda place: place.run_key,
         )

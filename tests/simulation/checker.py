@@ -8,6 +8,7 @@ from collections import Counter
 import msgspec
 
 from gpufleet.coordinator.etcd.keyspace import from_stored
+from gpufleet.schemas import ids
 from gpufleet.schemas.messages.link import attempt_key
 from gpufleet.schemas.messages.views import Event
 from gpufleet.schemas.records import BOOKED, Instance, Job, LedgerPart
@@ -230,6 +231,8 @@ class Checker:
 
     def _lost_a_peer(self, run):
         ranks = [each for each in self.records.values() if isinstance(each, Instance) and each.job == run.job]
+        if ids.is_ranked(index := run.note.assignment.index):
+            ranks = [each for each in ranks if ids.element_of(each.index) == ids.element_of(index)]
         return self._request(run.job).is_gang and any(each.phase in ("failed", "stopped") for each in ranks)
 
 

@@ -39,6 +39,30 @@ def refusal(fleet, *args):
     return done.returncode, json.loads(done.stdout)["error"]["code"]
 
 
+def test_each_rank_of_a_sweep_of_gangs_has_its_own_numbers_logs_and_files(fleet, tmp_path):
+    (upload := tmp_path / "upload").mkdir()
+    (upload / "job.sh").write_text('echo "$1 $GPUFLEET_INDEX $NODE_RANK $GPUFLEET_INSTANCE" | tee made\n')
+    flags = ["--name", "gangs", "--array", "5,20%1", "--nodes", "2", "--gpus", "a100:1", "--upload", upload]
+    files = ["--output", tmp_path / "{index}-{rank}.out", "--error", tmp_path / "{rank}.err"]
+    command = ["sh", "-c", "echo {index} >&2; sh job.sh {index}/{rank}"]
+    job = fleet.cli("submit", *flags, *files, "--", *command, cwd=tmp_path).stdout.strip()
+    fleet.cli("wait", f"{job}-20")
+    lines = {(n, rank): f"{n}/{rank} {n} {rank} {job}-{n}r{rank}\n" for n in (5, 20) for rank in (0, 1)}
+    assert {(n, rank): (tmp_path / f"{n}-{rank}.out").read_text() for n, rank in lines} == lines
+    assert (tmp_path / "1.err").read_text() == "5\n20\n"
+    assert fleet.cli("logs", f"{job}-5r1").stdout == lines[5, 1]
+    shown = fleet.cli("logs", f"{job}-20").stdout
+    assert [line in shown for line in lines.values()] == [False, False, True, True]
+    fleet.cli("fetch", f"{job}-5", "--into", tmp_path / "got")
+    assert [(tmp_path / f"got/{job}-5r{rank}/made").read_text() for rank in (0, 1)] == [
+        lines[5, 0],
+        lines[5, 1],
+    ]
+    assert "2/2 done" in fleet.cli("job", job).stdout
+    assert f"{job}-20r1" in fleet.cli("--json", "usage", job).stdout
+    assert refusal(fleet, "logs", f"{job}-6")[1] == "not_found"
+
+
 def test_a_gangs_ranks_find_each_other_and_one_failure_ends_them_all(fleet, tmp_path):
     script = (
         'echo "$NODE_RANK $NNODES $MASTER_ADDR:$MASTER_PORT"; touch "rank$NODE_RANK"; '

@@ -94,8 +94,8 @@ def test_every_key_of_a_request_has_a_flag():
 
 
 def test_flags_that_exclude_each_other_are_bad_usage():
-    with pytest.raises(BadUsage, match="nodes and array exclude each other"):
-        build_request(["true"], {"nodes": "2", "array": "3"})
+    with pytest.raises(BadUsage, match="count and array exclude each other"):
+        build_request(["true"], {"count": "2", "array": "3"})
 
 
 def test_changes_hold_just_what_was_given_even_if_it_is_the_default():

@@ -161,7 +161,7 @@ def test_a_failure_skips_all_that_needed_it_with_the_reason(rig):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"nodes": 2, "array": 2},
+        {"count": 2, "array": 2},
         {"span": True},
         {"max_parallel": 2},
         {"cpu_mode": "burst"},

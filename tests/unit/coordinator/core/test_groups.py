@@ -2,12 +2,13 @@
 
 import pytest
 
+from gpufleet.schemas.messages.link import BATCH
 from tests.support.rig import A100
 
 
 def sweep(rig, machines="abcd", **request):
     for name in machines:
-        rig.add(name, [A100])
+        rig.add(name, [A100], abilities=(BATCH,))
     return rig.submit(**{"nodes": 2, "gpus": 1, "array": "3,7"} | request)
 
 

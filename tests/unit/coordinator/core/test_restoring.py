@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from gpufleet.coordinator.core.machines import restoration
 from gpufleet.coordinator.core.machines.restoration import restored
 from gpufleet.coordinator.etcd.keyspace import decode_record, encode_record
+from gpufleet.schemas.messages.link import BATCH
 from tests.support.rig import A100
 
 
@@ -200,7 +201,7 @@ def test_a_task_that_is_held_as_a_service_is_not_adopted(rig):
 @pytest.mark.parametrize("is_in_backup", [True, False])
 @pytest.mark.parametrize("ranks", [[""], ["r0", "r1"]])
 def test_a_sweep_gains_no_index_that_was_not_chosen(rig, is_in_backup, ranks):
-    agents, backup = [rig.add("a"), rig.add("b")], dict(rig.stored)
+    agents, backup = [rig.add(name, abilities=(BATCH,)) for name in "ab"], dict(rig.stored)
     job = rig.submit(array="4,70,9000000,9000005%1", nodes=2 if ranks[0] else None)
     backup = dict(rig.stored) if is_in_backup else backup
     for _ in range(2):
