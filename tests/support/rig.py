@@ -15,6 +15,7 @@ from gpufleet.coordinator.core.model.fleet import Now
 from gpufleet.coordinator.core.model.state import StoredState
 from gpufleet.coordinator.etcd.keyspace import decode_record, encode_record
 from gpufleet.schemas.errors import FleetError
+from gpufleet.schemas.ids import ID_PATTERN
 from gpufleet.schemas.inputs.config import CoordinatorConfig
 from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.messages.api import VERBS
@@ -187,7 +188,7 @@ class Rig:
             for agent in moved:
                 self.core.report(agent.name, agent.report(), self.now)
             return bool(moved)
-        if isinstance(effect, Recall) and re.fullmatch("[0-9]+-[0-9]+", effect.reference):
+        if isinstance(effect, Recall) and re.fullmatch(ID_PATTERN, effect.reference):
             # The archive has no job that is named like this instance.
             recalled = (effect.call.recalled or {}) | {effect.reference: None}
             self.core.call(effect.call._replace(recalled=recalled), self.now)

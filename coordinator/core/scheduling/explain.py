@@ -23,7 +23,8 @@ FITS = "room for it"
 MAX_MODELS_NAMED = 12
 _LACKS = {
     IMAGES: "no machine can run container images; `gpufleet doctor --local` on one says why",
-    BATCH: "no machine knows signal, requeue, output, error and sweeps of gangs yet; upgrade and restart the keepers",
+    BATCH: "no machine knows signal, requeue, output, error and sweeps of gangs yet; "
+    "upgrade and restart the keepers",
 }
 
 
