@@ -116,6 +116,7 @@ class Job(Stored, frozen=True, kw_only=True):
     state: JobState = "pending"
     verdict: JobState | None = None  # how it will end, once its last instance has stopped
     reason: str | None = None
+    caused_skips: bool = False  # its end made other jobs skip, and no `retry --downstream` has followed
     skipped_for: int | None = None  # the job that failed or was stopped, however far up the chain
     exit_code: int | None = None
     ended_at: float | None = None
@@ -174,6 +175,7 @@ class Instance(Stored, frozen=True, kw_only=True):
     due_at: float | None = None  # when its time limit and its grace will have run out
     warned: bool = False  # the attempt ended after the signal that comes before its time limit
     requeues_used: int = 0
+    requeued_s: float = 0.0  # how long the attempts ran that those requeues followed
     retries_used: int = 0
     not_before: float | None = None  # the end of its pause before a retry
     failed_on: tuple[str, ...] = ()  # the last few machines, oldest first; a retry avoids them if it can

@@ -47,6 +47,7 @@ def output_path(start: Start, pattern: str, machine_memory: int) -> OutputPath:
     values = {
         "job": str(assignment.job),
         "name": start.spec.name,
+        "attempt": str(start.note.number),
         "index": str(ids.element_of(assignment.index)),
     }
     values |= _placeholders(start, machine_memory)

@@ -196,7 +196,8 @@ class AsyncFleet(Requester):
         from gpufleet.client.jobs.changes import for_retry
 
         keys = {"job": job, "instance": instance, "downstream": downstream or None, "request_id": request_id}
-        request = checked_request("retry", keys | {"changes": await for_retry(self, job, instance, changes)})
+        changes = await for_retry(self, job, instance, changes, downstream)
+        request = checked_request("retry", keys | {"changes": changes})
         return self._job(await self.call("retry", request, takes_s=DOWNSTREAM_S if downstream else 0))
 
     async def update(
@@ -410,9 +411,17 @@ class AsyncFleet(Requester):
         return await run_in_job(self, job, command, instance, time)
 
     def forward(
-        self, job: JobLike, port: int, *, local_port: int | None = None, instance: str | int | None = None
+        self,
+        job: JobLike,
+        port: int | None = None,
+        *,
+        local_port: int | None = None,
+        instance: str | int | None = None,
     ) -> contextlib.AbstractAsyncContextManager[AsyncForward]:
-        """Puts a port of the job on 127.0.0.1: at `local_port`, or else the same number if that is free."""
+        """Puts a port of the job on 127.0.0.1: at `local_port`, or else the same number if that is free.
+
+        Without `port`, it is the one that the job has booked, which may change with each attempt.
+        """
         from gpufleet.client.jobs.forward import forward
 
         return forward(self, job, port, local_port, instance)

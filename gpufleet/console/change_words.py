@@ -43,6 +43,9 @@ def held(job: JobView) -> str:
 
 def retried(job: JobView, downstream: bool) -> list[str]:
     lines = [instance_news(job) if job.instance else progress(job)]
+    if job.only_downstream:
+        stands = "has succeeded already" if job.state == "succeeded" else "is under way already"
+        lines = [f"job {job.id} {stands}, so it does not run again"]
     if job.revived:
         lines.append(f"revived {plural(len(job.revived), 'skipped job')}: {some(job.revived, 20)}")
     left = list(job.still_skipped.items())
@@ -51,7 +54,12 @@ def retried(job: JobView, downstream: bool) -> list[str]:
         lines.append("more stay skipped; see `gpufleet jobs --state skipped`")
     if downstream and not (job.revived or left):
         lines.append(f"no job was skipped for job {job.id}")
-    return lines
+    return lines if downstream else lines + how_to_revive(job)
+
+
+def how_to_revive(job: JobView) -> list[str]:
+    hint = f"jobs were skipped for job {job.id}; to revive them, use `gpufleet retry {job.id} --downstream`"
+    return [hint] if job.caused_skips else []
 
 
 def stopped(view: StoppedView, whose: str) -> list[str]:

@@ -22,6 +22,9 @@ _KNOWN = _PASSED | {*_COMMON.split(), "array_parallelism", "signal_delay_s"}
 
 def check_names(names: Iterable[str]) -> None:
     for name in names:
+        if name in ("max_num_timeout", "python", "context"):
+            example = f'AutoExecutor(folder, cluster="gpufleet", gpufleet_{name}=...)'
+            raise ValueError(f"{name} belongs in the constructor, as in {example}")
         if name not in _KNOWN:
             raise ValueError(f"gpufleet has no parameter {name!r} for submitit; {suggest(name, _KNOWN)}")
 

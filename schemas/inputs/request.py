@@ -15,7 +15,7 @@ from gpufleet.schemas.inputs.grid import check_ranges, parse_values
 from gpufleet.schemas.inputs.secrets import SecretUses, split_use
 from gpufleet.schemas.inputs.signals import TypedSignal
 from gpufleet.schemas.messages.link import UNLIMITED, Runner, Script, Ulimit
-from gpufleet.schemas.units import format_duration
+from gpufleet.schemas.units import format_duration, some
 
 # A larger number with no model is taken for a mistake: `--gpus 4090` means a model, not a count.
 MAX_BARE_GPU_COUNT = 512
@@ -49,6 +49,8 @@ AUTO_PORT = 0
 HIDDEN = "(hidden)"  # stands in for a value of `env` that is not shown, or no longer kept
 PLACEHOLDERS = ("port", "index", "vram_fraction")
 GANG_PLACEHOLDERS = ("nodes", "rank", "master_addr", "master_port")
+# An escaped placeholder, a placeholder or the shell's variable, and a pattern of Slurm's such as %j.
+_MARKS = re.compile(r"\{\{[^{}]+\}\}|\$?\{[^{}]*\}|%[0-9]{0,2}[AaJjNnstux](?![a-z])")
 
 Strategy = Literal["auto", "pack", "each", "fill"]
 CpuMode = Literal["reserve", "pin", "burst"]
@@ -361,6 +363,18 @@ def check_combination(request: JobRequest) -> None:
 def check_output_files(request: JobRequest) -> None:
     """For a request that names its upload already, if it has one."""
     for key, pattern in (("output", request.output), ("error", request.error)):
+        _check_marks(request, key, pattern or "")
         if pattern and request.image and not (pattern.startswith("/") or request.workdir or request.upload):
             problem = f"{key} is relative, and this container has no directory on the machine"
             raise FleetError("invalid_request", f"{problem}; give an absolute path, workdir or upload")
+
+
+def _check_marks(request: JobRequest, key: str, pattern: str) -> None:
+    """A mark that nothing replaces would give every job the same file."""
+    names = ["job", "name", "index", "attempt", *request.grid, *GANG_PLACEHOLDERS * request.is_gang]
+    names += ["port"] * (request.port is not None or request.is_gang) + ["vram_fraction"] * bool(request.vram)
+    known = [f"{{{name}}}" for name in names]
+    for mark in _MARKS.findall(pattern):
+        if mark not in known and not mark.startswith("{{"):
+            problem = f"{key}: nothing replaces {mark} here, so jobs would overwrite each other's file"
+            raise FleetError("invalid_request", f"{problem}; use {some(known, 20)}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from gpufleet.schemas.fields import Period, from_text, parsed
+from gpufleet.schemas.fields import Period, parsed
 
 SignalName = Literal["HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "CONT", "URG", "XCPU", "WINCH"]
 
@@ -16,7 +16,13 @@ class Signal(Struct, frozen=True):
     before: Period  # how long before the time limit it is sent
 
 
-def _parse_signal(text: str) -> dict[str, Any]:
+def _parse_signal(text: Any) -> Any:
+    if isinstance(text, int | float):
+        raise ValueError(
+            f"give the signal's name and how long before the time limit, such as USR1@5m, not {text}"
+        )
+    if not isinstance(text, str):
+        return text
     if not (found := re.fullmatch(r"(?:SIG)?(\w+) *@(.+)", text.strip(), re.IGNORECASE)):
         raise ValueError(f"{text!r} is not SIGNAL@DURATION, such as USR1@5m")
     if (name := found[1].upper()) not in (names := typing.get_args(SignalName)):
@@ -24,4 +30,4 @@ def _parse_signal(text: str) -> dict[str, Any]:
     return {"name": name, "before": found[2]}
 
 
-TypedSignal = Annotated[Signal, parsed(from_text(_parse_signal), type=["object", "string"])]
+TypedSignal = Annotated[Signal, parsed(_parse_signal, type=["object", "string"])]

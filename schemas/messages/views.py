@@ -64,6 +64,7 @@ class InstanceView(Struct, kw_only=True):
     started_at: float | None
     ended_at: float | None
     requeues: int = 0  # how many of its request's `requeue` it has used
+    requeued_time: float = 0.0  # in seconds: how long the attempts ran that those requeues followed
     values: dict[str, str] = {}  # its element of the grid
     earlier: tuple[EarlierAttempt, ...] = ()  # the last ten attempts before this one
     time_limit: float | None = None  # in seconds, while it is on a machine; null if it has none
@@ -135,9 +136,11 @@ class JobView(Struct, kw_only=True):
     service: ServiceView | None = None  # a live service's `counts` and `instances` omit those that ended
     added: list[str] = []  # only in the reply to a request that adds instances to a service
     held_by: str | None = None  # who ran `hold`
+    caused_skips: bool = False  # its end made other jobs skip, and no `retry` with `downstream` has followed
     instance: InstanceView | None = None  # only in the reply to a request about one instance or element
     changed: Changed | None = None  # only in the reply to `update`
     revived: list[str] = []  # only in the reply to a `retry` with `downstream`
+    only_downstream: bool = False  # likewise: the job itself had nothing to run again
     still_skipped: dict[str, str] = {}  # likewise: why, for the first 100 jobs that it left
 
     @property

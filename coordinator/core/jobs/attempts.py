@@ -23,7 +23,7 @@ MAX_ENDED_PER_TICK = 1000  # pauses
 
 # An instance keeps these fields from one attempt to the next. All others go back to their defaults.
 _KEPT = ("job", "index", "phase", "version", "home", "env", "dataset", "replaces")
-_HISTORY = ("reason", "retries_used", "requeues_used", "failed_on")
+_HISTORY = ("reason", "retries_used", "requeues_used", "requeued_s", "failed_on")
 _BLANK_ATTEMPT = {k: v for k, v in asdict(Instance(job=0, index=0)).items() if k not in _KEPT + _HISTORY}
 
 
@@ -110,6 +110,8 @@ def _reason_of(ending: Ending) -> str:
 def requeued(request: JobRequest, ended: Instance) -> Instance:
     used = ended.requeues_used + 1
     reason = f"{ended.reason or 'exited with code 0'}; requeue {used} of {request.requeue}"
+    if ended.started_at is not None and ended.ended_at is not None:
+        ended = replace(ended, requeued_s=ended.requeued_s + max(ended.ended_at - ended.started_at, 0))
     return next_attempt(replace(ended, requeues_used=used, reason=reason), "requeue")
 
 

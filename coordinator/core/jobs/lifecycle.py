@@ -147,6 +147,11 @@ def _finish(fleet: LiveFleet, job: Job) -> None:
         exit_code = TIME_LIMIT_EXIT_CODE if first.cause == "time_limit" else first.exit_code or NO_EXIT_CODE
     if (request := fleet.state.request(job)).is_sweep_of_gangs:
         job = replace(job, element_counts=element_counts(job, request, members, unplaced_phase(job)))
+    dependents = (fleet.state.jobs.get(each) for each in fleet.queue.dependents.get(job.id, ()))
+    if state != "succeeded" and any(
+        each and job.id in each.after_ok and each.verdict in (None, "skipped") for each in dependents
+    ):
+        job = replace(job, caused_skips=True)
     reason = job.reason or _reason(fleet, job, first)
     _change_state(fleet, replace(job, reason=reason, exit_code=exit_code, ended_at=fleet.now.wall), state)
     fleet.sets.specs.pop(job.id, None)

@@ -13,7 +13,9 @@ from gpufleet.schemas.records import BOOKED, Instance, Phase, StopCause
 
 # Why an instance becomes pending again, for another attempt.
 RequeueCause = Literal["retry", "requeue", "service_goes_on", "superseded"]
-TransitionCause = Literal["placed", "adopted", "started", "restarted", "ended"] | StopCause | RequeueCause
+TransitionCause = (
+    Literal["placed", "adopted", "started", "restarted", "ended", "declared"] | StopCause | RequeueCause
+)
 
 _ACTIVE: tuple[Phase, ...] = ("starting", "running")
 _ENDED: tuple[Phase, ...] = ("succeeded", "failed", "stopped")
@@ -37,6 +39,8 @@ _TABLE: list[tuple[TransitionCause, tuple[Phase, ...], tuple[Phase, ...]]] = [
     ("retired", BOOKED, ("stopping",)),
     ("retired", ("pending",), ("stopped",)),
     ("paused", BOOKED, ("stopping",)),
+    # A user goes on without an element.
+    ("declared", ("failed", "stopped"), ("succeeded",)),
     # It gets another attempt. A group is retried whole, with its members that succeeded or never ran.
     ("retry", ("pending", *_ENDED), ("pending",)),
     ("requeue", ("pending", *_ENDED), ("pending",)),

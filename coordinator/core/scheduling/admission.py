@@ -17,7 +17,7 @@ from gpufleet.coordinator.core.placement.plan import plan, total_capacity
 from gpufleet.coordinator.core.scheduling import explain, scheduler
 from gpufleet.coordinator.core.scheduling.accounts import broken_limit, plan_within_quota
 from gpufleet.coordinator.core.scheduling.reservations import Blocked
-from gpufleet.schemas.errors import FleetError, suggest
+from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.fields import MAX_NAME_CHARS
 from gpufleet.schemas.gpu_names import squash
 from gpufleet.schemas.inputs.request import MAX_TOGETHER, JobRequest, check_combination
@@ -45,7 +45,7 @@ def admit(fleet: LiveFleet, call: Call, request: JobRequest, before: JobRequest 
 def check_excluded(fleet: LiveFleet, names: Iterable[str]) -> None:
     """A mistyped name would let the job run on the very machine that it should avoid."""
     if name := min((name for name in names if name not in fleet.state.machines), default=None):
-        hint = suggest(name, fleet.state.machines)
+        hint = explain.machine_hint(fleet, "--exclude", name)
         raise FleetError("never_fits", f"exclude: no machine is named {name!r}; {hint}")
 
 

@@ -102,7 +102,7 @@ def _what_exists(fleet: LiveFleet, want: Want) -> str:
     if not machines:
         return "no machine has joined it; start `gpufleet agent` on one"
     if unknown := [name for name in demand.on if name not in machines]:
-        return f"no machine is named {unknown[0]!r}; {suggest(unknown[0], machines)}"
+        return f"no machine is named {unknown[0]!r}; {machine_hint(fleet, '--on', unknown[0])}"
     pools = {machine.inventory.pool for machine in machines.values()}
     if demand.pool is not None and demand.pool not in pools:
         return f"no machine is in the pool {demand.pool!r}; {suggest(demand.pool, pools)}"
@@ -150,3 +150,10 @@ def _gpus(count: int, model: str) -> str:
 def _join(parts: Iterable[str]) -> str:
     *first, last = parts
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def machine_hint(fleet: LiveFleet, flag: str, name: str) -> str:
+    """What may have been meant by a name that no machine has."""
+    if "," in name and (parts := name.replace(",", " ").split()):
+        return "for several, repeat the flag, as in " + " ".join(f"{flag} {each}" for each in parts[:3])
+    return suggest(name, fleet.state.machines)

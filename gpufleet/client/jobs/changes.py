@@ -32,7 +32,7 @@ def cleared(unset: str | Iterable[str], changes: Document) -> Document:
 
 
 async def for_retry(
-    fleet: AsyncFleet, job: JobLike, instance: str | int | None, changes: Document
+    fleet: AsyncFleet, job: JobLike, instance: str | int | None, changes: Document, downstream: bool
 ) -> Document:
     found, named = await locate(fleet, job, instance)
     found = await with_instances(fleet, found)
@@ -41,7 +41,8 @@ async def for_retry(
             found,
             instances=[each for each in found.instances if ids.element_id(each.id) == ids.element_id(named)],
         )
-    return await _with_files(fleet, found, changes | script_change(found, changes, fleet.notify))
+    words = (named or found.id) + " --downstream" * downstream
+    return await _with_files(fleet, found, changes | script_change(found, changes, fleet.notify, words))
 
 
 async def for_update(fleet: AsyncFleet, job: JobLike, changes: Document) -> Document:

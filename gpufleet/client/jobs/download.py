@@ -35,6 +35,10 @@ class PathFilter:
         self.unmatched = list(self._patterns)
         self.is_all = not self._patterns
 
+    @property
+    def has_matched(self) -> bool:
+        return self.is_all or self.unmatched != self._patterns
+
     def wants(self, path: str) -> bool:
         hits = [
             each
@@ -93,6 +97,8 @@ async def download(
     for source in sources:
         entries = selection.of(asker_for(fleet, source))
         total += source.bytes if selection.is_all else sum([entry.size async for entry in entries])
+    if not selection.has_matched:
+        return copied
     try:
         with fleet.progress("fetching", total) as advance:
             into.mkdir(parents=True, exist_ok=True)

@@ -47,14 +47,22 @@ class AsyncForward:
 
 @contextlib.asynccontextmanager
 async def forward(
-    fleet: AsyncFleet, reference: JobLike, port: int, local_port: int | None, instance: str | int | None
+    fleet: AsyncFleet,
+    reference: JobLike,
+    port: int | None,
+    local_port: int | None,
+    instance: str | int | None,
 ) -> AsyncIterator[AsyncForward]:
-    _check_port("the job's port", port, 1)
+    if port is not None:
+        _check_port("the job's port", port, 1)
     if local_port is not None:
         _check_port("the local port", local_port, 0)
     job, wanted = await locate(fleet, reference, instance)
     if job.state in ENDED:
         raise FleetError("not_found", f"job {job.id} has ended ({job.state}), so it has no port to forward")
+    if port is None and job.kind == "task" and job.request.port is None:
+        remedy = f"name one, as in `gpufleet forward {wanted or job.id} 8888`"
+        raise BadUsage(f"job {job.id} has booked no port with --port; {remedy}")
     if wanted is None and job.kind == "task":
         first = job.instances[0].id
         if job.size > 1 and job.request.elements:
@@ -68,7 +76,7 @@ async def forward(
     if local_port is None and await forwarder.may_need_port_here(job):
         local_port = 0
     await forwarder.check_access(job)
-    with _listen(port, local_port) as listener:
+    with _listen(forwarder.port_now(job), local_port) as listener:
         async with in_background(forwarder.serve(job, listener)) as (serving,):
             yield AsyncForward(listener.getsockname()[1], serving)
 
@@ -103,18 +111,20 @@ class _Target(NamedTuple):
     instance: str
     attempt: int
     machine: str
+    booked_port: int  # 0 if it has none
 
 
 def _target_of(instance: InstanceView | None) -> _Target | None:
     if instance and instance.machine and instance.state in ("running", "stopping", "unknown"):
-        return _Target(instance.id, instance.attempt, instance.machine)
+        port = int(instance.address.rpartition(":")[2]) if instance.address else 0
+        return _Target(instance.id, instance.attempt, instance.machine, port)
     return None
 
 
 class _Forwarder:
-    """`wanted` is None for a service of which any instance will do."""
+    """`wanted` is None for a service of which any instance will do, and `port` for the booked one."""
 
-    def __init__(self, fleet: AsyncFleet, port: int, wanted: str | None) -> None:
+    def __init__(self, fleet: AsyncFleet, port: int | None, wanted: str | None) -> None:
         self._fleet = fleet
         self._port = port
         self._wanted = wanted
@@ -125,6 +135,14 @@ class _Forwarder:
         self._ending = ""
         self._connections: set[asyncio.Task[None]] = set()
         self._said_at: dict[str, float] = {}
+
+    def port_now(self, job: JobView) -> int:
+        """The job's port, or 0 if that is not known yet."""
+        target = _target_of(self._choose(job))
+        return self._port_of(target) if target else self._port or job.request.port or 0
+
+    def _port_of(self, target: _Target) -> int:
+        return self._port or target.booked_port
 
     async def check_access(self, job: JobView) -> None:
         """Only an agent knows who is an admin, so this cannot refuse anyone until the job runs."""
@@ -188,7 +206,8 @@ class _Forwarder:
             if (target := self._target) and target != reached:
                 if (problem := await self._probe(target)) is None:
                     reached, said = target, None
-                    self._fleet.notify(f"{target.instance} on {target.machine} listens on port {self._port}")
+                    port = self._port_of(target)
+                    self._fleet.notify(f"{target.instance} on {target.machine} listens on port {port}")
                 elif problem != said:
                     self._mention(said := problem)
             await asyncio.sleep(RETRY_S)
@@ -196,7 +215,9 @@ class _Forwarder:
     async def _probe(self, target: _Target) -> str | None:
         """Why the port cannot be reached now. A refusal that will not pass is raised."""
         try:
-            await self._streams(target.machine).agent.stream_probe(instance=target.instance, port=self._port)
+            await self._streams(target.machine).agent.stream_probe(
+                instance=target.instance, port=self._port_of(target)
+            )
         except FleetError as error:
             if error.code == "invalid_request":
                 problem = f"the agent on {target.machine} may be too old to forward a port: {error.message}"
@@ -237,7 +258,7 @@ class _Forwarder:
                 deadline = time.monotonic() + HOLD_S
             else:
                 try:
-                    opening = self._streams(target.machine).open(target.instance, self._port)
+                    opening = self._streams(target.machine).open(target.instance, self._port_of(target))
                     return await stack.enter_async_context(opening)
                 except FleetError as error:
                     self._mention(error.message)

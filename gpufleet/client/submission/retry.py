@@ -13,8 +13,13 @@ from gpufleet.schemas.messages.link import Runner
 from gpufleet.schemas.messages.views import JobView
 
 
-def script_change(job: JobView, keys: Document, notify: Callable[[str], None]) -> Document:
-    """A new command, or a new place to run it in, means another script. Otherwise the submitted one stays."""
+def script_change(
+    job: JobView, keys: Document, notify: Callable[[str], None], retry_words: str | None = None
+) -> Document:
+    """A new command, or a new place to run it in, means another script. Otherwise the submitted one stays.
+
+    `retry_words` are what followed `gpufleet retry`, if that was more than the job.
+    """
     requests = _retried_requests(job)
     known = [each for each in requests if each]
     if moved := {key: keys[key] for key in ("command", "workdir", "image", "upload") if key in keys}:
@@ -30,7 +35,9 @@ def script_change(job: JobView, keys: Document, notify: Callable[[str], None]) -
         # A retry gives all its instances the same changes.
         notify("these instances may have different scripts, so each runs its file as it is when it starts")
         return {"script": None}
-    for notice in dict.fromkeys(filter(None, (_changed_notice(job.id, old) for old in known))):
+    if job.state == "succeeded":  # it does not run again
+        return {}
+    for notice in dict.fromkeys(filter(None, (_changed_notice(retry_words or job.id, old) for old in known))):
         notify(notice)
     return {}
 
@@ -43,14 +50,14 @@ def _retried_requests(job: JobView) -> list[JobRequest | None]:
     return [requests.get(str(version)) for version in versions]
 
 
-def _changed_notice(job_id: str, old: JobRequest) -> str | None:
+def _changed_notice(retry_words: str, old: JobRequest) -> str | None:
     if not (old.script and scripts.has_changed(old.script, old.command, old.workdir or "/")):
         return None
     outcome = "runs the submitted text" if old.script.content is not None else "cannot run it"
     return (
         f"{old.command[old.script.argument]} has changed since it was submitted, "
         f"and this retry {outcome}; "
-        f"for the new text, use `gpufleet retry {job_id} -- {shlex.join(old.command)}`"
+        f"for the new text, use `gpufleet retry {retry_words} -- {shlex.join(old.command)}`"
     )
 
 

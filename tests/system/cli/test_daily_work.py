@@ -57,6 +57,7 @@ def test_a_chain_comes_back_from_the_archive(fleet, client, tmp_path):
     archived(fleet)
     said = fleet.cli("why", third.id).stdout
     assert f"job {first.id} (prepare) failed" in said and f"`gpufleet logs {first.id} --tail 20`" in said
+    assert f"`gpufleet retry {first.id} --downstream`" in said
 
     last = client.submit(["true"], after_ok=third)
     (tmp_path / "data").touch()
@@ -102,3 +103,26 @@ def test_the_newest_jobs_are_found_in_whatever_order_they_ended(fleet, client):
     assert fleet.cli("stop", "--name", "order-?").stdout == f"stopped job {jobs[0]} (order-0)\n"
     assert "no live task of admin matches" in fleet.cli("stop", "--name", "order-?").stdout
     assert client.stop_matching(user="bob").stopped == [of_bob]
+
+
+def test_an_archived_sweep_goes_on_without_its_failed_element(fleet, client):
+    job = client.submit(
+        ["sh", "-c", "exit {index}"], array=2, after_any=(gate := client.submit(["sleep", 600]))
+    )
+    after = client.submit(["true"], after_ok=job)
+    gate.stop(), after.wait()
+    archived(fleet)
+    assert f"`gpufleet retry {job.id} --downstream`" in fleet.cli("stop", f"{job.id}-1", "--succeeded").stdout
+    fleet.cli("retry", job.id, "--downstream")
+    assert after.wait().state == "succeeded"
+    assert "`gpufleet stop --name 't-*'`" in fleet.cli("stop", "t-*", check=False).stderr
+
+
+def test_a_retry_has_its_own_output_file_and_a_hint_that_keeps_downstream(fleet, client, tmp_path):
+    (script := tmp_path / "prep.sh").write_text("echo old; exit 1")
+    job = client.submit(["sh", script], output=tmp_path / "{attempt}.log").wait()
+    script.write_text("echo new")
+    said = fleet.cli("retry", job.id, "--downstream").stderr
+    assert f"retry {job.id} --downstream -- sh" in " ".join(said.split())
+    client.wait(job.id)
+    assert [(tmp_path / f"{attempt}.log").read_text() for attempt in (1, 2)] == ["old\n", "old\n"]

@@ -176,6 +176,25 @@ def test_the_command_waits_follows_the_next_attempt_and_ends_with_the_job(local)
             command.kill()
 
 
+def test_without_a_port_it_follows_the_booked_one(local, ana, site):
+    job = local.submit(
+        sys.executable, web_server.__file__, "{port}", free_port(), user="ana", port="auto", retries=1
+    )
+    with local.spawn("forward", job) as command:
+        try:
+            here = command.stdout.readline().strip()
+            assert state(here)["attempt"] == "1"
+            booked = local.job(job)["instances"][0]["address"]
+            assert all(booked in local.cli(verb, job).stdout for verb in ("job", "instances"))
+            os.kill(local.task_pid(job), 9)
+            until(lambda: local.job(job)["instances"][0]["attempt"] == 2)
+            assert state(here)["attempt"] == "2"
+        finally:
+            command.kill()
+            ana.stop(job)
+    assert "has booked no port" in local.cli("forward", site.job, check=False).stderr
+
+
 def test_a_port_that_a_job_here_has_yet_to_open_is_left_to_it(local, site, notices):
     port = free_port()
     with (

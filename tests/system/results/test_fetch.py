@@ -38,8 +38,10 @@ def test_what_a_task_makes_or_changes_in_its_upload_is_kept_and_fetched(fleet, t
     assert [(each["files"], each["bytes"]) for each in fleet.json("job", job)["results"]] == [(4, 15)]
     until(lambda: not (work / "same").exists(), what="the rest of the upload to go")
 
-    fleet.cli("fetch", job, cwd=tmp_path)
     into = tmp_path / f"gpufleet-{job}"
+    assert "has no modle" in fleet.cli("fetch", job, "modle", cwd=tmp_path, check=False).stderr
+    assert not into.exists()
+    fleet.cli("fetch", job, cwd=tmp_path)
     made = {"edited": "new", "lib/renamed": "moved", "out/model": "weights", "latest": "-> out/model"}
     assert contents(into) == made
     assert (into / "out/empty").is_dir()

@@ -34,7 +34,14 @@ def test_slurm_keeps_its_unprefixed_parameters_and_its_errors(tmp_path, monkeypa
         executor.update_parameters(memory="4G")
 
 
-@pytest.mark.parametrize(("name", "words"), [("pol", "pool"), ("requeue", "no parameter 'requeue'")])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("pol", "pool"),
+        ("requeue", "no parameter 'requeue'"),
+        ("max_num_timeout", "belongs in the constructor"),
+    ],
+)
 def test_an_unknown_parameter_is_refused(tmp_path, name, words):
     with pytest.raises(ValueError, match=words):
         submitit.AutoExecutor(tmp_path, cluster="gpufleet").update_parameters(**{f"gpufleet_{name}": 1})

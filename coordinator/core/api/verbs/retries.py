@@ -57,6 +57,8 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
 
     if own:
         _write(fleet, dossier, own, element)
+    if asked.downstream and (job := fleet.state.jobs.get(old.id)) and job.caused_skips:
+        fleet.put(replace(job, caused_skips=False))
     for revival in revivals:
         downstream.revive(fleet, revival)
     settle(fleet)
@@ -64,7 +66,7 @@ def retry(fleet: LiveFleet, call: Call, asked: RetryJob) -> JobView:
         fleet, dossier_of(fleet, old.id) if old.id in fleet.state.jobs else dossier, element=element
     )
     revived = sorted(each.job.id for each in revivals)
-    return replace(view, revived=list(map(str, revived)), still_skipped=left)
+    return replace(view, revived=list(map(str, revived)), still_skipped=left, only_downstream=only_downstream)
 
 
 def _plan(fleet: LiveFleet, call: Call, asked: RetryJob, dossier: Dossier, element: int | None) -> Retry:
@@ -109,7 +111,9 @@ def _plan(fleet: LiveFleet, call: Call, asked: RetryJob, dossier: Dossier, eleme
         home = home_for(fleet, instance, demands[version])
         pending = away_from(culprit, next_attempt(instance, "retry"))
         instances.append(
-            replace(pending, version=numbers[version], retries_used=0, requeues_used=0, home=home)
+            replace(
+                pending, version=numbers[version], retries_used=0, requeues_used=0, requeued_s=0.0, home=home
+            )
         )
     return Retry(job, new_templates, instances)
 
@@ -175,6 +179,10 @@ def _changed(
     job = fitted(fleet, reopened(fleet, old) if old.ended else old, dossier.members, request)
     keys = dependencies.KEYS if old.ended else asked.changes
     job, request = dependencies.resolved(fleet, call, job, request, keys)
+    if job.verdict and old.state == "skipped" and "after_ok" not in asked.changes:
+        remedy = f"use `gpufleet retry {job.skipped_for} --downstream`"
+        problem = f"it needed job {job.skipped_for} to succeed, and was skipped"
+        raise FleetError("invalid_request", f"job {job.id} cannot go again by itself: {problem}; {remedy}")
     if job.verdict or (not old.ended and dependencies.awaited(job) != dependencies.awaited(old)):
         raise FleetError(
             "invalid_request", f"job {job.id} cannot go again yet: {job.reason or 'it still runs'}"

@@ -5,12 +5,14 @@ from itertools import islice
 from msgspec.structs import replace
 
 from gpufleet.coordinator.core.api.settle import settle
+from gpufleet.coordinator.core.api.verbs.tasks import bring_back, reopened
 from gpufleet.coordinator.core.jobs import lifecycle
 from gpufleet.coordinator.core.jobs.attempts import stop_instance
+from gpufleet.coordinator.core.jobs.transitions import move
 from gpufleet.coordinator.core.model.effects import Call
 from gpufleet.coordinator.core.model.filters import matches
 from gpufleet.coordinator.core.model.fleet import LiveFleet
-from gpufleet.coordinator.core.model.lookup import dossier_of
+from gpufleet.coordinator.core.model.lookup import Dossier, dossier_of
 from gpufleet.coordinator.core.model.targets import find_own_target
 from gpufleet.coordinator.core.views.job_views import instances_in, job_view
 from gpufleet.coordinator.core.views.pages import MAX_SCANNED, number_in
@@ -23,9 +25,11 @@ MAX_STOPPED_AT_ONCE = 1000
 
 
 def stop(fleet: LiveFleet, call: Call, asked: StopJob) -> JobView:
-    """Stopping what has ended, or is already stopping, changes nothing."""
+    """What has ended or is stopping stays as it is, unless it is an element that is declared finished."""
     dossier, element = find_own_target(fleet, call, asked.job, asked.instance)
     job = dossier.job
+    if asked.succeeded and element is not None and "succeeded" not in (job.state, job.verdict):
+        return _declare_finished(fleet, call, dossier, element)
     if job.ended or job.verdict:
         return job_view(fleet, dossier, element=element)
     outcome, reason = _ending(call, asked.succeeded)
@@ -38,6 +42,34 @@ def stop(fleet: LiveFleet, call: Call, asked: StopJob) -> JobView:
             # One that is stopping for another cause might be retried, so this stop takes its place.
             if instance.phase not in ENDED and instance.stop_cause != "job_stopped":
                 stop_instance(fleet, instance, "job_stopped", outcome, reason)
+    settle(fleet)
+    return job_view(fleet, dossier_of(fleet, job.id), element=element)
+
+
+def _declare_finished(fleet: LiveFleet, call: Call, dossier: Dossier, element: int) -> JobView:
+    """The element counts as a success, however it stands. A job that has ended gets its outcome anew."""
+    job = dossier.job
+    unfinished = [each for each in instances_in(dossier, element) if each.phase != "succeeded"]
+    if not unfinished:
+        return job_view(fleet, dossier, element=element)
+    if job.state == "skipped":
+        remedy = f"first revive it with `gpufleet retry {job.skipped_for} --downstream`"
+        raise FleetError("invalid_request", f"job {job.id} was skipped; {remedy}")
+    if job.verdict and not job.ended:
+        remedy = f"repeat this after `gpufleet wait {job.id}`"
+        raise FleetError("invalid_request", f"job {job.id} is stopping; {remedy}")
+    if job.ended:
+        again = replace(reopened(fleet, job), rest_stopped=True)
+        bring_back(fleet, dossier)
+        fleet.put(again)
+    outcome, reason = _ending(call, succeeded=True)
+    for instance in unfinished:
+        if instance.phase in ENDED:
+            fleet.put(
+                move(instance, "declared", outcome, reason=reason, stop_cause="job_stopped", final=False)
+            )
+        else:
+            stop_instance(fleet, instance, "job_stopped", outcome, reason)
     settle(fleet)
     return job_view(fleet, dossier_of(fleet, job.id), element=element)
 

@@ -87,6 +87,10 @@ def _check_updatable(job: Job, keys: Collection[str]) -> None:
     fixed = [key for key in KEYS_FIXED_IN_UPDATE if key in keys]
     for broken, problem in [
         (job.service, f"{job.name} is a service; use `service update`"),
+        (
+            job.state == "succeeded",
+            f"job {job.id} has ended as succeeded; submit it again to repeat it",
+        ),
         (job.ended or job.verdict, f"job {job.id} has ended or is stopping; `retry` takes the same flags"),
         (not keys, "changes is empty; give the keys to change, such as time"),
         (fixed, f"an update cannot change {', '.join(fixed)}; submit a new job"),

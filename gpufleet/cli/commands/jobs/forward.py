@@ -18,12 +18,12 @@ from gpufleet.schemas.errors import BadUsage
 async def forward(
     reference: JobOrInstance,
     ports: Annotated[
-        str,
+        str | None,
         Argument(
             metavar="[LOCAL:]PORT",
-            help="The job's port. LOCAL is the port here, or 0 for any. Default: the same, if it is free.",
+            help="The job's port, by default the one that it booked. LOCAL is the port here, or 0 for any.",
         ),
-    ],
+    ] = None,
     instance: InstanceFlag = None,
     context: ContextFlag = None,
     as_json: JsonFlag = False,
@@ -32,12 +32,10 @@ async def forward(
 
     It prints the local address, and goes on until the job ends or you press Ctrl-C.
     """
-    if not (given := re.fullmatch("(?:([0-9]{1,9}):)?([0-9]{1,9})", ports)):
-        raise BadUsage(f"{ports!r} is not PORT or LOCAL:PORT, such as 8888 or 9000:8888")
-    local_port = int(given[1]) if given[1] else None
+    local_port, port = (None, None) if ports is None else _parse_ports(ports)
     async with (
         connected(context) as fleet,
-        fleet.forward(reference, int(given[2]), local_port=local_port, instance=instance) as forwarded,
+        fleet.forward(reference, port, local_port=local_port, instance=instance) as forwarded,
     ):
         leaving: asyncio.Queue[Exit] = asyncio.Queue()
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -49,3 +47,9 @@ async def forward(
             print(forwarded.address)
         sys.stdout.flush()
         say(await unless(forwarded.wait(), leaving.get()))
+
+
+def _parse_ports(text: str) -> tuple[int | None, int]:
+    if not (given := re.fullmatch("(?:([0-9]{1,9}):)?([0-9]{1,9})", text)):
+        raise BadUsage(f"{text!r} is not PORT or LOCAL:PORT, such as 8888 or 9000:8888")
+    return int(given[1]) if given[1] else None, int(given[2])

@@ -62,6 +62,8 @@ async def why(reference: JobArgument, context: ContextFlag = None, as_json: Json
     if command:
         whose = f"the last output of job {view.skipped_for}" if view.skipped_for else "its last output"
         print_sentence(f"for {whose}, see `{command}`")
+    if view.skipped_for:
+        print_sentence(f"to revive it, use `gpufleet retry {view.skipped_for} --downstream`")
 
 
 async def _where_to_look(fleet: AsyncFleet, view: WhyView) -> str | None:

@@ -21,7 +21,7 @@ from gpufleet.console.service_words import condition
 from gpufleet.console.tables import hardware, moment, print_json, print_table
 from gpufleet.console.terminal import say
 from gpufleet.schemas.messages.views import ENDED, JobView
-from gpufleet.schemas.units import format_duration
+from gpufleet.schemas.units import format_duration, plural
 
 
 async def jobs(
@@ -66,9 +66,18 @@ def _job_row(job: JobView, now: float) -> list[object]:
         where = hardware(names, simulated)
     if job.held_by and where != job.reason:
         where = hardware(f"held by {job.held_by}; {where}", simulated)
-    starts = [each.started_at for each in job.instances if each.started_at is not None]
+    return [job.id, job.name, job.user, job.state, gpus_asked(job.request), _time_run(job, now), where]
+
+
+def _time_run(job: JobView, now: float) -> str | None:
+    """With the pieces before a requeue, but not the waits between them."""
+    started = [each for each in job.instances if each.started_at is not None]
     # The leader may hear of an end long after it, as when the fleet was down.
-    ends = [each.ended_at or now for each in job.instances if each.started_at is not None]
+    ends = [each.ended_at or now for each in started]
     end = max(ends) if ends and job.ended_at and job.size == len(ends) else job.ended_at or now
-    elapsed = format_duration(end - min(starts)) if starts else None
-    return [job.id, job.name, job.user, job.state, gpus_asked(job.request), elapsed, where]
+    times = [end - (each.started_at or 0) + each.requeued_time for each in started]
+    times += [each.requeued_time for each in job.instances if each.requeues]
+    if not times:
+        return None
+    requeues = max(each.requeues for each in job.instances)
+    return format_duration(max(times)) + (f" ({plural(requeues, 'requeue')})" if requeues else "")

@@ -67,7 +67,7 @@ async def job(reference: JobArgument, context: ContextFlag = None, as_json: Json
         prose=["reason", "files"],
     )
     print()
-    _print_instances(found.instances, found.kind)
+    _print_instances(found.instances, found)
     if (more := found.size - len(found.instances)) > 0:
         print(f"and {more} more: see `gpufleet instances {found.id}`")
     if used:
@@ -147,10 +147,10 @@ async def instances(
         if as_json:
             print_json(listed)
         else:
-            _print_instances(listed, found.kind)
+            _print_instances(listed, found)
 
 
-def _print_instances(listed: list[InstanceView], kind: str) -> None:
+def _print_instances(listed: list[InstanceView], job: JobView) -> None:
     now = time.time()
     rows: list[list[object]] = [
         [
@@ -170,8 +170,13 @@ def _print_instances(listed: list[InstanceView], kind: str) -> None:
         headings.insert(1, "VALUES")
         for row, each in zip(rows, listed, strict=True):
             row.insert(1, " ".join(f"{key}={value}" for key, value in each.values.items()))
-    if kind == "service":
+    if job.kind == "service":
         headings[3:3] = ["READY", "VERSION", "ADDRESS"]
         for row, each in zip(rows, listed, strict=True):
             row[3:3] = ["yes" if each.ready else "no", each.version, each.address]
+    elif job.request.port is not None:
+        column = headings.index("GPUS")
+        headings.insert(column, "ADDRESS")
+        for row, each in zip(rows, listed, strict=True):
+            row.insert(column, each.address)
     print_table(headings, rows, ["VALUES", "REASON"])

@@ -1,5 +1,6 @@
 """`gpufleet wait` and `gpufleet stop`: the end of a job."""
 
+import shlex
 from typing import Annotated
 
 from gpufleet.bus.connection import Unreachable
@@ -20,7 +21,7 @@ from gpufleet.client.jobs.watch import has_ended, look_up
 from gpufleet.console import change_words
 from gpufleet.console.exits import raise_last
 from gpufleet.console.job_words import exit_status, instance_news, progress, waits
-from gpufleet.console.tables import print_lines, print_result
+from gpufleet.console.tables import print_lines
 from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import BadUsage, FleetError
 from gpufleet.schemas.messages.views import ENDED
@@ -95,10 +96,15 @@ async def _stop_each(
         try:
             stopped.append(await fleet.stop(reference, instance=instance, succeeded=succeeded))
         except FleetError as error:
+            if error.code == "not_found" and set(reference) & set("*?["):
+                hint = f"for a pattern, use `gpufleet stop --name {shlex.quote(reference)}`"
+                error = FleetError("not_found", f"no job is named {reference!r}; {hint}")
             refusals.append(error)
             if isinstance(error, Unreachable):
                 break
     for each in stopped:
         is_told = each.state in ENDED or each.instance
-        print_result(each, instance_news(each) if is_told else f"job {each.id} is stopping", as_json)
+        news = instance_news(each) if is_told else f"job {each.id} is stopping"
+        next_step = change_words.how_to_revive(each) if succeeded and each.state == "succeeded" else []
+        print_lines(each, [news, *next_step], as_json)
     raise_last(refusals)

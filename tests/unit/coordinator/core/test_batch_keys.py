@@ -15,6 +15,14 @@ RUNNER = {"name": "slurm", "settings": '{"tasks": 2}'}
         ({"signal": "USR1", "time": "1h"}, "such as USR1@5m"),
         ({"signal": "USR1@300", "time": "1h"}, "300 needs a unit"),
         ({"signal": "KILL@5m", "time": "1h"}, "'KILL' is not one of the signals"),
+        ({"signal": 10, "time": "1h"}, "such as USR1@5m, not 10"),
+        ({"output": "o-%j-{attempt}.log"}, "nothing replaces %j"),
+        ({"output": "o-%4a.log"}, "use {job}, {name}, {index}, {attempt}"),
+        ({"error": "x-{jobid}.log"}, "error: nothing replaces {jobid}"),
+        ({"output": "${job}.log"}, "nothing replaces ${job}"),
+        ({"output": "{rank}.log"}, "nothing replaces {rank}"),
+        ({"exclude": ["gpu1,gpu2"]}, "repeat the flag, as in --exclude gpu1 --exclude gpu2"),
+        ({"on": ["gpu1,gpu2"]}, "repeat the flag, as in --on gpu1 --on gpu2"),
         ({"requeue": 2}, "give time or requeue_exit"),
         ({"requeue_exit": 99}, "needs requeue"),
         ({"requeue": 2, "requeue_exit": 0}, "requeue_exit: expected int >= 1"),
@@ -98,3 +106,9 @@ def test_a_retry_with_another_command_drops_the_runner_unless_it_sends_one(rig, 
     assert "runner" not in rig.call("retry", job=job, changes=changes)["request"]  # listings stay small
     (assignment,) = agent.assignments.values()
     assert agent.specs[assignment.spec].get("runner") == runner
+
+
+def test_a_files_name_may_hold_the_jobs_own_placeholders_and_a_percent_sign(rig):
+    rig.add(abilities=(BATCH,))
+    job = rig.submit(grid={"lr": [1]}, nodes=1, output="10%sample/{lr}-{rank}-{port}-{{job}}")
+    assert rig.states(job) == ["running"]

@@ -1,7 +1,11 @@
 """Jobs that were skipped: `why` names the cause, and `retry` with `downstream` revives them."""
 
+import msgspec
+
+from gpufleet.console.change_words import retried
 from gpufleet.coordinator.core.api.verbs import downstream
 from gpufleet.schemas.inputs.config import Limits
+from gpufleet.schemas.messages.views import JobView
 from tests.support.rig import Rig
 
 
@@ -94,3 +98,27 @@ def test_revived_jobs_count_towards_their_users_limit_together():
     assert "jobs_per_user" in rig.refusal("retry", job=first, downstream=True).message
     rig.exit(other)
     assert len(rig.call("retry", job=first, downstream=True)["revived"]) == 2
+
+
+def test_a_retry_without_downstream_leads_to_the_one_with_it(rig):
+    def said(job, downstream=False):
+        return retried(
+            msgspec.convert(rig.call("retry", job=job, downstream=downstream), JobView), downstream
+        )
+
+    rig.add()
+    first, second, third = chain(rig, 3)
+    alone, command = rig.submit(), f"`gpufleet retry {first} --downstream`"
+    rig.submit(after_any=alone)
+    rig.exit(first, 1), rig.exit(alone, 1)
+    assert command in said(first)[-1] and len(said(alone)) == 1
+    rig.exit(first)
+    assert rig.refusal("retry", job=third).message.endswith(
+        f"job {first} to succeed, and was skipped; use {command}"
+    )
+    assert "retry" not in rig.refusal("update", job=first, changes={"time": "1h"}).message
+    assert said(first, downstream=True) == [
+        f"job {first} has succeeded already, so it does not run again",
+        f"revived 2 skipped jobs: {second}, {third}",
+    ]
+    assert not rig.job(first)["caused_skips"]

@@ -3,6 +3,7 @@
 import pytest
 
 from gpufleet.coordinator.core.api.verbs import stops
+from gpufleet.schemas.messages.link import BATCH
 from tests.support.rig import A100
 from tests.unit.coordinator.core.test_restoring import restore, running
 
@@ -202,3 +203,35 @@ def test_many_are_stopped_in_pages_and_none_starts_meanwhile(rig, monkeypatch):
         pages.append(rig.call("stop-matching", user="alice", cursor=pages[-1]["next"]))
     assert [page["stopped"] for page in pages] == [["5", "4"], ["3", "2"], ["1"]]
     assert [event.id for event in rig.events if event.change == "placed"] == ["1"]
+
+
+@pytest.mark.parametrize("keys", [{}, {"nodes": 2}])
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_elements_that_were_stopped_or_failed_can_be_declared_finished(rig, keys, has_ended):
+    rig.add(abilities=(BATCH,)), rig.add("gpu2", abilities=(BATCH,))
+    job = rig.submit(array=3, max_parallel=1, **keys)
+    after = rig.submit(after_ok=job)
+    rig.call("stop", job=f"{job}-1")
+    rig.exit(job, 1)
+    rig.advance(5)
+    if has_ended:
+        rig.exit(job)
+        assert rig.states(job, after) == ["failed", "skipped"]
+    for index in (0, 1):
+        assert rig.call("stop", job=f"{job}-{index}", succeeded=True)["instance"]["state"] == "succeeded"
+    if has_ended:
+        assert rig.job(job)["caused_skips"]
+        rig.call("retry", job=job, downstream=True)
+    else:
+        rig.exit(job)
+    assert (rig.states(job, after), rig.job(job)["exit_code"]) == (["succeeded", "running"], 0)
+
+
+def test_to_declare_one_element_finished_starts_no_other(rig):
+    agent = rig.add()
+    job = rig.submit(array=3, max_parallel=1)
+    after = rig.submit(array=2, after_ok=job)
+    rig.call("stop", job=job)
+    view = rig.call("stop", job=f"{job}-2", succeeded=True)
+    assert (view["state"], view["counts"], running(agent)) == ("stopped", {"stopped": 2, "succeeded": 1}, [])
+    assert f"retry {job} --downstream" in rig.refusal("stop", job=f"{after}-0", succeeded=True).message

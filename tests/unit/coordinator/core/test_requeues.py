@@ -4,6 +4,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from gpufleet.cli.commands.jobs.queue import _time_run
 from gpufleet.console.job_words import ending
 from gpufleet.schemas.messages.link import BATCH
 from gpufleet.schemas.messages.views import JobView
@@ -205,3 +206,22 @@ def test_a_restore_learns_the_requeues_and_the_limit_of_an_attempt_from_its_agen
     assert (instance["requeues"], instance["time_limit"]) == (2, 9 * 3600)
     time_out(rig, job)
     assert rig.states(job) == ["failed"]
+
+
+def test_the_list_of_jobs_adds_up_the_pieces_until_a_user_retries_the_job(rig):
+    def shown():
+        view = msgspec.convert(rig.job(job), JobView)
+        return _time_run(view, (view.instances[0].started_at or 0) + 5)
+
+    machines(rig, "gpu1")
+    job = rig.submit(time="1h", requeue=2)
+    rig.advance(10)
+    time_out(rig, job)
+    assert shown() == "15s (1 requeue)"
+    rig.call("hold", job=job)
+    rig.advance(20)
+    time_out(rig, job)
+    rig.advance(7)
+    assert shown() == "30s (2 requeues)"
+    rig.call("release", job=job), rig.call("stop", job=job), rig.call("retry", job=job)
+    assert shown() == "5s"
