@@ -6,6 +6,7 @@ Methods import the larger parts of the client as they need them, so that `gpufle
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from pathlib import Path
@@ -111,11 +112,10 @@ class AsyncFleet(Requester):
         self, command: Command = (), *, file: PathLike | None = None, **keys: Unpack[JobKeys]
     ) -> AsyncJob:
         """Submits a task, with this process's directory and environment. Keywords override the job `file`."""
-        from gpufleet.client.submission import request
+        from gpufleet.client.submission import batch, request
 
-        return await self.submit_request(
-            request.task_request(request.from_python(command, keys), file, self.notify)
-        )
+        build = functools.partial(request.task_request, request.from_python(command, keys), file, self.notify)
+        return await self.submit_request(await batch.with_machines(build, self.machines))
 
     async def submit_request(self, request: Document) -> AsyncJob:
         """Submits a request of the wire's form, and adds nothing of this process to it."""
@@ -135,9 +135,12 @@ class AsyncFleet(Requester):
         self, command: Command = (), *, file: PathLike | None = None, **keys: Unpack[JobKeys]
     ) -> views.PlanView:
         """Where such a job would go now. It books nothing."""
-        from gpufleet.client.submission import request
+        from gpufleet.client.submission import batch, request
 
-        asked = request.asked(request.from_python(command, keys), file)
+        build = functools.partial(request.asked, request.from_python(command, keys), file)
+        asked = await batch.with_machines(build, self.machines)
+        for note in asked.notes:
+            self.notify(note)
         return typed(await self.call("plan", msgspec.to_builtins(asked.request)), views.PlanView)
 
     async def stop(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from gpufleet.client.jobs.targets import locate
 from gpufleet.client.jobs.watch import with_instances
+from gpufleet.client.submission.batch import with_machines
 from gpufleet.client.submission.retry import script_change
 from gpufleet.client.values import Document, JobLike
 from gpufleet.schemas import ids
@@ -42,7 +44,7 @@ async def for_retry(
             instances=[each for each in found.instances if ids.element_id(each.id) == ids.element_id(named)],
         )
     words = (named or found.id) + " --downstream" * downstream
-    return await _with_files(fleet, found, changes | script_change(found, changes, fleet.notify, words))
+    return await _with_files(fleet, found, await _with_script(fleet, found, changes, words))
 
 
 async def for_update(fleet: AsyncFleet, job: JobLike, changes: Document) -> Document:
@@ -54,8 +56,15 @@ async def for_update(fleet: AsyncFleet, job: JobLike, changes: Document) -> Docu
             fleet.notify("a retry has changed some instances, so each runs its file as it is when it starts")
             changes = changes | {"script": None}
         else:
-            changes = changes | script_change(replace(found, instances=[]), changes, fleet.notify)
+            changes = await _with_script(fleet, replace(found, instances=[]), changes)
     return await _with_files(fleet, found, changes)
+
+
+async def _with_script(
+    fleet: AsyncFleet, job: JobView, changes: Document, retry_words: str | None = None
+) -> Document:
+    build = functools.partial(script_change, job, changes, fleet.notify, retry_words)
+    return changes | await with_machines(build, fleet.machines)
 
 
 async def _with_files(fleet: AsyncFleet, job: JobView, changes: Document) -> Document:

@@ -38,11 +38,26 @@ def inherited(environment: Mapping[str, str]) -> dict[str, str]:
             added[name] = environment[name]
     if "JPY_PARENT_PID" in environment:  # Jupyter set these to draw in its page, and they break other Pythons
         added |= {name: environment.get(name) for name in ("MPLBACKEND", "FORCE_COLOR", "CLICOLOR_FORCE")}
+    if "SLURM_JOB_ID" in environment:
+        environment = _outside_slurm(environment)
     return {
         name: value
         for name, value in environment.items()
         if name and name not in _NAMES and not name.startswith(_PREFIXES) and added.get(name) != value
     }
+
+
+def _outside_slurm(environment: Mapping[str, str]) -> dict[str, str]:
+    """Without what describes the caller's Slurm job, and without gpufleet's `srun` on the PATH."""
+    kept = {
+        name: value
+        for name, value in environment.items()
+        if name == "SLURM_CONF"
+        or not (name.startswith(("SLURM_", "SLURMD_", "SRUN_")) or (name, value) == ("ENVIRONMENT", "BATCH"))
+    }
+    if (folder := environment.get("GPUFLEET_SLURM_FOLDER")) and "PATH" in kept:
+        kept["PATH"] = ":".join(each for each in kept["PATH"].split(":") if each != f"{folder}/bin")
+    return kept
 
 
 def is_callers_own(path: str, environment: Mapping[str, str]) -> bool:

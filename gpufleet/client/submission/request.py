@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from gpufleet.client.submission import environment, launchers, scripts
+from gpufleet.client.submission import batch, environment, launchers, scripts
 from gpufleet.client.submission.environment import absolute, current_directory, directory
 from gpufleet.client.submission.keys import NOT_GIVEN_BY_HAND, Command
 from gpufleet.client.values import Document, PathLike, given, new_request_id
@@ -25,6 +25,7 @@ from gpufleet.schemas.units import MIB
 
 if TYPE_CHECKING:
     from gpufleet.schemas.inputs import files
+    from gpufleet.slurm.resources import Fleet
 
 _RIVALS = {"upload": "workdir", "workdir": "upload"}  # giving one drops an earlier value of the other
 _SPARE_BYTES = 32 * 1024  # a script leaves this much of a request free, for a retry's changes and the like
@@ -100,6 +101,7 @@ class Asked(NamedTuple):
     request: JobRequest
     inherits: bool  # the caller's environment
     directories: dict[str, Path]  # to be sent, by key
+    notes: list[str]
 
 
 def _load(file: PathLike) -> "files.Document":
@@ -108,30 +110,37 @@ def _load(file: PathLike) -> "files.Document":
     return load_job_file(Path(file))
 
 
-def asked(typed: Document, file: PathLike | None) -> Asked:
-    """What the job file and the keys that override it ask for."""
+def asked(typed: Document, file: PathLike | None, fleet: "Fleet | None" = batch.unlisted) -> Asked:
+    """What a Slurm script, the job file and the typed keys ask for. A service gives no `fleet`."""
     document = _load(file) if file else None
     from_file = document.data if document else {}
     keys = _overlaid(from_file, typed)
-    directories = _take_directories(keys)
+    notes: list[str] = []
     try:
+        if script := batch.find(keys, notes):
+            if fleet is None:
+                raise BadUsage(f"{script.path} is a Slurm script, which cannot be a service")
+            keys = batch.translated(script, keys, fleet, notes)
+        directories = _take_directories(keys)
         inherits = not read(bool, keys.pop("no_inherit_env", False))
         request = read(JobRequest, keys)
         check_combination(request)
     except FleetError as error:
         named = [key for key in re.findall(r"\w+", error.message) if key in from_file.keys() - typed.keys()]
-        if document and named:
+        if document and named and not isinstance(error, BadUsage):
             raise BadUsage(document.error(document.lines[named[0],], error.message).message) from None
         raise BadUsage(error.message) from None
     program = request.command[0] if "command" in typed else ""
     if program.endswith((".yaml", ".yml", ".json")) and not shutil.which(program):
         raise BadUsage(f"{program} is not a program; for a job file, write `--file {program}`")
-    return Asked(request, inherits, directories)
+    return Asked(request, inherits, directories, notes)
 
 
-def task_request(typed: Document, file: PathLike | None, notify: Callable[[str], None]) -> Document:
+def task_request(
+    typed: Document, file: PathLike | None, notify: Callable[[str], None], fleet: "Fleet" = batch.unlisted
+) -> Document:
     """The request of `submit`, with the caller's directory and environment."""
-    request, inherits, directories = asked(typed, file)
+    request, inherits, directories, notes = asked(typed, file, fleet)
     request = _runnable(request, file)
     scripts.check_input(request.command)
     umask = environment.umask() if request.umask is None else request.umask
@@ -141,10 +150,10 @@ def task_request(typed: Document, file: PathLike | None, notify: Callable[[str],
         variables = _inheritance(request, notify) if inherits else {}
         if "upload" not in directories:
             request, directories = _in_callers_directory(request, directories, notify)
-    whole = replace(request, env=variables | request.env, inherited=tuple(variables))
+    whole = replace(request, env=variables | request.env, inherited=(*variables, *request.inherited))
     room = (MAX_REQUEST_BYTES - _SPARE_BYTES - len(msgspec.json.encode(whole))) * 3 // 4  # it goes as base64
     script = checked_script(request, directories.get("upload"), room)
-    for slip in _likely_slips(request):
+    for slip in (*notes, *_likely_slips(request)):
         notify(slip)
     document: Document = msgspec.to_builtins(replace(whole, script=script))
     return document | directories
@@ -192,7 +201,7 @@ def checked_script(
     if folder:
         # An image has files of its own, at any absolute path.
         script = scripts.snapshot(
-            request.command, folder, room, only_inside=bool(request.image), needs_run_bit=not request.runner
+            request.command, folder, room, only_inside=bool(request.image), has_runner=bool(request.runner)
         )
     if not request.runner:  # a runner decides for itself on which machines the command starts
         launchers.check_gang(request, scripts.shell_text(request.command, script))
@@ -201,7 +210,7 @@ def checked_script(
 
 def service_request(typed: Document, file: PathLike | None) -> Document:
     """The request of `service-create`. A service outlives its caller's shell, so it inherits nothing."""
-    request, _, directories = asked(typed, file)
+    request, _, directories, _ = asked(typed, file, None)
     if request.name is None:
         raise BadUsage("a service needs a name; give it after `service create`, or as `name` in the file")
     document: Document = msgspec.to_builtins(_runnable(request, file))

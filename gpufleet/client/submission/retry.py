@@ -2,27 +2,76 @@
 
 import shlex
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from gpufleet.client.submission import scripts
+from gpufleet.client.submission import batch, scripts
 from gpufleet.client.submission.request import checked_script
 from gpufleet.client.values import Document
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.inputs.request import JobRequest
 from gpufleet.schemas.messages.link import Runner
 from gpufleet.schemas.messages.views import JobView
 
+if TYPE_CHECKING:
+    from gpufleet.slurm.resources import Fleet
+
+_MOVE_THE_SCRIPT = ("command", "workdir", "image", "upload")
+
 
 def script_change(
-    job: JobView, keys: Document, notify: Callable[[str], None], retry_words: str | None = None
+    job: JobView,
+    keys: Document,
+    notify: Callable[[str], None],
+    retry_words: str | None = None,
+    fleet: "Fleet" = batch.unlisted,
 ) -> Document:
-    """A new command, or a new place to run it in, means another script. Otherwise the submitted one stays.
+    """What to add to the changed `keys`.
 
     `retry_words` are what followed `gpufleet retry`, if that was more than the job.
     """
+    more = _batch_change(job.request, keys, notify, fleet)
+    return more | _text_change(job, keys | more, notify, retry_words)
+
+
+def _batch_change(old: JobRequest, keys: Document, notify: Callable[[str], None], fleet: "Fleet") -> Document:
+    """A Slurm script that is named again is read again. Otherwise its variables follow the changes."""
+    command, notes = list(keys.get("command", old.command)), list[str]()
+    place = {key: keys[key] for key in ("upload", "workdir") if keys.get(key)}
+    is_out_of_reach = not place and (old.upload or not old.workdir)
+    script = None
+    if keys.keys() & _MOVE_THE_SCRIPT and not is_out_of_reach:
+        place = place or {"workdir": old.workdir}
+        script = batch.find({"command": command} | place, notes)
+    if not (script or old.runner):
+        more = {}
+    else:
+        from gpufleet.slurm import revision
+
+        if script:
+            given = revision.still_given(old, keys) | place | {"command": command}
+            more = revision.changes(old, keys, batch.translated(script, given, fleet, notes))
+        elif revision.keeps_script(old, command):
+            more = revision.following(old, keys)
+        elif is_out_of_reach:
+            raise BadUsage(
+                "this job runs a Slurm script; to run another command in its place, add --upload DIR"
+            )
+        else:
+            more = {}
+    for note in notes:
+        notify(note)
+    return more
+
+
+def _text_change(
+    job: JobView, keys: Document, notify: Callable[[str], None], retry_words: str | None
+) -> Document:
+    """A new command, or a new place to run it in, means another script. Otherwise the submitted one stays."""
     requests = _retried_requests(job)
     known = [each for each in requests if each]
-    if moved := {key: keys[key] for key in ("command", "workdir", "image", "upload") if key in keys}:
+    if moved := {key: keys[key] for key in _MOVE_THE_SCRIPT if key in keys}:
         upload, found = moved.pop("upload", None), set()
         for old in known:
             new = msgspec.structs.replace(old, **moved, env=keys.get("env", {}) | _given(old))

@@ -74,6 +74,12 @@ def _source(command: Sequence[str]) -> _Source | None:
     return _Source(None, interpreter)
 
 
+def position(command: Sequence[str]) -> int | None:
+    """Which word of the command is the path of its script."""
+    source = _source(command)
+    return source.argument if source else None
+
+
 def check_input(command: Sequence[str]) -> None:
     """Refuses a script that would come from standard input or `<(...)`, which a job does not get."""
     if not (source := _source(command)):
@@ -97,24 +103,25 @@ def snapshot(
     folder: str | Path,
     room: int = MAX_CONTENT_BYTES,
     only_inside: bool = False,
-    needs_run_bit: bool = True,
+    has_runner: bool = False,
 ) -> Script | None:
     """The script that the command runs from `folder`, if that is a text file here.
 
     A script that cannot run is refused. A missing one is not, because the machine may have it.
+    A runner makes a copy of its own, with a run bit and Unix line ends.
     """
     if not (source := _source(command)) or source.argument is None or wrappers.changes_folder(command):
         return None
     word = command[source.argument]
-    if not _is_readable(path := os.path.join(folder, word)) or (only_inside and os.path.isabs(word)):
+    if not is_readable(path := os.path.join(folder, word)) or (only_inside and os.path.isabs(word)):
         return None
     with open(path, "rb") as file:
         text = file.read(MAX_CONTENT_BYTES + 1)
-        if needs_run_bit and source.interpreter is None and not os.fstat(file.fileno()).st_mode & 0o111:
+        if not has_runner and source.interpreter is None and not os.fstat(file.fileno()).st_mode & 0o111:
             raise BadUsage(f"{word} is not executable; run `chmod +x {shlex.quote(word)}`")
         if b"\0" in text[:_HEAD_BYTES]:
             return None
-        if problem := _problem(shlex.quote(word), text, source.interpreter):
+        if not has_runner and (problem := _problem(shlex.quote(word), text, source.interpreter)):
             raise BadUsage(f"{word} {problem}")
         digest = hashlib.sha256(text)
         while more := file.read(MAX_CONTENT_BYTES):
@@ -123,7 +130,7 @@ def snapshot(
     return Script(argument=source.argument, sha256=digest.hexdigest(), content=content)
 
 
-def _is_readable(path: str) -> bool:
+def is_readable(path: str) -> bool:
     return os.path.isfile(path) and os.access(path, os.R_OK)
 
 
@@ -146,7 +153,7 @@ def _problem(path: str, text: bytes, interpreter: _Interpreter | None) -> str | 
 
 def has_changed(script: Script, command: Sequence[str], folder: str) -> bool:
     """Whether the file is here, with another text than was submitted."""
-    if not _is_readable(path := os.path.join(folder, command[script.argument])):
+    if not is_readable(path := os.path.join(folder, command[script.argument])):
         return False
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest() != script.sha256

@@ -9,14 +9,17 @@ from gpufleet.cli.connection import ContextFlag, JobArgument, JsonFlag, connecte
 from gpufleet.cli.flags import CommandArgument, FileFlag, given_keys, with_resource_flags
 from gpufleet.cli.parameters import Option
 from gpufleet.client.fleet import AsyncFleet
-from gpufleet.client.submission.request import asked
+from gpufleet.client.submission import batch
+from gpufleet.client.submission.request import Asked, asked
 from gpufleet.client.values import typed
 from gpufleet.console.job_words import clock, skipped, where_to_look
 from gpufleet.console.tables import hardware, print_json, print_sentence, print_table
+from gpufleet.console.terminal import say
 from gpufleet.schemas.errors import FleetError
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.config import FleetFile
-from gpufleet.schemas.messages.views import PlanView, WhyView
+from gpufleet.schemas.inputs.request import JobRequest
+from gpufleet.schemas.messages.views import MachineView, PlanView, WhyView
 from gpufleet.schemas.units import plural
 
 FleetFlag = Annotated[
@@ -39,15 +42,28 @@ async def plan(
 
     It needs no command. A job that would have to wait is refused, as with --no-queue.
     """
-    request = asked(given_keys(flags, command), file).request
+    keys = given_keys(flags, command)
     if fleet_file:
         from gpufleet.coordinator.core.api.offline import plan_offline  # no other command needs the core
 
-        view = plan_offline(files.load(fleet_file).read(FleetFile), request)
+        declared = files.load(fleet_file).read(FleetFile)
+        view = plan_offline(declared, _noted(asked(keys, file, batch.declared(declared))))
     else:
+
+        async def listing() -> list[MachineView]:
+            async with connected(context) as fleet:
+                return await fleet.machines()
+
+        request = _noted(await batch.with_machines(lambda machines: asked(keys, file, machines), listing))
         async with connected(context) as fleet:
             view = typed(await fleet.call("plan", msgspec.to_builtins(request)), PlanView)
     (print_json if as_json else _print_plan)(view)
+
+
+def _noted(found: Asked) -> JobRequest:
+    for note in found.notes:
+        say(note)
+    return found.request
 
 
 async def why(reference: JobArgument, context: ContextFlag = None, as_json: JsonFlag = False) -> None:

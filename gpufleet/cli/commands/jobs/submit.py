@@ -8,10 +8,21 @@ from gpufleet.cli.parameters import Exit, Option
 from gpufleet.cli.running.attachment import TerminalFlag, with_terminal
 from gpufleet.cli.running.foreground import Foreground
 from gpufleet.cli.running.results import describe_results
+from gpufleet.client.submission.batch import with_machines
 from gpufleet.client.submission.request import task_request
+from gpufleet.client.values import Document
 from gpufleet.console.job_words import ending, exit_status, progress, receipt
 from gpufleet.console.tables import print_json
 from gpufleet.console.terminal import say
+from gpufleet.schemas.messages.views import MachineView
+
+
+async def _request(keys: Document, file: FileFlag, context: ContextFlag) -> Document:
+    async def listing() -> list[MachineView]:
+        async with connected(context) as fleet:
+            return await fleet.machines()
+
+    return await with_machines(lambda machines: task_request(keys, file, say, machines), listing)
 
 
 @with_resource_flags()
@@ -24,7 +35,7 @@ async def submit(
     **flags: Any,
 ) -> None:
     """Submit a task, and print its id."""
-    request = task_request(given_keys(flags, command), file, say)
+    request = await _request(given_keys(flags, command), file, context)
     async with connected(context) as fleet:
         job = await fleet.submit_request(request)
         if as_json:
@@ -51,7 +62,7 @@ async def run(
     Ctrl-C stops the job and waits for it to end; a second one leaves at once.
     With -it the command gets every key, and Enter ~ . hangs it up.
     """
-    request = with_terminal(task_request(given_keys(flags, command), file, say), interactive, tty)
+    request = with_terminal(await _request(given_keys(flags, command), file, context), interactive, tty)
     async with connected(context) as fleet:
         request = await fleet.send_files(request)  # first, while Ctrl-C still just leaves
         job = await Foreground(fleet).run(request)

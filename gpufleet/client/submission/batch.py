@@ -1,0 +1,116 @@
+"""Recognizes a Slurm batch script in a command, and has it translated. Only such a script loads `slurm`."""
+
+import os
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from gpufleet.client.submission import environment, scripts, wrappers
+from gpufleet.client.values import Document
+from gpufleet.schemas.errors import BadUsage
+
+if TYPE_CHECKING:
+    from gpufleet.schemas.inputs.config import FleetFile
+    from gpufleet.schemas.messages.views import MachineView
+    from gpufleet.slurm.directives import Header
+    from gpufleet.slurm.resources import Fleet, Machine
+
+T = TypeVar("T")
+
+_ENDINGS = (".sbatch", ".slurm")  # such a file is a batch script even with no #SBATCH line
+
+
+class MachinesNeeded(Exception):
+    """The script has an option, such as a partition, whose meaning depends on the fleet's machines."""
+
+
+def unlisted() -> "Sequence[Machine]":
+    raise MachinesNeeded
+
+
+async def with_machines(
+    build: "Callable[[Fleet], T]", listing: "Callable[[], Awaitable[list[MachineView]]]"
+) -> T:
+    """Builds a request, and lists the machines only if that needs them."""
+    try:
+        return build(unlisted)
+    except MachinesNeeded:
+        from gpufleet.slurm.resources import Machine
+    machines = [
+        Machine(each.name, each.pool, each.labels, each.cpus, each.memory, gpus)
+        for each in await listing()
+        if each.state != "removed"
+        for gpus in [[(gpu.model, gpu.memory_total) for gpu in each.gpus if not gpu.mig]]
+    ]
+    return build(lambda: machines)
+
+
+def declared(file: "FleetFile") -> "Fleet":
+    from gpufleet.slurm.resources import Machine
+
+    return lambda: [
+        Machine(each.name, each.pool, each.labels, each.cpus, each.memory, gpus)
+        for each in file.machines
+        for gpus in [[(cards.model, cards.memory) for cards in each.gpus for _ in range(cards.count)]]
+    ]
+
+
+class BatchScript(NamedTuple):
+    argument: int  # its position in the command
+    path: str
+    header: "Header"
+
+
+def find(keys: Document, notes: list[str]) -> BatchScript | None:
+    """The batch script that the command runs. `notes` gets a line if its #SBATCH lines do not count."""
+    command, folder = keys.get("command"), keys.get("upload") or keys.get("workdir") or "."
+    if not (isinstance(command, list | tuple) and command and all(isinstance(each, str) for each in command)):
+        return None
+    at = scripts.position(command) or 0
+    if not scripts.is_readable(path := os.path.join(str(folder), command[at])):
+        return None
+    with open(path, "rb") as file:
+        text = file.read(scripts.MAX_CONTENT_BYTES)
+    if text.startswith((b"\xff\xfe", b"\xfe\xff")) and "#SBATCH" in text.decode("utf-16", "replace"):
+        raise BadUsage(f"{command[at]} is saved as UTF-16; save it as UTF-8")
+    if not (b"#SBATCH" in text or path.endswith(_ENDINGS)) or b"\0" in text[:100]:
+        return None
+    from gpufleet.slurm import directives, translation
+
+    header = directives.read(command[at], text.decode(errors="replace"), os.environ)
+    if not (header.has_lines or path.endswith(_ENDINGS)):
+        notes += translation.unread_note(header, command[at])
+        return None
+    if wrappers.launcher_at(command, wrappers.program_at(command)):
+        notes.append(f"the #SBATCH lines of {command[at]} do not count behind a launcher")
+        return None
+    if not at and not text.removeprefix(b"\xef\xbb\xbf").startswith(b"#!"):
+        raise BadUsage(
+            f"{command[at]} does not start with a #! line, as a batch script must; add #!/bin/bash"
+        )
+    if wrappers.changes_folder(command):
+        raise BadUsage(f"{command[at]} is a Slurm script; to start it in another folder, use --workdir")
+    return BatchScript(at, os.path.abspath(path), header)
+
+
+def translated(script: BatchScript, keys: Document, fleet: "Fleet", notes: list[str]) -> Document:
+    """The keys, with what the script adds to them."""
+    from gpufleet.slurm.translation import Submission, translate
+
+    command, at = list(keys["command"]), script.argument
+    submission = Submission(
+        path=command[at],
+        argument=at,
+        folder=keys.get("workdir") or environment.current_directory(),
+        host=socket.gethostname(),
+        environment=os.environ,
+        secret=os.urandom(32).hex(),
+        fleet=fleet,
+    )
+    found = translate(script.header, keys, submission)
+    if found.keys.get("workdir") != keys.get("workdir"):
+        command[at] = script.path
+    elif not at and "/" not in command[at]:
+        command[at] = f"./{command[at]}"
+    notes += found.notes
+    return found.keys | {"command": command}

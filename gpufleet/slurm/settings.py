@@ -1,0 +1,35 @@
+"""What the translation tells `node`, beside the request's own keys."""
+
+from msgspec import Struct
+
+KEY_VARIABLE = "GPUFLEET_SLURM_KEY"  # a gang's secret, in hex
+MEETING_VARIABLE = "GPUFLEET_SLURM_MEETING"  # a gang's `RANK ADDRESS PORT`, which --env cannot override
+FOLDER_VARIABLE = "GPUFLEET_SLURM_FOLDER"  # the private folder with `srun` and `scontrol`
+REQUEUE_EXIT_CODE = 213
+GRACE_S = 30.0  # Slurm's KillWait
+# `node` passes these on. It gets any other, such as TERM, which it would take for a stop, as the carrier.
+PASSED_SIGNALS = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "URG", "XCPU", "WINCH")
+CARRIER_SIGNAL = "XCPU"
+
+
+class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """They show in process lists, so they hold no secret."""
+
+    name: str = ""
+    script: int = 0  # its position in the command
+    tasks: int | None = None
+    tasks_per_node: int | None = None
+    cpus_per_task: int | None = None
+    gpus_per_task: int | None = None
+    is_array: bool = False
+    variables: dict[str, str] = {}  # the SLURM_* variables that are known at submission
+    input: str | None = None
+    output: str | None = None  # None if gpufleet's own --output takes its place
+    error: str | None = None
+    joins_error: bool = False  # standard error goes to `output` too
+    appends: bool | None = None  # None: only after the first attempt
+    carried_signal: str = CARRIER_SIGNAL
+    signals_shell: bool | None = None  # None if the script asked for no signal
+    requeue_exit: int | None = None  # None if it may not be requeued
+    grace_s: float = GRACE_S
+    decided: tuple[str, ...] = ()  # the request's keys that came from the script, and not from flags
