@@ -155,6 +155,7 @@ SCENES = {
         },
         prints={"--model-id": r"\d+-0 on", "--csv": "time,kind", "--json": '"gpus"', "watch_": "gpu|edge"},
     ),
+    "docs/slurm.md": Scene(prints={"run": "seed 9, one of 5", "plan": "2 instances"}),
     "examples/torchrun/README.md": Scene(prints={"run": r"-1.* torchrun train.py"}),
 }
 
