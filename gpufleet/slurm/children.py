@@ -30,6 +30,8 @@ class Child:
         self._delivering = self._delivered = 0
         self._copies = [asyncio.create_task(self._copy(*each, sink)) for each in enumerate(pipes, 1)]
         self._ending: asyncio.Task[None] | None = None
+        self._is_gone = False
+        self._watch = asyncio.create_task(self._watch_group())
 
     @classmethod
     async def start(
@@ -82,10 +84,17 @@ class Child:
     def signal(self, number: int) -> bool:
         """Signals its group, and says whether any of that is left."""
         try:
-            os.killpg(self.process.pid, number)
+            if not self._is_gone:
+                os.killpg(self.process.pid, number)
         except (ProcessLookupError, PermissionError):
-            return False
-        return True
+            self._is_gone = True
+        return not self._is_gone
+
+    async def _watch_group(self) -> None:
+        """Notices at once that the group is gone, because its number may then be given to another."""
+        await self.process.wait()
+        while self.signal(0):
+            await asyncio.sleep(_SETTLE_S)
 
     def end(self) -> asyncio.Task[None]:
         """One SIGTERM, and SIGKILL after the grace."""

@@ -100,9 +100,8 @@ class Member:
                 umask=launch["umask"],
             )
         except OSError as error:
-            problem = (
-                f"srun: error: {env['SLURMD_NODENAME']}: {error.filename or program}: {error.strerror}\n"
-            )
+            where = f"{env['SLURMD_NODENAME']}: {error.filename or program}"
+            problem = f"srun: error: {where}: {error.strerror}\n"
             await sink(task["rank"], 2, os.fsencode(problem))
             await head.send("exit", rank=task["rank"], status=error.errno or 1)
             return None

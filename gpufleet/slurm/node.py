@@ -17,6 +17,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from gpufleet.edge_agent.keeper.processes import trees
 from gpufleet.slurm import head
 from gpufleet.slurm.allocation import Node, job_id
 from gpufleet.slurm.batch import Batch
@@ -45,6 +46,11 @@ def scripts_environment(env: Mapping[str, str], folder: str) -> dict[str, str]:
 
 def _make_folder() -> str:
     places = [tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"]
+    # The keeper deletes its own folder for the attempt, if it made one, even after a SIGKILL.
+    keepers = [f"{place}/gpufleet-{trees.mark_of(os.getpid()) or 0:x}" for place in places]
+    places = [
+        each for each in keepers if os.path.isdir(each) and os.lstat(each).st_uid == os.getuid()
+    ] + places
     usable = (p for p in places if os.access(p, os.W_OK) and not os.statvfs(p).f_flag & os.ST_NOEXEC)
     folder = tempfile.mkdtemp(prefix="gpufleet-slurm-", dir=next(usable, os.getcwd()))
     os.mkdir(f"{folder}/bin", 0o700)

@@ -207,7 +207,8 @@ def _array_variables(request: JobRequest) -> dict[str, str]:
 def _environment(
     script: ScriptOptions, flags: JobRequest, is_gang: bool, given: Keys, submission: Submission
 ) -> Keys:
-    export = values.export(script.text("export") or "ALL", submission.environment)
+    export = script.get("export", lambda text: values.export(text or "ALL", submission.environment))
+    export = export or values.Export(True, {}, {})
     passed_on = {name: text for name, text in export.passed_on.items() if name not in flags.env}
     env = passed_on | export.assigned | flags.env
     # No reply shows an inherited value, and a repeat with the same --request-id may have another.

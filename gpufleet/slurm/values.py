@@ -128,6 +128,8 @@ class Export(NamedTuple):
 def export(text: str, environment: Mapping[str, str]) -> Export:
     items = re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", text)
     pairs = [item.split("=", 1) for item in items if "=" in item]
+    if any(not name for name, _ in pairs):
+        raise ValueError("a variable needs a name before its =")
     return Export(
         any(item.upper() == "ALL" for item in items),
         {name: re.sub(r"""^(["'])(.*)\1$""", r"\2", value) for name, value in pairs},

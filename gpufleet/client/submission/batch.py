@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_ENDINGS = (".sbatch", ".slurm")  # such a file is a batch script even with no #SBATCH line
+ENDINGS = (".sbatch", ".slurm")  # such a file is a batch script even with no #SBATCH line
 
 
 class MachinesNeeded(Exception):
@@ -73,12 +73,12 @@ def find(keys: Document, notes: list[str]) -> BatchScript | None:
         text = file.read(scripts.MAX_CONTENT_BYTES)
     if text.startswith((b"\xff\xfe", b"\xfe\xff")) and "#SBATCH" in text.decode("utf-16", "replace"):
         raise BadUsage(f"{command[at]} is saved as UTF-16; save it as UTF-8")
-    if not (b"#SBATCH" in text or path.endswith(_ENDINGS)) or b"\0" in text[:100]:
+    if not (b"#SBATCH" in text or path.endswith(ENDINGS)) or b"\0" in text[:100]:
         return None
     from gpufleet.slurm import directives, translation
 
     header = directives.read(command[at], text.decode(errors="replace"), os.environ)
-    if not (header.has_lines or path.endswith(_ENDINGS)):
+    if not (header.has_lines or path.endswith(ENDINGS)):
         notes += translation.unread_note(header, command[at])
         return None
     if wrappers.launcher_at(command, wrappers.program_at(command)):

@@ -44,7 +44,8 @@ def _batch_change(old: JobRequest, keys: Document, notify: Callable[[str], None]
     if keys.keys() & _MOVE_THE_SCRIPT and not is_out_of_reach:
         place = place or {"workdir": old.workdir}
         script = batch.find({"command": command} | place, notes)
-    if not (script or old.runner):
+    looks_like_one = "command" in keys and command[scripts.position(command) or 0].endswith(batch.ENDINGS)
+    if not (script or old.runner or looks_like_one):
         more = {}
     else:
         from gpufleet.slurm import revision
@@ -52,11 +53,11 @@ def _batch_change(old: JobRequest, keys: Document, notify: Callable[[str], None]
         if script:
             given = revision.still_given(old, keys) | place | {"command": command}
             more = revision.changes(old, keys, batch.translated(script, given, fleet, notes))
-        elif revision.keeps_script(old, command):
+        elif old.runner and revision.keeps_script(old, command):
             more = revision.following(old, keys)
         elif is_out_of_reach:
             raise BadUsage(
-                "this job runs a Slurm script; to run another command in its place, add --upload DIR"
+                "a Slurm script is read on this computer, so to change the command, add --upload DIR"
             )
         else:
             more = {}

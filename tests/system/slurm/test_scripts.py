@@ -1,6 +1,7 @@
 """Slurm scripts on a real fleet of two machines."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -136,12 +137,26 @@ def test_each_machine_runs_its_tasks_in_its_own_copy_of_an_upload(fleet, tmp_pat
     assert lines[0] != lines[2]
 
 
+@pytest.mark.slow
+def test_a_step_whose_machine_leaves_fails_and_no_folder_is_left(sbatch, tmp_path):
+    task = "echo $GPUFLEET_SLURM_FOLDER > folder; kill -KILL $PPID"
+    result = sbatch(f"#SBATCH -N2\nsrun -w gpu2 -n1 sh -c '{task}'", check=False)
+    assert result.returncode == 137
+    until(lambda: not os.path.exists(text_of(tmp_path / "folder").strip()), what="the folder to go")
+
+
+def test_large_input_and_output_pass_whole_through_a_slow_reader(sbatch):
+    result = sbatch("#SBATCH -N2\nhead -c 3000000 /dev/zero | srun cat | (sleep 1; wc -c)")
+    assert result.stdout.split()[-1] == "6000000"
+
+
 def test_each_element_of_an_array_of_gangs_has_an_id_and_machines_of_its_own(sbatch, tmp_path):
     sbatch("#SBATCH -N2 -a 3,8 -o %j.out\nsrun sh -c 'echo $SLURM_ARRAY_TASK_ID.$SLURM_PROCID' | sort")
     files = sorted(tmp_path.glob("*.out"), key=lambda path: int(path.stem))
     assert [path.read_text() for path in files] == ["3.0\n3.1\n", "8.0\n8.1\n"]
 
 
+@pytest.mark.slow
 def test_a_repeated_request_id_gives_the_same_gang(sbatch):
     first, second = (
         json.loads(sbatch("#SBATCH -N2", "--json", "submit", "--request-id", "x").stdout) for _ in "ab"
