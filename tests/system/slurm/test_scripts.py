@@ -145,6 +145,7 @@ def test_a_step_whose_machine_leaves_fails_and_no_folder_is_left(sbatch, tmp_pat
     until(lambda: not os.path.exists(text_of(tmp_path / "folder").strip()), what="the folder to go")
 
 
+@pytest.mark.slow
 def test_large_input_and_output_pass_whole_through_a_slow_reader(sbatch):
     result = sbatch("#SBATCH -N2\nhead -c 3000000 /dev/zero | srun cat | (sleep 1; wc -c)")
     assert result.stdout.split()[-1] == "6000000"
