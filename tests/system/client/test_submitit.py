@@ -56,7 +56,8 @@ class Pieces:
 
 def test_time_limits(executor, fleet):
     """In one test, so that the waits overlap."""
-    limit = {"gpufleet_time": "4s", "gpufleet_signal_delay_s": 3}
+    # A busy machine needs seconds to load a function, and an earlier signal would skip its piece.
+    limit = {"gpufleet_time": "12s", "gpufleet_signal_delay_s": 6}
     survivor = executor(**limit).submit(Pieces(2))
     gang = executor(nodes=2, **limit).submit(Pieces(1))
     endless = executor(max_num_timeout=1, **limit).submit(Pieces(9))

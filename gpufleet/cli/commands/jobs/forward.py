@@ -20,7 +20,7 @@ async def forward(
     ports: Annotated[
         str | None,
         Argument(
-            metavar="[LOCAL:]PORT",
+            metavar="PORT|LOCAL:PORT",
             help="The job's port, by default the one that it booked. LOCAL is the port here, or 0 for any.",
         ),
     ] = None,
