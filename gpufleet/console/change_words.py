@@ -13,14 +13,14 @@ def updated(job: JobView) -> list[str]:
     lines = []
     if changed.at_once:
         lines.append(f"changed {_flags(changed.at_once)} of job {job.id}")
-    if changed.later:
+    if later := [key for key in changed.later if key != "runner"]:  # that one only follows the others
         waiting = f"{plural(changed.waiting, 'waiting instance')} and " if changed.waiting else ""
-        lines.append(f"changed {_flags(changed.later)} for {waiting}later attempts of job {job.id}")
+        lines.append(f"changed {_flags(later)} for {waiting}later attempts of job {job.id}")
     if changed.retimed:
         limit = f"to {format_duration(job.request.time)}" if job.request.time else "to none"
         overdue = f"; that ends {changed.overdue} of them now" if changed.overdue else ""
         lines.append(f"set the time limit of {plural(changed.retimed, 'running instance')} {limit}{overdue}")
-    if others := [key for key in changed.kept if key != "time"]:
+    if others := [key for key in changed.kept if key not in ("time", "runner")]:
         lines.append(f"left {_flags(others)} as it was for {plural(changed.running, 'running instance')}")
     if "time" in changed.kept:
         count = plural(changed.running - changed.retimed, "running instance")

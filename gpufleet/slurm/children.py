@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+from gpufleet.slurm import limits
 
 Sink = Callable[[int, bytes], Awaitable[None]]  # takes 1 or 2, and what was written to that stream
 
@@ -45,6 +48,7 @@ class Child:
         stdin: int,
         cwd: str | None = None,
         umask: int = -1,
+        soft_limits: Mapping[str, int] | None = None,
         one_stream: bool = False,
     ) -> "Child":
         pipes = [os.pipe() for _ in range(1 if one_stream else 2)]
@@ -54,6 +58,7 @@ class Child:
                 env=env,
                 cwd=cwd,
                 umask=umask,
+                preexec_fn=functools.partial(limits.apply, soft_limits) if soft_limits else None,
                 stdin=stdin,
                 stdout=pipes[0][1],
                 stderr=pipes[-1][1],

@@ -153,6 +153,7 @@ class Head:
             argv=[steps.moved(word, origin, target) for word in request["argv"]],
             cwd=steps.moved(request["cwd"], origin, target),
             umask=request["umask"],
+            limits=request["limits"],
             env=steps.environment_on(target, origin, request["env"], len(part.ranks)),
             tasks=[
                 {"rank": rank, "env": variables[rank], "reads": request["reader"] in ("all", rank)}

@@ -98,6 +98,7 @@ class Member:
                 stdin=subprocess.PIPE if task["reads"] else subprocess.DEVNULL,
                 cwd=launch["cwd"],
                 umask=launch["umask"],
+                soft_limits=launch["limits"],
             )
         except OSError as error:
             where = f"{env['SLURMD_NODENAME']}: {error.filename or program}"

@@ -121,7 +121,7 @@ class Resources:
             least = max(least, math.ceil(tasks / per_node))
             if most and least > most:
                 raise script.refusal("ntasks", f"{most} machines with {per_node} each hold fewer tasks")
-        least = min(least, tasks or least)
+        least = max(min(least, tasks or least), self._least_for_gpus(tasks, most))
         total_gpus = 0 if "gpus" in self._given else sum((script.get("gpus", values.gpus) or {}).values())
         most = min(most, tasks or most) if most else tasks or total_gpus
         if most > least:
@@ -130,6 +130,22 @@ class Resources:
                 if total_gpus % nodes == 0 and sum(map(self._share(nodes).fits, machines)) >= nodes:
                     return self._share(nodes)
         return self._share(least)
+
+    def _least_for_gpus(self, tasks: int | None, most: int | None) -> int:
+        """How many machines it takes, if the script gives both the GPUs on each and their total."""
+        script = self._script
+        on_each = script.get("gpus-per-node", values.gpus) or script.get("gres", values.gres)
+        if "gpus" in self._given or not on_each:
+            return 1
+        total, per_task = (
+            sum((script.get(n, values.gpus) or {}).values()) for n in ("gpus", "gpus-per-task")
+        )
+        total, each = max(total, per_task * (tasks or 0)), sum(on_each.values())
+        if most and total > most * each:
+            raise script.refusal(
+                "nodes", f"the script asks for {total} GPUs, and only {each} on each machine"
+            )
+        return math.ceil(total / each)
 
     def _share(self, nodes: int) -> Share:
         script, flags = self._script, self._flags

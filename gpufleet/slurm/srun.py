@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterable
 
-from gpufleet.slurm import link, srun_options
+from gpufleet.slurm import limits, link, srun_options
 from gpufleet.slurm.children import CHUNK_BYTES
 from gpufleet.slurm.link import Link, Meeting, Message
 from gpufleet.slurm.output_files import OutputFiles, file_name, write_all
@@ -180,7 +180,8 @@ async def _run(srun: Srun, meeting: Meeting) -> int:
     source, reader = _input(srun.input)
     os.umask(umask := os.umask(0))
     head = await link.connect(meeting)
-    where = {"origin": meeting.rank, "cwd": os.getcwd(), "umask": umask}
+    where = {"origin": meeting.rank, "cwd": os.getcwd(), "umask": umask, "limits": limits.current()}
+    limits.apply({"NOFILE": resource.RLIM_INFINITY})  # each task may have two files
     await head.send("step", step=srun.step, argv=srun.argv, env=srun.env, reader=reader, **where)
     async for message in head:
         if message["op"] == "placed":
@@ -195,8 +196,6 @@ def main() -> None:
     try:
         meeting = Meeting.load(os.environ[FOLDER_VARIABLE])
         srun = srun_options.read(sys.argv[1:], os.environ)
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # each task may have two files
         code = asyncio.new_event_loop().run_until_complete(_run(srun, meeting))
     except BrokenPipeError:
         code = 128 + signal.SIGPIPE

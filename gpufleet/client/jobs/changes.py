@@ -48,15 +48,18 @@ async def for_retry(
 
 
 async def for_update(fleet: AsyncFleet, job: JobLike, changes: Document) -> Document:
-    if not changes.keys() & {*_MOVE_THE_SCRIPT, "dataset"}:
-        return changes
     found, _ = await locate(fleet, job)
+    retried = [each for version, each in found.other_requests.items() if int(version) > found.version]
     if changes.keys() & _MOVE_THE_SCRIPT:
-        if any(int(version) > found.version for version in found.other_requests):
+        if retried:
             fleet.notify("a retry has changed some instances, so each runs its file as it is when it starts")
             changes = changes | {"script": None}
         else:
             changes = await _with_script(fleet, replace(found, instances=[]), changes)
+    elif found.request.runner and all(each.runner == found.request.runner for each in retried):
+        from gpufleet.slurm import revision
+
+        changes = changes | revision.following(found.request, changes)
     return await _with_files(fleet, found, changes)
 
 

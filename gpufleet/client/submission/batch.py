@@ -93,6 +93,18 @@ def find(keys: Document, notes: list[str]) -> BatchScript | None:
     return BatchScript(at, os.path.abspath(path), header)
 
 
+def is_named_as_one(command: Sequence[str]) -> bool:
+    return bool(command) and command[scripts.position(command) or 0].endswith(ENDINGS)
+
+
+def check_not_missed(command: Sequence[str], folder: str) -> None:
+    """For a command in which `find` found none. A machine that has the file would ignore its lines."""
+    if is_named_as_one(command):
+        word = command[scripts.position(command) or 0]
+        if not scripts.is_readable(os.path.join(folder, word)):
+            raise BadUsage(f"cannot read {word}; a Slurm script must be on this computer, where it is read")
+
+
 def translated(script: BatchScript, keys: Document, fleet: "Fleet", notes: list[str]) -> Document:
     """The keys, with what the script adds to them."""
     from gpufleet.slurm.translation import Submission, translate

@@ -125,6 +125,8 @@ def asked(typed: Document, file: PathLike | None, fleet: "Fleet | None" = batch.
         inherits = not read(bool, keys.pop("no_inherit_env", False))
         request = read(JobRequest, keys)
         check_combination(request)
+        if not script:
+            batch.check_not_missed(request.command, str(directories.get("upload") or request.workdir or "."))
     except FleetError as error:
         named = [key for key in re.findall(r"\w+", error.message) if key in from_file.keys() - typed.keys()]
         if document and named and not isinstance(error, BadUsage):

@@ -44,7 +44,12 @@ def _batch_change(old: JobRequest, keys: Document, notify: Callable[[str], None]
     if keys.keys() & _MOVE_THE_SCRIPT and not is_out_of_reach:
         place = place or {"workdir": old.workdir}
         script = batch.find({"command": command} | place, notes)
-    looks_like_one = "command" in keys and command[scripts.position(command) or 0].endswith(batch.ENDINGS)
+    # The job's own copy cannot be read here, so the name or the caller's copy has to tell.
+    looks_like_one = (
+        "command" in keys
+        and is_out_of_reach
+        and (batch.is_named_as_one(command) or batch.find({"command": command}, []))
+    )
     if not (script or old.runner or looks_like_one):
         more = {}
     else:

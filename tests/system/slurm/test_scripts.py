@@ -163,3 +163,31 @@ def test_a_repeated_request_id_gives_the_same_gang(sbatch):
         json.loads(sbatch("#SBATCH -N2", "--json", "submit", "--request-id", "x").stdout) for _ in "ab"
     )
     assert first["id"] == second["id"]
+
+
+def test_tasks_get_the_limits_that_the_script_has_set(sbatch, tmp_path):
+    sbatch("#SBATCH -N2 -o out\nulimit -Sn 777 -Ss 4000\nsrun bash -c 'echo $(ulimit -n) $(ulimit -s)'")
+    assert text_of(tmp_path / "out") == "777 4000\n" * 2
+
+
+def test_the_variables_follow_an_update_which_also_outlasts_a_new_reading(fleet, sbatch, tmp_path):
+    script = "#SBATCH --mem=1G -c1 -o out\necho $SLURM_MEM_PER_NODE $SLURM_CPUS_PER_TASK; false"
+    first = fleet.submit("sleep", "60")
+    job = sbatch(script, "submit", "--after-any", first).stdout.strip()
+    said = fleet.cli("update", job, "--memory", "2G", "--cpus", 3)
+    assert "runner" not in said.stdout + said.stderr
+    fleet.call("stop", {"job": first})
+    fleet.wait(job)
+    sbatch(script, "retry", job, "--")
+    fleet.wait(job)
+    assert text_of(tmp_path / "out") == "2048 3\n" * 2
+
+
+def test_a_retry_in_an_upload_does_not_run_a_batch_script_without_its_lines(fleet, tmp_path):
+    (tmp_path / "x.sh").write_text("#!/bin/bash\n#SBATCH -G1\n")
+    job = fleet.cli("submit", "--upload", ".", "--", "false", cwd=tmp_path).stdout.strip()
+    fleet.wait(job)
+    assert (
+        "add --upload DIR" in fleet.cli("retry", job, "--", "bash", "x.sh", cwd=tmp_path, check=False).stderr
+    )
+    assert fleet.job(job)["request"]["command"] == ["false"]

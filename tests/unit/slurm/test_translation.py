@@ -138,3 +138,18 @@ def test_lines_that_do_not_count_are_named(ask):
     with pytest.raises(BadUsage, match="cannot be a service"):
         ask("-G1")
         service_request({"name": "x", "command": ["./job.sh"]}, None)
+
+
+@pytest.mark.parametrize(
+    "lines", ["--gpus=8 --gpus-per-node=4", "-G8 --gres=gpu:4", "-n8 --gpus-per-task=1 --gres=gpu:4"]
+)
+def test_a_total_of_gpus_takes_enough_machines_beside_a_number_for_each(ask, lines):
+    request = ask(lines).request
+    assert (request.nodes, request.gpus) == (2, gpus(4))
+    with pytest.raises(BadUsage, match=r"line 3: --nodes: .*8 GPUs"):
+        ask(f"{lines}; -N1")
+
+
+def test_a_batch_script_that_is_not_here_is_not_run_without_its_lines(ask):
+    with pytest.raises(BadUsage, match=r"cannot read \./train\.sbatch"):
+        ask("", command=["./train.sbatch"], workdir="/only/on/the/machines")
