@@ -12,6 +12,7 @@ _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(?:ib?|b)?|b)", re.IGNORECASE | 
 _SPAN = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
 _MAX_DURATION_CHARS = 200  # matching a much longer text would stall the leader
 _CLOCK = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])")
+_DAYS = re.compile(r"([0-9]{1,5})-([0-9]{1,6})(?::([0-5]?[0-9]))?()")  # the seconds are left out
 _SECONDS = {
     name: Decimal(seconds)
     for names, seconds in [
@@ -38,9 +39,9 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90s`, `1h30m`, `2d`, `12:00:00` or Slurm's `2-12:00:00`."""
+    """Seconds, from `90s`, `1h30m`, `2d`, `12:00:00` or Slurm's `2-12`, `2-12:30` and `2-12:30:00`."""
     text = text.strip()
-    if match := _CLOCK.fullmatch(text):
+    if match := _CLOCK.fullmatch(text) or _DAYS.fullmatch(text):
         days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
         return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
     if re.fullmatch(_NUMBER, text):

@@ -14,6 +14,17 @@ from gpufleet.schemas.errors import BadUsage
 
 Completer = Callable[[click.Context, click.Parameter, str], list[Any]]
 
+# For each of our flags, what Slurm calls it.
+_IN_SLURM = {
+    "--after-ok": "--dependency -d",
+    "--pool": "--partition -p",
+    "--gpus": "--gres --gpus-per-node",
+    "--cpus": "--cpus-per-task",
+    "--name": "--job-name -J",
+    "--on": "--nodelist",
+    "--workdir": "--chdir",
+}
+
 
 def parse(command: Subcommand, args: list[str]) -> dict[str, Any]:
     """The keyword arguments for the command's function. After `--help` it prints the help and raises Exit."""
@@ -22,6 +33,8 @@ def parse(command: Subcommand, args: list[str]) -> dict[str, Any]:
     except click.exceptions.Exit as end:
         raise Exit(end.exit_code) from None
     except click.UsageError as error:
+        if isinstance(error, click.NoSuchOption):
+            _refuse_slurms_flag(command, error.option_name)
         if command.changes_job and isinstance(error, click.NoSuchOption):
             from gpufleet.cli.flags import FLAGS  # the command has loaded it, and most others need not
 
@@ -36,6 +49,15 @@ def parse(command: Subcommand, args: list[str]) -> dict[str, Any]:
     return {
         name: list(value) or None if isinstance(value, tuple) else value for name, value in values.items()
     }
+
+
+def _refuse_slurms_flag(command: Subcommand, typed: str) -> None:
+    if typed == "--parsable" and command.name == "submit":
+        raise BadUsage("drop Slurm's --parsable; `submit` prints only the job's id on standard output")
+    for ours in (name for each in Parser(command).params for name in each.opts):
+        if typed in _IN_SLURM.get(ours, "").split():
+            other = " or --after-any" if ours == "--after-ok" else ""
+            raise BadUsage(f"{typed} is Slurm's flag; use {ours}{other}, or an #SBATCH line in the script")
 
 
 class Parser(click.Command):
@@ -125,6 +147,11 @@ def check_dashes(command: Subcommand, args: list[str], parsed: list[str]) -> Non
         if is_ours and flag in ("--env", "--grid", "--selector", "-l") and re.match(r"\w[\w.-]*=", second):
             raise BadUsage(f"{flag} takes one value; write `{flag} {first} {flag} {second}`")
     if command.needs_dashes and parsed != args[end + 1 :]:
+        if command.changes_job and parsed and re.match(r"[A-Za-z]\w*=", parsed[0]):
+            raise BadUsage(
+                f"{parsed[0]!r} is not a flag; write a change like `--time 30m` or `--env A=1`, "
+                f"and see `gpufleet {command.name} --help`"
+            )
         whose = "JOB" if command.group == JOBS else "NAME"
         raise BadUsage(f"write it as `gpufleet {command.name} {whose} [flags] -- CMD`, with the `--`")
     if end < len(args) and parsed != args[end + 1 :]:

@@ -7,7 +7,6 @@ import asyncio
 import codecs
 import json
 import os
-import shlex
 import shutil
 import signal
 import socket
@@ -18,14 +17,13 @@ from collections.abc import Mapping
 import msgspec
 
 from gpufleet.edge_agent.keeper.processes import trees
-from gpufleet.slurm import head
+from gpufleet.slurm import head, programs
 from gpufleet.slurm.allocation import Node, job_id
 from gpufleet.slurm.batch import Batch
 from gpufleet.slurm.link import Meeting
 from gpufleet.slurm.member import Member, say
 from gpufleet.slurm.settings import (
     CARRIER_SIGNAL,
-    FOLDER_VARIABLE,
     KEY_VARIABLE,
     MEETING_VARIABLE,
     PASSED_SIGNALS,
@@ -41,7 +39,7 @@ def scripts_environment(env: Mapping[str, str], folder: str) -> dict[str, str]:
     added = json.loads(env["GPUFLEET_ADDED"])
     dropped = {KEY_VARIABLE, MEETING_VARIABLE, *added.keys() & _GANG_VARIABLES}
     kept = {name: text for name, text in env.items() if name not in dropped and not name.startswith("PET_")}
-    return kept | {FOLDER_VARIABLE: folder, "PATH": f"{folder}/bin:{env['PATH']}"}
+    return kept | programs.install(folder, env)
 
 
 def _make_folder() -> str:
@@ -52,23 +50,7 @@ def _make_folder() -> str:
         each for each in keepers if os.path.isdir(each) and os.lstat(each).st_uid == os.getuid()
     ] + places
     usable = (p for p in places if os.access(p, os.W_OK) and not os.statvfs(p).f_flag & os.ST_NOEXEC)
-    folder = tempfile.mkdtemp(prefix="gpufleet-slurm-", dir=next(usable, os.getcwd()))
-    os.mkdir(f"{folder}/bin", 0o700)
-    for name in ("srun", "scontrol"):
-        shim = f"export {FOLDER_VARIABLE}={shlex.quote(folder)}\n"
-        shim += f'exec {shlex.quote(sys.executable)} -I -m gpufleet.slurm.{name} "$@"\n'
-        # Bash, because other shells drop exported functions, such as `module`, from the environment.
-        _write_program(f"{folder}/bin/{name}", os.fsencode(f"#!{_shell()}\n{shim}"))
-    return folder
-
-
-def _shell() -> str:
-    return "/bin/bash -p" if os.path.exists("/bin/bash") else "/bin/sh"
-
-
-def _write_program(path: str, text: bytes) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
-        file.write(text)
+    return tempfile.mkdtemp(prefix="gpufleet-slurm-", dir=next(usable, os.getcwd()))
 
 
 def _with_own_copy(command: list[str], at: int, folder: str) -> list[str]:
@@ -80,7 +62,7 @@ def _with_own_copy(command: list[str], at: int, folder: str) -> list[str]:
         clean = clean.replace(b"\r\n", b"\n")
     if at and command[at].endswith(".py"):  # Python reads it all at once, and imports from beside it
         return command
-    _write_program(copy := f"{folder}/slurm_script", clean)
+    programs.write_program(copy := f"{folder}/slurm_script", clean)
     return [*command[:at], copy, *command[at + 1 :]]
 
 
@@ -99,6 +81,7 @@ class Supervisor:
             sent = settings.carried_signal if name == CARRIER_SIGNAL else name
             loop.add_signal_handler(signal.Signals[f"SIG{name}"], self._warn, signal.Signals[f"SIG{sent}"])
         command = _with_own_copy(command, settings.script, self._folder)
+        self._node.env.update(programs.login_functions(self._folder, command, settings.script))
         size = len(json.loads(os.environ.get("GPUFLEET_PEERS", "[0]")))
         meeting = self._meeting(size)
         if meeting.rank:

@@ -10,10 +10,12 @@ from gpufleet.schemas.inputs.reader import read
 from gpufleet.schemas.inputs.request import KEYS_FIXED_IN_RETRY, JobRequest
 from gpufleet.schemas.units import MIB
 from gpufleet.slurm.allocation import task_counts
-from gpufleet.slurm.settings import CARRIER_SIGNAL, REQUEUE_EXIT_CODE, Settings
+from gpufleet.slurm.settings import CARRIER_SIGNAL, MEETING_VARIABLE, REQUEUE_EXIT_CODE, Settings
 from gpufleet.slurm.translation import DECIDABLE, Keys, runner_key, signal_key
 
 _KEPT = ("output", "error", "selector", "image")  # a script's options give way to these
+# For each option in `Settings.fixed`, the keys that take its place in a retry.
+_STAND_INS = {"chdir": ("workdir", "upload"), "dependency": ("after_ok", "after_any"), "export": ()}
 
 
 def _settings(old: JobRequest) -> Settings:
@@ -46,12 +48,37 @@ def changes(old: JobRequest, typed: Keys, translated: Keys) -> Keys:
         raise BadUsage(
             "the script asks for other --nodes or another --array than the job has; submit it anew"
         )
+    _check_fixed(_settings(old), _settings(new), typed)
+    new = _without_overridden(old, new, typed)
     changed = [
         key for key in DECIDABLE if key not in KEYS_FIXED_IN_RETRY and getattr(new, key) != getattr(old, key)
     ]
     changed += ["runner", "env", "inherited", "private"] if new.env else ["runner"]
     changed += ["command"] if "command" in typed else []
     return {key: msgspec.to_builtins(getattr(new, key)) for key in changed}
+
+
+def _check_fixed(was: Settings, now: Settings, typed: Keys) -> None:
+    for option, keys in _STAND_INS.items():
+        if was.fixed.get(option) != now.fixed.get(option) and not typed.keys() & keys:
+            remedy = f", or add --{keys[0].replace('_', '-')}" if keys else ""
+            raise BadUsage(f"the script has another --{option} than the job has; submit it anew{remedy}")
+    if gone := set(was.exported) - {*now.exported, *typed.get("env", ())}:
+        raise BadUsage(f"the script's --export no longer sets {min(gone)}, which the job has; submit it anew")
+
+
+def _without_overridden(old: JobRequest, new: JobRequest, typed: Keys) -> JobRequest:
+    """Leaves out the variables that an earlier --env gave. The leader then keeps their values."""
+    earlier = old.env.keys() - {*old.inherited, *_settings(old).exported, MEETING_VARIABLE}
+    earlier -= set(typed.get("env", ()))
+    now = _settings(new)
+    now = replace(now, exported=tuple(name for name in now.exported if name not in earlier))
+    return replace(
+        new,
+        env={name: text for name, text in new.env.items() if name not in earlier},
+        inherited=tuple(name for name in new.inherited if name not in earlier),
+        runner=read(JobRequest, runner_key(now)).runner,
+    )
 
 
 def following(old: JobRequest, typed: Keys) -> Keys:
@@ -80,5 +107,6 @@ def following(old: JobRequest, typed: Keys) -> Keys:
         grace_s=typed.get("stop_grace") or was.grace_s,
         requeue_exit=typed.get("requeue_exit") or now.requeue_exit,
         decided=tuple(key for key in was.decided if key not in typed),
+        exported=tuple(name for name in was.exported if name not in typed.get("env", ())),
     )
     return more | (runner_key(now) if now != was or "command" in typed else {})

@@ -5,6 +5,7 @@ from msgspec import Struct
 KEY_VARIABLE = "GPUFLEET_SLURM_KEY"  # a gang's secret, in hex
 MEETING_VARIABLE = "GPUFLEET_SLURM_MEETING"  # a gang's `RANK ADDRESS PORT`, which --env cannot override
 FOLDER_VARIABLE = "GPUFLEET_SLURM_FOLDER"  # the private folder with `srun` and `scontrol`
+OUTER_BASH_ENV_VARIABLE = "GPUFLEET_SLURM_BASH_ENV"  # what BASH_ENV was before `node` set it
 REQUEUE_EXIT_CODE = 213
 GRACE_S = 30.0  # Slurm's KillWait
 # `node` passes these on. It gets any other, such as TERM, which it would take for a stop, as the carrier.
@@ -33,3 +34,5 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     requeue_exit: int | None = None  # None if it may not be requeued
     grace_s: float = GRACE_S
     decided: tuple[str, ...] = ()  # the request's keys that came from the script, and not from flags
+    exported: tuple[str, ...] = ()  # the variables whose values came from the script's --export
+    fixed: dict[str, str] = {}  # the script's options that count only at submission

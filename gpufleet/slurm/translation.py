@@ -88,6 +88,9 @@ def translate(header: Header, given: Keys, submission: Submission) -> Translated
     default_output = "slurm-%A_%a.out" if is_array else "slurm-%j.out"
     variables = _variables(script, request, given) | _array_variables(request)
     variables |= {"SLURM_SUBMIT_HOST": submission.host}
+    export = script.get("export", lambda text: values.export(text or "ALL", submission.environment))
+    export = export or values.Export(True, {}, {})
+    fixed = {option: text for option in ("chdir", "dependency") if (text := script.text(option))}
     found = settings.Settings(
         name=name,
         script=submission.argument,
@@ -104,8 +107,10 @@ def translate(header: Header, given: Keys, submission: Submission) -> Translated
         requeue_exit=(request.requeue_exit or settings.REQUEUE_EXIT_CODE) if request.requeue else None,
         grace_s=request.stop_grace,
         decided=tuple(key for key in keys if key in DECIDABLE),
+        exported=tuple(name for name in export.assigned if name not in flags.env),
+        fixed=fixed | ({} if export.everything else {"export": "NONE"}),
     )
-    keys |= given | _environment(script, flags, request.is_gang, given, submission)
+    keys |= given | _environment(export, flags, request.is_gang, given, submission)
     return Translated(keys | signal_keys | runner_key(found), _notes(header, submission.path, request, given))
 
 
@@ -205,10 +210,8 @@ def _array_variables(request: JobRequest) -> dict[str, str]:
 
 
 def _environment(
-    script: ScriptOptions, flags: JobRequest, is_gang: bool, given: Keys, submission: Submission
+    export: values.Export, flags: JobRequest, is_gang: bool, given: Keys, submission: Submission
 ) -> Keys:
-    export = script.get("export", lambda text: values.export(text or "ALL", submission.environment))
-    export = export or values.Export(True, {}, {})
     passed_on = {name: text for name, text in export.passed_on.items() if name not in flags.env}
     env = passed_on | export.assigned | flags.env
     # No reply shows an inherited value, and a repeat with the same --request-id may have another.

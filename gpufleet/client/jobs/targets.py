@@ -21,6 +21,11 @@ async def locate(
     try:
         job = await fleet.job(reference)
     except FleetError as error:
+        if error.code == "not_found" and re.fullmatch(r"[0-9]+_[0-9]+", str(reference)):
+            ours = str(reference).replace("_", "-")
+            raise FleetError(
+                "not_found", f"there is no job {reference}; for an element, write {ours}"
+            ) from None
         if error.code != "not_found" or not re.fullmatch(ids.ID_PATTERN, str(reference)):
             raise
         if instance is not None:

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from gpufleet.client.submission import environment, scripts, wrappers
+from gpufleet.client.submission import environment, launchers, scripts, wrappers
 from gpufleet.client.values import Document
 from gpufleet.schemas.errors import BadUsage
 
@@ -73,14 +73,18 @@ def find(keys: Document, notes: list[str]) -> BatchScript | None:
         text = file.read(scripts.MAX_CONTENT_BYTES)
     if text.startswith((b"\xff\xfe", b"\xfe\xff")) and "#SBATCH" in text.decode("utf-16", "replace"):
         raise BadUsage(f"{command[at]} is saved as UTF-16; save it as UTF-8")
-    if not (b"#SBATCH" in text or path.endswith(ENDINGS)) or b"\0" in text[:100]:
+    # An image may have a Slurm of its own.
+    calls_slurm = not keys.get("image") and launchers.calls_slurm(scripts.as_shell_code(command, text))
+    if not (b"#SBATCH" in text or path.endswith(ENDINGS) or calls_slurm) or b"\0" in text[:100]:
         return None
     from gpufleet.slurm import directives, translation
 
     header = directives.read(command[at], text.decode(errors="replace"), os.environ)
     if not (header.has_lines or path.endswith(ENDINGS)):
-        notes += translation.unread_note(header, command[at])
-        return None
+        if not calls_slurm:
+            notes += translation.unread_note(header, command[at])
+            return None
+        notes.append(f"{command[at]} calls srun or scontrol, so it runs once, as a Slurm batch script")
     if wrappers.launcher_at(command, wrappers.program_at(command)):
         notes.append(f"the #SBATCH lines of {command[at]} do not count behind a launcher")
         return None

@@ -48,16 +48,26 @@ def inherited(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _outside_slurm(environment: Mapping[str, str]) -> dict[str, str]:
-    """Without what describes the caller's Slurm job, and without gpufleet's `srun` on the PATH."""
+    """Without what describes the caller's Slurm job, and without what leads to gpufleet's `srun`."""
     kept = {
         name: value
         for name, value in environment.items()
         if name == "SLURM_CONF"
         or not (name.startswith(("SLURM_", "SLURMD_", "SRUN_")) or (name, value) == ("ENVIRONMENT", "BATCH"))
     }
-    if (folder := environment.get("GPUFLEET_SLURM_FOLDER")) and "PATH" in kept:
+    if not (folder := environment.get("GPUFLEET_SLURM_FOLDER")):
+        return kept
+    if "PATH" in kept:
         kept["PATH"] = ":".join(each for each in kept["PATH"].split(":") if each != f"{folder}/bin")
-    return kept
+    if kept.get("BASH_ENV") == f"{folder}/bash_env":
+        del kept["BASH_ENV"]
+        if outer := environment.get("GPUFLEET_SLURM_BASH_ENV"):
+            kept["BASH_ENV"] = outer
+    return {
+        name: value
+        for name, value in kept.items()
+        if not (name.startswith("BASH_FUNC_") and f"{folder}/bin/" in value)
+    }
 
 
 def is_callers_own(path: str, environment: Mapping[str, str]) -> bool:

@@ -3,8 +3,10 @@
 import os
 from pathlib import Path
 
+from gpufleet.client.submission.batch import ENDINGS
 from gpufleet.client.submission.environment import current_directory, directory
 from gpufleet.client.submission.keys import NOT_GIVEN_BY_HAND
+from gpufleet.schemas.errors import BadUsage
 from gpufleet.schemas.inputs import files
 from gpufleet.schemas.inputs.reader import Null, Text
 from gpufleet.schemas.messages.uploads import FILE_KEYS
@@ -12,6 +14,8 @@ from gpufleet.schemas.messages.uploads import FILE_KEYS
 
 def load_job_file(path: Path) -> files.Document:
     """Checked, with only the keys that have a value, `mem` as `memory` and absolute paths."""
+    if path.suffix in (".sh", ".bash", *ENDINGS):
+        raise BadUsage(f"{path} is a script, and not a job file; drop the -f or --file before it")
     document = files.load(path)
     if not (data := document.data):
         raise document.error(None, "the file is empty; give it keys such as `gpus` and `command`")

@@ -3,6 +3,7 @@
 A gang's command starts on every machine. torchrun finds the others through variables; these do not.
 """
 
+import itertools
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -27,6 +28,7 @@ _SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*\)"
 # Inside `$(...)` these signs are swapped for private Unicode characters, so that it stays one word.
 _HIDE = {ord(sign): 0xE000 + ord(sign) for sign in " ;&|()"}
 _SHOW = {hidden: sign for sign, hidden in _HIDE.items()}
+_KEYWORDS = ("if", "then", "elif", "else", "while", "until", "do", "!", "{", "eval")
 _ONE_MACHINE = r"--standalone|--nnodes=1"
 _ACCELERATE_PLACE = r"--(num.machines|machine.rank|main.process.(ip|port)|num.processes)"
 _ACCELERATE_MODE = r"--(multi.gpu|use.(deepspeed|fsdp|megatron.lm)|config.file)(=.*)?"
@@ -45,6 +47,20 @@ def check_gang(request: JobRequest, shell_code: str) -> None:
                 f"{found[0]} as written would make a separate run on each machine. For one run, write "
                 f"`{line}`; for separate ones, use --count with --max-per-machine 1"
             )
+
+
+def calls_slurm(shell_code: str) -> bool:
+    """Whether `srun` or `scontrol` stands as a command, and not just in a comment or in text."""
+    if "srun" not in shell_code and "scontrol" not in shell_code:
+        return False
+    code = re.sub(r"(?m)^[ \t]*#.*", "", shell_code).replace("\\\n", " ")
+    code = re.sub(r"""(?ms)(?<!<)<<-? *['"\\]?(\w+)([^\n]*\n).*?^\t*\1$""", r"\2", code)  # here-documents
+    inner = re.findall(r"(?:\$\(|=\"?`)([^()`\n]*)", code)
+    for words in _simple_commands("\n".join([code, *inner])):
+        rest = list(itertools.dropwhile(_KEYWORDS.__contains__, words))
+        if rest[wrappers.program_at(rest) :][:1] in (["srun"], ["scontrol"]):
+            return True
+    return False
 
 
 def _simple_commands(code: str) -> Iterator[list[str]]:

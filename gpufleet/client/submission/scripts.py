@@ -159,12 +159,17 @@ def has_changed(script: Script, command: Sequence[str], folder: str) -> bool:
         return hashlib.file_digest(file, "sha256").hexdigest() != script.sha256
 
 
+def as_shell_code(command: Sequence[str], content: bytes) -> str:
+    """The text of the command's script if a shell runs it, and else nothing."""
+    source, text = _source(command), content.decode("utf-8-sig", errors="replace")
+    is_shell = (source and source.interpreter is _SHELL) or re.match(rf"#!.*[/ ]({_SHELL.names})\s", text)
+    return text if is_shell else ""
+
+
 def shell_text(command: Sequence[str], script: Script | None) -> str:
     """The shell code that the command runs, as far as it is known: its script, or what follows `-c`."""
-    if script and (source := _source(command)) and script.content:
-        text = script.content.decode(errors="replace")
-        is_shell = source.interpreter is _SHELL or re.match(rf"#!.*[/ ]({_SHELL.names})\s", text)
-        return text if is_shell else ""
+    if script and _source(command) and script.content:
+        return as_shell_code(command, script.content)
     for at, word in enumerate(command):
         if re.fullmatch(_SHELL.names, os.path.basename(word)):
             return "\n".join(command[at + 1 :])

@@ -67,6 +67,12 @@ def test_neither_the_key_nor_slurm_reaches_a_job_that_the_script_submits(fleet, 
     assert "\nSLURM" not in f"\n{inner}" and "gpufleet-slurm" not in inner
 
 
+def test_a_login_shell_keeps_srun_and_an_element_in_slurms_spelling_is_explained(fleet, sbatch):
+    script = "#!/bin/bash -l\n[[ $(type -P srun) = *gpufleet-slurm* ]] && exec srun printenv SLURM_PROCID\n"
+    assert sorted(sbatch(script, "run", "--nodes", 2).stdout.split()[1::2]) == ["0", "1"]
+    assert "write 3-5" in fleet.cli("logs", "3_5", check=False).stderr
+
+
 def test_background_steps_share_out_the_gpus_and_end_with_their_srun_or_the_job(sbatch, tmp_path):
     sbatch("""#SBATCH -N2 -n2 --gres=gpu:1
 for name in a b; do
