@@ -267,6 +267,8 @@ def _take_assignments(state: AgentState, entries: Mapping[str, Raw]) -> None:
             attempt.assignment = msgspec.structs.replace(attempt.assignment, time_limit_s=limit_s)
             save(state, attempt)
             _order_limit(state, attempt)
+        if not (attempt.launched or attempt.ending) and attempt.restarts < assignment.recorded:
+            services.reset_attempt(state, attempt, assignment.recorded)  # a full disk lost its count
         past.drop(state, key, below=assignment.recorded)
         if assignment.stop:
             stop(state, attempt)

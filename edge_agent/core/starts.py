@@ -31,6 +31,8 @@ def advance(state: AgentState, now: float) -> None:
             continue
         elif state.membership.unaccepted_copy:
             services.set_unready(state, attempt, "the state directory is a copy that no leader has accepted")
+        elif attempt.restarts and state.behind:  # or its number could be reported, lost, and used again
+            services.set_unready(state, attempt, "waits to restart until its machine's disk has room")
         elif objection := _objection(state, attempt, spec, live if attempt.restarts else live + between):
             if attempt.restarts:
                 services.set_unready(state, attempt, objection[:MAX_REASON_CHARS])

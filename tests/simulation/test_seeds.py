@@ -21,7 +21,7 @@ def test_fifty_seeds_keep_every_promise(first):
     assert attempts > 500
 
 
-@pytest.mark.parametrize("seed", [2860, 6506])
+@pytest.mark.parametrize("seed", [2860, 6506, 9955])
 def test_the_ledger_stays_exact_when_a_full_disk_loses_a_services_restarts(seed):
     assert try_seed(seed)[0] is None
 

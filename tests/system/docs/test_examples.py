@@ -125,7 +125,7 @@ SCENES = {
             "wait 12-3": "gpufleet stop gate --succeeded; gpufleet wait train-b; gpufleet retry train-b",
             "why report": "gpufleet run --name prepare -- sh -c '[ $GPUFLEET_ATTEMPT = 2 ]'; "
             "gpufleet submit --name report --after-ok prepare -- true",
-            "why train": "gpufleet submit --name train --retries 1 -- false",
+            "why train": "gpufleet submit --name train --retries 1 -- sh -c '[ $GPUFLEET_ATTEMPT = 2 ]'",
         },
         prints={
             "stop --name": r"stopped job \d+ \(train-b\)",
