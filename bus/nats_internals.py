@@ -77,10 +77,11 @@ class PatchedClient(Client):
         task = asyncio.current_task()
         assert task is not None
         cancellations = task.cancelling()
-        reply = await super().request(*arguments, **options)
-        if task.cancelling() > cancellations:
-            raise asyncio.CancelledError
-        return reply
+        try:
+            return await super().request(*arguments, **options)
+        finally:  # also if the reply is "no responders"
+            if task.cancelling() > cancellations:
+                raise asyncio.CancelledError
 
 
 class _PacedParser(parser.Parser):

@@ -1,8 +1,11 @@
 """nats-py still has the private names that we use. An override of a lost name would fail silently."""
 
 import ast
+import asyncio
+import contextlib
 import inspect
 
+import nats.errors
 import pytest
 from nats.aio.client import Client
 from nats.aio.transport import TcpTransport
@@ -27,3 +30,16 @@ def test_the_search_finds_attributes_overrides_and_names_in_strings():
 @pytest.mark.parametrize("name", sorted(set(private_names())))
 def test_nats_py_has_the_private_name(name):
     assert hasattr(OWNERS.get(name, Client)(), name)
+
+
+async def test_a_cancellation_that_comes_with_no_responders_is_not_lost(monkeypatch):
+    async def swallowing(*_):
+        asyncio.current_task().cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(0)
+        raise nats.errors.NoRespondersError
+
+    monkeypatch.setattr(Client, "request", swallowing)
+    asking = asyncio.create_task(nats_internals.PatchedClient().request("subject"))
+    await asyncio.wait([asking])
+    assert asking.cancelled()
