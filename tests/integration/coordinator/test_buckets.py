@@ -58,6 +58,7 @@ async def store(tmp_path, monkeypatch):
         await close(client)
 
 
+@pytest.mark.slow
 async def test_500_users_upload_to_a_store_that_is_smaller_than_one_full_bucket(store):
     for number in range(500):
         await (await store.begin(f"user{number}", b"code"))

@@ -56,6 +56,7 @@ async def test_calls_to_all_coordinators_at_once_gain_one_consumer_for_each_at_m
     assert MAX_CONSUMERS_PER_USER <= count < MAX_CONSUMERS_PER_USER + COORDINATORS
 
 
+@pytest.mark.slow
 async def test_users_who_take_all_their_consumers_lock_out_nobody_and_get_no_more(nats_server, join):
     # In the order of JetStream's list, so that the last users' consumers are beyond its first page.
     names = sorted((f"user{n}" for n in range(54)), key=lambda name: owned(name, ""))

@@ -29,6 +29,7 @@ def doctor(fleet, *flags):
     }
 
 
+@pytest.mark.slow
 def test_it_says_what_is_wrong_as_one_part_after_another_fails(make_fleet):
     fleet = make_fleet().up()
     said = doctor(fleet)

@@ -64,6 +64,7 @@ def test_an_instance_that_was_missed_is_a_failure_unless_it_had_ended(states, st
     assert exit_status([ExecOutcome(id="1-0", machine=None, state=state) for state in states]) == status
 
 
+@pytest.mark.slow
 def test_a_machine_that_does_not_answer_is_named_and_holds_up_no_other(make_fleet):
     fleet = make_fleet([machine("a"), machine("b")], coordinators=1)
     fleet.up()

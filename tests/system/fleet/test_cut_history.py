@@ -1,5 +1,7 @@
 """A fleet whose streams are too small says so beforehand, and its answers say where history was cut."""
 
+import pytest
+
 from tests.support.waiting import until
 
 SETTINGS = {
@@ -10,6 +12,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 def test_it_warns_first_and_then_each_answer_names_the_cut(make_fleet):
     fleet = make_fleet(coordinators=1, env=SETTINGS).up()
     until(lambda: len(fleet.items("warnings")) == 3)

@@ -57,6 +57,7 @@ def spooled(fleet, job):
     return [[ms / 1000 for ms in each.table().times_ms] for each in chunks if each.series[-1] == f"{job}-0"]
 
 
+@pytest.mark.slow
 def test_history_and_results_catch_up_after_a_long_cut_with_a_restart(fleet, witness):
     with Link(fleet, "edge") as link:
         long, short = (fleet.submit(*witness.command(name), gpus=1, on="edge") for name in ("long", "short"))

@@ -214,6 +214,7 @@ def test_a_bucket_reads_as_an_ordinary_object_store(fleet):
     assert as_coordinator(fleet, read) == data
 
 
+@pytest.mark.slow
 def test_an_admin_updates_a_users_service_which_then_restarts_with_no_link(make_fleet, tmp_path):
     env = {"GPUFLEET_COORDINATOR_STREAMS": "{upload_age: 2s}", "GPUFLEET_COORDINATOR_LEAVE_DELAY": "0s"}
     fleet, out = make_fleet(coordinators=1, env=env).up(), tmp_path / "out"

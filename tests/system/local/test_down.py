@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from tests.support.fleet import machine, running
 from tests.support.waiting import until
 
@@ -10,6 +12,7 @@ from tests.support.waiting import until
 SCRIPT = """trap 'touch "$0"' TERM; touch "$0.ready"; while :; do sleep 0.05; done"""
 
 
+@pytest.mark.slow
 def test_down_ends_the_tasks_of_a_keeper_that_dies_on_the_way(make_fleet, tmp_path):
     fleet = make_fleet([machine()], coordinators=1).up()
     task = fleet.task_pid(fleet.submit("sh", "-c", SCRIPT, asked := tmp_path / "asked"))

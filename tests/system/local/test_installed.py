@@ -103,7 +103,7 @@ def link_dependencies(requirements, site_packages, extras=("",)):
         link_dependencies(distribution.requires or [], site_packages, ("", *requirement.extras))
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
+@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def program(request, repository, wheel, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     source = wheel if request.param == "wheel" else f"git+file://{repository}"

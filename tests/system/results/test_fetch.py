@@ -148,6 +148,7 @@ def test_only_the_owner_and_admins_reach_the_files(fleet, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_fetch_goes_on_through_a_lost_link_and_after_it_was_killed(fleet, tmp_path):
     job = ended(fleet, "pwd; head -c 80000000 /dev/urandom > big", on="gpu2")
     original = Path(fleet.cli("logs", job).stdout.strip(), "big")

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from gpufleet.bus import subjects
 from gpufleet.bus.connection import close, connect
 from gpufleet.local.directory import Directory
@@ -71,6 +73,7 @@ def test_a_machine_needs_the_jobs_key_and_cannot_delete(fleet):
         assert finish(ask(verb, request))["error"]["code"] == "forbidden"
 
 
+@pytest.mark.slow
 def test_an_attempt_says_so_if_the_last_machine_is_silent_and_nothing_is_lost(fleet, tmp_path):
     job = fleet.submit("sh", "-c", STEP, on="gpu2")
     fleet.wait(job)
