@@ -10,6 +10,7 @@ from benchmarks.common import scratch
 from benchmarks.peers.hosting import ON_LOOPBACK, daemon, need_packages
 from tests.support.waiting import until
 
+HOST = socket.gethostname().partition(".")[0]
 _SETTINGS = """
 ClusterName=bench
 SlurmctldHost={host}(127.0.0.1)
@@ -17,16 +18,16 @@ CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser=root
 AuthInfo=socket={folder}/munge.sock
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/%n.pid
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-NodeName={host} NodeAddr=127.0.0.1 CPUs={slots} RealMemory=8000
+{machines}
 PartitionName=main Nodes=ALL Default=YES
 """
 
@@ -41,19 +42,25 @@ def version():
 
 @contextlib.contextmanager
 def running(slots):
-    with scratch() as folder, contextlib.ExitStack() as stack:
-        host = socket.gethostname().partition(".")[0]
-        (folder / "slurm.conf").write_text(_SETTINGS.format(host=host, folder=folder, slots=slots))
-        for name in ("state", "spool"):
-            (folder / name).mkdir()
+    machine = f"NodeName={HOST} NodeAddr=127.0.0.1 CPUs={slots} RealMemory=8000"
+    with scratch() as folder, cluster(folder, [HOST], machine) as slurm:
+        yield slurm
+
+
+@contextlib.contextmanager
+def cluster(folder, names, machines):
+    """A slurmd for each of `names`. `machines` are the lines of slurm.conf that describe them."""
+    with contextlib.ExitStack() as stack:
+        (folder / "slurm.conf").write_text(_SETTINGS.format(host=HOST, folder=folder, machines=machines))
+        (folder / "state").mkdir()
         slurm = Slurm(os.environ | {"SLURM_CONF": str(folder / "slurm.conf")})
         subprocess.run(["mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)
         munged = ["munged", "--foreground", "--origin=127.0.0.1", f"--socket={folder}/munge.sock"]
         munged += [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
         stack.enter_context(daemon(munged, folder / "munged.log"))
         until((folder / "munge.sock").exists, what="munged to start")
-        for name in ("slurmctld", "slurmd"):
-            stack.enter_context(daemon([name, "-D"], folder / f"{name}.log", env=slurm.environment))
+        for command in (["slurmctld", "-D"], *(["slurmd", "-D", f"-N{name}"] for name in names)):
+            stack.enter_context(daemon(command, folder / f"{''.join(command)}.log", env=slurm.environment))
         until(slurm.is_idle, what="Slurm to start")
         yield slurm
 
