@@ -13,8 +13,8 @@ from collections.abc import Collection
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from gpufleet.client.connection.peers import account_at
 from gpufleet.http_server import host_in
-from gpufleet.web.peers import account_at
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import errno
 import functools
+import os
 import socket
 import struct
 import time
@@ -13,6 +14,7 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from gpufleet.bus.background import in_background, until_first_ends
+from gpufleet.client.connection.peers import account_at
 from gpufleet.client.jobs import watch
 from gpufleet.client.jobs.targets import locate, no_instance
 from gpufleet.client.streams import WRITE_BYTES, Stream, Streams
@@ -245,6 +247,9 @@ class _Forwarder:
         with local, contextlib.suppress(OSError):
             local.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             _reset_on_close(local, True)  # or a download that is cut short would look complete
+            if account_at(local.getpeername(), local.getsockname()) not in (None, os.geteuid()):
+                self._mention("refused a connection from another account of this computer")
+                return
             with contextlib.suppress(FleetError):
                 async with contextlib.AsyncExitStack() as stack:
                     if stream := await self._open(stack):

@@ -262,6 +262,15 @@ def test_a_download_that_an_agents_restart_cuts_short_does_not_look_complete(loc
         assert state(forwarded.address)["attempt"] == "1"
 
 
+def test_another_account_of_this_computer_is_refused(ana, site, monkeypatch):
+    with ana.forward(site.job, site.web) as web:
+        until(lambda: state(web.address))
+        stranger = os.geteuid() + 1
+        monkeypatch.setattr(os, "geteuid", lambda: stranger)  # so the test's own sockets are another's
+        with pytest.raises(OSError, match="reset"), connect(web) as link:
+            link.recv(1)
+
+
 def test_no_byte_is_lost_or_doubled_through_a_cut_link_and_with_no_leader(local, ana, site):
     """It comes last, as it leaves the fleet without a coordinator."""
     data = os.urandom(12 * MIB)

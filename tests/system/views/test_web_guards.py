@@ -10,10 +10,10 @@ import subprocess
 import psutil
 import pytest
 
+from gpufleet.client.connection.peers import account_at
 from gpufleet.client.fleet import AsyncFleet
 from gpufleet.client.watcher import Watcher
 from gpufleet.schemas.messages import agent_api, api
-from gpufleet.web.peers import account_at
 from gpufleet.web.server import STATIC
 from tests.support.dashboard import running
 from tests.support.fleet import Fleet
